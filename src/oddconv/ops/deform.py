@@ -1,0 +1,171 @@
+"""Deformable convolution, v1 and v2, in one to three spatial axes.
+
+Operands: x [N, C, *size]; weight [M, C / groups, *kernel]; bias [M]; mask [N, G * taps, *out];
+offset [N, G * taps * rank, *out], its channels running (offset group, tap, axis). Kernels also take the
+offset as a view of shape [N, G * taps, rank, *out], which lets an importer describe another channel order
+by strides alone. `residual` has the output's shape.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from oddconv.ops.checks import Array, Ints, Shape, expect_shape
+from oddconv.ops.epilogue import finish
+from oddconv.ops.sampling import Border, origins, sample, sample_grad
+from oddconv.ops.window import Window
+
+
+@dataclass(frozen=True)
+class DeformProblem:
+    """`dtype` and `channels_last` describe the result. `border` and `relu` serve the forward pass only."""
+
+    batch: int
+    channels: int
+    size: Shape
+    out_channels: int
+    groups: int
+    offset_groups: int
+    window: Window
+    dtype: str
+    channels_last: bool = False
+    border: Border = "zeros"
+    relu: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        x: Shape,
+        offset: Shape,
+        weight: Shape,
+        bias: Shape | None = None,
+        mask: Shape | None = None,
+        *,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        dtype: str,
+        channels_last: bool = False,
+        border: Border = "zeros",
+        relu: bool = False,
+    ) -> Self:
+        """Validate the operands' shapes, and infer both group counts from them."""
+        rank = len(x) - 2
+        if not 1 <= rank <= 3 or 0 in x[1:]:
+            raise ValueError(f"x must have shape (N, C, *size) with 1 to 3 non-empty spatial axes, got {x}")
+        if len(weight) != len(x) or 0 in weight:
+            raise ValueError(f"weight must have {len(x)} non-empty axes (M, C / groups, *kernel), got {weight}")
+        window = Window.of(rank, weight[2:], stride, padding, dilation)
+        batch, channels, out_size = x[0], x[1], window.output_size(x[2:])
+        if channels % weight[1] or weight[0] % (channels // weight[1]):
+            raise ValueError(
+                f"weight of shape {weight} does not fit x's {channels} channels: it must be "
+                "(M, C / groups, *kernel), with groups dividing both M and C"
+            )
+        offset_groups = max(offset[1] // (rank * window.taps), 1) if len(offset) > 1 else 1
+        points = offset_groups * window.taps
+        meaning = f"offset groups * {window.taps} taps"
+        expect_shape("offset", offset, (batch, points * rank, *out_size), f"N, {meaning} * {rank}, *output size")
+        if channels % offset_groups:
+            raise ValueError(
+                f"offset of shape {offset} has {offset_groups} offset groups, which do not divide "
+                f"x's {channels} channels"
+            )
+        expect_shape("mask", mask, (batch, points, *out_size), f"N, {meaning}, *output size")
+        expect_shape("bias", bias, weight[:1], "one value per output channel")
+        groups = channels // weight[1]
+        return cls(
+            batch,
+            channels,
+            x[2:],
+            weight[0],
+            groups,
+            offset_groups,
+            window,
+            dtype,
+            channels_last,
+            border,
+            relu,
+        )
+
+    @cached_property
+    def out_size(self) -> Shape:
+        return self.window.output_size(self.size)
+
+    @property
+    def out_shape(self) -> Shape:
+        return (self.batch, self.out_channels, *self.out_size)
+
+    @property
+    def work(self) -> int:
+        """Multiply-adds of the forward pass."""
+        return math.prod(self.out_shape) * self.window.taps * self.channels // self.groups
+
+
+def _taps(p: DeformProblem, offset: Array, mask: Array | None) -> Iterator[tuple[Array, Array]]:
+    """For each tap, its positions [N, G, rank, P] and its mask [N, G, 1, P]."""
+    lead, pixels = (p.batch, p.offset_groups, p.window.taps), math.prod(p.out_size)
+    offset = offset.reshape(*lead, p.window.rank, pixels)
+    mask = np.ones((*lead, 1, pixels)) if mask is None else mask.reshape(*lead, 1, pixels)
+    for tap, displacement in enumerate(p.window.displacements()):
+        yield (
+            origins(p.out_size, p.window.stride) + displacement[:, None] + offset[:, :, tap],
+            mask[:, :, tap],
+        )
+
+
+def _grouped(p: DeformProblem, x: Array, weight: Array) -> tuple[Array, Array]:
+    """x as [N, G, C / G, *size] and the weight as [groups, M / groups, C / groups, taps]."""
+    return (
+        x.reshape(p.batch, p.offset_groups, p.channels // p.offset_groups, *p.size),
+        weight.reshape(p.groups, p.out_channels // p.groups, -1, p.window.taps),
+    )
+
+
+def forward(
+    p: DeformProblem,
+    x: Array,
+    offset: Array,
+    weight: Array,
+    mask: Array | None = None,
+    bias: Array | None = None,
+    residual: Array | None = None,
+) -> Array:
+    """out = sum over taps of weight[tap] @ (mask[tap] * x sampled at the tap's position + offset[tap])."""
+    image, filters = _grouped(p, x, weight)
+    by_group = (p.batch, p.groups, p.channels // p.groups, math.prod(p.out_size))
+    out = np.zeros(p.out_shape)
+    for tap, (position, scale) in enumerate(_taps(p, offset, mask)):
+        rows = scale * sample(image, position, p.border)
+        out += (filters[..., tap] @ rows.reshape(by_group)).reshape(p.out_shape)
+    return finish(out, bias, residual, p.relu)
+
+
+def backward(
+    p: DeformProblem, grad: Array, x: Array, offset: Array, weight: Array, mask: Array | None = None
+) -> dict[str, Array]:
+    """The gradients of x, offset, weight, mask and bias."""
+    image, filters = _grouped(p, x, weight)
+    pixels = math.prod(p.out_size)
+    grad = grad.reshape(p.batch, p.groups, p.out_channels // p.groups, pixels)
+    x_grad, weight_grad, offset_grads, mask_grads = np.zeros(image.shape), np.zeros(filters.shape), [], []
+    for tap, (position, scale) in enumerate(_taps(p, offset, mask)):
+        samples = sample(image, position)
+        rows = (scale * samples).reshape(p.batch, p.groups, p.channels // p.groups, pixels)
+        weight_grad[..., tap] = (grad @ rows.swapaxes(2, 3)).sum(0)
+        rows_grad = (filters[..., tap].swapaxes(1, 2) @ grad).reshape(samples.shape)
+        image_grad, position_grad = sample_grad(scale * rows_grad, image, position)
+        x_grad += image_grad
+        offset_grads.append(position_grad)
+        mask_grads.append((rows_grad * samples).sum(2))
+    return {
+        "x": x_grad.reshape(x.shape),
+        "offset": np.stack(offset_grads, 2).reshape(offset.shape),
+        "weight": weight_grad.reshape(weight.shape),
+        "mask": np.stack(mask_grads, 2).reshape(p.batch, p.offset_groups * p.window.taps, *p.out_size),
+        "bias": grad.sum((0, 3)).ravel(),
+    }

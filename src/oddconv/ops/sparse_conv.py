@@ -1,0 +1,98 @@
+"""Sparse convolution: a pure function of features, weights and a rulebook's table.
+
+Operands: features [n, C]; weight [taps, C / groups, M], with any strides; table [taps, m]; bias [M];
+residual [m, M]. The kind of layer and the number of axes show only in the table.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from oddconv.ops.checks import Array, Shape, expect_shape
+from oddconv.ops.epilogue import finish
+
+
+@dataclass(frozen=True)
+class SparseConvProblem:
+    """`dtype` describes the result. `relu` serves the forward pass only."""
+
+    rows: int
+    out_rows: int
+    taps: int
+    channels: int
+    out_channels: int
+    groups: int
+    dtype: str
+    relu: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        features: Shape,
+        weight: Shape,
+        table: Shape,
+        bias: Shape | None = None,
+        *,
+        dtype: str,
+        relu: bool = False,
+    ) -> Self:
+        """Validate the operands' shapes, and infer the group count from them."""
+        if len(features) != 2 or features[1] == 0:
+            raise ValueError(f"features must have shape (sites, channels), got {features}")
+        if len(weight) != 3 or 0 in weight:
+            raise ValueError(f"weight must have a non-empty shape (taps, C / groups, M), got {weight}")
+        (rows, channels), (taps, per_group, out_channels) = features, weight
+        if channels % per_group or out_channels % (channels // per_group):
+            raise ValueError(
+                f"weight has {per_group} input and {out_channels} output channels, which does not fit features "
+                f"of {channels} channels: it needs C / groups inputs, with groups dividing both counts"
+            )
+        if len(table) != 2 or table[0] != taps:
+            raise ValueError(f"weight has {taps} taps, but the rulebook's table has shape {table}")
+        expect_shape("bias", bias, (out_channels,), "one value per output channel")
+        return cls(rows, table[1], taps, channels, out_channels, channels // per_group, dtype, relu)
+
+    @property
+    def out_shape(self) -> Shape:
+        return (self.out_rows, self.out_channels)
+
+    @property
+    def work(self) -> int:
+        """Multiply-adds of the forward pass, if a quarter of the taps are filled, as in real scans."""
+        return self.out_rows * -(-self.taps // 4) * self.channels * self.out_channels // self.groups
+
+
+def forward(
+    p: SparseConvProblem,
+    features: Array,
+    weight: Array,
+    table: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+) -> Array:
+    """out[i] = sum over taps k of features[table[k, i]] @ weight[k]; -1 marks a missing neighbour."""
+    features = features.reshape(p.rows, p.groups, p.channels // p.groups)
+    out = np.zeros((p.out_rows, p.groups, p.out_channels // p.groups))
+    for filters, sources in zip(weight.reshape(p.taps, -1, *out.shape[1:]), table, strict=True):
+        present = sources >= 0
+        out[present] += np.einsum("ngc,cgm->ngm", features[sources[present]], filters, optimize=True)
+    return finish(out.reshape(p.out_shape), bias, residual, p.relu)
+
+
+def backward(p: SparseConvProblem, grad: Array, features: Array, weight: Array, table: Array) -> dict[str, Array]:
+    """The gradients of features, weight and bias. Several outputs may read one row through the same tap."""
+    features = features.reshape(p.rows, p.groups, p.channels // p.groups)
+    grad = grad.reshape(p.out_rows, p.groups, p.out_channels // p.groups)
+    filters = weight.reshape(p.taps, -1, *grad.shape[1:])
+    features_grad, weight_grad = np.zeros(features.shape), np.zeros(filters.shape)
+    for tap, sources in enumerate(table):
+        present = sources >= 0
+        rows = sources[present]
+        np.add.at(features_grad, rows, np.einsum("ngm,cgm->ngc", grad[present], filters[tap], optimize=True))
+        weight_grad[tap] = np.einsum("ngc,ngm->cgm", features[rows], grad[present], optimize=True)
+    return {
+        "features": features_grad.reshape(p.rows, p.channels),
+        "weight": weight_grad.reshape(weight.shape),
+        "bias": grad.sum(0).ravel(),
+    }

@@ -1,0 +1,66 @@
+"""Sparse pooling over a rulebook's table. Only stored sites take part; an output with none is zero.
+
+Operands: features [n, C]; table [taps, m].
+"""
+
+from dataclasses import dataclass
+from typing import Literal, Self, TypeAlias
+
+import numpy as np
+
+from oddconv.ops.checks import Array, Shape
+
+Mode: TypeAlias = Literal["max", "average"]
+
+
+@dataclass(frozen=True)
+class SparsePoolProblem:
+    mode: Mode
+    rows: int
+    out_rows: int
+    taps: int
+    channels: int
+    dtype: str
+
+    @classmethod
+    def of(cls, mode: Mode, features: Shape, table: Shape, *, dtype: str) -> Self:
+        if mode not in ("max", "average"):
+            raise ValueError(f"mode must be 'max' or 'average', got {mode!r}")
+        if len(features) != 2:
+            raise ValueError(f"features must have shape (sites, channels), got {features}")
+        if len(table) != 2:
+            raise ValueError(f"the rulebook's table must have shape (taps, outputs), got {table}")
+        return cls(mode, features[0], table[1], table[0], features[1], dtype)
+
+    @property
+    def out_shape(self) -> Shape:
+        return (self.out_rows, self.channels)
+
+    @property
+    def work(self) -> int:
+        """Roughly the cost in multiply-adds."""
+        return self.out_rows * self.taps * (self.channels + 16)
+
+
+def _shares(p: SparsePoolProblem, features: Array, table: Array) -> tuple[Array, Array]:
+    """The gathered rows [taps, m, C], and the share of each in the result. A tie goes to the first tap."""
+    present = (table >= 0)[:, :, None]
+    rows = np.concatenate([features, np.zeros((1, p.channels))])[table]
+    if p.mode == "average":
+        return rows, present / np.maximum(present.sum(0), 1)
+    best = np.where(present, rows, -np.inf).max(0)
+    winners = present & ((rows == best) | np.isnan(rows))
+    return rows, winners & (winners.cumsum(0) == 1)
+
+
+def forward(p: SparsePoolProblem, features: Array, table: Array) -> Array:
+    """The maximum or the mean of the rows that each output's taps meet."""
+    rows, shares = _shares(p, features, table)
+    return np.asarray((np.where(shares, rows, 0) * shares).sum(0))
+
+
+def backward(p: SparsePoolProblem, grad: Array, features: Array, table: Array) -> dict[str, Array]:
+    """The gradient of the features."""
+    features_grad = np.zeros((p.rows + 1, p.channels))
+    np.add.at(features_grad, table, _shares(p, features, table)[1] * grad)
+    return {"features": features_grad[:-1]}

@@ -1,0 +1,52 @@
+"""Deformable, sparse and depthwise transposed convolution, fast on any CPU or GPU."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from oddconv.dense.aggregate import deform_aggregate2d, deform_aggregate2d_grad
+from oddconv.dense.deform import (
+    deform_conv1d,
+    deform_conv1d_grad,
+    deform_conv2d,
+    deform_conv2d_grad,
+    deform_conv3d,
+    deform_conv3d_grad,
+)
+from oddconv.dense.transposed import depthwise_conv_transpose2d, depthwise_conv_transpose2d_grad
+from oddconv.dispatch.explain import explain
+from oddconv.dispatch.kernel import Declined, Kernel
+from oddconv.dispatch.options import options
+from oddconv.dispatch.registry import register_kernel, unregister_kernel
+
+if TYPE_CHECKING:
+    from oddconv.models import load, register_dialect
+
+__version__ = "0.1.0"
+__all__ = [
+    "Declined",
+    "Kernel",
+    "deform_aggregate2d",
+    "deform_aggregate2d_grad",
+    "deform_conv1d",
+    "deform_conv1d_grad",
+    "deform_conv2d",
+    "deform_conv2d_grad",
+    "deform_conv3d",
+    "deform_conv3d_grad",
+    "depthwise_conv_transpose2d",
+    "depthwise_conv_transpose2d_grad",
+    "explain",
+    "load",
+    "options",
+    "register_dialect",
+    "register_kernel",
+    "unregister_kernel",
+]
+
+_LAZY = {"load": "oddconv.models", "register_dialect": "oddconv.models"}  # these import onnx
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'oddconv' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

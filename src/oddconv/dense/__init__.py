@@ -1,0 +1,1 @@
+"""The NumPy interface to the operators on dense arrays."""

@@ -1,0 +1,1 @@
+"""The kernel registry, scores, options and plans. Nothing here knows any one operator."""

@@ -1,0 +1,43 @@
+"""Watching the dispatcher's choices."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from oddconv.dispatch.registry import Choice
+
+
+class Explanation(list[Choice]):
+    """One choice for each kernel that ran, in order. Prints as a table."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self))
+
+    __repr__ = __str__
+
+
+_watchers: ContextVar[tuple[Explanation, ...]] = ContextVar("oddconv_watchers", default=())
+
+
+@contextmanager
+def recording() -> Iterator[Explanation]:
+    """Collect the choice behind every kernel that runs in a `with` block."""
+    choices = Explanation()
+    token = _watchers.set((*_watchers.get(), choices))
+    try:
+        yield choices
+    finally:
+        _watchers.reset(token)
+
+
+def report(choice: Choice) -> None:
+    for watcher in _watchers.get():
+        watcher.append(choice)
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Call `function`, and tell for each operator that it ran every candidate's score or why it declined."""
+    with recording() as choices:
+        function(*args, **kwargs)
+    return choices

@@ -1,0 +1,100 @@
+"""Settings that hold for a block of code, in the thread or task that enters it."""
+
+import functools
+import math
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import NamedTuple
+
+from oddconv.ops.checks import integers
+
+MAX_THREADS = 1024
+
+
+class Options(NamedTuple):
+    threads: int | None = None
+    affinity: tuple[int, ...] | None = None
+    use_stride_kernel: bool = True
+    host_threads: int | None = None  # the size of the calling framework's OpenMP team
+
+
+_current: ContextVar[Options] = ContextVar("oddconv_options", default=Options())  # noqa: B039
+current = _current.get
+
+
+@contextmanager
+def options(
+    *,
+    threads: int | None = None,
+    affinity: Iterable[int] | None = None,
+    use_stride_kernel: bool | None = None,
+) -> Iterator[None]:
+    """Set options for a `with` block. Those left out keep their values.
+
+    `threads` is the number of CPU threads, and `affinity` the processors that they may use. With
+    `use_stride_kernel=False`, views are copies.
+    """
+    settings = current()
+    if threads is not None:
+        settings = settings._replace(threads=_checked_threads("threads", threads))
+    if affinity is not None:
+        settings = settings._replace(affinity=_checked_affinity(affinity))
+    if use_stride_kernel is not None:
+        settings = settings._replace(use_stride_kernel=bool(use_stride_kernel))
+    token = _current.set(settings)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+class hosted:
+    """Run CPU kernels on the calling framework's own threads, of which it has `threads`."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+
+    def __enter__(self) -> None:
+        self._token = _current.set(Options(*current()[:-1], self._threads))
+
+    def __exit__(self, *error: object) -> None:
+        _current.reset(self._token)
+
+
+def thread_count() -> int:
+    """The first that is set of: `threads`, `affinity`, the host's count, ODDCONV_THREADS, the processors."""
+    settings = current()
+    if count := settings.threads or len(settings.affinity or ()) or settings.host_threads:
+        return count
+    if text := os.environ.get("ODDCONV_THREADS"):
+        return _checked_threads("ODDCONV_THREADS", int(text) if text.strip().isdecimal() else text)
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(usable, _container_quota())
+
+
+@functools.cache
+def _container_quota() -> int:
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    except (OSError, ValueError):  # no such controller, or "max"
+        return MAX_THREADS
+
+
+def _checked_threads(name: str, value: object) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= value.__index__() <= MAX_THREADS:
+        raise ValueError(f"{name} must be an integer from 1 to {MAX_THREADS}, got {value!r}")
+    return int(value.__index__())
+
+
+def _checked_affinity(affinity: Iterable[int]) -> tuple[int, ...]:
+    processors = tuple(dict.fromkeys(integers("affinity", affinity)))
+    if not hasattr(os, "sched_setaffinity"):
+        raise ValueError(f"affinity {list(processors)} cannot be set on this operating system; leave it out")
+    allowed = os.sched_getaffinity(0)
+    if not processors or not allowed.issuperset(processors):
+        raise ValueError(f"affinity must list some of the processors {sorted(allowed)}, got {list(processors)}")
+    return processors

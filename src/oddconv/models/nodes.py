@@ -1,0 +1,95 @@
+"""The ONNX nodes of the `oddconv` domain. docs/onnx-nodes.md says what each computes.
+
+This is a stored format. A released version never changes its meaning: anything new takes a new `VERSION`,
+and the loader keeps reading the old ones. This module imports nothing heavy.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+DOMAIN = "oddconv"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A node's inputs, of which the first `required` must be given, its outputs, and its attributes.
+
+    An attribute maps to its default, or to a type if it has none. An empty list means what it does in
+    ONNX's `Conv`: 1 or 0 on every axis.
+    """
+
+    op_type: str
+    inputs: tuple[str, ...]
+    required: int
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def symbol(self) -> str:
+        """The name that `torch.onnx.ops.symbolic` takes."""
+        return f"{DOMAIN}::{self.op_type}"
+
+
+# The values that a string attribute may take.
+CHOICES = {
+    "auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"),
+    "border": ("zeros", "edge"),
+    "kind": ("submanifold", "strided", "transposed", "inverse"),
+    "mode": ("max", "average"),
+    "offset_layout": ("pairs", "pairs_mask", "planes_mask"),
+}
+
+_WINDOW: dict[str, Any] = {"strides": (), "pads": (), "dilations": ()}
+
+DEFORM_CONV = Definition(
+    "DeformConv",
+    ("x", "weight", "offset", "bias", "mask", "residual"),
+    3,
+    ("y",),
+    {
+        **_WINDOW,
+        "kernel_shape": (),
+        "auto_pad": "NOTSET",
+        "group": 1,
+        "offset_group": 1,
+        "border": "zeros",
+        "offset_layout": "pairs",
+        "mask_sigmoid": 0,
+        "relu": 0,
+    },
+)
+DEFORM_AGGREGATE = Definition(
+    "DeformAggregate",
+    ("x", "offset", "mask"),
+    3,
+    ("y",),
+    {**_WINDOW, "kernel_shape": tuple, "group": 1, "offset_scale": 1.0, "remove_center": 0, "channels_last": 0},
+)
+DEPTHWISE_CONV_TRANSPOSE = Definition(
+    "DepthwiseConvTranspose",
+    ("x", "weight", "bias", "residual"),
+    2,
+    ("y",),
+    {**_WINDOW, "group": int, "output_padding": (), "output_shape": (), "auto_pad": "NOTSET", "relu": 0},
+)
+RULEBOOK = Definition(
+    "Rulebook",
+    ("coords", "extent", "targets", "target_extent"),
+    2,
+    ("table", "out_coords", "out_extent"),
+    {**_WINDOW, "kind": str, "kernel_shape": tuple, "output_padding": (), "lenient": 0},
+)
+SPARSE_CONV = Definition(
+    "SparseConv", ("features", "weight", "table", "bias", "residual"), 3, ("y",), {"group": 1, "relu": 0}
+)
+SPARSE_POOL = Definition("SparsePool", ("features", "table"), 2, ("y",), {"mode": str})
+COALESCE = Definition("Coalesce", ("coords", "features"), 2, ("out_coords", "y"))
+SPARSE_ADD = Definition("SparseAdd", ("coords", "features", "other_coords", "other_features"), 4, ("out_coords", "y"))
+TO_DENSE = Definition("ToDense", ("coords", "features", "extent"), 3, ("y",), {"channels_last": 0, "lenient": 0})
+VIEW_DTYPE = Definition("ViewDtype", ("x",), 1, ("y",), {"source": int, "to": int})
+COUNT = Definition("Count", ("x",), 1, ("count",))
+ANY_ROWS = Definition("AnyRows", ("x",), 1, ("y",))
+
+DEFINITIONS = {item.op_type: item for item in list(globals().values()) if isinstance(item, Definition)}

@@ -13,18 +13,25 @@ from oddconv.dense.deform import (
     deform_conv3d_grad,
 )
 from oddconv.dense.transposed import depthwise_conv_transpose2d, depthwise_conv_transpose2d_grad
+from oddconv.dense.views import as_strided, as_strided_grad, view_dtype, view_dtype_grad, view_shape, view_shape_grad
 from oddconv.dispatch.explain import explain
 from oddconv.dispatch.kernel import Declined, Kernel
 from oddconv.dispatch.options import options
 from oddconv.dispatch.registry import register_kernel, unregister_kernel
+from oddconv.ops.signatures import signature
 
 if TYPE_CHECKING:
+    from oddconv import sparse
     from oddconv.models import load, register_dialect
+    from oddconv.operators import call
 
 __version__ = "0.1.0"
 __all__ = [
     "Declined",
     "Kernel",
+    "as_strided",
+    "as_strided_grad",
+    "call",
     "deform_aggregate2d",
     "deform_aggregate2d_grad",
     "deform_conv1d",
@@ -40,13 +47,25 @@ __all__ = [
     "options",
     "register_dialect",
     "register_kernel",
+    "signature",
+    "sparse",
     "unregister_kernel",
+    "view_dtype",
+    "view_dtype_grad",
+    "view_shape",
+    "view_shape_grad",
 ]
 
-_LAZY = {"load": "oddconv.models", "register_dialect": "oddconv.models"}  # these import onnx
+_LAZY = {"call": "oddconv.operators", "load": "oddconv.models", "register_dialect": "oddconv.models"}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "sparse":
+        return importlib.import_module("oddconv.sparse")
     if name not in _LAZY:
         raise AttributeError(f"module 'oddconv' has no attribute {name!r}")
     return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,76 @@
+"""Views that share memory with their input, for every dtype."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from oddconv.kernels.plain.launch import launch
+from oddconv.ops.checks import Array, Ints, expect_shape
+from oddconv.ops.signatures import signature
+from oddconv.ops.tensor import check_sole_input
+from oddconv.ops.views import ViewProblem, dtype_view, shape_view, strided_view
+
+
+def _run(op: str, problem: ViewProblem, **operands: Any) -> Array:
+    out: Array = launch(signature(op), problem, **operands)
+    return out
+
+
+def _checked_grad(grad: ArrayLike, problem: ViewProblem, wrt: str | Iterable[str] | None) -> Array:
+    check_sole_input(wrt, "x")
+    grad = np.asarray(grad)
+    expect_shape("grad", grad.shape, problem.out_shape, "that of the view")
+    return grad
+
+
+def view_shape(x: ArrayLike, shape: Ints) -> Array:
+    """`x` in another shape, of which one size may be -1. Strides that would need a copy are an error."""
+    x = np.asarray(x)
+    return _run("view_shape", shape_view(x, shape), x=x)
+
+
+def view_shape_grad(grad: ArrayLike, x: ArrayLike, shape: Ints, *, wrt: str | Iterable[str] | None = None) -> Array:
+    """The gradient viewed in the shape of `x`, or copied if its strides forbid that."""
+    problem = shape_view(np.asarray(x), shape)
+    return _run("view_shape_grad", problem, grad=_checked_grad(grad, problem, wrt))
+
+
+def view_dtype(x: ArrayLike, dtype: DTypeLike) -> Array:
+    """The bytes of `x` read as `dtype`. The last axis grows or shrinks by the ratio of the item sizes."""
+    x = np.asarray(x)
+    return _run("view_dtype", dtype_view(x, dtype), x=x)
+
+
+def view_dtype_grad(
+    grad: ArrayLike, x: ArrayLike, dtype: DTypeLike, *, wrt: str | Iterable[str] | None = None
+) -> Array:
+    """The gradient's bytes read in the dtype of `x`, as PaddlePaddle defines it. This is no derivative."""
+    x = np.asarray(x)
+    problem = dtype_view(x, dtype)
+    grad = _checked_grad(grad, problem, wrt)
+    if grad.dtype != problem.out_dtype:
+        raise TypeError(f"grad must have the view's dtype, {problem.out_dtype}, got {grad.dtype}")
+    return _run("view_dtype_grad", problem, grad=grad, dtype=x.dtype)
+
+
+def as_strided(x: ArrayLike, shape: Ints, strides: Ints, offset: int = 0) -> Array:
+    """A window on the memory of `x`. `strides` and `offset` count elements, as in PyTorch."""
+    x = np.asarray(x)
+    return _run("as_strided", strided_view(x, shape, strides, offset), x=x)
+
+
+def as_strided_grad(
+    grad: ArrayLike,
+    x: ArrayLike,
+    shape: Ints,
+    strides: Ints,
+    offset: int = 0,
+    *,
+    wrt: str | Iterable[str] | None = None,
+) -> Array:
+    """The gradient of `x`. An element that the window shows several times gets the sum."""
+    x = np.asarray(x)
+    problem = strided_view(x, shape, strides, offset)
+    return _run("as_strided_grad", problem, grad=_checked_grad(grad, problem, wrt), x=x)

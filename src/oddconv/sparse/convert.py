@@ -1,0 +1,134 @@
+"""Conversions among dense arrays, COO and CSR."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from oddconv.kernels.plain.launch import launch
+from oddconv.ops.checks import Array, expect_shape, integers
+from oddconv.ops.signatures import signature
+from oddconv.ops.tensor import TensorProblem, check_sole_input, dtype_name
+from oddconv.sparse.sites import Sites
+from oddconv.sparse.tensor import CooTensor, CsrTensor, SparseTensor, Tensor, grad_rows, numeric, row_for
+
+_CLASSES: dict[str, type[SparseTensor]] = {"coo": CooTensor, "csr": CsrTensor}
+
+
+def to_dense(x: SparseTensor) -> Array:
+    """The dense array. Duplicate sites are summed."""
+    row_for("sparse_to_dense", x=x)
+    return x.to_dense()
+
+
+def to_dense_grad(grad: ArrayLike, x: Tensor, *, wrt: str | Iterable[str] | None = None) -> Tensor:
+    """The dense `grad`, read at the sites of `x`."""
+    row, grad = row_for("sparse_to_dense_grad", x=x), numeric("grad", grad)
+    check_sole_input(wrt, "x")
+    expect_shape("grad", grad.shape, x.shape, "that of the result")
+    return x._holding(launch(row, x._problem, coords=x._sites.coords, dense=grad))
+
+
+def _check_matrices(problem: TensorProblem) -> None:
+    if len(problem.shape) not in (2, 3) or problem.row_shape:
+        raise ValueError(
+            f"CSR holds a matrix or a batch of matrices, with every axis sparse, but x has shape {problem.shape} "
+            f"with {problem.sparse_dim} sparse axes; use COO"
+        )
+
+
+def _occupied(x: Array, sparse_dim: int | None, layout: str) -> tuple[TensorProblem, Sites]:
+    """The sites at which a dense array has anything but zeros."""
+    if layout not in _CLASSES:
+        raise ValueError(f"layout must be 'coo' or 'csr', got {layout!r}")
+    axes = integers("sparse_dim", x.ndim if sparse_dim is None else sparse_dim)
+    if len(axes) != 1 or not 1 <= axes[0] <= x.ndim:
+        raise ValueError(f"sparse_dim must be from 1 to the {x.ndim} axes of x, got {sparse_dim!r}")
+    occupied = x.any(tuple(range(axes[0], x.ndim)))
+    coords = np.array(np.unravel_index(np.flatnonzero(occupied), occupied.shape), np.int64).T
+    problem = TensorProblem(x.shape, axes[0], len(coords), dtype_name(x.dtype))
+    if layout == "csr":
+        _check_matrices(problem)
+    return problem, Sites(coords, problem.grid)
+
+
+def from_dense(x: ArrayLike, sparse_dim: int | None = None, *, layout: str = "coo") -> Any:
+    """A sparse tensor of the sites at which `x` is not all zero, in sorted order.
+
+    The first `sparse_dim` axes become sparse; by default, all of them.
+    """
+    x = numeric("x", x)
+    problem, sites = _occupied(x, sparse_dim, layout)
+    row = signature(f"sparse_to_sparse_{layout}", x="dense")
+    return _CLASSES[layout](sites, launch(row, problem, coords=sites.coords, dense=x))
+
+
+def from_dense_grad(
+    grad: SparseTensor | ArrayLike,
+    x: ArrayLike,
+    sparse_dim: int | None = None,
+    *,
+    layout: str = "coo",
+    wrt: str | Iterable[str] | None = None,
+) -> Array:
+    """The dense gradient of `x`: zero away from the sites that were stored."""
+    check_sole_input(wrt, "x")
+    problem, sites = _occupied(numeric("x", x), sparse_dim, layout)
+    row = signature(f"sparse_to_sparse_{layout}_grad", x="dense")
+    dense: Array = launch(row, problem, coords=sites.coords, features=grad_rows(grad, sites, problem.row_shape))
+    return dense
+
+
+def _merged(op: str, x: SparseTensor, result: type[Tensor]) -> Tensor:
+    row = row_for(op, x=x)
+    sites, groups = x._sites.merged()
+    return result(sites, launch(row, x._problem, features=x.values, groups=groups), x._partners)
+
+
+def _merged_grad(op: str, grad: SparseTensor | ArrayLike, x: Tensor, wrt: str | Iterable[str] | None) -> Tensor:
+    row = row_for(op, x=x)
+    check_sole_input(wrt, "x")
+    sites, groups = x._sites.merged()
+    return x._holding(launch(row, x._problem, grad=grad_rows(grad, sites, x.values.shape[1:]), groups=groups))
+
+
+def coalesce(x: Tensor) -> Tensor:
+    """Sort the sites, and sum the rows of duplicates. Zeros are kept."""
+    return _merged("sparse_coalesce", x, type(x))
+
+
+def coalesce_grad(grad: SparseTensor | ArrayLike, x: Tensor, *, wrt: str | Iterable[str] | None = None) -> Tensor:
+    """Every row of `x` gets the gradient of its site."""
+    return _merged_grad("sparse_coalesce_grad", grad, x, wrt)
+
+
+def _check_convertible(x: object, source: type[SparseTensor]) -> None:
+    if not isinstance(x, source):
+        raise TypeError(f"x must be a {source.__name__}, got {type(x).__name__}; for an array, use from_dense")
+    _check_matrices(x._problem)
+
+
+def to_csr(x: CooTensor) -> CsrTensor:
+    """A COO matrix or batch of matrices as CSR, coalesced."""
+    _check_convertible(x, CooTensor)
+    return _merged("sparse_to_sparse_csr", x, CsrTensor)
+
+
+def to_csr_grad(grad: SparseTensor | ArrayLike, x: CooTensor, *, wrt: str | Iterable[str] | None = None) -> CooTensor:
+    """Every row of `x` gets the gradient of its site."""
+    _check_convertible(x, CooTensor)
+    return _merged_grad("sparse_to_sparse_csr_grad", grad, x, wrt)
+
+
+def to_coo(x: CsrTensor) -> CooTensor:
+    """A CSR tensor as COO, sharing its values."""
+    _check_convertible(x, CsrTensor)
+    return CooTensor(x._sites, x._launch("sparse_to_sparse_coo", features=x.values))
+
+
+def to_coo_grad(grad: SparseTensor | ArrayLike, x: CsrTensor, *, wrt: str | Iterable[str] | None = None) -> CsrTensor:
+    """`grad` on the sites of `x`."""
+    _check_convertible(x, CsrTensor)
+    check_sole_input(wrt, "x")
+    return x._holding(x._launch("sparse_to_sparse_coo_grad", grad=grad_rows(grad, x._sites, ())))

@@ -1,0 +1,104 @@
+"""ReLU and addition."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from oddconv.kernels.plain.launch import launch
+from oddconv.ops.checks import Array, wanted
+from oddconv.ops.sites import Groups, merge_sites
+from oddconv.ops.tensor import check_sole_input
+from oddconv.sparse.sites import Sites
+from oddconv.sparse.tensor import SparseTensor, Tensor, grad_rows, numeric, row_for
+
+
+class AddGrads(NamedTuple):
+    """A gradient for each input, in that input's layout; None where it was not asked for."""
+
+    x: Any = None
+    y: Any = None
+
+
+def _check_real(x: SparseTensor) -> None:
+    if x.dtype.kind == "c":
+        raise TypeError(f"x must have real values for a ReLU, got {x.dtype}")
+
+
+def relu(x: Tensor) -> Tensor:
+    """max(value, 0) for every stored value. All sites are kept."""
+    row = row_for("sparse_relu", x=x)
+    _check_real(x)
+    return x._holding(launch(row, x._problem, features=x.values))
+
+
+def relu_grad(grad: SparseTensor | ArrayLike, x: Tensor, *, wrt: str | Iterable[str] | None = None) -> Tensor:
+    """`grad` where `x` is positive, and zero elsewhere. The ReLU's result serves as `x` too."""
+    row = row_for("sparse_relu_grad", x=x)
+    _check_real(x)
+    check_sole_input(wrt, "x")
+    return x._holding(launch(row, x._problem, grad=grad_rows(grad, x._sites, x.values.shape[1:]), features=x.values))
+
+
+def _union(x: SparseTensor, y: SparseTensor) -> tuple[Sites, Groups | None]:
+    """The sites of a sum and, unless both inputs have just those, how the rows of x and then y merge."""
+    if (x.shape, x.sparse_dim) != (y.shape, y.sparse_dim):
+        raise ValueError(
+            f"y must have the shape of x, {x.shape} with {x.sparse_dim} sparse axes, got {y.shape} with {y.sparse_dim}"
+        )
+    if x.dtype != y.dtype:
+        raise TypeError(f"y is {y.dtype} but x is {x.dtype}; use y.with_values(y.values.astype('{x.dtype}'))")
+    if x._sites.equals(y._sites):
+        return x._sites, None
+    grid = x._sites.grid
+    coords, groups = merge_sites(np.concatenate([x._sites.coords.T, y._sites.coords.T], axis=1).T, grid)
+    return Sites(coords, grid), groups
+
+
+def _addend(x: SparseTensor, y: ArrayLike) -> Array:
+    """A dense `y` with as many axes as `x`."""
+    y = numeric("y", y)
+    if not np.can_cast(y.dtype, x.dtype, "same_kind"):
+        raise TypeError(f"y is {y.dtype}, which does not fit x's {x.dtype}; convert one of them with astype")
+    missing = len(x.shape) - y.ndim
+    if missing < 0 or any(size not in (1, full) for size, full in zip(y.shape, x.shape[missing:], strict=True)):
+        raise ValueError(
+            f"y of shape {y.shape} must broadcast to x's shape {x.shape}, as a bias of shape {x.shape[-1:]} does"
+        )
+    return y.reshape((1,) * missing + y.shape)
+
+
+def add(x: Tensor, y: Tensor | ArrayLike) -> Tensor:
+    """The sum of two sparse tensors of one layout, or of a sparse tensor and a dense array.
+
+    Equal indices keep their order; otherwise the result has the sorted union of the sites, zero sums included.
+    A dense `y` broadcasts to the shape of `x` and is added at the stored sites only.
+    """
+    row = row_for("sparse_add", x=x, y=y)
+    if not isinstance(y, SparseTensor):
+        values = launch(row, x._problem, coords=x._sites.coords, x=x.values, y=_addend(x, y))
+        return x._holding(values)
+    sites, groups = _union(x, y)
+    return type(x)(
+        sites, launch(row, x._problem, x=x.values, y=y.values, groups=groups), {**y._partners, **x._partners}
+    )
+
+
+def add_grad(
+    grad: SparseTensor | ArrayLike, x: Tensor, y: Tensor | ArrayLike, *, wrt: str | Iterable[str] | None = None
+) -> AddGrads:
+    """The gradients of `add`'s inputs, given that of its result. `wrt` names those wanted."""
+    row, names = row_for("sparse_add_grad", x=x, y=y), wanted(wrt, {"x": x, "y": y})
+    if isinstance(y, SparseTensor):
+        sites, groups = _union(x, y)
+        operands: dict[str, Any] = {"groups": groups}
+    else:
+        sites = x._sites
+        operands = {"coords": sites.coords, "y_shape": _addend(x, y).shape}
+    grads = launch(row, x._problem, grad=grad_rows(grad, sites, x.values.shape[1:]), wrt=names, **operands)
+    if "x" in grads:
+        grads["x"] = x._holding(grads["x"])
+    if "y" in grads:
+        grads["y"] = y._holding(grads["y"]) if isinstance(y, SparseTensor) else grads["y"].reshape(np.shape(y))
+    return AddGrads(**grads)

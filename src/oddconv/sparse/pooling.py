@@ -1,0 +1,94 @@
+"""Sparse pooling in one to four spatial axes. Only stored sites take part."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from oddconv.kernels.plain.launch import launch
+from oddconv.ops.checks import Ints, float_dtype
+from oddconv.ops.memory import check_fits
+from oddconv.ops.signatures import signature
+from oddconv.ops.sparse_pool import Mode, SparsePoolProblem
+from oddconv.ops.tensor import check_sole_input
+from oddconv.sparse.layer import route, spatial_rank
+from oddconv.sparse.tensor import CooTensor, SparseTensor, grad_rows
+
+
+class _Pool:
+    """A validated call of either kind of pooling, which share a kernel."""
+
+    def __init__(self, mode: Mode, x: CooTensor, kernel_size: Ints, stride: Ints | None, **settings: Any) -> None:
+        spatial_rank("sparse_maxpool", x)
+        self.x, dtype = x, float_dtype(x=x.values)
+        self.route = route(x, "strided", kernel_size, stride=kernel_size if stride is None else stride, **settings)
+        self.problem = SparsePoolProblem.of(mode, x.values.shape, self.route.table.shape, dtype=dtype)
+        self.operands = {"features": x.values, "table": self.route.table}
+
+    def forward(self) -> CooTensor:
+        check_fits("the output", self.problem.out_shape, self.x.dtype.itemsize)
+        return self.route.tensor(launch(signature("sparse_maxpool"), self.problem, **self.operands))
+
+    def backward(self, grad: SparseTensor | ArrayLike, wrt: str | Iterable[str] | None) -> CooTensor:
+        check_sole_input(wrt, "x")
+        rows = grad_rows(grad, self.route.sites, (self.problem.channels,))
+        float_dtype(x=self.x.values, grad=rows)
+        row = signature("sparse_maxpool_grad")
+        grads = launch(row, self.problem, grad=rows, wrt=frozenset(["features"]), **self.operands)
+        return self.x._holding(grads["features"])
+
+
+def max_pool(
+    x: CooTensor,
+    kernel_size: Ints,
+    *,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    key: str | None = None,
+) -> CooTensor:
+    """The largest stored value in each window that has a site. `stride` defaults to the kernel size."""
+    return _Pool("max", x, kernel_size, stride, padding=padding, dilation=dilation, key=key).forward()
+
+
+def max_pool_grad(
+    grad: SparseTensor | ArrayLike,
+    x: CooTensor,
+    kernel_size: Ints,
+    *,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    key: str | None = None,
+    wrt: str | Iterable[str] | None = None,
+) -> CooTensor:
+    """The gradient of `x`. Of equal maxima, the one under the first tap gets it."""
+    return _Pool("max", x, kernel_size, stride, padding=padding, dilation=dilation, key=key).backward(grad, wrt)
+
+
+def avg_pool(
+    x: CooTensor,
+    kernel_size: Ints,
+    *,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    key: str | None = None,
+) -> CooTensor:
+    """The mean of the stored values in each window that has a site. `stride` defaults to the kernel size."""
+    return _Pool("average", x, kernel_size, stride, padding=padding, dilation=dilation, key=key).forward()
+
+
+def avg_pool_grad(
+    grad: SparseTensor | ArrayLike,
+    x: CooTensor,
+    kernel_size: Ints,
+    *,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    key: str | None = None,
+    wrt: str | Iterable[str] | None = None,
+) -> CooTensor:
+    """The gradient of `x`."""
+    return _Pool("average", x, kernel_size, stride, padding=padding, dilation=dilation, key=key).backward(grad, wrt)

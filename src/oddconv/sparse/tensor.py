@@ -1,0 +1,155 @@
+"""The COO and CSR containers: immutable sites, and an array of values with one row for each."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from oddconv.kernels.plain.launch import launch
+from oddconv.ops.checks import Array, Shape, expect_shape
+from oddconv.ops.memory import check_fits
+from oddconv.ops.signatures import Signature, signature
+from oddconv.ops.sites import find_sites, site_keys
+from oddconv.ops.tensor import TensorProblem, dtype_name
+from oddconv.sparse.sites import Partner, Sites, frozen
+
+
+class SparseTensor:
+    """What both layouts have in common. Make one with `coo_tensor`, `csr_tensor` or a conversion."""
+
+    layout: ClassVar[str]
+
+    def __init__(self, sites: Sites, values: Array, partners: Mapping[str, Partner] | None = None) -> None:
+        self._sites, self._values, self._partners = sites, values, partners or {}
+
+    @property
+    def values(self) -> Array:
+        """[nnz, *dense axes]. It may be written to."""
+        return self._values
+
+    @property
+    def shape(self) -> Shape:
+        return self._sites.grid + self._values.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._values.dtype
+
+    @property
+    def nnz(self) -> int:
+        """The number of stored rows, zeros and duplicates included."""
+        return len(self._values)
+
+    @property
+    def sparse_dim(self) -> int:
+        """The number of leading axes that are sparse."""
+        return len(self._sites.grid)
+
+    def with_values(self, values: ArrayLike) -> Self:
+        """Other values on the same sites, sharing their rulebooks and keys."""
+        values = numeric("values", values)
+        if values.shape[:1] != (self.nnz,) or (self.layout == "csr" and values.ndim != 1):
+            raise ValueError(f"values must have one row for each of {self.nnz} sites, got shape {values.shape}")
+        return self._holding(values)
+
+    def to_dense(self) -> Array:
+        """The dense array. Duplicate sites are summed."""
+        check_fits("the dense array", self.shape, self.dtype.itemsize)
+        sites, values = self._distinct()
+        dense: Array = self._launch("sparse_to_dense", coords=sites.coords, features=values)
+        return dense
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"expected an array, got {self!r}; use its .values or .to_dense()")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={self.shape}, nnz={self.nnz}, dtype={self.dtype})"
+
+    def _holding(self, values: Array) -> Self:
+        return type(self)(self._sites, values, self._partners)
+
+    def _distinct(self) -> tuple[Sites, Array]:
+        """The sites and values without duplicates, in any order."""
+        sites, groups = self._sites.merged()
+        return (self._sites, self._values) if len(sites) == self.nnz else (sites, groups.sum(self._values))
+
+    @property
+    def _problem(self) -> TensorProblem:
+        return TensorProblem(self.shape, self.sparse_dim, self.nnz, dtype_name(self.dtype))
+
+    def _launch(self, op: str, /, **operands: Any) -> Any:
+        """Run the kernel of an operator whose only input is this tensor."""
+        return launch(signature(op, x=self.layout), self._problem, **operands)
+
+
+class CooTensor(SparseTensor):
+    """Values at listed coordinates, in any order and possibly repeated."""
+
+    layout = "coo"
+
+    @property
+    def indices(self) -> Array:
+        """[sparse_dim, nnz], read-only."""
+        return self._sites.coords.T
+
+
+class CsrTensor(SparseTensor):
+    """A matrix or a batch of matrices, stored row by row."""
+
+    layout = "csr"
+
+    @cached_property
+    def crows(self) -> Array:
+        """Where each row begins, read-only: rows + 1 numbers for each matrix, counting from 0 in each."""
+        coords, (*batch, rows, _) = self._sites.coords, self.shape
+        matrices = math.prod(batch)
+        check_fits("crows", (matrices, rows + 1), 8)
+        lengths = np.bincount(site_keys(coords[:, :-1], self.shape[:-1]), minlength=matrices * rows)
+        crows = np.zeros((matrices, rows + 1), coords.dtype)
+        np.cumsum(lengths.reshape(matrices, rows), axis=1, out=crows[:, 1:])
+        return frozen(crows.ravel())
+
+    @property
+    def cols(self) -> Array:
+        """[nnz], read-only."""
+        return self._sites.coords[:, -1]
+
+
+Tensor = TypeVar("Tensor", bound=SparseTensor)
+
+
+def layout_of(operand: object) -> str:
+    return operand.layout if isinstance(operand, SparseTensor) else "dense"
+
+
+def row_for(op: str, **inputs: object) -> Signature:
+    """The signature that these inputs choose. A layout that the operator lacks is an error."""
+    return signature(op, **{name: layout_of(operand) for name, operand in inputs.items()})
+
+
+def numeric(name: str, operand: ArrayLike) -> Array:
+    array = np.asarray(operand)
+    if not np.can_cast(array.dtype, np.clongdouble):
+        raise TypeError(f"{name} must be an array of numbers, got {type(operand).__name__} of dtype {array.dtype}")
+    return array
+
+
+def grad_rows(grad: "SparseTensor | ArrayLike", sites: Sites, row_shape: Shape) -> Array:
+    """The gradient of a sparse result, as one row for each of the result's sites.
+
+    It may come as that array already, or as a sparse tensor that is matched site by site.
+    """
+    if not isinstance(grad, SparseTensor):
+        rows = numeric("grad", grad)
+        expect_shape("grad", rows.shape, (len(sites), *row_shape), "that of the result's values")
+        return rows
+    expect_shape("grad", grad.shape, sites.grid + row_shape, "that of the result")
+    expect_shape("the values of grad", grad.values.shape, (grad.nnz, *row_shape), "the result's dense axes")
+    if grad._sites.equals(sites):
+        return grad.values
+    known, groups = grad._sites.merged()
+    padded = np.concatenate([groups.sum(grad.values), np.zeros((1, *row_shape), grad.dtype)])
+    return padded.take(find_sites(sites.coords, known.coords, sites.grid), axis=0)

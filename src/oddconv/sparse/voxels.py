@@ -1,0 +1,102 @@
+"""From a point cloud to a sparse tensor."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from oddconv.ops.checks import Array, integers
+from oddconv.ops.tensor import check_sole_input
+from oddconv.ops.voxels import assign_voxels, cell_positions
+from oddconv.sparse.sites import Sites
+from oddconv.sparse.tensor import CooTensor, SparseTensor, grad_rows, numeric
+
+
+class Voxels(NamedTuple):
+    tensor: CooTensor  # shape (1, D, H, W, columns), sites (0, z, y, x) in sorted order
+    voxel_of_point: Array  # [points]: a row of the tensor, or -1 for a point that was dropped
+    counts: Array  # [voxels]: the number of points in each
+    origin: Array  # (x, y, z) of the grid's lowest corner, in float64
+
+
+def _finite(name: str, value: ArrayLike, counts: tuple[int, ...], meaning: str) -> Array:
+    try:
+        numbers = np.array(value, np.float64).ravel()
+    except (TypeError, ValueError):
+        numbers = np.empty(0)
+    if len(numbers) not in counts or not np.isfinite(numbers).all():
+        raise ValueError(f"{name} must be {meaning}, all finite, got {value!r}")
+    return numbers
+
+
+def _bounded(positions: Array, size: Array, bounds: ArrayLike) -> tuple[Array, Array, Array]:
+    """The origin, each point's cell and the grid, for a given range. A last voxel may be cut short."""
+    low, high = _finite("bounds", bounds, (6,), "(x0, y0, z0, x1, y1, z1)").reshape(2, 3)
+    if (low >= high).any():
+        raise ValueError(f"bounds must list the lowest corner (x, y, z) and then the highest, got {bounds!r}")
+    cells, ratio = cell_positions(positions, low, size), (high - low) / size
+    whole = np.isclose(ratio, ratio.round(), rtol=1e-6, atol=0)  # as 70.4 / 0.05 is, in either precision
+    for axis in range(3):
+        cells[axis, positions[:, axis] >= high[axis].astype(cells.dtype)] = -1
+    return low, cells, np.where(whole, ratio.round(), np.ceil(ratio))
+
+
+def _fitted(positions: Array, size: Array) -> tuple[Array, Array, Array]:
+    """The origin, each point's cell and the grid, for the smallest range that holds the finite points."""
+    axes = np.ascontiguousarray(positions.T)
+    finite = axes.compress(np.isfinite(axes).all(0), axis=1)
+    low, high = (finite.min(1), finite.max(1)) if finite.size else np.zeros((2, 3), axes.dtype)
+    grid = cell_positions(high[None], low, size)[:, 0].astype(np.float64) + 1
+    return low.astype(np.float64), cell_positions(axes.T, low, size), grid
+
+
+def voxelize(
+    points: ArrayLike, voxel_size: ArrayLike, *, bounds: ArrayLike | None = None, max_voxels: int | None = None
+) -> Voxels:
+    """Average all the columns of `points` [n, 3 or more], which begin with x, y, z, within each voxel.
+
+    `voxel_size` is one number or (x, y, z). `bounds` is (x0, y0, z0, x1, y1, z1), the upper ends excluded; by
+    default the grid just holds the points. A point is dropped if it is outside or not finite, or if
+    `max_voxels` other voxels appeared before its own. The arithmetic is in the precision of the points.
+    """
+    points = numeric("points", points)
+    if points.ndim != 2 or points.shape[1] < 3 or points.dtype.kind == "c":
+        raise ValueError(f"points must be real, of shape (n, 3 or more), got {points.dtype} of shape {points.shape}")
+    size = _finite("voxel_size", voxel_size, (1, 3), "one number or (x, y, z)") * np.ones(3)
+    if (size < np.finfo(np.float32).tiny).any():
+        raise ValueError(f"voxel_size must be positive, got {voxel_size!r}")
+    if max_voxels is not None and (np.ndim(max_voxels) or integers("max_voxels", max_voxels)[0] < 0):
+        raise ValueError(f"max_voxels must be None or one integer, 0 or more, got {max_voxels!r}")
+    origin, cells, extent = _fitted(points[:, :3], size) if bounds is None else _bounded(points[:, :3], size, bounds)
+    if not np.log2(extent).sum() < 62:
+        raise ValueError(
+            f"voxel_size {voxel_size!r} makes a grid of {' x '.join(f'{n:.3g}' for n in extent)} cells, too large "
+            "for 64-bit keys; use larger voxels, or bounds that leave out far points"
+        )
+    grid = tuple(map(int, extent))
+    voxels = assign_voxels(cells, grid, max_voxels, sort=True)
+    indices = np.zeros((4, len(voxels.cells)), np.int32 if max(grid) < 2**31 else np.int64)
+    indices[1:] = voxels.cells.T
+    means = np.empty((len(voxels.cells), points.shape[1]), points.dtype if points.dtype.kind == "f" else np.float64)
+    bins = voxels.voxel_of_point + 1
+    for column, mean in zip(points.T, means.T, strict=True):
+        mean[:] = np.bincount(bins, column, len(means) + 1)[1:] / voxels.counts
+    return Voxels(CooTensor(Sites(indices.T, (1, *grid[::-1])), means), voxels.voxel_of_point, voxels.counts, origin)
+
+
+def voxelize_grad(
+    grad: SparseTensor | ArrayLike,
+    points: ArrayLike,
+    voxel_size: ArrayLike,
+    *,
+    bounds: ArrayLike | None = None,
+    max_voxels: int | None = None,
+    wrt: str | Iterable[str] | None = None,
+) -> Array:
+    """The gradient of the points, given that of the tensor: each has an equal share of its voxel's."""
+    check_sole_input(wrt, "points")
+    tensor, voxel_of_point, counts, _ = voxelize(points, voxel_size, bounds=bounds, max_voxels=max_voxels)
+    shares = np.zeros((tensor.nnz + 1, tensor.shape[-1]), tensor.dtype)  # the last row is for dropped points
+    shares[:-1] = grad_rows(grad, tensor._sites, tensor.shape[-1:]) / counts[:, None]
+    return shares.take(voxel_of_point, axis=0)

@@ -1,0 +1,66 @@
+"""What the operators become under `torch.onnx.export`. docs/onnx-nodes.md defines the `oddconv` nodes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oddconv.models import nodes
+from oddconv.ops.aggregate import AggregateProblem
+from oddconv.ops.deform import DeformProblem
+from oddconv.ops.transposed import TransposedProblem
+from oddconv.ops.window import Window
+
+
+def active() -> bool:
+    """Whether `torch.onnx.export` is tracing the caller."""
+    if torch.compiler.is_exporting():
+        return torch.onnx.is_in_onnx_export()
+    if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
+        raise ValueError("dynamo=False selects the old ONNX exporter, which oddconv does not serve; leave it out")
+    return False
+
+
+def node(
+    definition: nodes.Definition,
+    inputs: Sequence[Tensor | None],
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    **attrs: Any,
+) -> Tensor:
+    """An `oddconv` node with one output."""
+    return torch.onnx.ops.symbolic(definition.symbol, inputs, attrs, dtype=dtype, shape=shape, version=nodes.VERSION)
+
+
+def window_attributes(window: Window) -> dict[str, Any]:
+    return {
+        "kernel_shape": list(window.kernel),
+        "strides": list(window.stride),
+        "pads": [*window.pad_begin, *window.pad_end],
+        "dilations": list(window.dilation),
+    }
+
+
+def alike(x: Tensor, *others: Tensor | None) -> list[Tensor | None]:
+    """The operands of a node, which must all have the dtype of the first."""
+    return [x, *(None if other is None else other.to(x.dtype) for other in others)]
+
+
+def deform_conv(
+    p: DeformProblem, x: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None
+) -> Tensor:
+    attrs = {**window_attributes(p.window), "group": int(p.groups), "offset_group": int(p.offset_groups)}
+    inputs = alike(x, weight, offset, bias, mask)
+    return torch.onnx.ops.symbolic("DeformConv", inputs, attrs, dtype=x.dtype, shape=p.out_shape)
+
+
+def conv_transpose(p: TransposedProblem, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    attrs = {**window_attributes(p.window), "group": int(p.channels), "output_padding": list(p.output_padding)}
+    return torch.onnx.ops.symbolic("ConvTranspose", alike(x, weight, bias), attrs, dtype=x.dtype, shape=p.out_shape)
+
+
+def deform_aggregate(p: AggregateProblem, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+    attrs = {"group": int(p.offset_groups), "offset_scale": p.offset_scale, "remove_center": int(p.remove_center)}
+    inputs = alike(x, offset, mask)
+    return node(nodes.DEFORM_AGGREGATE, inputs, x.dtype, p.out_shape, **window_attributes(p.window), **attrs)

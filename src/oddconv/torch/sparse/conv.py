@@ -1,0 +1,286 @@
+"""Sparse convolutions, with the arguments and the checkpoints of spconv 2.3."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from oddconv.ops.checks import Ints, per_axis
+from oddconv.torch.layers import check_groups, initialise
+from oddconv.torch.sparse import export, ops
+from oddconv.torch.sparse.core import SparseConvTensor
+from oddconv.torch.sparse.layer import WindowLayer, check_input, step
+from oddconv.torch.sparse.options import Activation, ConvAlgo
+
+
+def _check_features(layer: Any, x: SparseConvTensor) -> None:
+    check_input(layer, x)
+    if x.features.shape[-1] != layer.in_channels:
+        raise ValueError(f"features of shape {tuple(x.features.shape)} must have in_channels={layer.in_channels}")
+
+
+def convolve(layer: Any, x: SparseConvTensor, filters: Tensor) -> SparseConvTensor:
+    """Run a layer, ours or another library's, whose weight reads as `filters` [taps, C / groups, M]."""
+    _check_features(layer, x)
+    if layer.conv1x1:
+        x._check_rows()
+        return x.replace_feature(functional.linear(x.features, filters[0].t(), layer.bias))
+    table, sites, indice_dict = step(layer, x)
+    if export.active():
+        features = export.sparse_conv(x.features, filters, table, layer.bias, sites.coords.shape[0])
+    else:
+        features = ops.sparse_conv(x.features, filters, table, layer.bias)
+    return x._on(sites, features, indice_dict)
+
+
+def filters_of(layer: Any) -> Tensor:
+    """View a weight in spconv 2's layout as [taps, C / groups, M]."""
+    weight: Tensor = layer.weight
+    if layer.conv1x1:  # spconv reads this weight's memory as (in, out), whatever its shape says
+        return weight.reshape(1, layer.in_channels, layer.out_channels)
+    return weight.flatten(1, -2).permute(1, 2, 0)
+
+
+def spconv_forward(layer: Any, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
+    """Convolve, add the features of `add_input`, then apply the layer's `act_type`."""
+    out = convolve(layer, input, filters_of(layer))
+    if add_input is not None:
+        out = out + add_input
+    match layer.act_type.name:
+        case "ReLU":
+            return out.replace_feature(out.features.relu())
+        case "Sigmoid":
+            return out.replace_feature(out.features.sigmoid())
+        case "LeakyReLU":
+            return out.replace_feature(functional.leaky_relu(out.features, layer.act_alpha))
+    return out
+
+
+class SparseConvolution(WindowLayer):
+    """The base of every sparse convolution. `weight` is [out_channels, *kernel_size, in_channels / groups].
+
+    `algo`, `fp32_accum` and `large_kernel_fast_algo` choose among spconv's kernels and have no effect: sums
+    always run in at least float32. None of the activations reads `act_beta`.
+    """
+
+    act_type = Activation.None_
+
+    def __init__(
+        self,
+        ndim: int,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints = 3,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        bias: bool = True,
+        subm: bool = False,
+        output_padding: Ints = 0,
+        transposed: bool = False,
+        inverse: bool = False,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        act_type: Activation = Activation.None_,
+        act_alpha: float = 0,
+        act_beta: float = 0,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        record = record_voxel_count and not inverse
+        super().__init__(ndim, kernel_size, stride, padding, dilation, subm, indice_key, algo, record, name)
+        check_groups(in_channels, out_channels, groups)
+        self.output_padding = list(per_axis("output_padding", output_padding, ndim, 0))
+        if subm + transposed + inverse > 1:
+            raise ValueError(f"only one of subm={subm}, transposed={transposed} and inverse={inverse} may be set")
+        if any(self.output_padding) and not transposed:
+            raise ValueError(f"output_padding {output_padding} applies to transposed layers only")
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.transposed, self.inverse, self.fp32_accum = transposed, inverse, fp32_accum
+        self.act_type, self.act_alpha, self.act_beta = act_type, act_alpha, act_beta
+        keeps_sites = subm or (max(self.stride) == 1 and not any(self.padding + self.output_padding))
+        self.conv1x1 = max(self.kernel_size) == 1 and keeps_sites and groups == 1
+        self.weight_shape = [out_channels, *self.kernel_size, in_channels // groups]
+        self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
+        self.bias = nn.Parameter(torch.empty(out_channels, device=device, dtype=dtype)) if bias else None
+        self.reset_parameters()
+        if device is not None:
+            self.to(device)
+
+    def reset_parameters(self) -> None:
+        initialise(self.weight, self.bias)
+
+    def is_inverseable(self) -> bool:
+        return self.indice_key is not None and not self.subm
+
+    def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
+        return spconv_forward(self, input, add_input)
+
+    def _infer(self, x: SparseConvTensor, norm: nn.BatchNorm1d | None, relu: bool) -> SparseConvTensor:
+        """`forward`, a batch norm in eval mode and a ReLU as one kernel, which has no gradient."""
+        _check_features(self, x)
+        table, sites, indice_dict = step(self, x)
+        statistics: tuple[Any, ...] = (None, None, None, None, 0.0)
+        if norm is not None:
+            statistics = norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps
+        features = ops.sparse_conv_inference(x.features, filters_of(self), table, self.bias, relu, *statistics)
+        return x._on(sites, features, indice_dict)
+
+    def extra_repr(self) -> str:
+        channels = f"{self.in_channels}, {self.out_channels}"
+        return f"{channels}, {super().extra_repr()}, groups={self.groups}, bias={self.bias is not None}"
+
+
+class _SubMConv(SparseConvolution):
+    """Outputs at the input's sites, in its row order. The kernel is centred: stride and padding have no effect."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+        **factory: Any,
+    ) -> None:
+        shape = in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
+        super().__init__(
+            self.ndim, *shape, subm=True, indice_key=indice_key, algo=algo, fp32_accum=fp32_accum, name=name, **factory
+        )
+
+
+class _SparseConv(SparseConvolution):
+    """Outputs wherever a tap meets an input site, in sorted order."""
+
+    transposed = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+        **options: Any,
+    ) -> None:
+        shape = in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
+        options.update(indice_key=indice_key, algo=algo, fp32_accum=fp32_accum, record_voxel_count=record_voxel_count)
+        super().__init__(self.ndim, *shape, transposed=self.transposed, name=name, **options)
+
+
+class _SparseInverseConv(SparseConvolution):
+    """Outputs at the sites, and in the row order, that the layer with the same `indice_key` received."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        indice_key: Hashable,
+        bias: bool = True,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+        *,
+        groups: int = 1,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        options: dict[str, Any] = {
+            "algo": algo,
+            "fp32_accum": fp32_accum,
+            "name": name,
+            "device": device,
+            "dtype": dtype,
+        }
+        shape = in_channels, out_channels, kernel_size
+        super().__init__(self.ndim, *shape, groups=groups, bias=bias, inverse=True, indice_key=indice_key, **options)
+
+
+class SubMConv1d(_SubMConv):
+    ndim = 1
+
+
+class SubMConv2d(_SubMConv):
+    ndim = 2
+
+
+class SubMConv3d(_SubMConv):
+    ndim = 3
+
+
+class SubMConv4d(_SubMConv):
+    ndim = 4
+
+
+class SparseConv1d(_SparseConv):
+    ndim = 1
+
+
+class SparseConv2d(_SparseConv):
+    ndim = 2
+
+
+class SparseConv3d(_SparseConv):
+    ndim = 3
+
+
+class SparseConv4d(_SparseConv):
+    ndim = 4
+
+
+class SparseConvTranspose1d(_SparseConv):
+    ndim, transposed = 1, True
+
+
+class SparseConvTranspose2d(_SparseConv):
+    ndim, transposed = 2, True
+
+
+class SparseConvTranspose3d(_SparseConv):
+    ndim, transposed = 3, True
+
+
+class SparseConvTranspose4d(_SparseConv):
+    ndim, transposed = 4, True
+
+
+class SparseInverseConv1d(_SparseInverseConv):
+    ndim = 1
+
+
+class SparseInverseConv2d(_SparseInverseConv):
+    ndim = 2
+
+
+class SparseInverseConv3d(_SparseInverseConv):
+    ndim = 3
+
+
+class SparseInverseConv4d(_SparseInverseConv):
+    ndim = 4

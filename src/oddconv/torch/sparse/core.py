@@ -1,0 +1,215 @@
+"""The sparse tensor, and the base of the layers that take one."""
+
+import math
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oddconv.ops.memory import check_fits
+from oddconv.torch import bridge
+from oddconv.torch.sparse import export
+from oddconv.torch.sparse.geometry import Geometry, submanifold
+from oddconv.torch.sparse.options import ConvAlgo
+from oddconv.torch.sparse.sites import Sites, same_values
+
+
+class IndiceData:
+    """What a layer leaves under its `indice_key`: its geometry, and the sites on both sides of it."""
+
+    def __init__(self, geometry: Geometry, sites: Sites, out_sites: Sites) -> None:
+        self.geometry, self.sites, self.out_sites = geometry, sites, out_sites
+        self.indices, self.spatial_shape = sites.indices, sites.size
+        self.out_indices, self.out_spatial_shape = out_sites.indices, out_sites.size
+        self.is_subm = geometry.kind == "submanifold"
+
+
+def _size(name: str, value: Any) -> int:
+    """An integer, which a traced model may know only as a symbol."""
+    if isinstance(value, Tensor):
+        value = value.item()
+    if isinstance(value, (int, torch.SymInt)):
+        return value  # type: ignore[return-value]
+    if torch.compiler.is_compiling():
+        return operator.index(value)
+    try:
+        if int(value) == value:
+            return int(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise TypeError(f"{name} must hold integers, got {value!r}")
+
+
+class SparseConvTensor:
+    """`features` [n, C] at the sites `indices` [n, 1 + rank], rows (batch, *position) in any order.
+
+    All four attributes may be assigned; the next layer checks that they agree. `grid` and `voxel_num` are
+    only carried along. `permanent_thrust_allocator` and `force_algo` tune spconv's kernels and have no effect.
+    """
+
+    def __init__(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        spatial_shape: Any,
+        batch_size: Any,
+        grid: Tensor | None = None,
+        voxel_num: Tensor | None = None,
+        indice_dict: dict[Hashable, IndiceData] | None = None,
+        benchmark: bool = False,
+        permanent_thrust_allocator: bool = False,
+        enable_timer: bool = False,
+        force_algo: ConvAlgo | None = None,
+    ) -> None:
+        if benchmark or enable_timer:
+            raise ValueError("benchmark=True and enable_timer=True are spconv's own timers; use torch.profiler")
+        self.features, self.indices = features, indices
+        self.spatial_shape, self.batch_size = spatial_shape, batch_size
+        self.spatial_shape, self.batch_size = self._extent()
+        self.grid, self.voxel_num = grid, voxel_num
+        self.indice_dict = {} if indice_dict is None else indice_dict
+        self._sites: Sites | None = None
+        if export.active() and isinstance(indices.shape[0], int):
+            self.indices, self.features = export.any_rows(indices, features)
+
+    def _extent(self) -> tuple[list[int], int]:
+        """Check each attribute's form, and return the grid and the batch size as integers."""
+        for name, value in (("features", self.features), ("indices", self.indices)):
+            if not isinstance(value, Tensor):
+                raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+            if value.dim() != 2:
+                raise ValueError(f"{name} must have two axes, with a row for each site, got shape {tuple(value.shape)}")
+        if self.indices.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"indices must be int32 or int64, got {self.indices.dtype}; use indices.int()")
+        shape = self.spatial_shape.tolist() if isinstance(self.spatial_shape, Tensor) else self.spatial_shape
+        size = [_size("spatial_shape", value) for value in shape]
+        if len(size) != self.indices.shape[1] - 1:
+            raise ValueError(
+                f"spatial_shape {size} needs indices with {len(size) + 1} columns (batch, then position), "
+                f"got shape {tuple(self.indices.shape)}"
+            )
+        return size, _size("batch_size", self.batch_size)
+
+    def _check_rows(self) -> None:
+        rows, sites = self.features.shape[0], self.indices.shape[0]
+        if torch.compiler.is_compiling():
+            if not export.active():
+                torch._check(rows == sites)
+        elif rows != sites:
+            raise ValueError(f"features has {rows} rows but indices has {sites}; each site needs one row of features")
+
+    def _current_sites(self, key: Hashable = None) -> Sites:
+        """The sites as the attributes give them now, with the rulebooks that are still valid for them."""
+        size, batch = self._extent()
+        self._check_rows()
+        sites = self._sites
+        if sites is None and isinstance(record := self.find_indice_pair(key), IndiceData):
+            sites = record.out_sites
+        if sites is not None and sites.describes(self.indices, size, batch):
+            return sites
+        return Sites.of(self.indices, size, batch)
+
+    def _checked_sites(self) -> Sites:
+        """The same, after a rulebook has refused any index outside the grid."""
+        sites = self._current_sites()
+        if sites is not self._sites and not torch.compiler.is_compiling():
+            sites.follow(submanifold([1] * len(sites.size), [1] * len(sites.size)))
+        return sites
+
+    def _on(self, sites: Sites, features: Tensor, indice_dict: dict[Hashable, IndiceData]) -> "SparseConvTensor":
+        out = SparseConvTensor(features, sites.indices, sites.size, sites.batch, self.grid, self.voxel_num, indice_dict)
+        out._sites = sites
+        return out
+
+    def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
+        """A new tensor with these features, on the same sites and with the same keys."""
+        out = SparseConvTensor(
+            feature, self.indices, self.spatial_shape, self.batch_size, self.grid, self.voxel_num, self.indice_dict
+        )
+        out._sites = self._sites
+        return out
+
+    def shadow_copy(self) -> "SparseConvTensor":
+        return self.replace_feature(self.features)
+
+    def select_by_index(self, valid_indices: Tensor) -> "SparseConvTensor":
+        """The chosen rows, with no keys."""
+        rows = self.features[valid_indices], self.indices[valid_indices]
+        return SparseConvTensor(*rows, self.spatial_shape, self.batch_size)
+
+    def find_indice_pair(self, key: Hashable) -> IndiceData | None:
+        return None if key is None else self.indice_dict.get(key)
+
+    @property
+    def spatial_size(self) -> int:
+        return math.prod(self._extent()[0])
+
+    @classmethod
+    def from_dense(cls, x: Tensor) -> "SparseConvTensor":
+        """The sites of `x` [N, *grid, C] at which any channel is not zero."""
+        occupied = (x != 0).any(-1)
+        return cls(x[occupied], occupied.nonzero().int().contiguous(), x.shape[1:-1], x.shape[0])
+
+    def dense(self, channels_first: bool = True) -> Tensor:
+        """Contiguous [N, C, *grid], or [N, *grid, C]. Of duplicate rows, the last is kept."""
+        sites, channels = self._checked_sites(), self.features.shape[1]
+        if export.active():
+            return export.to_dense(sites.coords, self.features, sites.batch, sites.size, channels_first)
+        shape = (sites.batch, channels, *sites.size) if channels_first else (sites.batch, *sites.size, channels)
+        if not torch.compiler.is_compiling() and bridge.on_host(self.features):
+            check_fits("the dense tensor", shape, self.features.element_size())
+        return _scatter(sites, self.features, channels_first).view(shape)
+
+    def minus(self) -> "SparseConvTensor":
+        return self.replace_feature(-self.features)
+
+    def _aligned(self, other: "SparseConvTensor | Tensor") -> Tensor:
+        """The features of `other`, whose rows must stand for this tensor's sites."""
+        if not isinstance(other, SparseConvTensor):
+            return other
+        mine, theirs = self.indices, other.indices
+        if mine is theirs or torch.compiler.is_compiling():
+            return other.features
+        if mine.shape != theirs.shape or (bridge.on_host(mine) and not same_values(mine, theirs)):
+            raise ValueError(
+                f"the tensors have different indices, of shapes {tuple(mine.shape)} and {tuple(theirs.shape)}, so "
+                "their rows do not line up; functional.sparse_add adds across different sites"
+            )
+        return other.features
+
+    def __add__(self, other: "SparseConvTensor | Tensor") -> "SparseConvTensor":
+        return self.replace_feature(self.features + self._aligned(other))
+
+    __radd__ = __add__
+
+    def __repr__(self) -> str:
+        return f"SparseConvTensor[shape={self.features.shape}]"
+
+
+def _scatter(sites: Sites, features: Tensor, channels_first: bool) -> Tensor:
+    """The dense tensor, flat. Rows that lose their cell add zeros, so no count is needed."""
+    coords, cells = sites.coords.long(), math.prod(sites.size)
+    batch, cell, inside = coords[:, 0], 0, torch.ones_like(coords[:, 0], dtype=torch.bool)
+    for axis, size in enumerate(sites.size, 1):
+        cell, inside = cell * size + coords[:, axis], inside & (coords[:, axis] < size)
+    cell = cell * inside
+    rows, place = torch.arange(coords.shape[0], device=coords.device), batch * cells + cell
+    last = rows.new_full((sites.batch * cells,), -1).scatter_reduce_(0, place, torch.where(inside, rows, -1), "amax")
+    kept = torch.where((last[place] == rows)[:, None], features, 0)
+    channels = torch.arange(features.shape[1], device=coords.device)
+    if channels_first:
+        elements = (batch * (features.shape[1] * cells) + cell)[:, None] + channels * cells
+    else:
+        elements = (place * features.shape[1])[:, None] + channels
+    flat = features.new_zeros(sites.batch * cells * features.shape[1])
+    return flat.scatter_add_(0, elements.flatten(), kept.flatten())
+
+
+class SparseModule(nn.Module):
+    """A `SparseSequential` hands its subclasses the whole sparse tensor, and other modules only the features."""
+
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__()
+        self.name = name

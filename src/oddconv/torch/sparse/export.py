@@ -1,0 +1,76 @@
+"""The sparse operators as `oddconv` ONNX nodes, for any number of points."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from oddconv.models import nodes
+from oddconv.ops.window import Window
+from oddconv.torch.export import active as active
+from oddconv.torch.export import alike, node, window_attributes
+from oddconv.torch.sparse.geometry import Geometry
+
+
+def _count(x: Tensor) -> int:
+    """The number of rows that `x` will have when the model runs, as a symbol that the exporter cannot look into."""
+    count = node(nodes.COUNT, [x], torch.int64, ()).item()
+    torch._check(count >= 2)  # BatchNorm1d asks; the check stays out of the file
+    return count  # type: ignore[return-value]
+
+
+def any_rows(*tensors: Tensor) -> list[Tensor]:
+    """Tensors of one row count, with that count forgotten."""
+    count = _count(tensors[0])
+    return [node(nodes.ANY_ROWS, [x], x.dtype, (count, *x.shape[1:])) for x in tensors]
+
+
+def _extent(batch: int, size: Sequence[int]) -> Tensor:
+    return torch.stack([torch.scalar_tensor(value, dtype=torch.int64) for value in (batch, *size)])
+
+
+def rulebook(
+    geometry: Geometry, coords: Tensor, size: Sequence[int], targets: Tensor | None, target_size: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """The output sites and the table. The batch size is left to the data."""
+    inputs = [coords, _extent(-1, size), *([] if targets is None else [targets, _extent(-1, target_size)])]
+    attrs = window_attributes(Window.of(len(size), *geometry[1:5]))
+    attrs.update(kind=geometry.kind, output_padding=list(geometry.output_padding), lenient=1)
+    makes_sites = geometry.kind in ("strided", "transposed")
+    rows = _count(coords) if makes_sites else (coords if targets is None else targets).shape[0]
+    table, sites, _ = torch.onnx.ops.symbolic_multi_out(
+        nodes.RULEBOOK.symbol,
+        inputs,
+        attrs,
+        dtypes=[torch.int32, coords.dtype, torch.int64],
+        shapes=[(math.prod(geometry.kernel_size), rows), (rows, coords.shape[1]), (coords.shape[1],)],
+        version=nodes.VERSION,
+    )
+    # New sites were declared with a symbol that nothing else uses. Only now can they be counted.
+    return any_rows(sites)[0] if makes_sites else sites, table
+
+
+def sparse_conv(features: Tensor, weight: Tensor, table: Tensor, bias: Tensor | None, rows: int) -> Tensor:
+    _, filters, shift = alike(features, weight, bias)
+    groups, shape = int(features.shape[1] // weight.shape[1]), (rows, weight.shape[2])
+    return node(nodes.SPARSE_CONV, [features, filters, table, shift], features.dtype, shape, group=groups)
+
+
+def sparse_pool(features: Tensor, table: Tensor, mode: str, rows: int) -> Tensor:
+    return node(nodes.SPARSE_POOL, [features, table], features.dtype, (rows, features.shape[1]), mode=mode)
+
+
+def coalesce(coords: Tensor, features: Tensor) -> list[Tensor]:
+    rows, dtypes = _count(coords), [coords.dtype, features.dtype]
+    shapes = [(rows, coords.shape[1]), (rows, features.shape[1])]
+    outputs = torch.onnx.ops.symbolic_multi_out(
+        nodes.COALESCE.symbol, [coords, features], dtypes=dtypes, shapes=shapes, version=nodes.VERSION
+    )
+    return any_rows(*outputs)
+
+
+def to_dense(coords: Tensor, features: Tensor, batch: int, size: Sequence[int], channels_first: bool) -> Tensor:
+    shape = (batch, features.shape[1], *size) if channels_first else (batch, *size, features.shape[1])
+    inputs = [coords, features, _extent(batch, size)]
+    return node(nodes.TO_DENSE, inputs, features.dtype, shape, channels_last=int(not channels_first), lenient=1)

@@ -1,0 +1,38 @@
+"""Sums of sparse tensors on different sites."""
+
+import torch
+from torch import Tensor
+
+from oddconv.torch.sparse import export
+from oddconv.torch.sparse.core import SparseConvTensor
+
+
+def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
+    """The sum on the union of the sites, in sorted order. It keeps every operand's keys."""
+    if not tens or not all(isinstance(x, SparseConvTensor) for x in tens):
+        raise TypeError(f"sparse_add takes one or more SparseConvTensor, got {[type(x).__name__ for x in tens]}")
+    sites = [x._checked_sites() for x in tens]
+    shapes = [(s.batch, *s.size, x.features.shape[1]) for s, x in zip(sites, tens, strict=True)]
+    if any(shape != shapes[0] for shape in shapes):
+        raise ValueError(f"the tensors must agree in batch size, spatial shape and channels, got {shapes}")
+    merge = export.coalesce if export.active() else _coalesce
+    coords, features = merge(torch.cat([s.coords for s in sites]), torch.cat([x.features for x in tens]))
+    keys = {key: record for x in reversed(tens) for key, record in x.indice_dict.items()}
+    return SparseConvTensor(features, coords, sites[0].size, sites[0].batch, indice_dict=keys)
+
+
+sparse_add_hash_based = sparse_add
+
+
+def _coalesce(coords: Tensor, features: Tensor) -> list[Tensor]:
+    """The distinct sites in sorted order, and the sum of the rows at each."""
+    # Number the cells of the grid that the sites span: they may lie past the declared one.
+    spans = torch.cat([coords, coords.new_zeros(1, coords.shape[1])]).amax(0).long() + 1
+    cells = coords[:, 0].long()
+    for axis in range(1, coords.shape[1]):
+        cells = cells * spans[axis] + coords[:, axis]
+    distinct, site = torch.unique(cells, return_inverse=True)
+    if torch.compiler.is_compiling():
+        torch._check(distinct.shape[0] >= 2)  # BatchNorm1d asks
+    sites = coords.new_empty(distinct.shape[0], coords.shape[1]).index_put((site,), coords)
+    return [sites, features.new_zeros(distinct.shape[0], features.shape[1]).index_add(0, site, features)]

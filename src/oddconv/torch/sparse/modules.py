@@ -1,0 +1,125 @@
+"""`SparseSequential`, and the small modules that go in it."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+
+from oddconv.torch.sparse.conv import SparseConvolution
+from oddconv.torch.sparse.core import SparseConvTensor
+from oddconv.torch.sparse.core import SparseModule as SparseModule
+from oddconv.torch.sparse.norm import OnFeatures
+from oddconv.torch.sparse.norm import SparseBatchNorm as SparseBatchNorm
+from oddconv.torch.sparse.norm import SparseSyncBatchNorm as SparseSyncBatchNorm
+
+
+class SparseReLU(OnFeatures, nn.ReLU):
+    pass
+
+
+class SparseIdentity(OnFeatures, nn.Identity):
+    pass
+
+
+class Identity(nn.Identity):
+    pass
+
+
+class ToDense(SparseModule):
+    def forward(self, x: SparseConvTensor) -> Tensor:
+        return x.dense()
+
+
+class RemoveGrid(SparseModule):
+    def forward(self, x: SparseConvTensor) -> SparseConvTensor:
+        x.grid = None
+        return x
+
+
+def is_spconv_module(module: nn.Module) -> bool:
+    """Whether a module takes a sparse tensor, and not just its features."""
+    return isinstance(module, (SparseModule, OnFeatures))
+
+
+def is_sparse_conv(module: nn.Module) -> bool:
+    return isinstance(module, SparseConvolution)
+
+
+def assign_name_for_sparse_modules(module: nn.Module) -> None:
+    for name, child in module.named_modules():
+        if isinstance(child, SparseModule):
+            vars(child)["_sparse_unique_name"] = name
+
+
+class SparseSequential(SparseModule):
+    """Runs modules in order; they come by position, as an `OrderedDict`, or by keyword.
+
+    Without gradients, a convolution and the `BatchNorm1d` (in eval mode) and `ReLU` after it run as one kernel.
+    """
+
+    def __init__(self, *args: Any, **kwargs: nn.Module) -> None:
+        super().__init__()
+        named = args[0].items() if len(args) == 1 and isinstance(args[0], OrderedDict) else enumerate(args)
+        for name, module in (*named, *kwargs.items()):
+            self.add(module, str(name))
+
+    def add(self, module: nn.Module, name: str | None = None) -> None:
+        name = str(len(self)) if name is None else name
+        if name in self._modules:
+            raise ValueError(f"the name {name!r} is taken; give the module another")
+        self.add_module(name, module)
+
+    def __getitem__(self, idx: int | slice) -> nn.Module:
+        if isinstance(idx, slice):
+            return SparseSequential(OrderedDict(list(self._modules.items())[idx]))
+        return list(self)[idx]
+
+    def __len__(self) -> int:
+        return len(self._modules)
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return iter(self._modules.values())  # type: ignore[arg-type]
+
+    def forward(self, input: Any) -> Any:
+        waiting, fuse = list(self._modules.values()), _may_fuse()
+        while waiting:
+            module: Any = waiting.pop(0)
+            if fuse and _is_plain_convolution(module):
+                norm: Any = waiting.pop(0) if waiting and _is_fixed_norm(waiting[0], module.out_channels) else None
+                relu = waiting.pop(0) if waiting and _is_plain(waiting[0], nn.ReLU, SparseReLU) else None
+                input = module._infer(input, norm, relu is not None)
+            elif is_spconv_module(module) or not isinstance(input, SparseConvTensor):
+                input = module(input)
+            # Other processes wait in a synchronised batch norm, so it runs even with no rows.
+            elif torch.compiler.is_compiling() or input.indices.shape[0] or isinstance(module, nn.SyncBatchNorm):
+                input = input.replace_feature(module(input.features))
+        return input
+
+
+def _may_fuse() -> bool:
+    """Whether nothing is recording the separate calls: no autograd, no tracer, no hook on all modules."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0:
+        return False
+    return not (every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+
+
+def _is_plain(module: Any, *types: type) -> bool:
+    """Whether a module is of exactly one of these types, with no hook or patch that would miss its call."""
+    return type(module) in types and not (
+        module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    )
+
+
+def _is_plain_convolution(module: Any) -> TypeGuard[SparseConvolution]:
+    if getattr(type(module), "forward", None) is not SparseConvolution.forward:
+        return False
+    return _is_plain(module, type(module)) and not module.conv1x1 and module.act_type.name == "None_"
+
+
+def _is_fixed_norm(module: Any, channels: int) -> bool:
+    if not _is_plain(module, nn.BatchNorm1d, SparseBatchNorm, SparseSyncBatchNorm, nn.SyncBatchNorm):
+        return False
+    return not module.training and module.running_mean is not None and module.num_features == channels

@@ -1,0 +1,132 @@
+"""Sparse pooling. Only stored sites take part, so a maximum can be negative."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oddconv.ops.checks import Ints
+from oddconv.torch.sparse import export, ops
+from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
+from oddconv.torch.sparse.layer import WindowLayer, check_input, step
+from oddconv.torch.sparse.options import ConvAlgo
+
+
+def pool(layer: Any, x: SparseConvTensor, mode: str) -> SparseConvTensor:
+    """Run a pooling layer, ours or another library's."""
+    check_input(layer, x)
+    table, sites, indice_dict = step(layer, x)
+    if export.active():
+        return x._on(sites, export.sparse_pool(x.features, table, mode, sites.coords.shape[0]), indice_dict)
+    return x._on(sites, ops.sparse_pool(x.features, table, mode), indice_dict)
+
+
+class _Pool(WindowLayer):
+    """A `stride` of None is the kernel size."""
+
+    mode: str
+
+    def __init__(
+        self,
+        ndim: int,
+        kernel_size: Ints = 3,
+        stride: Ints | None = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        indice_key: Hashable = None,
+        subm: bool = False,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        stride = kernel_size if stride is None else stride
+        super().__init__(ndim, kernel_size, stride, padding, dilation, subm, indice_key, algo, record_voxel_count, name)
+
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        return pool(self, input, self.mode)
+
+
+class SparseMaxPool(_Pool):
+    mode = "max"
+
+
+class SparseAvgPool(_Pool):
+    mode = "average"
+
+
+class _FixedRank(_Pool):
+    def __init__(
+        self,
+        kernel_size: Ints,
+        stride: Ints | None = None,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        window = kernel_size, stride, padding, dilation
+        super().__init__(self.ndim, *window, indice_key, False, algo, record_voxel_count, name)
+
+
+class SparseMaxPool1d(_FixedRank, SparseMaxPool):
+    ndim = 1
+
+
+class SparseMaxPool2d(_FixedRank, SparseMaxPool):
+    ndim = 2
+
+
+class SparseMaxPool3d(_FixedRank, SparseMaxPool):
+    ndim = 3
+
+
+class SparseMaxPool4d(_FixedRank, SparseMaxPool):
+    ndim = 4
+
+
+class SparseAvgPool1d(_FixedRank, SparseAvgPool):
+    ndim = 1
+
+
+class SparseAvgPool2d(_FixedRank, SparseAvgPool):
+    ndim = 2
+
+
+class SparseAvgPool3d(_FixedRank, SparseAvgPool):
+    ndim = 3
+
+
+class SparseAvgPool4d(_FixedRank, SparseAvgPool):
+    ndim = 4
+
+
+class SparseGlobalMaxPool(SparseModule):
+    """[batch_size, C]: the maximum over each sample's sites, or zero if it has none."""
+
+    def forward(self, input: SparseConvTensor) -> Tensor:
+        zeros, counts, rows = _by_sample(input)
+        peaks = (zeros - torch.inf).scatter_reduce(0, rows, input.features.to(zeros.dtype), "amax")
+        return torch.where(counts > 0, peaks, 0).to(input.features.dtype)
+
+
+class SparseGlobalAvgPool(SparseModule):
+    """[batch_size, C]: the mean over each sample's sites, or zero if it has none."""
+
+    def forward(self, input: SparseConvTensor) -> Tensor:
+        zeros, counts, rows = _by_sample(input)
+        sums = zeros.scatter_add(0, rows, input.features.to(zeros.dtype))
+        return (sums / counts.clamp(min=1)).to(input.features.dtype)
+
+
+def _by_sample(x: SparseConvTensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Zeros [batch, C] to sum into, the number of sites [batch, 1], and each feature's sample [n, C]."""
+    sites = x._checked_sites()
+    sample = sites.coords[:, :1].long()
+    zeros = x.features.new_zeros(
+        sites.batch, x.features.shape[1], dtype=torch.promote_types(x.features.dtype, torch.float32)
+    )
+    counts = sample.new_zeros(sites.batch, 1).scatter_add(0, sample, torch.ones_like(sample))
+    return zeros, counts, sample.expand_as(x.features)

@@ -1,0 +1,45 @@
+"""Containers that branch a sparse tensor into a list, and merge a list into one."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
+from oddconv.torch.sparse.functional import sparse_add
+
+
+class ConcatTable(SparseModule):
+    """The list of each child's result on the same input."""
+
+    def add(self, module: nn.Module) -> Self:
+        self.add_module(str(len(self._modules)), module)
+        return self
+
+    def forward(self, input: Any) -> list[Any]:
+        return [module(input) for module in self._modules.values() if module is not None]
+
+
+class JoinTable(SparseModule):
+    """Concatenates the channels of tensors on the same sites."""
+
+    def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
+        return input[0].replace_feature(torch.cat([input[0]._aligned(x) for x in input], 1))
+
+
+class AddTable(SparseModule):
+    """Adds tensors on the same sites."""
+
+    def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
+        total = input[0]
+        for x in input[1:]:
+            total = total + x
+        return total
+
+
+class AddTableMisaligned(SparseModule):
+    """Adds tensors on any sites, as `functional.sparse_add`."""
+
+    def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
+        return sparse_add(*input)

@@ -13,7 +13,7 @@ from oddconv.io.text import read_text
 from oddconv.ops.checks import Array
 from oddconv.ops.memory import check_fits
 
-_TEXT_SUFFIXES = (".xyz", ".csv", ".tsv", ".txt", ".pts", ".asc")
+TEXT_SUFFIXES = (".xyz", ".csv", ".tsv", ".txt", ".pts", ".asc")
 _PLY_TYPES = {"float32": "float", "float64": "double", "uint8": "uchar"}
 
 
@@ -31,7 +31,7 @@ def read_cloud(path: PathLike, *, columns: int | None = None, decimal: str | Non
         suffix = file.suffix.lower()
         if suffix == ".bin":
             return Cloud.of(named_columns(read_raw(file, columns)))
-        if suffix in _TEXT_SUFFIXES:
+        if suffix in TEXT_SUFFIXES:
             return Cloud.of(read_text(file, decimal))
         if suffix not in _READERS:
             raise ValueError(f"its suffix is none of {' '.join(CLOUD_SUFFIXES)}")
@@ -69,7 +69,9 @@ def _numpy(path: Path) -> dict[str, Array]:
             raise ValueError(f"it holds {', '.join(arrays) or 'nothing'}; name the array of points 'points'")
         columns = named_columns(arrays[tables[0]])
     shape = next(iter(columns.values())).shape
-    return columns | {name: values for name, values in arrays.items() if values.shape == shape and not values.dtype.names}
+    return columns | {
+        name: values for name, values in arrays.items() if values.shape == shape and not values.dtype.names
+    }
 
 
 def _pcd(path: Path) -> dict[str, Array]:
@@ -140,4 +142,4 @@ _READERS: dict[str, Callable[[Path], dict[str, Array]]] = {
     ".npy": _numpy,
     ".npz": _numpy,
 }
-CLOUD_SUFFIXES = (".bin", *_READERS, *_TEXT_SUFFIXES)
+CLOUD_SUFFIXES = (".bin", *_READERS, *TEXT_SUFFIXES)

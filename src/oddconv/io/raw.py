@@ -17,7 +17,11 @@ def read_raw(path: Path, columns: int | None) -> Array:
         raise ValueError(f"its {size:,} bytes are not a whole number of {rows}")
     values = np.fromfile(path, "<f4")
     columns = columns or _column_count(values, nuscenes=path.name.lower().endswith(".pcd.bin"))
-    return values.reshape(-1, columns)
+    rows = values.reshape(-1, columns)
+    positions = rows[:_SAMPLE_ROWS, :3]
+    if (np.isfinite(positions) & (np.abs(positions) > 1e15)).mean() > 0.02:
+        raise ValueError("its coordinates make no sense as little-endian float32; save other types as .npy")
+    return rows
 
 
 def _column_count(values: Array, nuscenes: bool) -> int:

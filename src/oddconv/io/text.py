@@ -1,6 +1,6 @@
 """Clouds as delimited text, the way scanners, spreadsheets and people write them.
 
-The table starts at the first row that holds three numbers. A row above it that names x, y and z is the
+The table starts at the first row of numbers. A row above it that names x, y and z is the
 header, and the others are titles. From there on every row must fit the table: none is skipped in silence.
 """
 
@@ -17,8 +17,8 @@ from oddconv.ops.checks import Array
 _SEPARATORS = ";\t|, "
 _NUMBER = re.compile(r"[-+]?(?:[.,]?\d[\d.,]*(?:e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_MISSING = frozenset(["", "na", "n/a", "#n/a", "null", "none"])
-_COMMENT = ("#", "//")
+_MISSING = frozenset(["", "na", "n/a", "null", "none", "#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?"])
+_COMMENT = re.compile(r"\s*(?://|#(?!N/A|[A-Z/0]+[!?]))")  # but not a spreadsheet's error value
 
 
 def read_text(path: Path, decimal: str | None) -> dict[str, Array]:
@@ -28,10 +28,12 @@ def read_text(path: Path, decimal: str | None) -> dict[str, Array]:
     numbers = [
         number
         for number, line in enumerate(lines[start:], start + 1)
-        if line.strip(_SEPARATORS + '"') and not line.lstrip().startswith(_COMMENT)
+        if line.strip(_SEPARATORS + '"') and not _COMMENT.match(line)
     ]
     rows = list(_split([lines[number - 1] for number in numbers], separator))
     cells = _columns(rows, numbers, len(header))
+    if not header:
+        _check_title(lines[:start], separator, len(cells))
     names = header or default_fields(len(cells))
     decimal = decimal or _decimal_mark(cells, numbers)
     return {
@@ -52,7 +54,7 @@ def _table_start(lines: list[str]) -> tuple[int, str]:
     for index, line in enumerate(lines):
         if "\0" in line:
             raise ValueError("it is not UTF-8 text; save it as that")
-        if line.lstrip().startswith(_COMMENT):
+        if _COMMENT.match(line):
             continue
         for separator in _SEPARATORS:
             cells = [cell.strip() for cell in next(_split([line], separator), [])]
@@ -72,6 +74,21 @@ def _header(lines: list[str], separator: str) -> list[str]:
                 raise ValueError(f"the header has two columns named {repeated[0]}; rename one")
             return [""] * (separator != " " and line.startswith(separator) and names[0] != "") + names
     return []
+
+
+def _check_title(lines: list[str], separator: str, width: int) -> None:
+    """Refuse to skip the last of the lines if it looks like a header that we cannot use, or like a damaged row."""
+    filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip(_SEPARATORS)]
+    if not filled or _COMMENT.match(filled[-1][1]):
+        return
+    number, line = filled[-1]
+    cells = [cell.strip() for cell in next(_split([line], separator)) if cell.strip()]
+    telling = sum(bool(_NUMBER.fullmatch(cell)) or field_name(cell) in XYZ for cell in cells)
+    if len(cells) == width and (separator != " " or telling >= 2):
+        raise ValueError(
+            f"line {number}, {line!r}, is neither a row of numbers nor a header that names x, y and z; "
+            "mend it, or start it with # if the first three columns are x, y and z"
+        )
 
 
 def _columns(rows: list[list[str]], numbers: list[int], named: int) -> list[list[str]]:

@@ -1,0 +1,121 @@
+"""From a cloud to a sparse model's features and indices, by settings that the model may store."""
+
+import dataclasses
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from oddconv import sparse
+from oddconv.io.cloud import Cloud, field_name, named_columns
+from oddconv.ops.checks import Array
+
+_METADATA_KEY = "oddconv.voxels"
+
+
+class VoxelInputs(NamedTuple):
+    features: Array  # [n, C], in the cloud's precision
+    indices: Array  # [n, 4]: the batch, then the position in the settings' order
+    voxel_of_point: Array  # for each point of the file, its row, or -1
+
+
+@dataclasses.dataclass(frozen=True)
+class VoxelSettings:
+    """How a model wants its clouds. A stored format: the fields are the keys of a JSON object in its metadata."""
+
+    voxel_size: Sequence[float] | float
+    bounds: Sequence[float] | None = None
+    max_voxels: int | None = None
+    features: Sequence[str] | None = None
+    index_order: str = "zyx"
+
+    def __post_init__(self) -> None:
+        if self.index_order not in ("zyx", "xyz"):
+            raise ValueError(f"the index order must be zyx or xyz, got {self.index_order!r}")
+        if isinstance(self.features, str) or not all(isinstance(name, str) for name in self.features or ()):
+            raise ValueError(f"features must be a list of names, got {self.features!r}")
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str], **overrides: Any) -> Self:
+        """The settings stored in a model. An override of None leaves the stored value."""
+        known = [field.name for field in dataclasses.fields(cls)]
+        try:
+            stored = json.loads(metadata.get(_METADATA_KEY, "{}"))
+        except ValueError:
+            stored = None
+        if not isinstance(stored, dict) or not set(stored) <= set(known):
+            raise ValueError(
+                f"the model's {_METADATA_KEY} must be a JSON object with keys among {', '.join(known)}, "
+                f"got {metadata[_METADATA_KEY]!r}"
+            )
+        settings = stored | {name: value for name, value in overrides.items() if value is not None}
+        if "voxel_size" not in settings:
+            raise ValueError(
+                "the model stores no voxel settings; give those that it was trained with, as in "
+                "--voxel-size 0.05,0.05,0.1 --bounds 0,-40,-3,70.4,40,1"
+            )
+        return cls(**settings)
+
+    def as_metadata(self) -> dict[str, str]:
+        """The entry to add to an ONNX model's `metadata_props`."""
+        return {_METADATA_KEY: json.dumps(dataclasses.asdict(self), default=lambda array: array.tolist())}
+
+    def apply(self, cloud: Cloud | Array, channels: int | None = None) -> VoxelInputs:
+        """Voxelise a cloud. Unless the settings name the features, they are its first `channels` fields."""
+        if not isinstance(cloud, Cloud):
+            cloud = Cloud.of(named_columns(np.asarray(cloud)))
+        made = sparse.voxelize(cloud.points, self.voxel_size, bounds=self.bounds, max_voxels=self.max_voxels)
+        voxel_of_point = np.full(len(cloud.kept), -1, np.int64)
+        voxel_of_point[cloud.kept] = made.voxel_of_point
+        axes = [0, 1, 2, 3] if self.index_order == "zyx" else [0, 3, 2, 1]
+        return VoxelInputs(
+            select_features(made.tensor.values, cloud.fields, self.features, channels),
+            np.ascontiguousarray(made.tensor.indices[axes].T),
+            voxel_of_point,
+        )
+
+
+def select_features(rows: Array, fields: Sequence[str], names: Sequence[str] | None, channels: int | None) -> Array:
+    """The columns called `names`, for rows that are points or the means of voxels."""
+    if names is None and len(fields) < (channels or 0):
+        raise ValueError(
+            f"the model takes {channels} features, but the cloud has only {', '.join(fields)}; "
+            "list them with --features, where 0 stands for a missing one"
+        )
+    names = fields[:channels] if names is None else names
+    if len(names) != (channels or len(names)):
+        raise ValueError(f"the model takes {channels} features, but --features has {len(names)}: {','.join(names)}")
+    features = np.stack([_feature(rows, fields, name) for name in names], 1)
+    if unusable := [name for name, finite in zip(names, np.isfinite(features).all(0), strict=True) if not finite]:
+        warnings.warn(f"the features {', '.join(unusable)} hold NaN or infinite values", stacklevel=1)
+    return features
+
+
+def _feature(rows: Array, fields: Sequence[str], name: str) -> Array:
+    for spelt in (name, field_name(name)):
+        if spelt in fields:
+            return rows[:, fields.index(spelt)]
+    if name in ("0", "1"):
+        return np.full(len(rows), int(name), rows.dtype)
+    kind, _, side = name.partition(":")
+    if kind == "height" and side.replace(".", "", 1).isdecimal() and float(side) > 0:
+        return _height(rows, float(side))
+    raise ValueError(
+        f"the cloud has no field {name!r}; choose --features from {', '.join(fields)}, the constants 0 and 1, "
+        "and height:SIDE"
+    )
+
+
+def _height(rows: Array, side: float) -> Array:
+    """Each row's z above the lowest row in the 3 x 3 square columns of this side around it."""
+    column = np.floor(rows[:, :2].astype(np.float64) / side)
+    places, place_of_row = np.unique(column[:, 0] + 1j * column[:, 1], return_inverse=True)  # sorted by x, then y
+    own = np.full(len(places), np.inf, rows.dtype)
+    np.minimum.at(own, place_of_row, rows[:, 2])
+    lowest = own
+    for step in (dx + 1j * dy for dx in (-1, 0, 1) for dy in (-1, 0, 1) if dx or dy):
+        found = np.searchsorted(places, places + step).clip(max=len(places) - 1)
+        lowest = np.where(places[found] == places + step, np.minimum(lowest, own[found]), lowest)
+    return np.asarray(rows[:, 2] - lowest[place_of_row])

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+
+from oddconv.io import read_cloud
+
+POINTS = np.array([[637177.98, -2.5, 0.125, 7], [1.5, 849393.95, -3, 0]])
+PLAIN = "637177.98,-2.5,0.125,7\n1.5,849393.95,-3,0\n"
+COMMAS = PLAIN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, **options):
+        (tmp_path / "cloud.csv").write_bytes(text.encode())
+        return read_cloud(tmp_path / "cloud.csv", **options)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN,
+        *(PLAIN.replace(",", separator) for separator in (" ", "   ", "\t", ";", "|", ", ", " \t ")),
+        *(PLAIN.replace("\n", ending) for ending in ("\r\n", "\r", ",\n", "\n\n,,,\n")),
+        COMMAS,
+        COMMAS.replace(";", " "),
+        COMMAS.replace(";", "\t"),
+        '"637177,98","-2,5","0,125",7\n"1,5","849393,95",-3,0\n',
+        '"637,177.98",-2.5,0.125,7\n1.5,"849,393.95",-3,0\n',
+        "637.177,98;-2,5;0,125;7\n1,5;849.393,95;-3;0\n",
+        "\ufeff" + PLAIN,
+        "\ufeffx,y,z,intensity\n" + PLAIN,
+        "X,Y,Z,INTENSITY\n" + PLAIN,
+        "//X,Y,Z,scalar_Intensity\n2\n" + PLAIN,
+        "# x y z intensity\n" + PLAIN.replace(",", " "),
+        "Easting (m),Northing (m),Elevation (m),Reflectance\n" + PLAIN,
+        "Survey of 3 May 2024\n\nx,y,z,i\n" + PLAIN,
+        "Site 4,,,\nx,y,z,i\n" + PLAIN,
+        "Exported,2024,by me\nx,y,z,i\n" + PLAIN,
+        "2\n" + PLAIN.replace(",", " "),
+        PLAIN + "# the end\n",
+        "name,z,intensity,y,x\nfirst,0.125,7,-2.5,637177.98\nsecond,-3,0,849393.95,1.5\n",
+        ",x,y,z,i\n0,637177.98,-2.5,0.125,7\n1,1.5,849393.95,-3,0\n",
+        "\tx\ty\tz\ti\n" + "".join(f"\t{line}\n" for line in PLAIN.replace(",", "\t").splitlines()),
+    ],
+)
+def test_every_spelling_gives_the_same_points(read, text):
+    cloud = read(text)
+    assert cloud.fields == ("x", "y", "z", "intensity")
+    np.testing.assert_array_equal(cloud.points, POINTS)
+
+
+def test_points_without_a_position_are_dropped_and_counted(read):
+    cloud = read("x,y,z\nnan,nan,nan\n1,2,3\n4,,6\n#DIV/0!,1,1\n7,8,inf\n")
+    assert cloud.points.tolist() == [[1, 2, 3]]
+    assert (cloud.dropped, cloud.kept.tolist()) == (4, [False, True, False, False, False])
+
+
+def test_an_ambiguous_comma_names_the_flag(read):
+    text = "1,234;5,678;9\n"
+    with pytest.raises(ValueError, match=r"'1,234' on line 1.*--decimal"):
+        read(text)
+    assert read(text, decimal=",").points.tolist() == [[1.234, 5.678, 9]]
+    assert read(text, decimal=".").points.tolist() == [[1234, 5678, 9]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1 2 3\n4 5\n", "line 2 has 2 values"),
+        ("1 2 3\n\n4 5 6 7\n", "line 3 has 4 values"),
+        ("1 2 3\n4 five 6\n", "line 2 has 'five' for y"),
+        ("1 two 3\n4 5 6\n", "line 1"),
+        ("1,5;2,5;3\n1.5;2;3\n", "line 2 has '1.5'"),
+        ("x,y,z\n1,5,2,5,3,5\n", "line 2 has 6 values"),
+        ("a,b,c\n1,2,3\n", "line 1.*names x, y and z"),
+        ("x,y,height\n1,2,3\n", "x, y and z"),
+        ("x,y,z,z\n1,2,3,4\n", "two columns named z"),
+        ("only words\n", "no row"),
+        ("1,2\n3,4\n", "no row"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_line(read, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(text)

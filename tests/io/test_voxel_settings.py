@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+
+from oddconv.io import VoxelSettings
+
+POINTS = np.array([[0.2, 0.5, 2.5, 10], [np.nan, 0, 0, 0], [0.4, 0.5, 2.5, 20], [3.5, 1.5, 0.5, 7], [9, 0, 0, 1]])
+BOUNDS = (0, 0, 0, 4, 4, 4)
+
+
+def test_features_indices_and_each_points_voxel():
+    features, indices, voxel_of_point = VoxelSettings(1, BOUNDS, None, ["Intensity", "0", "x"], "xyz").apply(POINTS)
+    np.testing.assert_allclose(features, [[7, 0, 3.5], [15, 0, 0.3]])
+    assert indices.tolist() == [[0, 3, 1, 0], [0, 0, 0, 2]]
+    assert voxel_of_point.tolist() == [1, -1, 1, 0, -1]
+
+
+def test_height_is_above_the_lowest_voxel_in_the_columns_around():
+    points = np.random.default_rng(0).uniform(-9, 9, (300, 3))
+    features = VoxelSettings(0.5, features=["x", "y", "z", "height:1.5"]).apply(points).features
+    column = np.floor(features[:, :2] / 1.5)
+    near = (np.abs(column[:, None] - column) <= 1).all(2)
+    np.testing.assert_array_equal(features[:, 3], features[:, 2] - np.where(near, features[:, 2], np.inf).min(1))
+
+
+def test_the_stored_form_keeps_its_meaning():
+    stored = {"oddconv.voxels": '{"voxel_size": [1, 2, 3], "max_voxels": 5, "features": ["z"], "index_order": "xyz"}'}
+    settings = VoxelSettings.from_metadata(stored, max_voxels=9, features=None)
+    assert settings == VoxelSettings([1, 2, 3], None, 9, ["z"], "xyz")
+    assert VoxelSettings.from_metadata(settings.as_metadata()) == settings
+
+
+@pytest.mark.parametrize("text", ["[1]", "{", '{"voxel_size": 1, "colour": 2}'])
+def test_unknown_stored_settings_are_refused(text):
+    with pytest.raises(ValueError, match="JSON object"):
+        VoxelSettings.from_metadata({"oddconv.voxels": text})
+
+
+@pytest.mark.parametrize(("features", "channels"), [(None, 5), (["x"], 2), (["ring"], 1), (["height:0"], 1)])
+def test_features_that_do_not_fit_name_the_flag(features, channels):
+    with pytest.raises(ValueError, match="--features"):
+        VoxelSettings(1, features=features).apply(POINTS, channels)

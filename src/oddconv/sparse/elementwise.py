@@ -11,7 +11,7 @@ from oddconv.ops.checks import Array, wanted
 from oddconv.ops.sites import Groups, merge_sites
 from oddconv.ops.tensor import check_sole_input
 from oddconv.sparse.sites import Sites
-from oddconv.sparse.tensor import SparseTensor, Tensor, grad_rows, numeric, row_for
+from oddconv.sparse.tensor import SparseTensor, Tensor, grad_rows, numeric, real, row_for
 
 
 class AddGrads(NamedTuple):
@@ -21,24 +21,18 @@ class AddGrads(NamedTuple):
     y: Any = None
 
 
-def _check_real(x: SparseTensor) -> None:
-    if x.dtype.kind == "c":
-        raise TypeError(f"x must have real values for a ReLU, got {x.dtype}")
-
-
 def relu(x: Tensor) -> Tensor:
     """max(value, 0) for every stored value. All sites are kept."""
     row = row_for("sparse_relu", x=x)
-    _check_real(x)
-    return x._holding(launch(row, x._problem, features=x.values))
+    return x._holding(launch(row, x._problem, features=real("x", x.values)))
 
 
 def relu_grad(grad: SparseTensor | ArrayLike, x: Tensor, *, wrt: str | Iterable[str] | None = None) -> Tensor:
     """`grad` where `x` is positive, and zero elsewhere. The ReLU's result serves as `x` too."""
     row = row_for("sparse_relu_grad", x=x)
-    _check_real(x)
     check_sole_input(wrt, "x")
-    return x._holding(launch(row, x._problem, grad=grad_rows(grad, x._sites, x.values.shape[1:]), features=x.values))
+    rows = grad_rows(grad, x._sites, x.values.shape[1:])
+    return x._holding(launch(row, x._problem, grad=rows, features=real("x", x.values)))
 
 
 def _union(x: SparseTensor, y: SparseTensor) -> tuple[Sites, Groups | None]:

@@ -10,7 +10,7 @@ from oddconv.kernels.plain.launch import launch
 from oddconv.ops.batch_norm import BatchNormProblem
 from oddconv.ops.checks import Array, expect_shape, float_dtype, wanted
 from oddconv.ops.sites import summing_dtype
-from oddconv.sparse.tensor import CooTensor, SparseTensor, grad_rows, numeric, row_for
+from oddconv.sparse.tensor import CooTensor, SparseTensor, grad_rows, real, row_for
 
 
 class BatchNormResult(NamedTuple):
@@ -35,7 +35,7 @@ def _describe(x: CooTensor, vectors: dict[str, ArrayLike], **attrs: Any) -> tupl
     problem = BatchNormProblem.of(x.values.shape, dtype=float_dtype(x=x.values), **attrs)
     operands = {}
     for name, vector in vectors.items():
-        operands[name] = numeric(name, vector).astype(summing_dtype(x.dtype), casting="same_kind", copy=False)
+        operands[name] = real(name, vector).astype(summing_dtype(x.dtype), copy=False)
         expect_shape(name, operands[name].shape, (problem.channels,), "one value per channel")
     if (operands["variance"] < 0).any():
         raise ValueError(f"variance must not be negative, got {operands['variance'].min()}")

@@ -70,7 +70,7 @@ class Sites:
             link = self._links.setdefault(problem, Link(problem, table, out))
         return link
 
-    def look_up(self, problem: RulebookProblem, **operands: Array) -> tuple[Array, Array]:
+    def look_up(self, problem: RulebookProblem, **operands: Any) -> tuple[Array, Array]:
         """Run the rulebook kernel, with no cache."""
         check_fits("the rulebook", (problem.window.taps, max(problem.rows, 1)), 4)
         coords, table = run(keys.RULEBOOK, problem, coords=self.coords, **operands)

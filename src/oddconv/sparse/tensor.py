@@ -65,6 +65,9 @@ class SparseTensor:
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"expected an array, got {self!r}; use its .values or .to_dense()")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._sites, self._values, self._partners)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.shape}, nnz={self.nnz}, dtype={self.dtype})"
 
@@ -134,6 +137,13 @@ def numeric(name: str, operand: ArrayLike) -> Array:
     array = np.asarray(operand)
     if not np.can_cast(array.dtype, np.clongdouble):
         raise TypeError(f"{name} must be an array of numbers, got {type(operand).__name__} of dtype {array.dtype}")
+    return array
+
+
+def real(name: str, operand: ArrayLike) -> Array:
+    array = numeric(name, operand)
+    if array.dtype.kind == "c":
+        raise TypeError(f"{name} must have real values, got {array.dtype}")
     return array
 
 

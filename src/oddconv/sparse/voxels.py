@@ -10,7 +10,7 @@ from oddconv.ops.checks import Array, integers
 from oddconv.ops.tensor import check_sole_input
 from oddconv.ops.voxels import assign_voxels, cell_positions
 from oddconv.sparse.sites import Sites
-from oddconv.sparse.tensor import CooTensor, SparseTensor, grad_rows, numeric
+from oddconv.sparse.tensor import CooTensor, SparseTensor, grad_rows, real
 
 
 class Voxels(NamedTuple):
@@ -60,9 +60,9 @@ def voxelize(
     default the grid just holds the points. A point is dropped if it is outside or not finite, or if
     `max_voxels` other voxels appeared before its own. The arithmetic is in the precision of the points.
     """
-    points = numeric("points", points)
-    if points.ndim != 2 or points.shape[1] < 3 or points.dtype.kind == "c":
-        raise ValueError(f"points must be real, of shape (n, 3 or more), got {points.dtype} of shape {points.shape}")
+    points = real("points", points)
+    if points.ndim != 2 or points.shape[1] < 3:
+        raise ValueError(f"points must be rows that begin with x, y, z, got shape {points.shape}")
     size = _finite("voxel_size", voxel_size, (1, 3), "one number or (x, y, z)") * np.ones(3)
     if (size < np.finfo(np.float32).tiny).any():
         raise ValueError(f"voxel_size must be positive, got {voxel_size!r}")

@@ -59,7 +59,7 @@ def _statistics(p: BatchNormProblem, features: Array, mean: Array, variance: Arr
 def _normalised(p: BatchNormProblem, features: Array, mean: Array, gain: Array, bias: Array) -> tuple[Array, Array]:
     """The result in the dtype of the computation, and the ReLU's mask."""
     blocks = _Blocks(p, mean.dtype)
-    out, mask = np.empty(features.shape, mean.dtype), np.empty(features.shape if p.relu else 0, bool)
+    out, mask = np.empty(features.shape, mean.dtype), np.empty(features.shape, bool) if p.relu else mean[:0].copy()
     tiles = [blocks.tile(vector) for vector in (mean, gain, bias, 0)]
     for x, y, positive, centre, factor, shift, zero in blocks.over([features, out, mask], tiles):
         np.subtract(x, centre, out=y)

@@ -9,7 +9,7 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the shared folder beside the checkout")
 
 
-def assert_close(actual, expected, terms=1, dtype=None):
+def assert_close(actual, expected, terms=1, dtype=None, message=""):
     """Compare with a float64 answer, allowing what summing `terms` products and storing the sum can lose.
 
     Sums run in at least float32, and their error grows with the root of their length.
@@ -19,4 +19,4 @@ def assert_close(actual, expected, terms=1, dtype=None):
     summed = np.promote_types(stored, np.float32)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     tolerance = (np.finfo(stored).eps + 4 * np.sqrt(terms) * np.finfo(summed).eps) * scale
-    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance, err_msg=message)

@@ -4,17 +4,17 @@ from oddconv.dispatch.registry import defer
 from oddconv.kernels import keys
 
 _CPU_MODULES: dict[keys.Key, list[str]] = {
-    keys.DEFORM: [],
-    keys.DEFORM_GRAD: [],
-    keys.AGGREGATE: [],
-    keys.AGGREGATE_GRAD: [],
-    keys.TRANSPOSED: [],
-    keys.TRANSPOSED_GRAD: [],
-    keys.RULEBOOK: [],
-    keys.SPARSE_CONV: [],
-    keys.SPARSE_CONV_GRAD: [],
-    keys.SPARSE_POOL: [],
-    keys.SPARSE_POOL_GRAD: [],
+    keys.DEFORM: ["deform_forward", "deform_depthwise"],
+    keys.DEFORM_GRAD: ["deform_backward"],
+    keys.AGGREGATE: ["deform_depthwise"],
+    keys.AGGREGATE_GRAD: ["deform_backward"],
+    keys.TRANSPOSED: ["transposed_channels_last", "transposed_planar"],
+    keys.TRANSPOSED_GRAD: ["transposed_channels_last"],
+    keys.RULEBOOK: ["rulebook"],
+    keys.SPARSE_CONV: ["sparse_forward"],
+    keys.SPARSE_CONV_GRAD: ["sparse_backward"],
+    keys.SPARSE_POOL: ["sparse_pool"],
+    keys.SPARSE_POOL_GRAD: ["sparse_pool"],
 }
 
 for _key, _modules in _CPU_MODULES.items():

@@ -1,0 +1,139 @@
+"""Deformable convolution, forward: blend a tile's samples into a small buffer, and multiply them at once.
+
+A task owns a tile of one image's outputs, for one group of channels. It samples a few taps side by side,
+enough to give the tile product a long inner loop, and adds their product with the packed weights to the
+tile's sums. Samples and sums stay in the second-level cache, and there is no column buffer.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from oddconv.dispatch.kernel import Declined, Kernel, Score
+from oddconv.dispatch.options import thread_count
+from oddconv.dispatch.registry import register_kernel
+from oddconv.kernels import keys
+from oddconv.kernels.cpu import sampling
+from oddconv.kernels.cpu.arrays import epilogue, new_image, pack
+from oddconv.kernels.cpu.machine import Machine, host
+from oddconv.kernels.cpu.matrix import Epilogue, at, begin_sums, end_sums
+from oddconv.kernels.cpu.native import Floats, Variant, address, floats_at, int64s_at
+from oddconv.kernels.cpu.sampling import Geometry, Sampler, blend, locate, open_table
+from oddconv.kernels.cpu.threads import launch
+from oddconv.kernels.cpu.tile import Panels, list_rows, multiply, round_up, row_step, tiled
+from oddconv.ops.checks import FLOATS, Array
+from oddconv.ops.deform import DeformProblem
+
+
+class _Tiling(NamedTuple):
+    groups: int
+    channels: int  # in a group
+    out_channels: int  # in a group
+    taps: int  # sampled side by side
+    tile: int
+    samples_step: int
+    sums_step: int
+    cached: int
+
+
+class _Job(NamedTuple):
+    sampler: Sampler
+    weights: Floats
+    epilogue: Epilogue
+    tiling: _Tiling
+
+
+def _convolve(v: Variant, job: _Job, index: int, scratch: int) -> None:
+    s, g, z = job.sampler, job.sampler.geometry, job.tiling
+    tiles, panels = -(-g.outputs // z.tile), -(-z.out_channels // v.width)
+    image, group, first = index // tiles // z.groups, index // tiles % z.groups, index % tiles * z.tile
+    count, place = min(z.tile, g.outputs - first), (image, first, group * z.out_channels)
+    table, scratch = open_table(v, g, scratch, first, count)
+    samples = floats_at(v, scratch)
+    sums = samples + z.tile * z.samples_step
+    sample_rows = int64s_at(address(sums + z.tile * z.sums_step))
+    sum_rows = sample_rows + (z.tile + v.rows)
+    list_rows(v, sample_rows, samples, z.samples_step, count)
+    list_rows(v, sum_rows, sums, z.sums_step, count)
+    for i in range(count, count + v.rows):  # stale memory could hold denormals, which are slow
+        sample_rows[i] = sample_rows[0]
+    begin_sums(v, job.epilogue, place, sums, z.sums_step, count, z.out_channels)
+    panel_size, depth = g.taps * z.channels * v.width, 0
+    weights = job.weights + group * panels * panel_size
+    for tap in range(g.taps):
+        channel, end = group * z.channels, (group + 1) * z.channels
+        while channel < end:
+            offset_group = channel // g.offset_channels
+            run = min(end, (offset_group + 1) * g.offset_channels) - channel
+            locate(v, s, table, image, offset_group, tap, first, count)
+            blend(v, s, table, at(s.image, image, 0, channel), run, count, samples + depth, z.samples_step, weights)
+            channel, depth = channel + run, depth + run
+        if depth == z.taps * z.channels or tap == g.taps - 1:
+            multiply(v, sample_rows, 1, Panels(weights, v.width, panel_size, panels), depth, sum_rows, count, z.cached)
+            weights, depth = weights + depth * v.width, 0
+    end_sums(v, job.epilogue, place, sums, z.sums_step, count, z.out_channels)
+
+import os
+
+E = lambda n, d: int(os.environ.get(n, d))
+
+@functools.lru_cache(256)
+def _layout(p: DeformProblem, machine: Machine, threads: int) -> tuple[Variant, Geometry, _Tiling]:
+    """No sum depends on where the tiles are cut, so they can be cut to suit the thread count."""
+    channels, out_channels = p.channels // p.groups, p.out_channels // p.groups
+    v = tiled(machine, p.dtype, out_channels, rank=p.window.rank)
+    g = sampling.geometry(v, p)
+    taps = min(max(E("DEPTH", 256) // channels, 1), g.taps)
+    taps = -(-g.taps // -(-g.taps // taps))
+    samples_step, sums_step = row_step(v, taps * channels + v.lanes), row_step(v, out_channels)
+    largest = min(max(machine.l2_bytes // E("L2D", 2) // ((samples_step + sums_step) * v.itemsize), E("MINT", 48)), E("MAXT", 96))
+    tiles, rest = -(-g.outputs // largest), max(p.batch * p.groups, 1)
+    tiles = -(-round_up(tiles * rest, threads) // rest)
+    tile = round_up(-(-g.outputs // tiles), v.rows)
+    return v, g, _Tiling(p.groups, channels, out_channels, taps, tile, samples_step, sums_step, E("CACHED", machine.l1_bytes // 2))
+
+
+def _packed(v: Variant, p: DeformProblem, weight: Array) -> Array:
+    return pack(v, weight.reshape(p.groups, p.out_channels // p.groups, -1, p.window.taps).transpose(0, 3, 2, 1))
+
+
+class Tiled(Kernel):
+    name = "tiled"
+
+    def score(self, problem: DeformProblem) -> float | Declined:
+        return sampling.too_large(problem) or Score.TUNED
+
+    def prepare(self, problem: DeformProblem, constants: Mapping[str, Any]) -> Any:
+        machine = host()
+        if "weight" not in constants:
+            return machine, None
+        return machine, _packed(_layout(problem, machine, 1)[0], problem, constants["weight"])
+
+    def run(
+        self,
+        p: DeformProblem,
+        state: Any,
+        /,
+        x: Array,
+        offset: Array,
+        weight: Array,
+        mask: Array | None = None,
+        bias: Array | None = None,
+        residual: Array | None = None,
+    ) -> Array:
+        machine, packed = state
+        v, g, z = _layout(p, machine, thread_count())
+        out = new_image(v, p.out_shape, p.channels_last)
+        job = _Job(
+            sampling.sampler(v, p, g, x, offset, mask),
+            _packed(v, p, weight) if packed is None else packed,
+            epilogue(v, out, bias, residual, p.relu),
+            z,
+        )
+        buffers = z.tile * (z.samples_step + z.sums_step) * v.itemsize + 16 * (z.tile + v.rows)
+        tasks = p.batch * p.groups * -(-g.outputs // z.tile)
+        launch(_convolve, v, job, tasks, p.work + sampling.work(p, g), sampling.table_bytes(v, z.tile) + buffers)
+        return out.astype(p.dtype, copy=False)
+
+
+register_kernel(keys.DEFORM.op, Tiled(), dtypes=FLOATS)

@@ -1,6 +1,6 @@
 """Numbering, sorting and merging the sites of a sparse tensor.
 
-`coords` is [n, axes], of any integer dtype and strides; `grid` has a size for each of those axes.
+`coords` is [n, axes], whole numbers of any dtype and strides; `grid` has a size for each of those axes.
 """
 
 import math
@@ -27,7 +27,10 @@ class Groups:
     @cached_property
     def counts(self) -> Array:
         """[m]: the number of rows in each group."""
-        return np.diff(self.starts, append=len(self.order))
+        counts = np.full(len(self), len(self.order))
+        counts[:-1] = self.starts[1:]
+        counts -= self.starts
+        return counts
 
     @cached_property
     def first(self) -> Array:
@@ -83,18 +86,20 @@ def site_keys(coords: Array, grid: Shape) -> Array:
     keys = coords[:, 0].astype(np.int64)
     for axis, size in zip(coords.T[1:], grid[1:], strict=True):
         keys *= size
-        keys += axis
+        np.add(keys, axis, out=keys, dtype=np.int64, casting="unsafe")
     return keys
 
 
 def group_keys(keys: Array) -> Groups:
-    """Group rows by their non-negative int64 keys."""
+    """Group rows by their non-negative int64 keys, which are overwritten."""
     order, row_bits = np.arange(len(keys)), len(keys).bit_length()
     if (keys[1:] < keys[:-1]).any():
         if int(keys.max()).bit_length() + row_bits < 64:  # a plain sort is vectorised; a stable argsort is not
-            packed = keys << row_bits | order
-            packed.sort()
-            keys, order = packed >> row_bits, packed & (1 << row_bits) - 1
+            keys <<= row_bits
+            keys |= order
+            keys.sort()
+            np.bitwise_and(keys, (1 << row_bits) - 1, out=order)
+            keys >>= row_bits
         else:
             order = keys.argsort(kind="stable")
             keys = keys[order]

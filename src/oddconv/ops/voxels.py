@@ -13,7 +13,13 @@ class Assignment(NamedTuple):
     cells: Array  # [voxels, axes], int64, axes reversed: (z, y, x)
     voxel_of_point: Array  # [points], int64: a row of `cells`, or -1 for a point that was dropped
     counts: Array  # [voxels], int64: the number of points in each
-    place: Array  # [points], int64: how many earlier points share the voxel; -1 for a dropped point
+
+    @property
+    def place(self) -> Array:
+        """[points], int64: how many earlier points share each point's voxel; -1 for a dropped point."""
+        groups, place = group_keys(self.voxel_of_point + 1), np.empty_like(self.voxel_of_point)
+        place[groups.order] = np.arange(len(place)) - np.repeat(groups.starts, groups.counts)
+        return np.where(self.voxel_of_point < 0, -1, place)
 
 
 def cell_positions(positions: Array, origin: ArrayLike, voxel_size: ArrayLike) -> Array:
@@ -31,19 +37,20 @@ def assign_voxels(cells: Array, grid: Shape, max_voxels: int | None = None, *, s
     `cells` comes from `cell_positions`. Points outside the grid are dropped, NaN included, and so are those
     whose cell appears after `max_voxels` others.
     """
-    points = cells.shape[1]
-    kept = np.flatnonzero(((cells >= 0) & (cells < np.array(grid, np.float64)[:, None])).all(0))
-    coords = cells[::-1].take(kept, axis=1).astype(np.int64)
-    groups = group_keys(site_keys(coords.T, grid[::-1]))
-    chosen = np.arange(len(groups))
+    inside = np.ones(cells.shape[1], bool)
+    for axis, size in zip(cells, grid, strict=True):
+        inside &= (axis >= 0) & (axis < np.float64(size))
+    if not inside.all():
+        cells = cells.compress(inside, axis=1)
+    groups = group_keys(site_keys(cells[::-1].T, grid[::-1]))
+    first, counts, voxels = groups.first, groups.counts, groups.of_row
     if not sort or (max_voxels is not None and max_voxels < len(groups)):
-        chosen = groups.first.argsort()[:max_voxels]
+        chosen = first.argsort()[:max_voxels]
         if sort:
             chosen.sort()
-    number = np.full(len(groups), -1)
-    number[chosen] = np.arange(len(chosen))
-    rows, voxels = kept[groups.order], np.repeat(number, groups.counts)
-    voxel_of_point, place = np.full(points, -1), np.full(points, -1)
-    voxel_of_point[rows] = voxels
-    place[rows] = np.where(voxels < 0, -1, np.arange(len(rows)) - np.repeat(groups.starts, groups.counts))
-    return Assignment(coords.take(groups.first[chosen], axis=1).T, voxel_of_point, groups.counts[chosen], place)
+        number = np.full(len(groups), -1)
+        number[chosen] = np.arange(len(chosen))
+        first, counts, voxels = first[chosen], counts[chosen], number[voxels]
+    voxel_of_point = np.full(len(inside), -1)
+    voxel_of_point[inside] = voxels
+    return Assignment(cells.take(first, axis=1)[::-1].astype(np.int64).T, voxel_of_point, counts)

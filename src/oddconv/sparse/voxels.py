@@ -38,14 +38,15 @@ def _bounded(positions: Array, size: Array, bounds: ArrayLike) -> tuple[Array, A
     cells, ratio = cell_positions(positions, low, size), (high - low) / size
     whole = np.isclose(ratio, ratio.round(), rtol=1e-6, atol=0)  # as 70.4 / 0.05 is, in either precision
     for axis in range(3):
-        cells[axis, positions[:, axis] >= high[axis].astype(cells.dtype)] = -1
+        np.putmask(cells[axis], positions[:, axis] >= high[axis].astype(cells.dtype), -1)
     return low, cells, np.where(whole, ratio.round(), np.ceil(ratio))
 
 
 def _fitted(positions: Array, size: Array) -> tuple[Array, Array, Array]:
     """The origin, each point's cell and the grid, for the smallest range that holds the finite points."""
     axes = np.ascontiguousarray(positions.T)
-    finite = axes.compress(np.isfinite(axes).all(0), axis=1)
+    usable = np.isfinite(axes).all(0)
+    finite = axes if usable.all() else axes.compress(usable, axis=1)
     low, high = (finite.min(1), finite.max(1)) if finite.size else np.zeros((2, 3), axes.dtype)
     grid = cell_positions(high[None], low, size)[:, 0].astype(np.float64) + 1
     return low.astype(np.float64), cell_positions(axes.T, low, size), grid
@@ -81,7 +82,7 @@ def voxelize(
     means = np.empty((len(voxels.cells), points.shape[1]), points.dtype if points.dtype.kind == "f" else np.float64)
     bins = voxels.voxel_of_point + 1
     for column, mean in zip(points.T, means.T, strict=True):
-        mean[:] = np.bincount(bins, column, len(means) + 1)[1:] / voxels.counts
+        np.divide(np.bincount(bins, column, len(means) + 1)[1:], voxels.counts, out=mean)
     return Voxels(CooTensor(Sites(indices.T, (1, *grid[::-1])), means), voxels.voxel_of_point, voxels.counts, origin)
 
 

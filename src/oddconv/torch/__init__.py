@@ -7,6 +7,8 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError("oddconv.torch needs PyTorch: pip install 'oddconv[torch]'", name="torch") from error
 
+from oddconv.torch import sparse
+from oddconv.torch.dcn import DCNv3, DCNv4
 from oddconv.torch.functional import (
     deform_aggregate2d,
     deform_conv1d,
@@ -14,11 +16,28 @@ from oddconv.torch.functional import (
     deform_conv3d,
     depthwise_conv_transpose2d,
 )
+from oddconv.torch.layers import (
+    DCN,
+    DeformConv2d,
+    DeformConv2dPack,
+    DepthwiseConvTranspose2d,
+    ModulatedDeformConv2dPack,
+)
+from oddconv.torch.swap import accelerate
 
 __all__ = [
+    "DCN",
+    "DCNv3",
+    "DCNv4",
+    "DeformConv2d",
+    "DeformConv2dPack",
+    "DepthwiseConvTranspose2d",
+    "ModulatedDeformConv2dPack",
+    "accelerate",
     "deform_aggregate2d",
     "deform_conv1d",
     "deform_conv2d",
     "deform_conv3d",
     "depthwise_conv_transpose2d",
+    "sparse",
 ]

@@ -1,6 +1,7 @@
 """Sparse convolution with the names, arguments and checkpoints of `spconv.pytorch` 2.3."""
 
-from oddconv.torch.sparse import conv, functional, modules, ops
+from oddconv.torch.sparse import conv, functional, modules, ops, utils
+from oddconv.torch.sparse.checkpoint import convert_state_dict
 from oddconv.torch.sparse.conv import (
     SparseConv1d,
     SparseConv2d,
@@ -89,7 +90,9 @@ __all__ = [
     "ToDense",
     "assign_name_for_sparse_modules",
     "conv",
+    "convert_state_dict",
     "functional",
     "modules",
     "ops",
+    "utils",
 ]

@@ -1,0 +1,68 @@
+"""What changes in torchvision and mmcv. Their classes stay, and find our functions under the old names."""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from oddconv.compat import served
+
+_ABSENT = object()
+
+
+class Changes:
+    """Attributes that were set, and what they held before."""
+
+    def __init__(self) -> None:
+        self._before: list[tuple[Any, str, Any]] = []
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self._before.append((owner, name, vars(owner).get(name, _ABSENT)))
+        setattr(owner, name, value)
+
+    def undo(self) -> None:
+        while self._before:
+            owner, name, value = self._before.pop()
+            if value is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, value)
+
+    def stale_references(self) -> list[str]:
+        """The names under which other modules had already imported a function that we replaced."""
+        replaced = {id(value) for owner, _, value in self._before if isinstance(owner, ModuleType)} - {id(_ABSENT)}
+        modules = [(name, module) for name, module in list(sys.modules.items()) if type(module) is ModuleType]
+        return [
+            f"{name}.{key}"
+            for name, module in modules
+            for key, value in list(vars(module).items())
+            if id(value) in replaced
+        ]
+
+
+def _torchvision(ops: Any, changes: Changes) -> None:
+    from oddconv.torch.functional import deform_conv2d
+
+    # TorchScript cannot compile our function, and its files must run without Python: it gets the original.
+    original = ops.deform_conv.deform_conv2d
+    changes.set(deform_conv2d, "__prepare_scriptable__", lambda: original)
+    for owner in (ops, ops.deform_conv):
+        changes.set(owner, "deform_conv2d", deform_conv2d)
+
+
+def _mmcv(ops: Any, changes: Changes) -> None:
+    from oddconv.torch import foreign
+
+    for owner in (ops, ops.deform_conv, ops.saconv):
+        changes.set(owner, "deform_conv2d", foreign.mmcv_deform_conv2d)
+    changes.set(ops.deform_conv.DeformConv2dFunction, "apply", staticmethod(foreign.mmcv_deform_conv2d))
+    modulated = ops.modulated_deform_conv
+    for owner in (ops, modulated):
+        changes.set(owner, "modulated_deform_conv2d", foreign.mmcv_modulated_deform_conv2d)
+    changes.set(modulated.ModulatedDeformConv2dFunction, "apply", staticmethod(foreign.mmcv_modulated_deform_conv2d))
+    if served.lacks_mmcv_extension():  # ours differ where layers share a key, so the compiled ones are left alone
+        changes.set(ops.sparse_conv.SparseConvolution, "forward", foreign.mmcv_sparse_forward)
+        changes.set(ops.sparse_pool.SparseMaxPool, "forward", foreign.pool_forward("max"))
+
+
+PATCHES: dict[str, Callable[[Any, Changes], None]] = {"torchvision.ops": _torchvision, "mmcv.ops": _mmcv}

@@ -1,0 +1,79 @@
+"""The modules that exist only while `install` is in force: `spconv`, a little of `cumm`, and mmcv's extension."""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+SPCONV_VERSION = "2.3.8"  # clients parse it, so it takes no suffix
+MMCV_EXTENSION = "mmcv._ext"
+
+_SPARSE = "oddconv.torch.sparse"
+_ALGO, _ACTIVATION = f"{_SPARSE}.options:ConvAlgo", f"{_SPARSE}.options:Activation"
+
+# What each module holds: "ours" is all the public names of that module of ours, "ours:name" just one.
+MODULES: dict[str, tuple[str, ...]] = {
+    "spconv": (_ALGO,),
+    "spconv.constants": (),
+    "spconv.core": (_ALGO,),
+    "spconv.utils": ("oddconv.compat.voxels",),
+    "spconv.pytorch": (_SPARSE,),
+    "spconv.pytorch.identity": (f"{_SPARSE}.modules:Identity",),
+    **{
+        f"spconv.pytorch.{name}": (f"{_SPARSE}.{name}",)
+        for name in ("conv", "core", "functional", "modules", "ops", "pool", "tables", "utils")
+    },
+    "cumm": (),
+    "cumm.tensorview": ("oddconv.compat.tensorview",),
+    "cumm.tensorview.gemm": (_ACTIVATION,),
+    "cumm.core_cc": (),
+    "cumm.core_cc.tensorview_bind": (_ACTIVATION,),
+}
+
+
+def is_package(name: str) -> bool:
+    return any(other.startswith(f"{name}.") for other in MODULES)
+
+
+def fill(module: ModuleType) -> None:
+    """Give a served module its names, and its submodules as attributes."""
+    name, contents = module.__name__, vars(module)
+    if name == MMCV_EXTENSION:
+        # mmcv reports these two at the start of every training run.
+        contents.update(get_compiler_version=lambda: "n/a", get_compiling_cuda_version=lambda: "n/a")
+        contents["__getattr__"] = _compiled_function
+        return
+    if name == "spconv":
+        contents.update(__version__=SPCONV_VERSION, SPCONV_VERSION_NUMBERS=list(map(int, SPCONV_VERSION.split("."))))
+    for source in MODULES[name]:
+        path, _, only = source.partition(":")
+        ours = vars(importlib.import_module(path))
+        public = [only] if only else ours.get("__all__") or [key for key in ours if not key.startswith("_")]
+        contents.update({key: ours[key] for key in public})
+    for child in MODULES:
+        if child.rpartition(".")[0] == name:
+            importlib.import_module(child)
+
+
+def _compiled_function(name: str) -> Any:
+    """mmcv checks on import that each of its compiled functions exists, so ours fail only when called."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def missing(*args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(
+            f"mmcv's compiled function {name} is not part of oddconv, which serves its deformable and sparse "
+            "convolutions; install the full mmcv for the rest"
+        )
+
+    return missing
+
+
+def unload() -> dict[str, ModuleType]:
+    """Take every `spconv` and `cumm` module out of `sys.modules`, real or served, and return them."""
+    names = [name for name in sys.modules if name.partition(".")[0] in MODULES]
+    return {name: sys.modules.pop(name) for name in names}
+
+
+def lacks_mmcv_extension() -> bool:
+    return getattr(sys.modules.get(MMCV_EXTENSION), "__getattr__", None) is _compiled_function

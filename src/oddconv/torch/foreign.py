@@ -1,0 +1,124 @@
+"""Other libraries' functions and `forward` methods, on our kernels. None of those libraries is imported here."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn.modules.utils import _pair
+
+from oddconv.ops.checks import Ints
+from oddconv.torch.functional import deform_conv2d
+from oddconv.torch.layers import split_prediction
+from oddconv.torch.sparse import conv, pool
+from oddconv.torch.sparse.core import SparseConvTensor
+from oddconv.torch.sparse.geometry import geometry_of
+from oddconv.torch.sparse.ops import get_conv_output_size
+
+
+def torchvision_forward(layer: Any, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+    return deform_conv2d(input, offset, layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, mask)
+
+
+def mmcv_modulated_deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    deform_groups: int = 1,
+) -> Tensor:
+    """`mmcv.ops.modulated_deform_conv2d`. As there, the offset's dtype is that of the result."""
+    if input.dim() != 4 or weight.dim() != 4:
+        raise ValueError(f"input and weight must have four axes, got {tuple(input.shape)} and {tuple(weight.shape)}")
+    if groups * weight.shape[1] != input.shape[1]:
+        raise ValueError(
+            f"groups={groups} and a weight of shape {tuple(weight.shape)} do not fit {input.shape[1]} channels"
+        )
+    size = get_conv_output_size(input.shape[2:], weight.shape[2:], _pair(stride), _pair(padding), _pair(dilation))
+    points = deform_groups * weight.shape[2] * weight.shape[3]
+    offset = _as_mmcv_reads("offset", offset, [2 * points, *size])
+    mask = None if mask is None else _as_mmcv_reads("mask", mask, [points, *size]).type_as(offset)
+    bias = None if bias is None else bias.type_as(offset)
+    return deform_conv2d(input.type_as(offset), offset, weight.type_as(offset), bias, stride, padding, dilation, mask)
+
+
+def _as_mmcv_reads(name: str, values: Tensor, shape: list[int]) -> Tensor:
+    """mmcv reshapes the first values of each image, however many it has. DyHead's checkpoints depend on that."""
+    if list(values.shape[1:]) == shape:
+        return values
+    if values.dim() != 4 or any(given < needed for given, needed in zip(values.shape[1:], shape, strict=True)):
+        raise ValueError(
+            f"{name} must have shape {(values.shape[0], *shape)} or a larger one, got {tuple(values.shape)}"
+        )
+    return values.flatten(1)[:, : math.prod(shape)].unflatten(1, shape)
+
+
+def mmcv_deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    deform_groups: int = 1,
+    bias: bool = False,
+    im2col_step: int = 32,
+) -> Tensor:
+    """`mmcv.ops.deform_conv2d`. `im2col_step` sizes a buffer that our kernels do not have."""
+    if bias is not False:
+        raise ValueError(f"bias must be False, as in mmcv, got {bias!r}; modulated_deform_conv2d takes one")
+    window = stride, padding, dilation
+    return mmcv_modulated_deform_conv2d(input, offset, None, weight, None, *window, groups, deform_groups)
+
+
+def mmcv_forward(layer: Any, x: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+    options = layer.stride, layer.padding, layer.dilation, layer.groups, layer.deform_groups
+    return mmcv_modulated_deform_conv2d(x, offset, mask, layer.weight, getattr(layer, "bias", None), *options)
+
+
+def mmcv_pack_forward(layer: Any, x: Tensor) -> Tensor:
+    return mmcv_forward(layer, x, layer.conv_offset(x))
+
+
+def mmcv_modulated_pack_forward(layer: Any, x: Tensor) -> Tensor:
+    return mmcv_forward(layer, x, *split_prediction(layer.conv_offset(x)))
+
+
+def _adopted(x: Any) -> SparseConvTensor:
+    ours = SparseConvTensor(x.features, x.indices, x.spatial_shape, x.batch_size, indice_dict=x.indice_dict)
+    ours._sites = getattr(x, "_sites", None)
+    return ours
+
+
+def _handed_back(ours: SparseConvTensor, like: Any) -> Any:
+    """A result in the class of sparse tensor that the layer was given."""
+    theirs = type(like)(ours.features, ours.indices, ours.spatial_shape, ours.batch_size, like.grid)
+    theirs.indice_dict, theirs._sites = ours.indice_dict, ours._sites
+    return theirs
+
+
+def spconv_forward(layer: Any, input: Any, add_input: Any = None) -> Any:
+    added = None if add_input is None else _adopted(add_input)
+    return _handed_back(conv.spconv_forward(layer, _adopted(input), added), input)
+
+
+def pool_forward(mode: str) -> Callable[[Any, Any], Any]:
+    return lambda layer, input: _handed_back(pool.pool(layer, _adopted(input), mode), input)
+
+
+def mmcv_sparse_forward(layer: Any, input: Any) -> Any:
+    record = input.find_indice_pair(layer.indice_key)
+    if record is not None and not (layer.inverse or layer.conv1x1) and record.geometry != geometry_of(layer):
+        warnings.warn(
+            "layers with different kernels share an indice_key. mmcv gives them all the first one's pairs, and "
+            "oddconv gives each its own, so a checkpoint trained with mmcv needs fine-tuning",
+            stacklevel=1,
+        )
+    return _handed_back(conv.convolve(layer, _adopted(input), layer.weight.flatten(0, -3)), input)

@@ -1,0 +1,96 @@
+"""Voxel generation, as in `spconv.pytorch.utils`."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oddconv.ops.checks import per_axis
+from oddconv.ops.memory import check_fits
+from oddconv.ops.voxels import assign_voxels, cell_positions
+from oddconv.torch import bridge
+
+
+class PointToVoxel:
+    """Groups points [n, num_point_features], whose first columns are (x, y, z), into the cells of a grid.
+
+    Voxels come in order of first appearance and keep their first points. Past `max_num_voxels` no voxel is
+    added, but the existing ones still fill. As in spconv, `vsize`, `coors_range` and `grid_size` run (z, y, x).
+    """
+
+    def __init__(
+        self,
+        vsize_xyz: Sequence[float],
+        coors_range_xyz: Sequence[float],
+        num_point_features: int,
+        max_num_voxels: int,
+        max_num_points_per_voxel: int,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        size, bounds = (np.array([float(v) for v in values], np.float32) for values in (vsize_xyz, coors_range_xyz))
+        self.ndim, self.device = len(size), torch.device(device)
+        if not 1 <= self.ndim <= 4 or not (np.isfinite(size) & (size > 0)).all():
+            raise ValueError(f"vsize_xyz must be 1 to 4 positive sizes, got {vsize_xyz}")
+        if len(bounds) != 2 * self.ndim or not np.isfinite(bounds).all():
+            raise ValueError(f"coors_range_xyz must be {self.ndim} minima, then as many maxima, got {coors_range_xyz}")
+        low, high = bounds.reshape(2, -1)[:, ::-1]
+        self.vsize: list[float] = size[::-1].tolist()
+        self.coors_range: list[float] = [*low.tolist(), *high.tolist()]
+        self.grid_size = [math.floor(cells + 0.5) for cells in ((high - low) / size[::-1]).tolist()]
+        if min(self.grid_size) < 1 or max(self.grid_size) >= 2**31 or math.prod(self.grid_size) >= 2**62:
+            raise ValueError(
+                f"coors_range_xyz {coors_range_xyz} in voxels of {vsize_xyz} gives the grid {self.grid_size}, which is "
+                "empty or too large for its indices"
+            )
+        (self.num_point_features,) = per_axis("num_point_features", num_point_features, 1, self.ndim)
+        (self.max_num_voxels,) = per_axis("max_num_voxels", max_num_voxels, 1, 1)
+        (self.max_num_points_per_voxel,) = per_axis("max_num_points_per_voxel", max_num_points_per_voxel, 1, 1)
+
+    def __call__(self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False) -> tuple[Tensor, ...]:
+        """Padded float32 points [V, P, F], int32 indices [V, 3] as (z, y, x), and int32 counts [V]."""
+        return self.generate_voxel_with_id(pc, clear_voxels, empty_mean)[:3]
+
+    def generate_voxel_with_id(
+        self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False
+    ) -> tuple[Tensor, ...]:
+        """The same, and each point's voxel or -1.
+
+        The padding is zeros, or with `empty_mean` the voxel's mean. Every call has new buffers, so
+        `clear_voxels` has nothing to clear.
+        """
+        if not isinstance(pc, Tensor) or not pc.is_floating_point():
+            raise TypeError(f"pc must be a tensor of floats, got {getattr(pc, 'dtype', type(pc).__name__)!r}")
+        if pc.dim() != 2 or pc.shape[1] != self.num_point_features:
+            raise ValueError(f"pc must have shape (n, {self.num_point_features}), got {tuple(pc.shape)}")
+        if pc.device.type != self.device.type:
+            raise ValueError(f"pc is on {pc.device} but the generator was made for {self.device}; move it there")
+        grid = self.vsize[::-1], self.coors_range[: self.ndim][::-1], self.grid_size[::-1]
+        if bridge.on_host(pc):
+            voxels, indices, counts, voxel_of_point = self._on_host(pc, *grid)
+        else:
+            from oddconv.kernels.gpu.voxels import voxelize
+
+            caps = self.max_num_voxels, self.max_num_points_per_voxel
+            voxels, indices, counts, voxel_of_point = voxelize(pc.detach().float(), *grid, *caps)
+        if empty_mean:
+            filled = torch.arange(voxels.shape[1], device=voxels.device) < counts[:, None]
+            voxels = torch.where(filled[..., None], voxels, voxels.sum(1, keepdim=True) / counts[:, None, None])
+        return voxels, indices, counts, voxel_of_point
+
+    def _on_host(self, pc: Tensor, size: list[float], low: list[float], grid: list[int]) -> tuple[Tensor, ...]:
+        points, most = bridge.as_array(pc), self.max_num_points_per_voxel
+        found = assign_voxels(cell_positions(points[:, : self.ndim], low, size), tuple(grid), self.max_num_voxels)
+        shape = (len(found.cells), most, points.shape[1])
+        check_fits("the voxels", shape, 4)
+        voxels, kept = np.zeros(shape, np.float32), np.flatnonzero((found.place >= 0) & (found.place < most))
+        voxels[found.voxel_of_point[kept], found.place[kept]] = points[kept]
+        indices, counts = found.cells.astype(np.int32, order="C"), np.minimum(found.counts, most).astype(np.int32)
+        return tuple(map(torch.from_numpy, (voxels, indices, counts, found.voxel_of_point)))
+
+
+def gather_features_by_pc_voxel_id(seg_res_features: Tensor, pc_voxel_id: Tensor, invalid_value: float = 0) -> Tensor:
+    """For each point its voxel's row of `seg_res_features`, or `invalid_value` if it has no voxel."""
+    spare = seg_res_features.new_full((1, *seg_res_features.shape[1:]), invalid_value)
+    return torch.cat([seg_res_features, spare])[pc_voxel_id.to(seg_res_features.device)]

@@ -1,0 +1,75 @@
+"""Moving the layers of a built model onto our kernels.
+
+A layer keeps its identity, and with it its parameters, hooks and place in an optimiser. Only its class changes,
+to a subclass of the old one.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from oddconv.torch import foreign
+from oddconv.torch.layers import DepthwiseConvTranspose2d
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_FORWARDS: dict[str, Callable[..., Any]] = {
+    "torchvision.ops.deform_conv.DeformConv2d": foreign.torchvision_forward,
+    "mmcv.ops.deform_conv.DeformConv2d": foreign.mmcv_forward,
+    "mmcv.ops.deform_conv.DeformConv2dPack": foreign.mmcv_pack_forward,
+    "mmcv.ops.modulated_deform_conv.ModulatedDeformConv2d": foreign.mmcv_forward,
+    "mmcv.ops.modulated_deform_conv.ModulatedDeformConv2dPack": foreign.mmcv_modulated_pack_forward,
+    "spconv.pytorch.conv.SparseConvolution": foreign.spconv_forward,
+    "spconv.pytorch.pool.SparseMaxPool": foreign.pool_forward("max"),
+    "spconv.pytorch.pool.SparseAvgPool": foreign.pool_forward("average"),
+}
+
+
+def accelerate(model: Model) -> Model:
+    """Swap, in place, every depthwise `ConvTranspose2d` and the layers of torchvision, mmcv and spconv that we have.
+
+    The `state_dict` stays as it was. Returns the model.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    for layer in model.modules():
+        if not isinstance(layer, nn.ConvTranspose2d) or _is_depthwise(layer):
+            _swap(layer)
+    return model
+
+
+def _is_depthwise(layer: nn.ConvTranspose2d) -> bool:
+    return layer.groups == layer.in_channels and layer.weight.is_floating_point()
+
+
+def _swap(layer: nn.Module) -> None:
+    if not parametrize.is_parametrized(layer):
+        layer.__class__ = _accelerated(type(layer))
+    else:  # its class is its own, and PyTorch expects the real one as that class's only base
+        type(layer).__bases__ = (_accelerated(type(layer).__bases__[0]),)
+
+
+@functools.cache
+def _accelerated(cls: type) -> type:
+    """A subclass with our `forward` just above the library's, so that a client's own `forward` still runs first."""
+    if cls is nn.ConvTranspose2d:
+        return DepthwiseConvTranspose2d
+    for base in cls.__mro__:
+        if base is DepthwiseConvTranspose2d or base.__module__ == __name__:
+            return cls
+        forward = _FORWARDS.get(f"{base.__module__}.{base.__name__}")
+        if forward is None and base is not nn.ConvTranspose2d:
+            continue
+        members = {"__module__": __name__, "__reduce_ex__": lambda self, _: (_blank, (cls,), self.__getstate__())}
+        if base is cls:
+            return type(cls.__name__, (cls,), {**members, "forward": forward})
+        return type(cls.__name__, (cls, _accelerated(base)), members)
+    return cls
+
+
+def _blank(cls: type) -> object:
+    """Where pickle starts, since it cannot find a class made at run time. Stored models name this function."""
+    return object.__new__(_accelerated(cls))

@@ -1,0 +1,5 @@
+import sys
+
+from oddconv.cli import main
+
+sys.exit(main())

@@ -1,0 +1,289 @@
+"""From the INPUT arguments of a command to the arrays that a model takes."""
+
+import contextlib
+import dataclasses
+import re
+import warnings
+import zipfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+
+from oddconv.cli.flags import InputOptions, numbers, spelling
+from oddconv.io import Cloud, VoxelSettings, read_cloud, read_image
+from oddconv.io.files import reading
+from oddconv.io.formats import CLOUD_SUFFIXES, TEXT_SUFFIXES, load_arrays
+from oddconv.io.images import IMAGE_SUFFIXES
+from oddconv.io.voxels import select_features
+from oddconv.ops.checks import Array
+
+if TYPE_CHECKING:
+    from oddconv.models import Model, TensorInfo
+
+_Kind = Literal["arrays", "image", "points", "voxels"]
+_NUMPY_SUFFIXES = (".npy", ".npz")
+_IMAGE_FLAGS = ("resize", "channels", "pixel_max", "mean", "std")
+_CLOUD_FLAGS = ("origin", "features")
+_VOXEL_FLAGS = ("voxel_size", "bounds", "max_voxels", "index_order")
+
+
+class Source(NamedTuple):
+    """A file, and the input that it is for if the user named one."""
+
+    path: Path
+    name: str | None = None
+
+
+@dataclasses.dataclass
+class Feed:
+    arrays: dict[str, Array] = dataclasses.field(default_factory=dict)  # for `Model.run`
+    extras: dict[str, Array] = dataclasses.field(default_factory=dict)  # what ties the outputs to a cloud's points
+    notes: list[str] = dataclasses.field(default_factory=list)  # what was made of each file
+    dropped: int = 0  # points without a position
+
+
+def read_inputs(model: "Model", arguments: Sequence[str], options: InputOptions) -> Feed:
+    """Read `FILE` and `NAME=FILE` arguments for one run."""
+    sources = [parse_source(model, argument) for argument in arguments]
+    feed = read_sources(model, sources, options)
+    refuse_idle_flags(model, sources, options)
+    return feed
+
+
+def parse_source(model: "Model", argument: str) -> Source:
+    for info in model.inputs:
+        if argument.startswith(f"{info.name}="):
+            return Source(Path(argument[len(info.name) + 1 :]).expanduser(), info.name)
+    name, equals, path = argument.partition("=")
+    if equals and not Path(argument).exists() and Path(path).exists():
+        raise ValueError(f"the model has no input named {name!r}; it takes {_listed(model.inputs)}")
+    return Source(Path(argument))
+
+
+def read_sources(model: "Model", sources: Sequence[Source], options: InputOptions) -> Feed:
+    """Files that name their inputs go first. Each of the others takes the first free input that suits it."""
+    feed, infos = Feed(), {info.name: info for info in model.inputs}
+    for source in sorted(sources, key=lambda source: (source.name is None, not _has_named_arrays(model, source))):
+        if not source.path.is_file():
+            raise ValueError(f"the input {source.path} {'is not a file' if source.path.exists() else 'does not exist'}")
+        free = [infos[source.name]] if source.name else [i for i in model.inputs if i.name not in feed.arrays]
+        kind = _kind(model, source)
+        if kind == "arrays":
+            arrays = _arrays(source, model, free)
+        elif kind == "image":
+            arrays = _image(source.path, free, options, feed)
+        elif kind == "points":
+            arrays = _points(source.path, free, options, feed)
+        else:
+            arrays = _voxels(source.path, model, options, feed)
+        for name, array in arrays.items():
+            if name in feed.arrays:
+                raise ValueError(f"the input {name!r} is given twice; to run files one by one, give -o a folder/")
+            feed.arrays[name] = _cast(array, infos[name])
+    return feed
+
+
+def suffixes_for(model: "Model") -> set[str]:
+    """The kinds of file that a model could take."""
+    clouds = _sparse_inputs(model) or any(map(_takes_points, model.inputs))
+    images = any(_channel_axis(info) for info in model.inputs)
+    return {*_NUMPY_SUFFIXES, *(CLOUD_SUFFIXES if clouds else ()), *(IMAGE_SUFFIXES if images else ())}
+
+
+def refuse_idle_flags(model: "Model", sources: Iterable[Source], options: InputOptions) -> None:
+    """Refuse a flag that applies to none of the files."""
+    idle = {name for name, value in vars(options).items() if value is not None}
+    by_kind = {"arrays": (), "image": _IMAGE_FLAGS, "points": _CLOUD_FLAGS, "voxels": _CLOUD_FLAGS + _VOXEL_FLAGS}
+    for source in sources:
+        if not idle:
+            return
+        idle -= {*by_kind[_kind(model, source)], *format_flags(source.path)}
+    if idle:
+        raise ValueError(f"{', '.join(map(spelling, sorted(idle)))} would have no effect on these inputs; leave it out")
+
+
+def format_flags(path: Path) -> list[str]:
+    """The flags that tell how to parse this file."""
+    suffix = path.suffix.lower()
+    return ["columns"] if suffix == ".bin" else ["decimal"] if suffix in TEXT_SUFFIXES else []
+
+
+def describe_cloud(cloud: Cloud) -> str:
+    dropped = f", after dropping {cloud.dropped:,} with NaN or infinite coordinates" if cloud.dropped else ""
+    return f"{len(cloud.points):,} points{dropped}"
+
+
+def _kind(model: "Model", source: Source) -> _Kind:
+    suffix = source.path.suffix.lower()
+    if suffix in IMAGE_SUFFIXES:
+        return "image"
+    if suffix in _NUMPY_SUFFIXES and (source.name or _has_named_arrays(model, source)):
+        return "arrays"
+    if source.name is None and _sparse_inputs(model):
+        return "voxels"
+    return "arrays" if suffix in _NUMPY_SUFFIXES else "points"
+
+
+def _has_named_arrays(model: "Model", source: Source) -> bool:
+    """Whether this is an `.npz` file keyed by the model's input names."""
+    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(source.path) as archive:
+        return any(f"{info.name}.npy" in archive.namelist() for info in model.inputs)
+    return False
+
+
+def _arrays(source: Source, model: "Model", free: Sequence["TensorInfo"]) -> dict[str, Array]:
+    with reading(source.path, "NumPy arrays") as file:
+        loaded = load_arrays(file)
+    if isinstance(loaded, np.ndarray):
+        if len(free) != 1:
+            raise ValueError(f"say which input {file} is for, as NAME={file}; the model takes {_listed(model.inputs)}")
+        return {free[0].name: loaded}
+    wanted = [info.name for info in (free if source.name else model.inputs) if info.name in loaded]
+    if wanted:
+        return {name: loaded[name] for name in wanted}
+    if len(loaded) == 1 and (source.name or (len(free) == 1 and "arr_0" in loaded)):
+        return {free[0].name: next(iter(loaded.values()))}
+    raise ValueError(
+        f"{file} holds {', '.join(loaded) or 'nothing'}, but the model takes {_listed(model.inputs)}; "
+        "key the arrays by those names, or give a file of one array as NAME=FILE"
+    )
+
+
+def _channel_axis(info: "TensorInfo") -> int | None:
+    """-3 or -1 if the input could be an image."""
+    if info.shape is None:
+        return -3
+    if len(info.shape) not in (3, 4):
+        return None
+    known = [axis for axis in (-3, -1) if info.shape[axis] == 3] or [a for a in (-3, -1) if info.shape[a] == 1]
+    return known[0] if known else None if isinstance(info.shape[-3], int) else -3
+
+
+def _image(path: Path, free: Sequence["TensorInfo"], options: InputOptions, feed: Feed) -> dict[str, Array]:
+    info = next((info for info in free if _channel_axis(info)), None)
+    if info is None:
+        raise ValueError(f"no input is left for the image {path}: {_left(free)}")
+    shape = [n if isinstance(n, int) else None for n in info.shape or (None,) * 4]
+    last = _channel_axis(info) == -1
+    count, height, width = (shape[-1], *shape[-3:-1]) if last else shape[-3:]
+    if options.resize is not None:
+        if not (sides := re.fullmatch(r"(\d+)(?:[xX, ](\d+))?", options.resize)):
+            raise ValueError(f"--resize needs HEIGHTxWIDTH, as in 480x640, got {options.resize!r}")
+        height, width = int(sides[1]), int(sides[2] or sides[1])
+    integral = info.dtype is not None and info.dtype.kind in "iu"
+    pixel_max = (255 if integral else 1) if options.pixel_max is None else options.pixel_max
+    mean, std = numbers("mean", options.mean or "0", 1, 3), numbers("std", options.std or "1", 1, 3)
+    if max(mean) > pixel_max > 0:
+        raise ValueError(f"--mean {options.mean} lies above white, which is {pixel_max:g}; add --pixel-max 255")
+    channels = (options.channels or ("gray" if count == 1 else "rgb")).lower()
+    size = None if height is None or width is None else (height, width)
+    image = read_image(path, size=size, channels=channels, mean=mean, std=std, pixel_max=pixel_max)
+    feed.notes.append(f"{path}: {channels} at {image.shape[1]}x{image.shape[2]}, as {info.name}")
+    image = image.transpose(1, 2, 0) if last else image
+    return {info.name: (image.round() if integral else image)[(None,) * (len(shape) - 3)]}
+
+
+def _cloud(path: Path, options: InputOptions, feed: Feed) -> Cloud:
+    cloud = read_cloud(path, columns=options.columns, decimal=options.decimal)
+    feed.dropped += cloud.dropped
+    if options.origin is None:
+        return cloud
+    points = cloud.points.astype(np.float64)
+    points[:, :3] -= numbers("origin", options.origin, 3)
+    return dataclasses.replace(cloud, points=points)
+
+
+def _feature_names(options: InputOptions) -> list[str] | None:
+    return None if options.features is None else [name.strip() for name in options.features.split(",")]
+
+
+def _voxel_settings(model: "Model", options: InputOptions) -> VoxelSettings:
+    return VoxelSettings.from_metadata(
+        model.metadata,
+        voxel_size=None if options.voxel_size is None else numbers("voxel_size", options.voxel_size, 1, 3),
+        bounds=None if options.bounds is None else numbers("bounds", options.bounds, 6),
+        max_voxels=options.max_voxels,
+        features=_feature_names(options),
+        index_order=options.index_order,
+    )
+
+
+def _takes_points(info: "TensorInfo") -> bool:
+    return info.shape is not None and len(info.shape) in (2, 3) and (info.dtype is None or info.dtype.kind == "f")
+
+
+def _points(path: Path, free: Sequence["TensorInfo"], options: InputOptions, feed: Feed) -> dict[str, Array]:
+    """A cloud as it is, for a model that takes [n, C], [1, n, C] or [1, C, n]."""
+    cloud = _cloud(path, options, feed)
+    info = next(filter(_takes_points, free), None)
+    if info is None or info.shape is None:
+        raise ValueError(f"no input is left for the point cloud {path}: {_left(free)}")
+    before, after = (n if isinstance(n, int) else None for n in info.shape[-2:])
+    transposed = len(info.shape) == 3 and before is not None and (after is None or after > before)
+    rows = select_features(cloud.points, cloud.fields, _feature_names(options), before if transposed else after)
+    _warn_if_rounded(rows, info)
+    feed.notes.append(f"{path}: {describe_cloud(cloud)}, as {info.name}")
+    feed.extras["point_kept"] = cloud.kept
+    return {info.name: (rows.T if transposed else rows)[(None,) * (len(info.shape) - 2)]}
+
+
+def _sparse_inputs(model: "Model") -> tuple["TensorInfo", "TensorInfo"] | None:
+    """The inputs for features [n, C] and for indices [n, 4] or [4, n], if the model has one of each."""
+    tables = [(info, info.dtype.kind) for info in model.inputs if info.dtype and len(info.shape or ()) == 2]
+    features = [info for info, kind in tables if kind == "f"]
+    indices = [info for info, kind in tables if kind == "i" and 4 in (info.shape or ())]
+    return (features[0], indices[0]) if len(features) == len(indices) == 1 else None
+
+
+def _voxels(path: Path, model: "Model", options: InputOptions, feed: Feed) -> dict[str, Array]:
+    pair = _sparse_inputs(model)
+    assert pair and pair[0].shape and pair[1].shape
+    (features, indices), channels, transposed = pair, pair[0].shape[1], pair[1].shape[1] != 4
+    cloud = _cloud(path, options, feed)
+    settings = _voxel_settings(model, options)
+    voxels = settings.apply(cloud, channels if isinstance(channels, int) else None)
+    reached = tuple((voxels.indices[:, 1:].max(0, initial=0) + 1).tolist())
+    if model.grid is not None and np.greater(reached, model.grid[1:]).any():
+        raise ValueError(
+            f"{path} spans {reached} voxels ({settings.index_order}), but the model's grid is {tuple(model.grid[1:])}; "
+            "check --voxel-size, --bounds and --index-order"
+        )
+    if not len(voxels.indices):
+        warnings.warn(f"no point of {path} falls in a voxel; check --bounds", stacklevel=1)
+    _warn_if_rounded(voxels.features, features)
+    names = ", ".join(settings.features or cloud.fields[: voxels.features.shape[1]])
+    left_out = int((voxels.voxel_of_point < 0).sum()) - cloud.dropped
+    note = f"{path}: {describe_cloud(cloud)}; {len(voxels.indices):,} voxels with the features {names}"
+    feed.notes.append(note + (f"; {left_out:,} points are outside the bounds or the cap" if left_out else ""))
+    feed.extras |= {"voxel_of_point": voxels.voxel_of_point, "voxel_indices": voxels.indices}
+    return {features.name: voxels.features, indices.name: voxels.indices.T if transposed else voxels.indices}
+
+
+def _warn_if_rounded(features: Array, info: "TensorInfo") -> None:
+    if features.dtype == np.float64 and info.dtype != np.float64 and np.abs(features).max(initial=0) > 1e5:
+        warnings.warn(
+            f"the model's {info.dtype} input rounds features as large as survey coordinates; shift them with --origin",
+            stacklevel=1,
+        )
+
+
+def _cast(array: Array, info: "TensorInfo") -> Array:
+    """Floats may be rounded to the input's type. No other change of a value is allowed."""
+    if info.dtype is None or array.dtype == info.dtype or not {array.dtype.kind, info.dtype.kind} <= set("biuf"):
+        return array
+    with np.errstate(all="ignore"):
+        cast = array.astype(info.dtype)
+    same = np.isfinite(cast) == np.isfinite(array) if info.dtype.kind == "f" else cast == array
+    if not same.all():
+        raise ValueError(f"the input {info.name!r} is {info.dtype}, which cannot hold the value {array[~same][0]}")
+    return cast
+
+
+def _left(free: Sequence["TensorInfo"]) -> str:
+    return f"the model takes {_listed(free)}" if free else "to run files one by one, give -o a folder/"
+
+
+def _listed(infos: Sequence["TensorInfo"]) -> str:
+    return "; ".join(map(str, infos)) or "no inputs"

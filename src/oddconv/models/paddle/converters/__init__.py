@@ -1,0 +1,19 @@
+"""One small function for each Paddle op. Importing a module adds its functions to the table."""
+
+from oddconv.models.paddle.converters import (  # noqa: F401
+    activations,
+    arithmetic,
+    boxes,
+    control,
+    convolution,
+    creation,
+    indexing,
+    nms,
+    normalization,
+    pooling,
+    reductions,
+    resize,
+    shapes,
+    sparse,
+    views,
+)

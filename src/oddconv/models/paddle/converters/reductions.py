@@ -1,0 +1,75 @@
+"""Sums, extremes and norms along axes."""
+
+import functools
+import math
+
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from oddconv.models.paddle.call import Call
+from oddconv.models.paddle.table import converts
+from oddconv.models.paddle.values import dims_of, dtype_of
+
+
+def _reduce(op: Call, op_type: str, x: ir.Value) -> ir.Value:
+    """No axes means all of them."""
+    axes = op.vector("AxisTensor", "AxisTensorList", "dim", "axis", default=[])
+    keep, everything = op.flag("keep_dim", "keepdim"), op.flag("reduce_all", "asvector") or not dims_of(op.tensor("X"))
+    (result,) = op.b.node(op_type, [x, None if everything else axes], {"keepdims": keep})
+    return result if keep else op.keep_one_axis(result)
+
+
+def _arithmetic(op_type: str, op: Call) -> ir.Value:
+    x = op.tensor("X")
+    op.ignore("in_dtype")
+    counts = op_type == "ReduceSum" and x.dtype in (DataType.BOOL, DataType.INT32)
+    dtype = op.dtype("out_dtype", "dtype", default=DataType.INT64 if counts else dtype_of(x))
+    return _reduce(op, op_type, op.b.cast(x, dtype))
+
+
+def _logical(op_type: str, op: Call) -> ir.Value:
+    op.ignore("in_dtype", "out_dtype")
+    ones = op.b.cast(op.b.cast(op.tensor("X"), DataType.BOOL), DataType.FLOAT)
+    return op.b.Greater(_reduce(op, op_type, ones), 0.0)
+
+
+def _position(op_type: str, op: Call) -> ir.Value:
+    b, x, axis, keep = op.b, op.tensor("X"), op.integer("axis"), op.flag("keepdims")
+    if op.flag("flatten"):
+        (found,) = b.node(op_type, [b.Reshape(x, [-1])])
+        found = b.Reshape(found, [1] * len(op.declared.dims))
+    else:
+        found = op.keep_one_axis(b.node(op_type, [x], {"axis": axis, "keepdims": keep})[0])
+    return b.cast(found, op.dtype("dtype", default=DataType.INT64))
+
+
+for _name in ("sum", "mean", "max", "min", "prod"):
+    converts(f"reduce_{_name}/{_name}", "X axis")(functools.partial(_arithmetic, f"Reduce{_name.title()}"))
+converts("reduce_all/all")(functools.partial(_logical, "ReduceMin"))
+converts("reduce_any/any")(functools.partial(_logical, "ReduceMax"))
+converts("arg_max/argmax", "X axis")(functools.partial(_position, "ArgMax"))
+converts("arg_min/argmin", "X axis")(functools.partial(_position, "ArgMin"))
+
+
+@converts("mean/mean_all")
+def mean_of_all(op: Call) -> ir.Value:
+    return _reduce(op, "ReduceMean", op.tensor("X"))
+
+
+@converts("p_norm")
+def p_norm(op: Call) -> ir.Value:
+    b, x, order = op.b, op.tensor("X"), op.number("porder")
+    op.ignore("epsilon")  # concerns the gradient
+    named = {1: "ReduceSum", 2: "ReduceL2", math.inf: "ReduceMax", -math.inf: "ReduceMin"}
+    if order in named:
+        return _reduce(op, named[order], b.Abs(x))
+    if order == 0:
+        return _reduce(op, "ReduceSum", b.Abs(b.Sign(x)))
+    return b.Pow(_reduce(op, "ReduceSum", b.Pow(b.Abs(x), b.like(order, x))), b.like(1 / order, x))
+
+
+@converts("cumsum", "X axis")
+def cumsum(op: Call) -> ir.Value:
+    x = op.b.Reshape(op.tensor("X"), [-1]) if op.flag("flatten") else op.tensor("X")
+    axis = op.scalar(DataType.INT64, "axis", default=-1)
+    return op.b.CumSum(x, axis, exclusive=op.flag("exclusive"), reverse=op.flag("reverse"))

@@ -1,0 +1,47 @@
+"""Sparse pooling: for each tap, gather a row for every output."""
+
+import torch
+from torch import Tensor
+
+from oddconv.kernels.gpu.fallback.rows import sources, with_zero_row
+from oddconv.kernels.gpu.tensors import stored_dtype, summed_dtype
+from oddconv.ops.sparse_pool import SparsePoolProblem
+
+
+def _winners(p: SparsePoolProblem, padded: Tensor, table: Tensor) -> Tensor:
+    """[m, C]: the row of each maximum. A tie goes to the first tap, and a NaN beats any number."""
+    best, winner = padded.new_zeros(p.out_shape), table.new_full(p.out_shape, p.rows)
+    for rows in table:
+        values = padded.index_select(0, rows)
+        better = (winner == p.rows) | (values > best) | (values.isnan() & ~best.isnan())
+        better &= rows[:, None] < p.rows
+        best, winner = torch.where(better, values, best), torch.where(better, rows[:, None], winner)
+    return winner.long()
+
+
+def _counts(p: SparsePoolProblem, table: Tensor) -> Tensor:
+    return (table < p.rows).sum(0).clamp_(min=1)[:, None]
+
+
+def forward(p: SparsePoolProblem, features: Tensor, table: Tensor) -> Tensor:
+    padded, table = with_zero_row(features, summed_dtype(p)), sources(table, p.rows)
+    if p.mode == "max":
+        return padded.gather(0, _winners(p, padded, table)).to(stored_dtype(p))
+    sums = padded.new_zeros(p.out_shape)
+    for rows in table:
+        sums += padded.index_select(0, rows)
+    return (sums / _counts(p, table)).to(stored_dtype(p))
+
+
+def backward(
+    p: SparsePoolProblem, grad: Tensor, features: Tensor, table: Tensor, *, wrt: frozenset[str]
+) -> dict[str, Tensor]:
+    padded, table = with_zero_row(features, summed_dtype(p)), sources(table, p.rows)
+    grad, sums = grad.to(padded.dtype), padded.new_zeros(padded.shape)
+    if p.mode == "max":
+        sums.scatter_add_(0, _winners(p, padded, table), grad)
+    else:
+        shares = grad / _counts(p, table)
+        for rows in table:
+            sums.index_add_(0, rows, shares)
+    return dict.fromkeys(wrt, sums[:-1].to(stored_dtype(p)))

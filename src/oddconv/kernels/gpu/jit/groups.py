@@ -1,0 +1,38 @@
+"""Narrow groups, merged until they fill a tensor-core tile.
+
+Weights are [taps, groups, inputs, outputs]. Neighbouring groups become one with a block-diagonal weight, so a
+depthwise layer needs no kernel of its own. The zeros cost little: such layers are bound by their gathers.
+"""
+
+import torch
+from torch import Tensor
+
+_WIDTH = 32
+
+
+def bundle_size(groups: int, inputs: int, outputs: int) -> int:
+    """How many groups, each of `inputs` and `outputs` channels, to merge into one."""
+    most = _WIDTH // max(inputs, outputs)
+    return next((size for size in range(min(most, groups), 1, -1) if groups % size == 0), 1)
+
+
+def bundled(weight: Tensor) -> Tensor:
+    taps, groups, inputs, outputs = weight.shape
+    size = bundle_size(groups, inputs, outputs)
+    if size == 1:
+        return weight
+    merged = weight.new_zeros(taps, groups // size, size * inputs, size * outputs)
+    _diagonal(merged, size).copy_(weight.unflatten(1, (-1, size)))
+    return merged
+
+
+def unbundled(partials: Tensor, groups: int) -> Tensor:
+    """The gradient of the original weight, from parts [parts, ...] of the bundled one's, summed in a fixed order."""
+    merged = torch.sum(partials, 0)
+    size = groups // merged.shape[1]
+    return merged if size == 1 else _diagonal(merged, size).flatten(1, 2)
+
+
+def _diagonal(merged: Tensor, size: int) -> Tensor:
+    """The view [taps, bundles, size, inputs, outputs] of the blocks on the diagonal."""
+    return merged.unflatten(3, (size, -1)).unflatten(2, (size, -1)).diagonal(dim1=2, dim2=4).movedim(-1, 2)

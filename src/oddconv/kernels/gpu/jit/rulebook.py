@@ -1,0 +1,128 @@
+"""The three launches of a rulebook: reach the outputs' keys, decode them, and look every tap up.
+
+Look-ups are binary searches of the sorted keys, made in the outputs' sorted order so that a warp's searches
+stay together. Nothing here needs an atomic. `e0` to `e3` are a grid's sizes; those past its rank are unused.
+"""
+
+import math
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from oddconv.kernels.gpu import sites
+from oddconv.kernels.gpu.jit.launch import Const, Long, Size, Tile, blocks, device_function, kernel, launch, split
+from oddconv.kernels.gpu.jit.phases import axes_of, coarse_cell, fine_cell, tried_tap
+from oddconv.ops.checks import Shape
+from oddconv.ops.rulebook import Rulebook, RulebookProblem
+
+_BLOCK = 256
+_NO_SITE = tl.constexpr(sites.NO_SITE)
+
+
+@device_function
+def _linked_key(
+    coords: Tile, row: Tile, live: Tile, step: Tile, extent: Any, AXES: Const, UPWARDS: Const, TRYING: Const
+) -> Tile:
+    """The key of the cell that a tap links each row to. `step` counts taps or, if `TRYING`, only the likely ones."""
+    RANK: Const = len(AXES)
+    site = coords + row.to(tl.int64) * (RANK + 1)
+    key, place = tl.zeros(row.shape, tl.int64), tl.full((), 1, tl.int64)
+    found = live
+    for axis in tl.static_range(RANK - 1, -1, -1):
+        position = tl.load(site + 1 + axis, live, 0).to(tl.int64)
+        attempt, step = split(step, AXES[axis].tries if TRYING else AXES[axis].kernel)
+        tap = tried_tap(position, attempt.to(tl.int64), AXES[axis]) if TRYING else attempt.to(tl.int64)
+        if UPWARDS:
+            cell, inside = fine_cell(position, tap, extent[axis], AXES[axis])
+        else:
+            cell, inside = coarse_cell(position, tap, extent[axis], AXES[axis])
+        key, place, found = key + cell * place, place * extent[axis], found & inside
+    return tl.where(found, key + tl.load(site, live, 0).to(tl.int64) * place, _NO_SITE)
+
+
+@kernel("coords")
+def _reach_keys(
+    coords: Tile, keys: Tile, rows: Size, e0: Long, e1: Long, e2: Long, e3: Long,
+    AXES: Const, STEPS: Const, UPWARDS: Const, BLOCK: Const,
+) -> None:  # fmt: skip
+    """keys is [steps, rows + 1]: the spare column makes sure that NO_SITE is among them."""
+    step, block = split(tl.program_id(0), STEPS)
+    row = block * BLOCK + tl.arange(0, BLOCK)
+    key = _linked_key(coords, row, row < rows, step, (e0, e1, e2, e3), AXES, UPWARDS, not UPWARDS)
+    tl.store(keys + step.to(tl.int64) * (rows + 1) + row, key, row <= rows)
+
+
+@kernel()
+def _decode_keys(
+    keys: Tile, coords: Tile, rows: Size, e0: Long, e1: Long, e2: Long, e3: Long, RANK: Const, BLOCK: Const
+) -> None:
+    extent = (e0, e1, e2, e3)
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    key, site = tl.load(keys + row, row < rows, 0), coords + row.to(tl.int64) * (RANK + 1)
+    for axis in tl.static_range(RANK - 1, -1, -1):
+        position, key = split(key, extent[axis])
+        tl.store(site + 1 + axis, position, row < rows)
+    tl.store(site, key, row < rows)
+
+
+@kernel("coords")
+def _search(
+    coords: Tile, order: Tile, keys: Tile, key_rows: Tile, table: Tile,
+    outputs: Size, inputs: Size, halvings: Size, centre: Size, e0: Long, e1: Long, e2: Long, e3: Long,
+    AXES: Const, TAPS: Const, UPWARDS: Const, BLOCK: Const,
+) -> None:  # fmt: skip
+    tap, block = split(tl.program_id(0), TAPS)
+    output = block * BLOCK + tl.arange(0, BLOCK)
+    live = output < outputs
+    if order is not None:
+        output = tl.load(order + output, live, 0).to(tl.int32)
+    wanted = _linked_key(coords, output, live, tap, (e0, e1, e2, e3), AXES, UPWARDS, False)
+    real = wanted != _NO_SITE
+    below = tl.zeros_like(output)  # how many keys are known to be smaller
+    for halving in range(halvings):
+        probe = below + (1 << (halvings - 1 - halving))
+        smaller = tl.load(keys + probe - 1, real & (probe <= inputs), _NO_SITE) < wanted
+        below = tl.where(smaller, probe, below)
+    found = tl.load(keys + below, real & (below < inputs), -1) == wanted
+    source = below if key_rows is None else tl.load(key_rows + below, found, 0).to(tl.int32)
+    source = tl.where(tap == centre, output, tl.where(found, source, -1))
+    tl.store(table + tap.to(tl.int64) * outputs + output, source, live)
+
+
+def _four(extent: Shape) -> Shape:
+    return (*extent, 1, 1, 1)[:4]
+
+
+def _reach(p: RulebookProblem, coords: Tensor) -> Tensor:
+    axes, upwards = axes_of(p.window), not sites.reads_finer(p)
+    steps = p.window.taps if upwards else math.prod(axis.tries for axis in axes)
+    keys = coords.new_empty(steps * (p.rows + 1), dtype=torch.int64)
+    arguments = (coords.contiguous(), keys, p.rows, *_four(p.out_size), axes, steps, upwards, _BLOCK)
+    launch(_reach_keys, steps * blocks(p.rows + 1, _BLOCK), *arguments)
+    return keys
+
+
+def _decode(p: RulebookProblem, keys: Tensor, dtype: torch.dtype) -> Tensor:
+    rows, rank = keys.shape[0], p.window.rank
+    coords = keys.new_empty((rows, rank + 1), dtype=dtype)
+    launch(_decode_keys, blocks(rows, _BLOCK), keys, coords, rows, *_four(p.out_size), rank, _BLOCK)
+    return coords
+
+
+def _look_up(p: RulebookProblem, index: sites.Index, outputs: Tensor, order: Tensor | None) -> Tensor:
+    taps, count = p.window.taps, outputs.shape[0]
+    table = outputs.new_empty((taps, count), dtype=torch.int32)
+    launch(
+        _search,
+        taps * blocks(count, _BLOCK),
+        *(outputs.contiguous(), order, index.keys, index.rows, table),
+        *(count, p.rows, p.rows.bit_length(), sites.centre_tap(p), *_four(index.extent)),
+        *(axes_of(p.window), taps, sites.reads_finer(p), _BLOCK),
+    )
+    return table
+
+
+def build(p: RulebookProblem, coords: Tensor, targets: Tensor | None = None) -> Rulebook:
+    return sites.build(p, coords, targets, sites.Steps(_reach, _decode, _look_up))

@@ -1,0 +1,168 @@
+"""Bilinear sampling of a channels-last image, shared by deformable convolution and aggregation.
+
+A *segment* is a run of channels within one offset group and one weight group. A tile of samples has one row for
+each (pixel, segment) and one column for each channel, so a corner is one contiguous read. Wide segments go one
+at a time, in blocks of `lanes`; narrow ones go `together`, and the rows of a pixel then lie side by side in a
+product. `Layer` holds what is compiled in, and `frame` = (height, width, out_height, out_width) what is not.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from oddconv.kernels.gpu.jit.launch import Const, Tile, blocks, device_function, tile
+from oddconv.ops.aggregate import AggregateProblem
+from oddconv.ops.checks import Shape
+from oddconv.ops.deform import DeformProblem
+
+_FAR = tl.constexpr(2.0**30)  # beyond every image that the kernels accept
+
+
+class Layer(NamedTuple):
+    channels: int
+    offset_groups: int
+    groups: int
+    points: int
+    kernel: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    centred: bool  # points and offsets follow DCNv3's rules
+    remove_center: bool
+    offset_scale: float
+
+    segment: int  # channels
+    segments: int  # in a weight group
+    pixels: int  # in a tile
+    lanes: int
+    together: int
+    sets: int  # steps over a weight group's segments
+    blocks: int  # steps over a segment's channels
+
+
+def layer_of(p: DeformProblem | AggregateProblem, groups: int, pixels: int, depth: int) -> Layer:
+    """Plan tiles of `pixels` by at most `depth` channels, and at least the 16 that a product needs."""
+    segment = math.gcd(p.channels // groups, p.channels // p.offset_groups)
+    segments, lanes, w = p.channels // groups // segment, tile(segment, 1, depth), p.window
+    # More than four rows for a pixel would not fit in the registers, unless they are needed to make up 16 lanes.
+    together = max(tile(segments, 1, min(4, depth // lanes)), 16 // lanes)
+    rules = (True, p.remove_center, p.offset_scale) if isinstance(p, AggregateProblem) else (False, False, 1.0)
+    return Layer(
+        *(p.channels, p.offset_groups, groups, w.taps - rules[1], w.kernel, w.stride, w.pad_begin, w.dilation),
+        *rules,
+        *(segment, segments, pixels if together <= 4 else 16, lanes, together),
+        *(blocks(segments, together), blocks(segment, lanes)),
+    )
+
+
+def tiles_per_image(p: DeformProblem | AggregateProblem, layer: Layer) -> int:
+    return blocks(math.prod(p.out_size), layer.pixels)
+
+
+def field(p: DeformProblem | AggregateProblem, values: Tensor | None) -> tuple[Any, ...]:
+    """An offset or a mask as kernel arguments: itself, and its strides over images, channels and pixels."""
+    if values is None:
+        return None, 0, 0, 0
+    flat = values.flatten(-2).flatten(1, -2)
+    return flat, *flat.stride()
+
+
+@device_function
+def locate_tile(index: Tile, frame: Any, L: Const) -> tuple[Tile, Tile]:
+    """The image (64 bits) and the first output pixel of a tile."""
+    tiles = tl.cdiv(frame[2] * frame[3], L.pixels)
+    return (index // tiles).to(tl.int64), index % tiles * L.pixels
+
+
+@device_function
+def tile_rows(first: Tile, group: Tile, segment_set: Tile, frame: Any, L: Const) -> tuple[Tile, Tile, Tile]:
+    """For each row of a tile: its output pixel, its segment among all channels, and whether both exist."""
+    row = tl.arange(0, L.pixels * L.together)
+    pixel, segment = first + row // L.together, segment_set * L.together + row % L.together
+    return pixel, group * L.segments + segment, (pixel < frame[2] * frame[3]) & (segment < L.segments)
+
+
+@device_function
+def tile_channels(segment_set: Tile, block: Tile, L: Const) -> tuple[Tile, Tile]:
+    """For each column of a tile seen as [pixels, together * lanes]: its channel in the group, and whether it exists."""
+    column = tl.arange(0, L.together * L.lanes)
+    if L.together == 1 or L.lanes != L.segment:
+        segment, lane = segment_set * L.together + column // L.lanes, block * L.lanes + column % L.lanes
+        channel, exists = segment * L.segment + lane, (segment < L.segments) & (lane < L.segment)
+    else:  # the same numbers, in a form that the compiler sees to be contiguous
+        channel = segment_set * L.together * L.lanes + column
+        exists = channel < L.segments * L.segment
+    return channel, exists
+
+
+@device_function
+def _read(values: Any, image: Tile, channel: Tile, pixel: Tile, live: Tile) -> Tile:
+    at = image * values[1] + channel.to(tl.int64) * values[2] + pixel.to(tl.int64) * values[3]
+    return tl.load(values[0] + at, live, 0.0).to(tl.float32)
+
+
+@device_function
+def find_corners(rows: Any, image: Tile, point: Tile, offsets: Any, masks: Any, frame: Any, L: Const) -> Any:
+    """For each row: (the top left corner's first element, fy, fx, mask, whether each of the 4 corners is inside)."""
+    pixel, segment, live = rows
+    height, width, _, out_width = frame
+    channel = segment // (L.channels // L.offset_groups // L.segment) * L.points + point
+    first, second = _read(offsets, image, 2 * channel, pixel, live), _read(offsets, image, 2 * channel + 1, pixel, live)
+    scale = tl.full(first.shape, 1.0, tl.float32) if masks[0] is None else _read(masks, image, channel, pixel, live)
+    y, x = pixel // out_width * L.stride[0] - L.padding[0], pixel % out_width * L.stride[1] - L.padding[1]
+    if L.centred:
+        tap = point + (point >= L.points // 2).to(tl.int32) if L.remove_center else point
+        middle_y, middle_x = (L.kernel[0] - 1) * L.dilation[0] // 2, (L.kernel[1] - 1) * L.dilation[1] // 2
+        y, dy = y + middle_y, (second + (tap % L.kernel[0] * L.dilation[0] - middle_y)) * L.offset_scale
+        x, dx = x + middle_x, (first + (tap // L.kernel[0] * L.dilation[1] - middle_x)) * L.offset_scale
+    else:
+        y, dy = y + point // L.kernel[1] * L.dilation[0], first
+        x, dx = x + point % L.kernel[1] * L.dilation[1], second
+    # The range is tested on the floats, which also fails a NaN. Splitting the offset rather than the position
+    # keeps the whole fraction however large the image is.
+    near = live & (tl.abs(dy) < _FAR) & (tl.abs(dx) < _FAR)
+    dy, dx = tl.where(near, dy, 0.0), tl.where(near, dx, 0.0)
+    y, x = y + tl.floor(dy).to(tl.int32), x + tl.floor(dx).to(tl.int32)
+    top, bottom = near & (y >= 0) & (y < height), near & (y >= -1) & (y < height - 1)
+    left, right = (x >= 0) & (x < width), (x >= -1) & (x < width - 1)
+    element = (y * width + x) * L.channels + segment * L.segment
+    return element, dy - tl.floor(dy), dx - tl.floor(dx), scale, (top & left, top & right, bottom & left, bottom & right)
+
+
+@device_function
+def corner_at(corners: Any, block: Tile, width: Tile, CORNER: Const, L: Const) -> tuple[Tile, Tile]:
+    """[rows, lanes]: one corner's elements within the image, and which of them exist."""
+    lane = block * L.lanes + tl.arange(0, L.lanes)
+    element = corners[0] + (CORNER // 2 * width + CORNER % 2) * L.channels
+    return element[:, None] + lane[None, :], corners[4][CORNER][:, None] & (lane < L.segment)[None, :]
+
+
+@device_function
+def corner_factors(corners: Any, CORNER: Const) -> tuple[Tile, Tile]:
+    """[rows]: a corner's weight along y and along x."""
+    return corners[1] if CORNER // 2 == 1 else 1 - corners[1], corners[2] if CORNER % 2 == 1 else 1 - corners[2]
+
+
+@device_function
+def blend(image: Tile, corners: Any, block: Tile, width: Tile, L: Const) -> Tile:
+    """[rows, lanes], float32: the samples, times their mask."""
+    samples = tl.zeros((L.pixels * L.together, L.lanes), tl.float32)
+    for corner in tl.static_range(4):
+        at, inside = corner_at(corners, block, width, corner, L)
+        along_y, along_x = corner_factors(corners, corner)
+        samples += tl.load(image + at, inside, 0.0).to(tl.float32) * (along_y * along_x * corners[3])[:, None]
+    return samples
+
+
+@device_function
+def image_of(x: Tile, image: Tile, frame: Any, L: Const) -> Tile:
+    return x + image * frame[0] * frame[1] * L.channels
+
+
+@device_function
+def output_at(image: Tile, pixel: Tile, channel: Tile, frame: Any, CHANNELS: Const, LAST: Const) -> tuple[Tile, Tile]:
+    """In a tensor of the output's size: where an image starts (64 bits), and where the elements lie within it."""
+    pixels = frame[2] * frame[3]
+    return image * pixels * CHANNELS, pixel * CHANNELS + channel if LAST else channel * pixels + pixel

@@ -1,0 +1,160 @@
+"""The gradients of the image, the offsets and the mask, for deformable convolution and aggregation alike.
+
+A program owns one point of a tile's rows. It makes the samples' gradient in registers (a product with the
+tap's weights, or for aggregation the output's gradient itself), reduces it against the four corners into
+the offset's and the mask's gradients, which it alone writes, and adds it to the corners with atomics.
+
+Float atomics round differently in each order of arrival. Under `torch.use_deterministic_algorithms` the sums
+are kept in 64-bit fixed point instead, where addition is exact and the order cannot matter.
+"""
+
+import math
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from oddconv.kernels.gpu.jit import sampling
+from oddconv.kernels.gpu.jit.launch import Const, Long, Size, Tile, device_function, kernel, launch, precision, split, tile
+from oddconv.kernels.gpu.jit.sampling import (
+    corner_at,
+    corner_factors,
+    find_corners,
+    image_of,
+    locate_tile,
+    output_at,
+    tile_channels,
+    tile_rows,
+)
+from oddconv.kernels.gpu.tensors import dense_image, empty_image, stored_dtype
+from oddconv.ops.aggregate import AggregateProblem
+from oddconv.ops.deform import DeformProblem
+
+
+@device_function
+def _through_weights(
+    grad: Tile, weight: Tile, image: Tile, first: Tile, group: Tile, columns: Any, frame: Any,
+    L: Const, OUTPUTS: Const, DEPTH: Const, PRECISION: Const,
+) -> Tile:  # fmt: skip
+    """[rows, lanes]: the output's gradient times the transpose of one tap's and group's `weight`."""
+    channel, exists = columns
+    pixel = first + tl.arange(0, L.pixels)
+    sums = tl.zeros((L.pixels, L.together * L.lanes), tl.float32)
+    for start in range(0, OUTPUTS, DEPTH):
+        output = start + tl.arange(0, DEPTH)
+        base, at = output_at(image, pixel[:, None], group * OUTPUTS + output[None, :], frame, L.groups * OUTPUTS, True)
+        grads = tl.load(grad + base + at, (pixel < frame[2] * frame[3])[:, None] & (output < OUTPUTS)[None, :], 0.0)
+        filters = weight + channel[None, :] * OUTPUTS + output[:, None]
+        filters = tl.load(filters, exists[None, :] & (output < OUTPUTS)[:, None], 0.0)
+        sums = tl.dot(grads, filters, sums, input_precision=PRECISION)
+    return tl.reshape(sums, (L.pixels * L.together, L.lanes))
+
+
+@kernel("offset", "mask")
+def _sample_grads(
+    grad: Tile, x: Tile, weight: Tile, x_sums: Tile, fixed_scale: Tile, offset_grad: Tile, mask_grad: Tile,
+    offset: Tile, offset_n: Long, offset_c: Long, offset_p: Long, mask: Tile, mask_n: Long, mask_c: Long, mask_p: Long,
+    height: Size, width: Size, out_height: Size, out_width: Size,
+    L: Const, OUTPUTS: Const, DEPTH: Const, PRECISION: Const,
+) -> None:  # fmt: skip
+    frame = (height, width, out_height, out_width)
+    point, rest = split(tl.program_id(0), L.points)
+    segment_set, rest = split(rest, L.sets)
+    group, rest = split(rest, L.groups)
+    image, first = locate_tile(rest, frame, L)
+    rows = tile_rows(first, group, segment_set, frame, L)
+    pixel, segment, live = rows
+    offsets, masks = (offset, offset_n, offset_c, offset_p), (mask, mask_n, mask_c, mask_p)
+    corners = find_corners(rows, image, point, offsets, masks, frame, L)
+    scale = corners[3]
+
+    value, slope_y, slope_x = tl.zeros_like(scale), tl.zeros_like(scale), tl.zeros_like(scale)
+    for block in range(L.blocks):
+        if weight is None:
+            lane = block * L.lanes + tl.arange(0, L.lanes)[None, :]
+            base, at = output_at(image, pixel[:, None], segment[:, None] * L.segment + lane, frame, L.channels, True)
+            grads = tl.load(grad + base + at, live[:, None] & (lane < L.segment), 0.0).to(tl.float32)
+        else:
+            filters = weight + (point * L.groups + group).to(tl.int64) * (L.segments * L.segment * OUTPUTS)
+            columns = tile_channels(segment_set, block, L)
+            grads = _through_weights(grad, filters, image, first, group, columns, frame, L, OUTPUTS, DEPTH, PRECISION)
+        for corner in tl.static_range(4):
+            at, inside = corner_at(corners, block, width, corner, L)
+            along_y, along_x = corner_factors(corners, corner)
+            if offset_grad is not None:
+                met = tl.sum(tl.load(image_of(x, image, frame, L) + at, inside, 0.0).to(tl.float32) * grads, 1)
+                value += met * along_y * along_x
+                slope_y += met * along_x * (corner // 2 * 2 - 1)
+                slope_x += met * along_y * (corner % 2 * 2 - 1)
+            if x_sums is not None:
+                share = grads * (along_y * along_x * scale)[:, None]
+                if fixed_scale is not None:
+                    share = (share * tl.load(fixed_scale)).to(tl.int64)
+                tl.atomic_add(image_of(x_sums, image, frame, L) + at, share, inside, sem="relaxed")
+
+    if offset_grad is not None:  # [N, all segments, points, 2, pixels]
+        pixels = out_height * out_width
+        plane = ((image * (L.groups * L.segments) + segment) * L.points + point) * pixels
+        if L.centred:
+            slope_y, slope_x = slope_x * L.offset_scale, slope_y * L.offset_scale
+        tl.store(offset_grad + 2 * plane + pixel, slope_y * scale, live)
+        tl.store(offset_grad + 2 * plane + pixels + pixel, slope_x * scale, live)
+        if mask_grad is not None:
+            tl.store(mask_grad + plane + pixel, value, live)
+
+
+def backward(
+    p: DeformProblem | AggregateProblem,
+    grad: Tensor,
+    x: Tensor,
+    offset: Tensor,
+    mask: Tensor | None,
+    weight: Tensor | None,
+    wrt: frozenset[str],
+) -> dict[str, Tensor]:
+    """`grad` and `x` are channels-last, and `weight` is dense [taps, groups, inputs, outputs]."""
+    groups, outputs = (1, 0) if weight is None else weight.shape[1::2]
+    layer = sampling.layer_of(p, groups, 64, 32)
+    x_sums = fixed_scale = offset_grad = mask_grad = None
+    if "x" in wrt:
+        if torch.are_deterministic_algorithms_enabled() and p.batch:
+            fixed_scale = _fixed_point_scale(grad, mask, weight, layer.points * math.prod(p.out_size))
+        x_sums = empty_image(x.shape, torch.float32 if fixed_scale is None else torch.int64, x.device, True).zero_()
+    if wrt & {"offset", "mask"}:
+        offset_grad = _by_segment(p, layer, offset)
+        mask_grad = None if mask is None else _by_segment(p, layer, mask)
+    launch(
+        _sample_grads,
+        p.batch * sampling.tiles_per_image(p, layer) * groups * layer.sets * layer.points,
+        *(grad, x, weight, x_sums, fixed_scale, offset_grad, mask_grad),
+        *(*sampling.field(p, offset), *sampling.field(p, mask), *p.size, *p.out_size),
+        *(layer, outputs, tile(outputs, 16, 128 // grad.element_size()), precision(grad.dtype)),
+        stages=2,
+    )
+    grads = {}
+    if x_sums is not None:
+        sums = x_sums if fixed_scale is None else x_sums / fixed_scale
+        grads["x"] = dense_image(sums, p.channels_last, stored_dtype(p))
+    for name, operand, parts in (("offset", offset, offset_grad), ("mask", mask, mask_grad)):
+        if name in wrt and operand is not None and parts is not None:
+            grads[name] = (parts if parts.shape[2] == 1 else parts.sum(2)).view(operand.shape)
+    return grads
+
+
+def _by_segment(p: DeformProblem | AggregateProblem, layer: sampling.Layer, operand: Tensor) -> Tensor:
+    """Room for the gradient of an offset or a mask, in one part for each segment of an offset group."""
+    parts = p.channels // p.offset_groups // layer.segment
+    shape = (p.batch, p.offset_groups, parts, math.prod(operand.shape[1:]) // p.offset_groups)
+    return operand.new_empty(shape, dtype=operand.dtype if parts == 1 else torch.float32)
+
+
+def _fixed_point_scale(grad: Tensor, mask: Tensor | None, weight: Tensor | None, terms: int) -> Tensor:
+    """A power of two that keeps any sum of `terms` shares below 2**62; NaN if a share may not be finite."""
+    bound = torch.linalg.vector_norm(grad, math.inf).double() * terms
+    if mask is not None:
+        bound *= torch.linalg.vector_norm(mask, math.inf)
+    if weight is not None:
+        bound *= weight.abs().sum(3, dtype=torch.float64).max()
+    scale = (61 - bound.log2()).floor().clamp(-126, 126).exp2()
+    return torch.where(bound.isfinite(), scale, math.nan).float()

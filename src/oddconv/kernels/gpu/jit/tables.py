@@ -1,0 +1,146 @@
+"""Other arrangements of a rulebook's table. Each is made once per table and never waits for the device.
+
+Entries outside [0, rows) are missing neighbours; in what is made here, they are all -1.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from oddconv.kernels.gpu import memo, sites
+from oddconv.kernels.gpu.jit.launch import Const, Size, Tile, blocks, device_function, kernel, launch, split, tile
+
+TILE = 64  # outputs in a tile of a schedule
+CHUNK = 2048  # outputs behind one list of pairs
+_BLOCK = 256
+
+
+class Schedule(NamedTuple):
+    """Outputs sorted by which taps they have, in tiles. A tile lists only the taps that one of its rows has."""
+
+    order: Tensor  # [m]: the output of each row of each tile
+    counts: Tensor  # [tiles]: the number of taps listed
+    taps: Tensor  # [tiles, taps]
+    sources: Tensor  # [tiles, taps, TILE]
+
+
+class Pairs(NamedTuple):
+    """For each chunk of outputs and each tap, the (source, output) pairs that exist, with no gaps."""
+
+    counts: Tensor  # [chunks, taps]
+    rows: Tensor  # [chunks, taps, 2, CHUNK]
+
+
+class Reverse(NamedTuple):
+    """Which outputs read each row. Where sites repeat there may be several for one tap, in a chain."""
+
+    table: Tensor  # [taps, n]: the first of them
+    successors: Tensor | None  # [taps, m]: the next after each output; None if there never is one
+
+
+@device_function
+def entries(table: Tile, tap: Tile, output: Tile, live: Tile, outputs: Tile, rows: Tile) -> Tile:
+    source = tl.load(table + tl.cast(tap, tl.int64) * outputs + output, live, -1)
+    return tl.where((source >= 0) & (source < rows), source, -1)
+
+
+@kernel()
+def _tap_masks(table: Tile, masks: Tile, outputs: Size, rows: Size, TAPS: Const, BLOCK: Const) -> None:
+    output = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    mask = tl.zeros_like(output)
+    for tap in tl.range(TAPS, loop_unroll_factor=9):
+        present = entries(table, tap, output, output < outputs, outputs, rows) >= 0
+        mask |= present.to(tl.int32) << (tap if TAPS <= 31 else tap * 31 // TAPS)  # larger kernels share bits
+    for doubling in tl.static_range(5):  # the mask's place in the Gray code, whose neighbours differ in one tap
+        mask ^= mask >> (1 << doubling)
+    tl.store(masks + output, mask, output < outputs)
+
+
+@kernel()
+def _list_taps(
+    table: Tile, order: Tile, counts: Tile, taps: Tile, sources: Tile, outputs: Size, rows: Size,
+    TAPS: Const, AT_ONCE: Const, TILE: Const,
+) -> None:  # fmt: skip
+    index, row = tl.program_id(0), tl.arange(0, TILE)
+    live = index * TILE + row < outputs
+    output = tl.load(order + index * TILE + row, live, 0)
+    count = tl.zeros((), tl.int32)
+    for first in range(0, TAPS, AT_ONCE):
+        tap = first + tl.arange(0, AT_ONCE)
+        source = entries(table, tap[:, None], output[None, :], (tap < TAPS)[:, None] & live[None, :], outputs, rows)
+        used = tl.max(source, 1) >= 0
+        slot = index.to(tl.int64) * TAPS + count + tl.cumsum(used.to(tl.int32), 0) - 1
+        tl.store(taps + slot, tap, used)
+        tl.store(sources + slot[:, None] * TILE + row[None, :], source, used[:, None])
+        count += tl.sum(used.to(tl.int32), 0)
+    tl.store(counts + index, count)
+
+
+@kernel()
+def _list_pairs(table: Tile, counts: Tile, pairs: Tile, outputs: Size, rows: Size, TAPS: Const, CHUNK: Const) -> None:
+    tap, chunk = split(tl.program_id(0), TAPS)
+    output = chunk * CHUNK + tl.arange(0, CHUNK)
+    source = entries(table, tap, output, output < outputs, outputs, rows)
+    present = (source >= 0).to(tl.int32)
+    slot = pairs + tl.program_id(0).to(tl.int64) * (2 * CHUNK) + tl.cumsum(present, 0) - 1
+    tl.store(slot, source, source >= 0)
+    tl.store(slot + CHUNK, output, source >= 0)
+    tl.store(counts + tl.program_id(0), tl.sum(present, 0))
+
+
+@kernel()
+def _invert(
+    table: Tile, order: Tile, reverse: Tile, successors: Tile, outputs: Size, rows: Size, TAPS: Const, BLOCK: Const
+) -> None:
+    """With `order`, each tap's entries are sorted, `order` holds their outputs, and equal ones are chained."""
+    tap, block = split(tl.program_id(0), TAPS)
+    output = block * BLOCK + tl.arange(0, BLOCK)
+    live = output < outputs
+    source = entries(table, tap, output, live, outputs, rows)
+    first = source >= 0
+    if order is not None:
+        place, start = output, tap.to(tl.int64) * outputs
+        first &= entries(table, tap, place - 1, live & (place > 0), outputs, rows) != source
+        more = (source >= 0) & (entries(table, tap, place + 1, place + 1 < outputs, outputs, rows) == source)
+        output = tl.load(order + start + place, live, 0).to(tl.int32)
+        tl.store(successors + start + output, tl.load(order + start + place + 1, more, -1), live)
+    tl.store(reverse + tap.to(tl.int64) * rows + source, output, first)
+
+
+def schedule(table: Tensor, rows: int) -> Schedule:
+    def make() -> Schedule:
+        (taps, outputs), dense = table.shape, table.contiguous()
+        masks, tiles = table.new_empty(outputs), blocks(outputs, TILE)
+        launch(_tap_masks, blocks(outputs, _BLOCK), dense, masks, outputs, rows, taps, _BLOCK)
+        lists = table.new_empty(tiles), table.new_empty(tiles, taps), table.new_empty(tiles, taps, TILE)
+        made = Schedule(masks.argsort(stable=True), *lists)
+        launch(_list_taps, tiles, dense, *made, outputs, rows, taps, tile(taps, 2, 32), TILE)
+        return made
+
+    return memo.derived(table, (Schedule, rows), make)
+
+
+def pairs(table: Tensor, rows: int) -> Pairs:
+    def make() -> Pairs:
+        taps, outputs = table.shape
+        chunks = blocks(outputs, CHUNK)
+        made = Pairs(table.new_empty(chunks, taps), table.new_empty(chunks, taps, 2, CHUNK))
+        launch(_list_pairs, chunks * taps, table.contiguous(), *made, outputs, rows, taps, CHUNK, warps=8)
+        return made
+
+    return memo.derived(table, (Pairs, rows), make)
+
+
+def reverse(table: Tensor, rows: int) -> Reverse:
+    def make() -> Reverse:
+        (taps, outputs), dense = table.shape, table.contiguous()
+        order = successors = None
+        if not sites.structure(table).injective:
+            (dense, order), successors = dense.sort(stable=True, dim=1), table.new_empty(table.shape)
+        firsts = torch.full((taps, rows), -1, dtype=table.dtype, device=table.device)
+        launch(_invert, taps * blocks(outputs, _BLOCK), dense, order, firsts, successors, outputs, rows, taps, _BLOCK)
+        return Reverse(firsts, successors)
+
+    return memo.derived(table, (Reverse, rows), make)

@@ -1,0 +1,138 @@
+"""Depthwise transposed convolution as a gather: every output is summed in registers and stored once.
+
+One code serves both memory orders. A tensor is [planes, height, width, inner], where `inner` is the channels
+if they come last, and 1 otherwise. Forward, a program owns a run of that memory in several rows of the same
+phase, which share their taps and so their weights. Backward, it owns a tile of the input and reads the output's
+gradient once for the gradients of both x and the weight; the latter is left in one part for each tile.
+"""
+
+import math
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from oddconv.kernels.gpu.jit.launch import Const, Size, Tile, blocks, kernel, launch, relu, split, tile
+from oddconv.kernels.gpu.jit.phases import axes_of, coarse_cell, fine_cell, tried_tap
+from oddconv.kernels.gpu.tensors import dense_image, empty_image, stored_dtype
+from oddconv.ops.transposed import TransposedProblem
+
+
+@kernel("bias")
+def _forward(
+    x: Tile, weight: Tile, bias: Tile, out: Tile, height: Size, width: Size, out_height: Size, out_width: Size,
+    Y: Const, X: Const, CHANNELS: Const, MULTIPLIER: Const, CHANNELS_LAST: Const, ROWS: Const, RUN: Const, RELU: Const,
+) -> None:  # fmt: skip
+    INNER: Const = CHANNELS * MULTIPLIER if CHANNELS_LAST else 1
+    run, rest = split(tl.program_id(0), tl.cdiv(out_width * INNER, RUN))
+    phase, rest = split(rest, Y.stride)
+    band, plane = split(rest, tl.cdiv(out_height, ROWS * Y.stride))
+    row, lane = (band * ROWS + tl.arange(0, ROWS)) * Y.stride + phase, run * RUN + tl.arange(0, RUN)
+    column, in_row = lane // INNER, lane < out_width * INNER
+    if CHANNELS_LAST:
+        channel = lane % INNER
+        x += plane.to(tl.int64) * height * width * CHANNELS
+    else:
+        channel = tl.zeros_like(lane) + plane % (CHANNELS * MULTIPLIER)
+        x += (plane // MULTIPLIER).to(tl.int64) * height * width
+
+    sums = tl.zeros((ROWS, RUN), tl.float32)
+    for attempt in tl.range(Y.tries * X.tries, loop_unroll_factor=4):
+        tap_y, tap_x = tried_tap(phase, attempt // X.tries, Y), tried_tap(column, attempt % X.tries, X)
+        source_y, found_y = coarse_cell(row, tap_y, height, Y)
+        source_x, found_x = coarse_cell(column, tap_x, width, X)
+        at = (source_y * width)[:, None] + source_x[None, :]
+        if CHANNELS_LAST:
+            at = at * CHANNELS + (channel // MULTIPLIER)[None, :]
+        values = tl.load(x + at, found_y[:, None] & found_x[None, :], 0.0).to(tl.float32)
+        filters = weight + (channel * Y.kernel + tap_y) * X.kernel + tap_x
+        sums += values * tl.load(filters, found_x & (tap_y < Y.kernel), 0.0).to(tl.float32)[None, :]
+
+    if bias is not None:
+        sums += tl.load(bias + channel).to(tl.float32)[None, :]
+    out += plane.to(tl.int64) * out_height * out_width * INNER
+    at = (row * out_width * INNER)[:, None] + lane[None, :]
+    tl.store(out + at, relu(sums) if RELU else sums, (row < out_height)[:, None] & in_row[None, :])
+
+
+@kernel()
+def _backward(
+    grad: Tile, x: Tile, weight: Tile, x_grad: Tile, partials: Tile,
+    height: Size, width: Size, out_height: Size, out_width: Size,
+    Y: Const, X: Const, CHANNELS: Const, MULTIPLIER: Const, CHANNELS_LAST: Const, PIXELS: Const, LANES: Const,
+) -> None:  # fmt: skip
+    TAPS: Const = Y.kernel * X.kernel
+    block, part = split(tl.program_id(0), (CHANNELS + LANES - 1) // LANES)
+    index, image = split(part, tl.cdiv(height * width, PIXELS))
+    pixel, channel = index * PIXELS + tl.arange(0, PIXELS), block * LANES + tl.arange(0, LANES)
+    live = (pixel < height * width)[:, None] & (channel < CHANNELS)[None, :]
+    base = image.to(tl.int64) * height * width * CHANNELS
+    grad += image.to(tl.int64) * out_height * out_width * (CHANNELS * MULTIPLIER)
+    if CHANNELS_LAST:
+        at = pixel[:, None] * CHANNELS + channel[None, :]
+    else:
+        at = pixel[:, None] + channel[None, :] * height * width
+    if partials is not None:
+        values = tl.load(x + base + at, live, 0.0).to(tl.float32)
+        partials += part.to(tl.int64) * (CHANNELS * MULTIPLIER * TAPS)
+
+    sums = tl.zeros((PIXELS, LANES), tl.float32)
+    for step in tl.range(MULTIPLIER * TAPS, loop_unroll_factor=2):
+        tap, copy = split(step, TAPS)
+        row, found_y = fine_cell(pixel // width, tap // X.kernel, out_height, Y)
+        column, found_x = fine_cell(pixel % width, tap % X.kernel, out_width, X)
+        target, output = row * out_width + column, channel * MULTIPLIER + (copy if MULTIPLIER > 1 else 0)
+        if CHANNELS_LAST:
+            grad_at = target[:, None] * (CHANNELS * MULTIPLIER) + output[None, :]
+        else:
+            grad_at = target[:, None] + output[None, :] * out_height * out_width
+        grads = tl.load(grad + grad_at, live & (found_y & found_x)[:, None], 0.0).to(tl.float32)
+        if x_grad is not None:
+            sums += grads * tl.load(weight + output * TAPS + tap, channel < CHANNELS, 0.0).to(tl.float32)[None, :]
+        if partials is not None:  # [tiles, multiplier, taps, channels]
+            tl.store(partials + step * CHANNELS + channel, tl.sum(grads * values, 0), channel < CHANNELS)
+    if x_grad is not None:
+        tl.store(x_grad + base + at, sums, live)
+
+
+def _geometry(p: TransposedProblem) -> tuple[object, ...]:
+    return *p.size, *p.out_size, *axes_of(p.window), p.channels, p.multiplier, p.channels_last
+
+
+def forward(p: TransposedProblem, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    out = empty_image(p.out_shape, stored_dtype(p), x.device, p.channels_last)
+    _, channels, height, width = p.out_shape
+    (inner, rows, run), stride = (channels, 8, 512) if p.channels_last else (1, 16, 64), p.window.stride[0]
+    launch(
+        _forward,
+        p.batch * channels // inner * blocks(height, rows * stride) * stride * blocks(width * inner, run),
+        *(dense_image(x, p.channels_last), weight.contiguous(), None if bias is None else bias.contiguous(), out),
+        *(*_geometry(p), rows, run, p.relu),
+        warps=4 if p.channels_last else 2,
+    )
+    return out
+
+
+def backward(
+    p: TransposedProblem, grad: Tensor, x: Tensor, weight: Tensor, *, wrt: frozenset[str]
+) -> dict[str, Tensor]:
+    lanes = tile(p.channels, 1, 32) if p.channels_last else 1
+    pixels = min(2048 // lanes, 512)
+    tiles, grads, partials = p.batch * blocks(math.prod(p.size), pixels), {}, None
+    if "x" in wrt:
+        grads["x"] = empty_image(x.shape, stored_dtype(p), x.device, p.channels_last)
+    if "weight" in wrt:
+        partials = x.new_empty((tiles, p.multiplier, *p.window.kernel, p.channels), dtype=torch.float32)
+    if wrt & {"x", "weight"}:
+        launch(
+            _backward,
+            tiles * blocks(p.channels, lanes),
+            *(dense_image(grad, p.channels_last), dense_image(x, p.channels_last), weight.contiguous()),
+            *(grads.get("x"), partials, *_geometry(p), pixels, lanes),
+            warps=blocks(pixels * lanes, 512),
+        )
+    if partials is not None:
+        grads["weight"] = partials.sum(0).movedim(-1, 0)
+    if "bias" in wrt:
+        grads["bias"] = grad.sum((0, 2, 3), dtype=torch.float32)
+    return grads

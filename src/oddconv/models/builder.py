@@ -21,6 +21,7 @@ class Builder:
 
     def __init__(self, graph: ir.Graph, before: ir.Node | None = None) -> None:
         self.graph, self._before = graph, before
+        self.added: list[ir.Node] = []
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         if not op_type[0].isupper():
@@ -47,6 +48,7 @@ class Builder:
             self.graph.append(node)
         else:
             self.graph.insert_before(self._before, node)
+        self.added.append(node)
         return node.outputs
 
     def ours(self, definition: nodes.Definition, *inputs: Any, **attributes: Any) -> Sequence[ir.Value]:

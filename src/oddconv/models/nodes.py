@@ -72,7 +72,15 @@ DEPTHWISE_CONV_TRANSPOSE = Definition(
     ("x", "weight", "bias", "residual"),
     2,
     ("y",),
-    {**_WINDOW, "group": int, "output_padding": (), "output_shape": (), "auto_pad": "NOTSET", "relu": 0},
+    {
+        **_WINDOW,
+        "kernel_shape": (),
+        "auto_pad": "NOTSET",
+        "group": int,
+        "output_padding": (),
+        "output_shape": (),
+        "relu": 0,
+    },
 )
 RULEBOOK = Definition(
     "Rulebook",

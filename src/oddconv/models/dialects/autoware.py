@@ -1,0 +1,53 @@
+"""Autoware's sparse graphs. An index node's tables only feed its layers, so each of them becomes our one table."""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from oddconv.models import nodes
+from oddconv.models.builder import Builder
+from oddconv.models.dialects.fields import Fields, inputs, sparse_weight
+
+
+def implicit_gemm_pairs(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
+    return _pairs(b, node, tables=3)
+
+
+def native_pairs(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
+    return _pairs(b, node, tables=2)
+
+
+def _pairs(b: Builder, node: ir.Node, tables: int) -> Sequence[ir.Value]:
+    f = Fields(node)
+    f.only("transpose", 0)
+    grid = f.ints("spatial_shape")
+    rank, subm = len(grid), f.only("subm", 0, 1)
+    table, coords, _ = b.ours(
+        nodes.RULEBOOK,
+        *inputs(node, "indices"),
+        [f.integer("batch_size"), *grid],
+        kind="submanifold" if subm else "strided",
+        kernel_shape=f.per_axis("ksize", rank=rank),
+        strides=None if subm else f.per_axis("stride", 1, rank),
+        pads=None if subm else f.per_axis("padding", 0, rank) * 2,
+        dilations=f.per_axis("dilation", 1, rank),
+    )
+    count = b.Cast(b.ours(nodes.COUNT, coords)[0], to=int(node.outputs[-1].dtype or ir.DataType.INT32))
+    return coords, *[table] * tables, count
+
+
+def implicit_gemm(b: Builder, node: ir.Node) -> ir.Value:
+    if len(node.inputs) == 7:
+        raise ValueError("its seven-input form is int8, which is not supported; export the model in float")
+    f = Fields(node)
+    features, weight, table, _, _, bias = inputs(node, "features", "W", "pairs", "mask", "order", "B?")
+    activation = f.only("act_type", 0, 1, 2, 3)
+    (y,) = b.ours(nodes.SPARSE_CONV, features, sparse_weight(b, weight), table, bias, relu=activation == 1)
+    if activation == 3:
+        return b.LeakyRelu(y, alpha=float(f.get("act_alpha", 0.0)))
+    return b.Sigmoid(y) if activation == 2 else y
+
+
+def indice_conv(b: Builder, node: ir.Node) -> ir.Value:
+    features, weight, table, _, _ = inputs(node, "features", "W", "pairs", "counts", "m")
+    return b.ours(nodes.SPARSE_CONV, features, sparse_weight(b, weight), table)[0]

@@ -1,0 +1,70 @@
+"""Reading a foreign node's inputs and attributes, with errors in the foreign names."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from oddconv.models import graphs
+from oddconv.models.builder import Builder
+from oddconv.ops.checks import Shape, integers
+
+REQUIRED: Any = object()
+
+
+def inputs(node: ir.Node, *names: str) -> list[Any]:
+    """A value for each name. One that ends in "?" is optional: None if left out or an empty constant."""
+    values = graphs.padded_inputs(node, len(names))
+    missing = any(value is None for name, value in zip(names, values, strict=True) if not name.endswith("?"))
+    if missing or any(value is not None for value in node.inputs[len(names) :]):
+        raise ValueError(f"it takes the inputs ({', '.join(names)}), but has {sum(map(bool, node.inputs))}")
+    return [None if name.endswith("?") and _is_empty(v) else v for name, v in zip(names, values, strict=True)]
+
+
+def _is_empty(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None and value.const_value.size == 0
+
+
+class Fields:
+    """A node's attributes."""
+
+    def __init__(self, source: ir.Node | Mapping[str, Any]) -> None:
+        self._values = graphs.attributes(source) if isinstance(source, ir.Node) else source
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def get(self, name: str, default: Any = REQUIRED) -> Any:
+        value = self._values.get(name, default)
+        if value is REQUIRED:
+            raise ValueError(f"the attribute {name} is required")
+        return value
+
+    def ints(self, name: str, default: Any = REQUIRED, *, lengths: Sequence[int] = ()) -> Shape:
+        values = integers(name, self.get(name, default))
+        if lengths and len(values) not in lengths:
+            raise ValueError(f"{name} must hold {' or '.join(map(str, lengths))} integers, got {list(values)}")
+        return values
+
+    def integer(self, name: str, default: Any = REQUIRED) -> int:
+        return self.ints(name, default, lengths=[1])[0]
+
+    def per_axis(self, name: str, default: Any = REQUIRED, rank: int = 2) -> Shape:
+        """A lone integer stands for every axis."""
+        values = self.ints(name, default, lengths=sorted({1, rank}))
+        return values * (rank // len(values))
+
+    def only(self, name: str, *supported: Any) -> Any:
+        """Refuse any other value. The first is the default."""
+        value = self.get(name, supported[0])
+        if value not in supported:
+            raise ValueError(f"{name}={value!r} is not supported, only {' or '.join(map(repr, supported))}")
+        return value
+
+
+def sparse_weight(b: Builder, weight: ir.Value) -> ir.Value:
+    """spconv's [M, *kernel, C] as [taps, C, M]."""
+    shape = b.Shape(weight)
+    flat = b.Concat(b.Gather(shape, [0]), np.array([-1]), b.Gather(shape, [-1]), axis=0)
+    return b.Transpose(b.Reshape(weight, flat), perm=[1, 2, 0])

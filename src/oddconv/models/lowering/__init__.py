@@ -1,0 +1,57 @@
+"""Writing our nodes as standard ONNX, for `convert` and for nodes inside an `If`, `Loop` or `Scan`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from oddconv.models import dialects, graphs, nodes
+from oddconv.models.builder import OPSET, Builder
+from oddconv.models.lowering import dense, sparse, views
+from oddconv.models.lowering.opsets import upgraded
+from oddconv.models.passes.simplify import simplify
+
+_LOWERINGS: dict[str, Callable[[Builder, dict[str, ir.Value], dict[str, Any]], Sequence[ir.Value]]] = {
+    "DeformConv": dense.deform_conv,
+    "DeformAggregate": dense.deform_aggregate,
+    "DepthwiseConvTranspose": dense.conv_transpose,
+    "Rulebook": sparse.rulebook,
+    "SparseConv": sparse.convolution,
+    "SparsePool": sparse.pool,
+    "Coalesce": sparse.coalesce,
+    "SparseAdd": sparse.add,
+    "ToDense": sparse.to_dense,
+    "ViewDtype": views.view_dtype,
+}
+
+
+def lower_all(model: ir.Model) -> ir.Model:
+    """A model of standard nodes that ONNX Runtime runs. The one given may change."""
+    model = _lower(model, graphs.all_nodes)
+    model.opset_imports.pop(nodes.DOMAIN, None)
+    return model
+
+
+def lower_subgraphs(model: ir.Model) -> ir.Model:
+    """The same, but for the nodes of the main graph, which our kernels can run."""
+    return _lower(model, lambda graph: [node for node in graphs.all_nodes(graph) if node.graph is not graph])
+
+
+def _lower(model: ir.Model, select: Callable[[ir.Graph], list[ir.Node]]) -> ir.Model:
+    doubles = [node for node in select(model.graph) if node.outputs and node.outputs[0].dtype == ir.DataType.DOUBLE]
+    dialects.claim_transposed(doubles)  # ONNX Runtime has none for float64
+    pending = [node for node in select(model.graph) if graphs.is_ours(node)]
+    if not pending:
+        return model
+    model = upgraded(model, max(OPSET, *(views.opset_for(node) for node in pending)))
+    simplify(model)
+    for node in [node for node in select(model.graph) if graphs.is_ours(node)]:
+        with graphs.blaming(graphs.label(node)):
+            b = Builder(graphs.owner(node), node)
+            results = _LOWERINGS[node.op_type](b, graphs.operands(node), graphs.attributes(node))
+            for new, old in zip(results, node.outputs, strict=True):
+                if new.producer() in b.added:
+                    new.type, new.shape = old.type, old.shape
+            graphs.replace(node, results)
+    simplify(model)
+    return model

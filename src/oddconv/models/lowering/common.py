@@ -1,0 +1,83 @@
+"""Pieces of standard ONNX that the lowerings share. Sizes are read at run time, so any shape works."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from oddconv.models.builder import Builder
+
+INT32, INT64, FLOAT = int(ir.DataType.INT32), int(ir.DataType.INT64), int(ir.DataType.FLOAT)
+
+
+def lengths(b: Builder, value: ir.Value, rank: int) -> list[ir.Value]:
+    """Each axis's length, as a tensor of one element."""
+    return entries(b, b.Shape(value), rank)
+
+
+def entries(b: Builder, vector: ir.Value, count: int) -> list[ir.Value]:
+    return [b.Gather(vector, [index]) for index in range(count)]
+
+
+def vector(b: Builder, parts: Sequence[ir.Value | int]) -> ir.Value:
+    return b.Concat(*(part if isinstance(part, ir.Value) else [part] for part in parts), axis=0)
+
+
+def reshape(b: Builder, value: ir.Value, *shape: ir.Value | int) -> ir.Value:
+    """No axis is left to be inferred, since that fails on an empty tensor."""
+    return b.Reshape(value, vector(b, shape), allowzero=1)
+
+
+def product(b: Builder, factors: Sequence[Any]) -> ir.Value:
+    return factors[0] if len(factors) == 1 else b.Mul(product(b, factors[:-1]), factors[-1])
+
+
+def every(b: Builder, conditions: Sequence[ir.Value]) -> ir.Value:
+    return conditions[0] if len(conditions) == 1 else b.And(every(b, conditions[:-1]), conditions[-1])
+
+
+def within(b: Builder, value: ir.Value, low: Any, end: Any) -> ir.Value:
+    """low <= value < end, which is false for NaN."""
+    return b.And(b.GreaterOrEqual(value, low), b.Less(value, end))
+
+
+def arange(b: Builder, length: ir.Value) -> ir.Value:
+    return b.Range(0, b.Squeeze(length), 1)
+
+
+def row_major(b: Builder, indices: Sequence[ir.Value], sizes: Sequence[ir.Value]) -> ir.Value:
+    """The number of a cell. The first axis needs no size."""
+    number = indices[0]
+    for index, size in zip(indices[1:], sizes, strict=True):
+        number = b.Add(b.Mul(number, size), index)
+    return number
+
+
+def take_rows(b: Builder, rows: ir.Value, indices: ir.Value, missing: ir.Value | None = None) -> ir.Value:
+    """rows[indices], where -1 takes a row of `missing`, or of zeros."""
+    return b.Gather(b.Pad(rows, [0, 0, 1, 0], missing), indices)
+
+
+def widened(b: Builder, given: dict[str, ir.Value], main: str, *names: str) -> dict[str, ir.Value]:
+    """The float operands in the dtype that sums run in: that of `main`, and at least float32."""
+    dtype = given[main].dtype
+    to = int(ir.DataType.DOUBLE) if dtype == ir.DataType.DOUBLE else FLOAT
+    result = {name: b.Cast(value, to=to) if name in (main, *names) else value for name, value in given.items()}
+    for name in result.keys() & {main, *names}:
+        result[name].dtype = ir.DataType(to)
+    return result
+
+
+def finish(b: Builder, y: ir.Value, wide: dict[str, ir.Value], attrs: dict[str, Any], like: ir.Value) -> ir.Value:
+    """The residual and ReLU, and the return to the dtype of `like`."""
+    if "residual" in wide:
+        y = b.Add(y, wide["residual"])
+    if attrs.get("relu"):
+        y = b.Relu(y)
+    return b.CastLike(y, like) if like.dtype is None else b.Cast(y, to=int(like.dtype))
+
+
+def along(values: Any, axis: int, rank: int) -> Any:
+    """A list as an array of `rank` axes, lying along one of them."""
+    return np.reshape(values, [-1 if each == axis else 1 for each in range(rank)])

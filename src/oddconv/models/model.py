@@ -1,0 +1,116 @@
+"""A loaded model: its inputs and outputs, and running it."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from oddconv.models import dialects, graphs, lowering, nodes
+from oddconv.models.importing import import_model
+from oddconv.models.passes.epilogue import fold_epilogues
+from oddconv.models.passes.offsets import fold_offset_packing
+from oddconv.models.runner.program import Program, Timing
+
+
+class TensorInfo(NamedTuple):
+    """An input or output. A free axis is a name or None; `dtype` and `shape` are None where unknown."""
+
+    name: str
+    dtype: np.dtype[Any] | None
+    shape: graphs.Dims | None
+
+    @classmethod
+    def of(cls, value: ir.Value) -> "TensorInfo":
+        name = str(value.meta.get("name", value.name))
+        if not isinstance(value.type, ir.TensorType) or not value.dtype:
+            return cls(name, None, None)
+        return cls(name, value.dtype.numpy(), graphs.dims(value))
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype or 'any'} {shape_text(self.shape)}"
+
+
+def shape_text(shape: graphs.Dims | None) -> str:
+    return "[...]" if shape is None else f"[{', '.join('?' if n is None else str(n) for n in shape)}]"
+
+
+def load(path: str | os.PathLike[str]) -> "Model":
+    """Open an .onnx file, a Paddle .pdmodel or .json file, or a folder that holds one of them."""
+    return Model(path)
+
+
+class Model:
+    """Made by `oddconv.load`. Threads may share one, and it keeps working after a fork."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        model, found = import_model(path)
+        self.inputs = tuple(map(TensorInfo.of, model.graph.inputs))
+        self.outputs = tuple(map(TensorInfo.of, model.graph.outputs))
+        self.metadata = dict(model.metadata_props)
+        self.grid = _first_extent(model.graph)
+        with graphs.blaming(str(path)):
+            model = lowering.lower_subgraphs(model)
+            self.dialects = found + dialects.claim_transposed(model.graph)
+            fold_offset_packing(model.graph)
+            fold_epilogues(model.graph)
+            graphs.remove_dead(model.graph)
+            self._program = Program(model)
+        self._output_names = [output.name for output in self.outputs]
+        self._accepted: list[object] = [None] * len(self.inputs)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name, in the model's order. Inputs are never written to, and outputs are the caller's own."""
+        return dict(zip(self._output_names, self._program.run(self._checked(inputs)), strict=True))
+
+    def profile(self, inputs: Mapping[str, Any]) -> list[Timing]:
+        """Run once, and tell each step's kernel, time and output shapes."""
+        timings: list[Timing] = []
+        self._program.run(self._checked(inputs), timings)
+        return timings
+
+    def __repr__(self) -> str:
+        return f"<oddconv model ({', '.join(map(str, self.inputs))}) -> ({', '.join(map(str, self.outputs))})>"
+
+    def _checked(self, inputs: Mapping[str, Any]) -> list[Any]:
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
+            names = [info.name for info in self.inputs]
+            raise TypeError(f"inputs must be a dict of arrays with the keys {names}, got a {type(inputs).__name__}")
+        if len(inputs) != len(self.inputs):
+            raise self._wrong_names(inputs)
+        arrays = []
+        for index, info in enumerate(self.inputs):
+            if info.name not in inputs:
+                raise self._wrong_names(inputs)
+            array = inputs[info.name]
+            if info.dtype is not None:
+                array = np.asarray(array)
+                if self._accepted[index] != (signature := (array.shape, array.dtype)):
+                    _check_input(info, array)
+                    self._accepted[index] = signature
+            arrays.append(array)
+        return arrays
+
+    def _wrong_names(self, inputs: Mapping[str, Any]) -> ValueError:
+        names = [info.name for info in self.inputs]
+        faults = {"missing": [name for name in names if name not in inputs], "unknown": [n for n in inputs if n not in names]}
+        told = " and ".join(f"{fault} inputs {listed}" for fault, listed in faults.items() if listed)
+        return ValueError(f"{told}; the model takes {'; '.join(map(str, self.inputs)) or 'none'}")
+
+
+def _check_input(info: TensorInfo, array: Any) -> None:
+    if array.dtype != info.dtype and not (info.dtype == np.dtype(object) and array.dtype.kind == "U"):
+        raise TypeError(f"the input {info.name!r} must be {info.dtype}, got {array.dtype}; use .astype('{info.dtype}')")
+    if info.shape is not None and (
+        len(info.shape) != array.ndim
+        or any(isinstance(n, int) and n != m for n, m in zip(info.shape, array.shape, strict=True))
+    ):
+        raise ValueError(f"the input {info.name!r} must have shape {shape_text(info.shape)}, got {shape_text(array.shape)}")
+
+
+def _first_extent(graph: ir.Graph) -> tuple[int, ...] | None:
+    """The batch size and grid of a sparse model's input, where the file fixes them."""
+    sparse = (node for node in graph if graphs.is_ours(node, nodes.RULEBOOK, nodes.TO_DENSE))
+    extent = next((graphs.constant(graphs.operands(node)["extent"]) for node in sparse), None)
+    return None if extent is None else tuple(extent.ravel().tolist())

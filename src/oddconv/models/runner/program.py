@@ -1,0 +1,88 @@
+"""Steps, with a numbered slot for each value and the moment at which it can be freed."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from oddconv.dispatch.explain import recording
+from oddconv.dispatch.registry import Choice
+from oddconv.models import graphs
+from oddconv.models.runner.schedule import results, schedule
+from oddconv.models.runner.step import Step
+
+
+class Timing(NamedTuple):
+    """One step of one run. `choice` is the dispatcher's, for the steps that went through it."""
+
+    name: str
+    op: str
+    kernel: str
+    seconds: float
+    shapes: tuple[tuple[int, ...], ...]
+    choice: Choice | None
+
+
+class _Instruction(NamedTuple):
+    step: Step
+    reads: list[int]
+    writes: list[int]
+    frees: list[int]
+
+
+class Program:
+    """Holds no state between runs, so threads may share it."""
+
+    def __init__(self, model: ir.Model) -> None:
+        steps, wanted = schedule(model), results(model.graph)
+        touched = [[*step.reads, *step.writes] for step in steps]
+        values = list(dict.fromkeys([*model.graph.inputs, *(value for each in touched for value in each), *wanted]))
+        slot = {value: index for index, value in enumerate(values)}
+        last_use = {value: index for index, each in enumerate(touched) for value in each}
+        self._constants = [graphs.constant(value) for value in values[len(model.graph.inputs) :]]
+        self._instructions = [
+            _Instruction(
+                step,
+                [slot[value] for value in step.reads],
+                [slot[value] for value in step.writes],
+                [slot[value] for value in touched[index] if last_use[value] == index and value not in wanted],
+            )
+            for index, step in enumerate(steps)
+        ]
+        fresh = {value for step in steps if step.fresh for value in step.writes}
+        self._results = [(slot[value], value in fresh and value not in wanted[:i]) for i, value in enumerate(wanted)]
+        for step in steps:
+            step.reads = step.writes = ()  # which lets go of the graph and its weights
+
+    def run(self, inputs: list[Any], timings: list[Timing] | None = None) -> list[Any]:
+        slots = inputs + self._constants
+        for step, reads, writes, frees in self._instructions:
+            try:
+                arrays = [slots[index] for index in reads]
+                arrays[:] = step.run(*arrays) if timings is None else _timed(step, arrays, timings)
+            except (ValueError, TypeError):
+                with graphs.blaming(step.label):
+                    raise
+            for index in reversed(writes):
+                slots[index] = arrays.pop()
+            for index in frees:
+                slots[index] = None
+        return [slots[index] if is_fresh else _copy(slots[index]) for index, is_fresh in self._results]
+
+
+def _copy(result: Any) -> Any:
+    return result.copy() if isinstance(result, np.ndarray | list | dict) else result
+
+
+def _timed(step: Step, arrays: list[Any], timings: list[Timing]) -> Sequence[Any]:
+    with recording() as choices:
+        start = time.perf_counter()
+        outputs = step.run(*arrays)
+        seconds = time.perf_counter() - start
+    choice = choices[-1] if choices else None
+    kernel = choice.kernel.name if choice else "onnxruntime" if step.op == "onnxruntime" else "numpy"
+    shapes = tuple(getattr(output, "shape", ()) for output in outputs)
+    timings.append(Timing(step.name, step.op, kernel, seconds, shapes, choice))
+    return outputs

@@ -25,7 +25,9 @@ def guarded(array):
         return array
     size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    assert (
+        ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    )
     copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
     copy[...] = array
     copy.flags.writeable = False
@@ -59,7 +61,9 @@ def _ints(rng, low, high, count):
 def _window(rng, rank):
     """A kernel, a size that it fits, and the other arguments of a window."""
     kernel, dilation = _ints(rng, 1, 3, rank), _ints(rng, 1, 2, rank)
-    size = tuple(n + (k - 1) * d for n, k, d in zip(_ints(rng, 1, (0, 150, 15, 4)[rank], rank), kernel, dilation, strict=True))
+    size = tuple(
+        n + (k - 1) * d for n, k, d in zip(_ints(rng, 1, (0, 150, 15, 4)[rank], rank), kernel, dilation, strict=True)
+    )
     return kernel, size, {"stride": _ints(rng, 1, 2, rank), "padding": _ints(rng, 0, 2, 2 * rank), "dilation": dilation}
 
 
@@ -171,7 +175,9 @@ def rulebook(rng, dtype):
         extra["output_padding"] = tuple(int(rng.integers(s)) for s in stride)
     operands["coords"] = sites(size)
     shape = operands["coords"].shape
-    return RulebookProblem.of(kind, shape, batch, size, kernel, **window, **extra, dtype=dtype, lenient=lenient), operands
+    return RulebookProblem.of(
+        kind, shape, batch, size, kernel, **window, **extra, dtype=dtype, lenient=lenient
+    ), operands
 
 
 def _table(rng):

@@ -68,4 +68,6 @@ def _merged(inferred: ir.Shape | None, declared: ir.Shape | None) -> ir.Shape | 
     """The inferred sizes, with the file's names for the axes that stay free."""
     if inferred is None or declared is None or len(inferred) != len(declared):
         return declared if inferred is None else inferred
-    return ir.Shape([n if isinstance(n, int) or isinstance(m, int) else m for n, m in zip(inferred, declared, strict=True)])
+    return ir.Shape(
+        [n if isinstance(n, int) or isinstance(m, int) else m for n, m in zip(inferred, declared, strict=True)]
+    )

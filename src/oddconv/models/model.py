@@ -94,7 +94,10 @@ class Model:
 
     def _wrong_names(self, inputs: Mapping[str, Any]) -> ValueError:
         names = [info.name for info in self.inputs]
-        faults = {"missing": [name for name in names if name not in inputs], "unknown": [n for n in inputs if n not in names]}
+        faults = {
+            "missing": [name for name in names if name not in inputs],
+            "unknown": [n for n in inputs if n not in names],
+        }
         told = " and ".join(f"{fault} inputs {listed}" for fault, listed in faults.items() if listed)
         return ValueError(f"{told}; the model takes {'; '.join(map(str, self.inputs)) or 'none'}")
 
@@ -106,7 +109,9 @@ def _check_input(info: TensorInfo, array: Any) -> None:
         len(info.shape) != array.ndim
         or any(isinstance(n, int) and n != m for n, m in zip(info.shape, array.shape, strict=True))
     ):
-        raise ValueError(f"the input {info.name!r} must have shape {shape_text(info.shape)}, got {shape_text(array.shape)}")
+        raise ValueError(
+            f"the input {info.name!r} must have shape {shape_text(info.shape)}, got {shape_text(array.shape)}"
+        )
 
 
 def _first_extent(graph: ir.Graph) -> tuple[int, ...] | None:

@@ -95,7 +95,9 @@ def _translated(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/onnxruntime_src/\S+ (.*?\)( const)? )?", "", str(error))
-        text = re.sub(r"Non-zero status code returned while running If node. Name:'choose\w*' Status Message: ", "", text)
+        text = re.sub(
+            r"Non-zero status code returned while running If node. Name:'choose\w*' Status Message: ", "", text
+        )
         raise ValueError(f"ONNX Runtime {what}: {' '.join(text.split())}") from error
 
 

@@ -122,7 +122,9 @@ def _scatter(v: Variant, job: _Job, b: _Buffers, t: Table, block: _Block, image:
             unblend(v, s, t, planes, count, grads + done, b.samples + (tap * z.block + done), z.samples_step, b.dots)
             part = _block_of(z, channel) - _block_of(z, group * g.offset_channels)
             place = part * z.batch + image, first, group * g.taps + tap
-            position_grads(v, s, t, count, b.dots, at(job.offset_grad, *place), job.axis_step, at(job.mask_grad, *place))
+            position_grads(
+                v, s, t, count, b.dots, at(job.offset_grad, *place), job.axis_step, at(job.mask_grad, *place)
+            )
             done += run
 
 
@@ -185,7 +187,10 @@ def _layout(p: Sampling, machine: Machine, depthwise: bool) -> tuple[Variant, Ge
     wide = p.batch * p.channels >= 64 * _TASKS // 2  # wider blocks repeat less work, but make fewer tasks
     block = round_up(min(64 if wide else 32, channels), v.width)
     blocks = -(-channels // block)
-    grad_step, samples_step = row_step(v, block if v.depthwise else out_channels), row_step(v, (g.taps + 1) * block + v.lanes)
+    grad_step, samples_step = (
+        row_step(v, block if v.depthwise else out_channels),
+        row_step(v, (g.taps + 1) * block + v.lanes),
+    )
     tile = round_up(min(max(machine.l2_bytes // 2 // ((grad_step + samples_step) * v.itemsize), 24), 96), v.rows)
     runs = min(p.batch, -(-_TASKS // (groups * blocks)))
     z = _Tiling(
@@ -241,7 +246,9 @@ class Tiled(Kernel):
         if "mask" in wrt:
             mask_grad = np.zeros((parts * p.batch, points, g.outputs), v.dtype)
         if "weight" in wrt:
-            weight_grad = np.zeros((z.runs, z.groups, g.taps * (1 if v.depthwise else z.channels), z.sums_step), v.dtype)
+            weight_grad = np.zeros(
+                (z.runs, z.groups, g.taps * (1 if v.depthwise else z.channels), z.sums_step), v.dtype
+            )
         if wrt & {"x", "offset", "mask"}:
             if weight is None or v.depthwise:
                 weights = tap_weights(v, g, p.channels, weight)

@@ -73,9 +73,11 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: int) -> None:
             weights, depth = weights + depth * v.width, 0
     end_sums(v, job.epilogue, place, sums, z.sums_step, count, z.out_channels)
 
+
 import os
 
 E = lambda n, d: int(os.environ.get(n, d))
+
 
 @functools.lru_cache(256)
 def _layout(p: DeformProblem, machine: Machine, threads: int) -> tuple[Variant, Geometry, _Tiling]:
@@ -86,11 +88,19 @@ def _layout(p: DeformProblem, machine: Machine, threads: int) -> tuple[Variant, 
     taps = min(max(E("DEPTH", 256) // channels, 1), g.taps)
     taps = -(-g.taps // -(-g.taps // taps))
     samples_step, sums_step = row_step(v, taps * channels + v.lanes), row_step(v, out_channels)
-    largest = min(max(machine.l2_bytes // E("L2D", 2) // ((samples_step + sums_step) * v.itemsize), E("MINT", 48)), E("MAXT", 96))
+    largest = min(
+        max(machine.l2_bytes // E("L2D", 2) // ((samples_step + sums_step) * v.itemsize), E("MINT", 48)), E("MAXT", 96)
+    )
     tiles, rest = -(-g.outputs // largest), max(p.batch * p.groups, 1)
     tiles = -(-round_up(tiles * rest, threads) // rest)
     tile = round_up(-(-g.outputs // tiles), v.rows)
-    return v, g, _Tiling(p.groups, channels, out_channels, taps, tile, samples_step, sums_step, E("CACHED", machine.l1_bytes // 2))
+    return (
+        v,
+        g,
+        _Tiling(
+            p.groups, channels, out_channels, taps, tile, samples_step, sums_step, E("CACHED", machine.l1_bytes // 2)
+        ),
+    )
 
 
 def _packed(v: Variant, p: DeformProblem, weight: Array) -> Array:

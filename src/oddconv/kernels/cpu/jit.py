@@ -48,7 +48,9 @@ def _target_machine() -> Any:
 def _engine() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), _target_machine(), config.USE_LLVMLITE_MEMORY_MANAGER)
+    return binding.create_mcjit_compiler(
+        binding.parse_assembly(""), _target_machine(), config.USE_LLVMLITE_MEMORY_MANAGER
+    )
 
 
 def c_function(function: Callable[..., None], label: str, variant: object = None) -> CFunction:

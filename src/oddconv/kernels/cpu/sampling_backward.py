@@ -20,7 +20,15 @@ class Planes(NamedTuple):
 
 @routine
 def unblend(
-    v: Variant, s: Sampler, t: Table, planes: Planes, count: int, grads: Floats, samples: Floats, step: int, dots: Floats
+    v: Variant,
+    s: Sampler,
+    t: Table,
+    planes: Planes,
+    count: int,
+    grads: Floats,
+    samples: Floats,
+    step: int,
+    dots: Floats,
 ) -> None:
     """Visit each output's corners once, given the rows of `grads`, its samples' gradients.
 

@@ -26,6 +26,7 @@ from oddconv.ops.sparse_conv import SparseConvProblem
 
 E = lambda n, d: int(os.environ.get(n, d))
 
+
 class _Job(NamedTuple):
     table: Table
     pairs: Pairs  # if given, they are followed backwards and the table is not read

@@ -89,7 +89,9 @@ def multiply(
         last = min(first + run, b.count)
         for i in range(0, count, v.rows):
             for panel in range(first, last):
-                _product(v, a_rows + i, a_step, b.data + panel * b.panel_step, b.step, depth, c_rows + i, panel * v.width)
+                _product(
+                    v, a_rows + i, a_step, b.data + panel * b.panel_step, b.step, depth, c_rows + i, panel * v.width
+                )
         first = last
 
 

@@ -54,7 +54,9 @@ class _Job(NamedTuple):
 
 
 @inline
-def _gather(v: Variant, job: _Job, source: Floats, y: int, x: int, c: int, vectors: int, left: int, out: Floats) -> None:
+def _gather(
+    v: Variant, job: _Job, source: Floats, y: int, x: int, c: int, vectors: int, left: int, out: Floats
+) -> None:
     """`vectors` is a constant once this is inlined, and so is `left` for all but the last channels."""
     sums = registers(splat(v, 0))
     for u in range(vectors):
@@ -94,7 +96,10 @@ def _collect(
         sums[u], inputs[u] = splat(v, 0), load_part(v, job.x + (cell + c + u * v.lanes), left)
     for i in range(job.rows.starts[y], job.rows.starts[y + 1]):
         for j in range(job.columns.starts[x], job.columns.starts[x + 1]):
-            pixel, tap = grad + (job.rows.others[i] + job.columns.others[j] + c), job.rows.taps[i] + job.columns.taps[j] + c
+            pixel, tap = (
+                grad + (job.rows.others[i] + job.columns.others[j] + c),
+                job.rows.taps[i] + job.columns.taps[j] + c,
+            )
             for u in range(vectors):
                 value, place = load_part(v, pixel + u * v.lanes, left), tap + u * v.lanes
                 sums[u] = fma(value, load(v, job.weights + place), sums[u])

@@ -62,7 +62,9 @@ class _Job(NamedTuple):
 
 
 @inline
-def _rows(v: Variant, job: _Job, phase: int, buffer: Floats, weights: Floats, bias: float, out: Floats, count: int) -> None:
+def _rows(
+    v: Variant, job: _Job, phase: int, buffer: Floats, weights: Floats, bias: float, out: Floats, count: int
+) -> None:
     """Compute `v.rows` rows of one phase, and store the first `count`."""
     z, sums, run = job.tiling, registers(splat(v, 0)), v.phases * v.lanes
     spare = weights + z.starts[z.stride] * v.phases

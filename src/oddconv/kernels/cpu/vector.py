@@ -133,7 +133,9 @@ def store_interleaved(v: Any, pointer: Any, vectors: Any) -> Any:
     lanes, phases = v.variant.lanes, v.variant.phases
 
     def emit(builder: Any, _: Any, pointer: Any, vectors: Any) -> None:
-        parts = [builder.load(builder.gep(vectors, [I64(min(i, phases - 1))])) for i in range(1 << (phases - 1).bit_length())]
+        parts = [
+            builder.load(builder.gep(vectors, [I64(min(i, phases - 1))])) for i in range(1 << (phases - 1).bit_length())
+        ]
         while len(parts) > 1:
             pairs = zip(parts[::2], parts[1::2], strict=True)
             parts = [emit_shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]

@@ -20,6 +20,8 @@ def upgraded(model: ir.Model, opset: int) -> ir.Model:
         raise ValueError(f"its standard nodes cannot be raised from opset {before} to {opset}: {reason}") from error
     result = ir.serde.deserialize_model(proto)
     result.metadata_props.update(model.metadata_props)
-    result.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
+    result.ir_version = max(
+        model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    )
     mark_constants(result.graph)
     return result

@@ -120,7 +120,9 @@ class Call:
     def numbers(self, *names: str, default: Any = None) -> list[float]:
         return self._list(names, default, _is_number, "numbers")
 
-    def integers(self, *names: str, default: Any = None, lengths: Sequence[int] = (), least: int = -(2**63)) -> list[int]:
+    def integers(
+        self, *names: str, default: Any = None, lengths: Sequence[int] = (), least: int = -(2**63)
+    ) -> list[int]:
         """With `lengths`, the list must have one of them."""
         values = [int(value) for value in self._list(names, default, _is_integer, "integers")]
         if lengths and len(values) not in lengths:

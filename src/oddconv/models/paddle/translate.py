@@ -69,7 +69,9 @@ class Scope:
         if "0" in op.outputs:
             slots = list(op.outputs.values())
         else:
-            slots = [[n for slot in either.split("|") for n in op.outputs.get(slot, [])] for either in converter.outputs]
+            slots = [
+                [n for slot in either.split("|") for n in op.outputs.get(slot, [])] for either in converter.outputs
+            ]
         if slots and not slots[0]:
             raise ValueError("it has no output")
         self.b.label = _title(op)

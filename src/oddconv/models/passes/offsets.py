@@ -76,7 +76,11 @@ class _Tracer:
         if value not in self._done:
             node, channels = value.producer(), graphs.size(value, 1)
             traced = self._replay(node, value, depth - 1) if node and node.domain == "" and depth else None
-            if traced is None and len(graphs.dims(value) or ()) == self._rank + 2 and 0 < (channels or 0) < _MAX_CHANNELS:
+            if (
+                traced is None
+                and len(graphs.dims(value) or ()) == self._rank + 2
+                and 0 < (channels or 0) < _MAX_CHANNELS
+            ):
                 traced = _Traced(value, np.arange(channels or 0).reshape(1, -1, *(1,) * self._rank))
             self._done[value] = traced
         return self._done[value]

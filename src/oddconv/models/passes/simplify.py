@@ -53,7 +53,9 @@ def _shorten(node: ir.Node, seen: dict[Hashable, ir.Node]) -> None:
         graphs.replace(node, [_constant_for(node.outputs[0], result)])
     elif _does_nothing(node):
         graphs.replace(node, node.inputs[:1])
-    elif graphs.is_ours(node, nodes.RULEBOOK, nodes.COALESCE) or graphs.is_standard(node, "Shape", *constants.FUNCTIONS):
+    elif graphs.is_ours(node, nodes.RULEBOOK, nodes.COALESCE) or graphs.is_standard(
+        node, "Shape", *constants.FUNCTIONS
+    ):
         twin = seen.setdefault(_signature(node), node)
         if graphs.is_ours(node, nodes.RULEBOOK):
             _bypass_known_sites(node)
@@ -75,7 +77,9 @@ def _does_nothing(node: ir.Node) -> bool:
     source, result = node.inputs[0], node.outputs[0]
     if node.op_type == "Reshape":
         return graphs.fixed(graphs.dims(result)) is not None and graphs.dims(source) == graphs.dims(result)
-    return node.op_type == "Identity" or (source.dtype is not None and graphs.attributes(node).get("to") == source.dtype)
+    return node.op_type == "Identity" or (
+        source.dtype is not None and graphs.attributes(node).get("to") == source.dtype
+    )
 
 
 def _signature(node: ir.Node) -> Hashable:

@@ -20,7 +20,15 @@ _STEPS: dict[str, type[NodeStep]] = {
     "SparseAdd": sparse.SparseAdd,
     "ToDense": sparse.ToDense,
 }
-_RANDOM = ("RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial", "Dropout")
+_RANDOM = (
+    "RandomNormal",
+    "RandomUniform",
+    "RandomNormalLike",
+    "RandomUniformLike",
+    "Bernoulli",
+    "Multinomial",
+    "Dropout",
+)
 
 
 def results(graph: ir.Graph) -> list[ir.Value]:
@@ -47,7 +55,10 @@ def schedule(model: ir.Model) -> list[Step]:
     own = {node: _STEPS[node.op_type](node) for node in body if graphs.is_ours(node)}
     needed = [*results(model.graph), *(value for step in own.values() for value in step.reads)]
     derived = [value for value in needed if value not in stage_of and graphs.constant(value) is None]
-    crossing = {*needed, *(v for n, each in stages.items() for node in each for v in graphs.reads(node) if stage_of.get(v, n) != n)}
+    crossing = {
+        *needed,
+        *(v for n, each in stages.items() for node in each for v in graphs.reads(node) if stage_of.get(v, n) != n),
+    }
     steps: list[Step] = []
     for stage in range(max(stages, default=0) + 1):
         extra = derived if stage == 0 else []

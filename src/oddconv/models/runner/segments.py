@@ -42,7 +42,9 @@ class Segment(Step):
         if untyped := [value.name for value in self.reads if value.type is None]:
             raise ValueError(f"the dtype of {untyped} cannot be inferred; declare it in the graph's value_info")
         stored = {value: None for node in self.members for value in graphs.reads(node) if value.is_initializer()}
-        graph = ir.GraphView(self.reads, self.writes, nodes=self.members, initializers=list(stored), name="part").clone()
+        graph = ir.GraphView(
+            self.reads, self.writes, nodes=self.members, initializers=list(stored), name="part"
+        ).clone()
         for value in (value for node in graph for value in node.outputs):
             value.shape = None  # ONNX Runtime infers its own
         return graph

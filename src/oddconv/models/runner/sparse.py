@@ -90,7 +90,9 @@ class SparsePool(_Layer):
     key = keys.SPARSE_POOL
 
     def describe(self, operands: dict[str, Array], dtype: str, relu: bool) -> SparsePoolProblem:
-        return SparsePoolProblem.of(self.attrs["mode"], operands["features"].shape, operands["table"].shape, dtype=dtype)
+        return SparsePoolProblem.of(
+            self.attrs["mode"], operands["features"].shape, operands["table"].shape, dtype=dtype
+        )
 
 
 def _coalesced(coords: Array, features: Array) -> tuple[Array, Array]:

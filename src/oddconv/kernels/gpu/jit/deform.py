@@ -92,7 +92,9 @@ def _weight_grad(
 
     channel, exists = tile_channels(segment_set, block, L)
     partials += ((part * L.points + tap) * L.groups + group).to(tl.int64) * (L.segments * L.segment * OUTPUTS)
-    tl.store(partials + channel[:, None] * OUTPUTS + output[None, :], sums, exists[:, None] & (output < OUTPUTS)[None, :])
+    tl.store(
+        partials + channel[:, None] * OUTPUTS + output[None, :], sums, exists[:, None] & (output < OUTPUTS)[None, :]
+    )
 
 
 def _packed(p: DeformProblem, weight: Tensor) -> Tensor:

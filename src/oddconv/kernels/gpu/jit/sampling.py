@@ -128,7 +128,13 @@ def find_corners(rows: Any, image: Tile, point: Tile, offsets: Any, masks: Any, 
     top, bottom = near & (y >= 0) & (y < height), near & (y >= -1) & (y < height - 1)
     left, right = (x >= 0) & (x < width), (x >= -1) & (x < width - 1)
     element = (y * width + x) * L.channels + segment * L.segment
-    return element, dy - tl.floor(dy), dx - tl.floor(dx), scale, (top & left, top & right, bottom & left, bottom & right)
+    return (
+        element,
+        dy - tl.floor(dy),
+        dx - tl.floor(dx),
+        scale,
+        (top & left, top & right, bottom & left, bottom & right),
+    )
 
 
 @device_function

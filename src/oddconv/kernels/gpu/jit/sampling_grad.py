@@ -16,7 +16,18 @@ import triton.language as tl
 from torch import Tensor
 
 from oddconv.kernels.gpu.jit import sampling
-from oddconv.kernels.gpu.jit.launch import Const, Long, Size, Tile, device_function, kernel, launch, precision, split, tile
+from oddconv.kernels.gpu.jit.launch import (
+    Const,
+    Long,
+    Size,
+    Tile,
+    device_function,
+    kernel,
+    launch,
+    precision,
+    split,
+    tile,
+)
 from oddconv.kernels.gpu.jit.sampling import (
     corner_at,
     corner_factors,

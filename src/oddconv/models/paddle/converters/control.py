@@ -177,4 +177,6 @@ def array_write(op: Call) -> ir.Value:
 @converts("tensor_array_to_tensor/array_to_tensor")
 def array_to_tensor(op: Call) -> ir.Value:
     array = op.array("X")
-    return typed(op.b.ConcatFromSequence(array, axis=op.integer("axis"), new_axis=op.flag("use_stack")), dtype_of(array))
+    return typed(
+        op.b.ConcatFromSequence(array, axis=op.integer("axis"), new_axis=op.flag("use_stack")), dtype_of(array)
+    )

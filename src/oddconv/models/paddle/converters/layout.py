@@ -20,7 +20,9 @@ def channels_first(op: Call, x: ir.Value, *ranks: int) -> tuple[ir.Value, Callab
     rank = len(dims_of(x, *ranks))
     if not channels_last(op) or rank < 3:
         return x, lambda y: y
-    return op.b.transpose(x, [0, rank - 1, *range(1, rank - 1)]), lambda y: op.b.Transpose(y, perm=[0, *range(2, rank), 1])
+    return op.b.transpose(x, [0, rank - 1, *range(1, rank - 1)]), lambda y: op.b.Transpose(
+        y, perm=[0, *range(2, rank), 1]
+    )
 
 
 def explicit_pads(op: Call, rank: int) -> list[int] | None:

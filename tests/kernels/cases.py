@@ -151,7 +151,7 @@ def transposed(rng, dtype):
         channels_last=_pick(rng, False, False, True),
         relu=_pick(rng, False, False, True),
     )
-    return problem, operands
+    return problem, {**operands, "residual": _maybe(rng, _floats(rng, dtype, *problem.out_shape))}
 
 
 def rulebook(rng, dtype):

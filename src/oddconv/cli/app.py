@@ -8,7 +8,11 @@ from typing import Annotated
 import typer
 
 import oddconv
+from oddconv.cli.bench import bench
+from oddconv.cli.convert import convert
 from oddconv.cli.demo import demo
+from oddconv.cli.doctor import doctor
+from oddconv.cli.inspection import inspect
 from oddconv.cli.interrupt import INTERRUPTED, prompt_interrupts
 from oddconv.cli.run import run
 from oddconv.cli.terminal import USER_ERRORS, describe, notices, say
@@ -16,7 +20,7 @@ from oddconv.cli.terminal import USER_ERRORS, describe, notices, say
 BAD_INPUT = 2
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for _command in (demo, run):
+for _command in (demo, run, inspect, convert, bench, doctor):
     app.command()(_command)
 
 

@@ -4,10 +4,17 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import typer
 
+ModelPath: TypeAlias = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="An ONNX or Paddle model, or a folder with one.")
+]
+SampleInputs: TypeAlias = Annotated[
+    list[str] | None, typer.Argument(metavar="[INPUT...]", help="As for run. By default, random ones are made up.")
+]
 Threads: TypeAlias = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="CPU threads. By default ODDCONV_THREADS, or all.")
 ]

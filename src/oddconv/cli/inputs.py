@@ -17,6 +17,7 @@ from oddconv.io.files import reading
 from oddconv.io.formats import CLOUD_SUFFIXES, TEXT_SUFFIXES, load_arrays
 from oddconv.io.images import IMAGE_SUFFIXES
 from oddconv.io.voxels import select_features
+from oddconv.models.samples import sparse_inputs
 from oddconv.ops.checks import Array
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def read_sources(model: "Model", sources: Sequence[Source], options: InputOption
 
 def suffixes_for(model: "Model") -> set[str]:
     """The kinds of file that a model could take."""
-    clouds = _sparse_inputs(model) or any(map(_takes_points, model.inputs))
+    clouds = sparse_inputs(model) or any(map(_takes_points, model.inputs))
     images = any(_channel_axis(info) for info in model.inputs)
     return {*_NUMPY_SUFFIXES, *(CLOUD_SUFFIXES if clouds else ()), *(IMAGE_SUFFIXES if images else ())}
 
@@ -121,7 +122,7 @@ def _kind(model: "Model", source: Source) -> _Kind:
         return "image"
     if suffix in _NUMPY_SUFFIXES and (source.name or _has_named_arrays(model, source)):
         return "arrays"
-    if source.name is None and _sparse_inputs(model):
+    if source.name is None and sparse_inputs(model):
         return "voxels"
     return "arrays" if suffix in _NUMPY_SUFFIXES else "points"
 
@@ -229,16 +230,8 @@ def _points(path: Path, free: Sequence["TensorInfo"], options: InputOptions, fee
     return {info.name: (rows.T if transposed else rows)[(None,) * (len(info.shape) - 2)]}
 
 
-def _sparse_inputs(model: "Model") -> tuple["TensorInfo", "TensorInfo"] | None:
-    """The inputs for features [n, C] and for indices [n, 4] or [4, n], if the model has one of each."""
-    tables = [(info, info.dtype.kind) for info in model.inputs if info.dtype and len(info.shape or ()) == 2]
-    features = [info for info, kind in tables if kind == "f"]
-    indices = [info for info, kind in tables if kind == "i" and 4 in (info.shape or ())]
-    return (features[0], indices[0]) if len(features) == len(indices) == 1 else None
-
-
 def _voxels(path: Path, model: "Model", options: InputOptions, feed: Feed) -> dict[str, Array]:
-    pair = _sparse_inputs(model)
+    pair = sparse_inputs(model)
     assert pair and pair[0].shape and pair[1].shape
     (features, indices), channels, transposed = pair, pair[0].shape[1], pair[1].shape[1] != 4
     cloud = _cloud(path, options, feed)

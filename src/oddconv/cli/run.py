@@ -9,7 +9,7 @@ import typer
 
 import oddconv
 from oddconv.cli.batch import run_batch
-from oddconv.cli.flags import InputOptions, Threads, with_input_flags
+from oddconv.cli.flags import InputOptions, ModelPath, Threads, with_input_flags
 from oddconv.cli.inputs import parse_source, read_inputs
 from oddconv.cli.results import save_results
 from oddconv.cli.terminal import print_table, say
@@ -21,7 +21,7 @@ _MANY = "Many inputs"
 
 @with_input_flags
 def run(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX or Paddle model, or a folder with one.")],
+    model: ModelPath,
     inputs: Annotated[
         list[str],
         typer.Argument(

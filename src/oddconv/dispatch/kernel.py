@@ -1,7 +1,7 @@
 """What a kernel is to the dispatcher."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Protocol
@@ -34,6 +34,19 @@ class Declined:
     reason: str
 
 
+class Constants(dict[str, Any]):
+    """The operands of a plan that never change, by name."""
+
+    _latest: tuple[Hashable, Any] | None = None
+
+    def derived(self, tag: Hashable, make: Callable[[], Any]) -> Any:
+        """What `make` computes from these operands. It outlives a change of shape, as long as `tag` stays equal."""
+        latest = self._latest
+        if latest is None or latest[0] != tag:
+            latest = self._latest = tag, make()
+        return latest[1]
+
+
 class Kernel(ABC):
     """One way to compute an operator. It trusts its problem, and keeps no state of its own."""
 
@@ -42,7 +55,7 @@ class Kernel(ABC):
     def score(self, problem: Any) -> float | Declined:
         return Score.TUNED
 
-    def prepare(self, problem: Any, constants: Mapping[str, Any]) -> Any:
+    def prepare(self, problem: Any, constants: Constants) -> Any:
         """Do the work that runs can share, and return it as the state.
 
         `constants` holds the operands that will never change; only those may be packed ahead.

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from oddconv.dispatch import registry
 from oddconv.dispatch.explain import report
-from oddconv.dispatch.kernel import Kernel, Problem
+from oddconv.dispatch.kernel import Constants, Kernel, Problem
 from oddconv.dispatch.options import current
 from oddconv.dispatch.registry import Choice, Key
 
@@ -18,7 +18,7 @@ _warned: set[str] = set()
 class _Prepared:
     """A kernel's state. It is released once no plan holds it and no run is using it."""
 
-    def __init__(self, choice: Choice, constants: Mapping[str, Any], stamp: object) -> None:
+    def __init__(self, choice: Choice, constants: Constants, stamp: object) -> None:
         self.choice, self.stamp = choice, stamp
         self.state = choice.kernel.prepare(choice.problem, constants)
         if type(choice.kernel).release is not Kernel.release:
@@ -33,7 +33,7 @@ class Plan:
     """
 
     def __init__(self, key: Key, constants: Mapping[str, Any] | None = None, kernel: str | None = None) -> None:
-        self._key, self._constants, self._name = key, dict(constants or {}), kernel
+        self._key, self._constants, self._name = key, Constants(constants or {}), kernel
         self._prepared: _Prepared | None = None
 
     @property
@@ -52,7 +52,7 @@ class Plan:
         return prepared.choice.kernel.run(problem, prepared.state, **self._constants, **operands)
 
     def release(self) -> None:
-        self._prepared = None
+        self._prepared, self._constants = None, Constants(self._constants)
 
     def __enter__(self) -> Self:
         return self

@@ -57,6 +57,7 @@ class Model:
             fold_epilogues(model.graph)
             graphs.remove_dead(model.graph)
             self._program = Program(model)
+        self.steps = self._program.steps
         self._output_names = [output.name for output in self.outputs]
         self._accepted: list[object] = [None] * len(self.inputs)
 

@@ -22,8 +22,7 @@ _TENSOR_FIELDS = ("float_data", "int32_data", "string_data", "int64_data", "doub
 
 def read(path: Path) -> ir.Model:
     """The model in a file, or in a folder that holds one."""
-    if path.is_dir():
-        path = _model_in(path)
+    path = locate(path)
     files.check_file(path, "the model")
     if path.suffix.lower() == ".pdiparams":
         raise ValueError(f"{path} holds only weights; pass the .pdmodel or .json file beside it")
@@ -35,8 +34,10 @@ def read(path: Path) -> ir.Model:
         return _read_onnx(path)
 
 
-def _model_in(folder: Path) -> Path:
-    """A JSON file counts only beside its weights, or where there is nothing else."""
+def locate(folder: Path) -> Path:
+    """A file itself, or the one model in a folder. JSON counts only beside its weights, or where it is alone."""
+    if not folder.is_dir():
+        return folder
     paths = sorted(path for path in folder.iterdir() if path.suffix.lower() in (".onnx", *_PADDLE_SUFFIXES))
     certain = [path for path in paths if path.suffix.lower() != ".json" or path.with_suffix(".pdiparams").exists()]
     found = certain or paths

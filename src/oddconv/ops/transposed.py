@@ -1,6 +1,6 @@
 """Depthwise transposed convolution in two spatial axes.
 
-Operands: x [N, C, H, W]; weight [C, multiplier, kh, kw]; bias [C * multiplier].
+Operands: x [N, C, H, W]; weight [C, multiplier, kh, kw]; bias [C * multiplier]. `residual` has the output's shape.
 """
 
 import math
@@ -84,12 +84,14 @@ def _taps(p: TransposedProblem, full: Array) -> Iterator[tuple[int, int, Array]]
         yield i, j, full[..., i * dy :: sy, j * dx :: sx][..., :height, :width]
 
 
-def forward(p: TransposedProblem, x: Array, weight: Array, bias: Array | None = None) -> Array:
+def forward(
+    p: TransposedProblem, x: Array, weight: Array, bias: Array | None = None, residual: Array | None = None
+) -> Array:
     """out[i * stride - padding + tap * dilation] += x[i] * weight[tap], channel by channel."""
     full, out = _uncropped(p)
     for i, j, cells in _taps(p, full):
         cells += x[:, :, None] * weight[:, :, i, j, None, None]
-    return finish(out.reshape(p.out_shape), bias, relu=p.relu)
+    return finish(out.reshape(p.out_shape), bias, residual, p.relu)
 
 
 def backward(p: TransposedProblem, grad: Array, x: Array, weight: Array) -> dict[str, Array]:

@@ -6,10 +6,9 @@ tile's sums. Samples and sums stay in the second-level cache, and there is no co
 """
 
 import functools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from oddconv.dispatch.kernel import Declined, Kernel, Score
+from oddconv.dispatch.kernel import Constants, Declined, Kernel, Score
 from oddconv.dispatch.options import thread_count
 from oddconv.dispatch.registry import register_kernel
 from oddconv.kernels import keys
@@ -113,11 +112,12 @@ class Tiled(Kernel):
     def score(self, problem: DeformProblem) -> float | Declined:
         return sampling.too_large(problem) or Score.TUNED
 
-    def prepare(self, problem: DeformProblem, constants: Mapping[str, Any]) -> Any:
+    def prepare(self, problem: DeformProblem, constants: Constants) -> Any:
         machine = host()
         if "weight" not in constants:
             return machine, None
-        return machine, _packed(_layout(problem, machine, 1)[0], problem, constants["weight"])
+        v = _layout(problem, machine, 1)[0]
+        return machine, constants.derived((self, v, problem.groups), lambda: _packed(v, problem, constants["weight"]))
 
     def run(
         self,

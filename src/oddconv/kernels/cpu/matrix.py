@@ -12,6 +12,7 @@ from oddconv.kernels.cpu.vector import (
     splat,
     store,
     store_first,
+    store_part,
     transpose_square,
 )
 
@@ -106,6 +107,14 @@ def begin_sums(
             bias = load_first(v, e.bias + (place[2] + j), columns - j)
             for i in range(rows):
                 store(sums + (i * step + j), load(v, sums + (i * step + j)) + bias)
+
+
+@routine
+def add_residual(v: Variant, out: Floats, residual: Floats, count: int, relu: int) -> None:
+    """Finish a run of outputs that was just stored, and so is still in the cache."""
+    for i in range(0, count, v.lanes):
+        value = load_part(v, out + i, count - i) + load_part(v, residual + i, count - i)
+        store_part(v, out + i, rectify(v, value) if relu else value, count - i)
 
 
 @routine

@@ -6,10 +6,9 @@ pairs sorted by input and the transposed weights.
 """
 
 import os
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from oddconv.dispatch.kernel import Kernel
+from oddconv.dispatch.kernel import Constants, Kernel
 from oddconv.dispatch.options import thread_count
 from oddconv.dispatch.registry import register_kernel
 from oddconv.kernels import keys
@@ -122,9 +121,11 @@ def by_group(p: SparseConvProblem, weight: Array) -> Array:
 class Tiled(Kernel):
     name = "tiled"
 
-    def prepare(self, problem: SparseConvProblem, constants: Mapping[str, Any]) -> Any:
+    def prepare(self, problem: SparseConvProblem, constants: Constants) -> Any:
         v = tiled(host(), problem.dtype, problem.out_channels // problem.groups)
-        return v, pack(v, by_group(problem, constants["weight"])) if "weight" in constants else None
+        if "weight" not in constants:
+            return v, None
+        return v, constants.derived((self, v, problem.groups), lambda: pack(v, by_group(problem, constants["weight"])))
 
     def run(
         self,

@@ -44,6 +44,7 @@ class _Job(NamedTuple):
     weights: Floats  # [taps, padded channels], and then the bias
     bias: Floats
     channels: int
+    residual: Floats
     relu: int
     target: Floats  # forward, the output; backward, x's gradient or null
     x: Floats  # the rest is for the backward pass
@@ -54,9 +55,7 @@ class _Job(NamedTuple):
 
 
 @inline
-def _gather(
-    v: Variant, job: _Job, source: Floats, y: int, x: int, c: int, vectors: int, left: int, out: Floats
-) -> None:
+def _gather(v: Variant, job: _Job, source: Floats, y: int, x: int, c: int, vectors: int, left: int, cell: int) -> None:
     """`vectors` is a constant once this is inlined, and so is `left` for all but the last channels."""
     sums = registers(splat(v, 0))
     for u in range(vectors):
@@ -68,22 +67,25 @@ def _gather(
             for u in range(vectors):
                 sums[u] = fma(load_part(v, pixel + u * v.lanes, left), load(v, weights + u * v.lanes), sums[u])
     for u in range(vectors):
-        store_part(v, out + (c + u * v.lanes), rectify(v, sums[u]) if job.relu else sums[u], left)
+        value = sums[u]
+        if address(job.residual):
+            value = value + load_part(v, job.residual + (cell + c + u * v.lanes), left)
+        store_part(v, job.target + (cell + c + u * v.lanes), rectify(v, value) if job.relu else value, left)
 
 
 def _forward(v: Variant, job: _Job, index: int, scratch: int) -> None:
     image, y = divmod(index, job.rows.places)
     source = job.source + image * job.image_size
     for x in range(job.columns.places):
-        out, c = job.target + (index * job.columns.places + x) * job.channels, 0
+        cell, c = (index * job.columns.places + x) * job.channels, 0
         while c + 2 * _VECTORS * v.lanes <= job.channels:
-            _gather(v, job, source, y, x, c, 2 * _VECTORS, v.lanes, out)
+            _gather(v, job, source, y, x, c, 2 * _VECTORS, v.lanes, cell)
             c += 2 * _VECTORS * v.lanes
         while c + 2 * v.lanes <= job.channels:
-            _gather(v, job, source, y, x, c, 2, v.lanes, out)
+            _gather(v, job, source, y, x, c, 2, v.lanes, cell)
             c += 2 * v.lanes
         while c < job.channels:
-            _gather(v, job, source, y, x, c, 1, job.channels - c, out)
+            _gather(v, job, source, y, x, c, 1, job.channels - c, cell)
             c += v.lanes
 
 
@@ -161,12 +163,22 @@ def _repeated(v: Variant, p: TransposedProblem, x: Array) -> Any:
 class Gather(Kernel):
     name = "channels_last"
 
-    def run(self, p: TransposedProblem, state: None, /, x: Array, weight: Array, bias: Array | None = None) -> Array:
+    def run(
+        self,
+        p: TransposedProblem,
+        state: None,
+        /,
+        x: Array,
+        weight: Array,
+        bias: Array | None = None,
+        residual: Array | None = None,
+    ) -> Array:
         v, channels = plain(host(), p.dtype), p.out_shape[1]
         weights, out = _by_tap(v, p, weight, bias), new_image(v, p.out_shape, channels_last=True)
+        added = None if residual is None else in_order(v, residual, channels_last=True)
         job = _Job(
             *_links(p, weights.shape[1], False), _repeated(v, p, x), p.size[0] * p.size[1] * channels,
-            weights, weights[-1], channels, p.relu, out, None, None, 0, 0, 0,
+            weights, weights[-1], channels, added, p.relu, out, None, None, 0, 0, 0,
         )  # fmt: skip
         launch(_forward, v, job, p.batch * p.out_size[0], 2 * p.work + out.size * COPY_WORK)
         return in_order(v, out, p.channels_last).astype(p.dtype, copy=False)
@@ -189,7 +201,7 @@ class GatherGrad(Kernel):
         partial = np.zeros((bands, *weights.shape), v.dtype) if "weight" in wrt else None
         job = _Job(
             *_links(p, weights.shape[1], True), in_order(v, grad, channels_last=True),
-            p.out_size[0] * p.out_size[1] * channels, weights, None, channels, False, x_grad,
+            p.out_size[0] * p.out_size[1] * channels, weights, None, channels, None, False, x_grad,
             _repeated(v, p, x), partial, weights.size, band, rows,
         )  # fmt: skip
         launch(_backward, v, job, bands, 4 * p.work + grad.size * COPY_WORK)

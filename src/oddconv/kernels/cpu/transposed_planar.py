@@ -16,7 +16,7 @@ from oddconv.kernels import keys
 from oddconv.kernels.cpu.arrays import COPY_WORK, aligned, contiguous, in_order
 from oddconv.kernels.cpu.compiler import inline
 from oddconv.kernels.cpu.machine import Machine, host
-from oddconv.kernels.cpu.matrix import clear, copy_row
+from oddconv.kernels.cpu.matrix import add_residual, clear, copy_row
 from oddconv.kernels.cpu.native import Floats, Int64s, Variant, address, floats_at, registers
 from oddconv.kernels.cpu.threads import launch
 from oddconv.kernels.cpu.tile import plain, round_up
@@ -57,6 +57,7 @@ class _Job(NamedTuple):
     x: Floats
     weight: Floats
     bias: Floats
+    residual: Floats
     relu: int
     out: Floats
 
@@ -76,7 +77,7 @@ def _rows(
                 source, weight = buffer + z.offsets[entry * v.phases + j], splat(v, weights[entry * v.phases + j])
                 for i in range(v.rows):
                     sums[i * v.phases + j] = fma(load(v, source + i * z.step), weight, sums[i * v.phases + j])
-        if job.relu:
+        if job.relu and not address(job.residual):
             for i in range(v.rows * v.phases):
                 sums[i] = rectify(v, sums[i])
         whole = column + run <= z.out_width
@@ -109,6 +110,10 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: int) -> None:
                 if y < z.out_height:
                     out = job.out + (plane * z.out_height + y) * z.out_width
                     _rows(v, job, phase, buffer + r * z.step, weights, bias, out, -((y - z.out_height) // z.stride))
+        if address(job.residual):
+            start = (plane * z.out_height + first * z.stride) * z.out_width
+            count = min(z.band * z.stride, z.out_height - first * z.stride) * z.out_width
+            add_residual(v, job.out + start, job.residual + start, count, job.relu)
 
 
 def _phases(p: TransposedProblem, axis: int) -> list[list[tuple[int, int]]]:
@@ -165,10 +170,21 @@ class Phased(Kernel):
             return Declined(f"needs a stride of at most {_SUMS} along the width, got {problem.window.stride}")
         return Score.SPECIALISED
 
-    def run(self, p: TransposedProblem, state: None, /, x: Array, weight: Array, bias: Array | None = None) -> Array:
+    def run(
+        self,
+        p: TransposedProblem,
+        state: None,
+        /,
+        x: Array,
+        weight: Array,
+        bias: Array | None = None,
+        residual: Array | None = None,
+    ) -> Array:
         v, z, scratch = _layout(p, host())
         out = aligned(p.out_shape, v.dtype)
-        job = _Job(z, in_order(v, x, channels_last=False), contiguous(v, weight), contiguous(v, bias), p.relu, out)
+        added = None if residual is None else in_order(v, residual, channels_last=False)
+        x = in_order(v, x, channels_last=False)
+        job = _Job(z, x, contiguous(v, weight), contiguous(v, bias), added, p.relu, out)
         launch(_convolve, v, job, -(-z.planes // z.bunch) * z.bands, 2 * p.work + out.size * COPY_WORK, scratch)
         return out.astype(p.dtype, copy=False)
 

@@ -120,7 +120,7 @@ def pool(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> Seque
 
 
 def _merged(b: Builder, keys: ir.Value, given: dict[str, ir.Value]) -> Sequence[ir.Value]:
-    """Sum the rows whose `keys` [n, columns] are equal, in the keys' order. A row of -1 spares `Unique` an empty input."""
+    """Sum the rows whose `keys` [n, columns] are equal, in the keys' order. A spare row of -1 keeps them non-empty."""
     wide = common.widened(b, given, "features")
     features = wide["features"]
     _, first, which = b.node("Unique", [b.Pad(keys, [0, 0, 1, 0], -1)], {"axis": 0}, outputs=3)

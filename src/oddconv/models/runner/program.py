@@ -53,6 +53,7 @@ class Program:
         ]
         fresh = {value for step in steps if step.fresh for value in step.writes}
         self._results = [(slot[value], value in fresh and value not in wanted[:i]) for i, value in enumerate(wanted)]
+        self.steps = tuple((step.name, step.op) for step in steps)
         for step in steps:
             step.reads = step.writes = ()  # which lets go of the graph and its weights
 

@@ -20,10 +20,12 @@ def _repadded(image: Tensor, margins: list[int]) -> Tensor:
     return torch.constant_pad_nd(grown, [min(margin, 0) for margin in margins])
 
 
-def forward(p: TransposedProblem, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def forward(
+    p: TransposedProblem, x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
     w, dtype = p.window, summed_dtype(p)
     full = torch.conv_transpose2d(x.to(dtype), weight.to(dtype), None, w.stride, 0, 0, p.channels, w.dilation)
-    out = finish(_repadded(full, _margins(p, -1)), bias, relu=p.relu)
+    out = finish(_repadded(full, _margins(p, -1)), bias, residual, p.relu)
     return dense_image(out, p.channels_last, stored_dtype(p))
 
 

@@ -20,7 +20,8 @@ from oddconv.ops.transposed import TransposedProblem
 
 @kernel("bias")
 def _forward(
-    x: Tile, weight: Tile, bias: Tile, out: Tile, height: Size, width: Size, out_height: Size, out_width: Size,
+    x: Tile, weight: Tile, bias: Tile, residual: Tile, out: Tile,
+    height: Size, width: Size, out_height: Size, out_width: Size,
     Y: Const, X: Const, CHANNELS: Const, MULTIPLIER: Const, CHANNELS_LAST: Const, ROWS: Const, RUN: Const, RELU: Const,
 ) -> None:  # fmt: skip
     INNER: Const = CHANNELS * MULTIPLIER if CHANNELS_LAST else 1
@@ -50,9 +51,11 @@ def _forward(
 
     if bias is not None:
         sums += tl.load(bias + channel).to(tl.float32)[None, :]
-    out += plane.to(tl.int64) * out_height * out_width * INNER
-    at = (row * out_width * INNER)[:, None] + lane[None, :]
-    tl.store(out + at, relu(sums) if RELU else sums, (row < out_height)[:, None] & in_row[None, :])
+    base = plane.to(tl.int64) * out_height * out_width * INNER
+    at, stored = (row * out_width * INNER)[:, None] + lane[None, :], (row < out_height)[:, None] & in_row[None, :]
+    if residual is not None:
+        sums += tl.load(residual + base + at, stored, 0.0).to(tl.float32)
+    tl.store(out + base + at, relu(sums) if RELU else sums, stored)
 
 
 @kernel()
@@ -99,15 +102,18 @@ def _geometry(p: TransposedProblem) -> tuple[object, ...]:
     return *p.size, *p.out_size, *axes_of(p.window), p.channels, p.multiplier, p.channels_last
 
 
-def forward(p: TransposedProblem, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def forward(
+    p: TransposedProblem, x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
     out = empty_image(p.out_shape, stored_dtype(p), x.device, p.channels_last)
     _, channels, height, width = p.out_shape
     (inner, rows, run), stride = (channels, 8, 512) if p.channels_last else (1, 16, 64), p.window.stride[0]
     launch(
         _forward,
         p.batch * channels // inner * blocks(height, rows * stride) * stride * blocks(width * inner, run),
-        *(dense_image(x, p.channels_last), weight.contiguous(), None if bias is None else bias.contiguous(), out),
-        *(*_geometry(p), rows, run, p.relu),
+        *(dense_image(x, p.channels_last), weight.contiguous(), None if bias is None else bias.contiguous()),
+        None if residual is None else dense_image(residual, p.channels_last),
+        *(out, *_geometry(p), rows, run, p.relu),
         warps=4 if p.channels_last else 2,
     )
     return out

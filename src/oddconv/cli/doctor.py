@@ -1,0 +1,123 @@
+"""`oddconv doctor`: what this machine offers, and whether every kernel is right on it."""
+
+import importlib.metadata
+import importlib.util
+import os
+import platform
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import oddconv
+from oddconv.cli import selfcheck
+from oddconv.cli.terminal import describe, print_table
+from oddconv.dispatch import registry
+from oddconv.dispatch.kernel import Declined
+from oddconv.dispatch.options import thread_count
+
+_CORE = ("numpy", "numba", "onnx", "onnx-ir", "onnxruntime")
+_EXTRAS = {
+    "torch": ("torch", "triton"),
+    "clouds": ("laspy", "pypcd4", "trimesh"),
+    "plot": ("matplotlib",),
+    "ray": ("ray",),
+}
+
+
+def doctor(
+    warm: Annotated[
+        bool, typer.Option("--warm", help="Compile the float32 kernels for every channel count, as for an image.")
+    ] = False,
+) -> None:
+    """Describe this machine, and check every kernel against its reference."""
+    from oddconv.kernels.cpu import cache, machine
+
+    host, folder, (gpu, usable) = machine.host(), cache.folder(), _gpu()
+    writable = folder is not None and _can_write(folder)
+    facts = {
+        "oddconv": f"{oddconv.__version__} on Python {platform.python_version()}, {platform.platform()}",
+        "processor": machine.processor(),
+        "vectors": f"{machine.instruction_set()}, {host.vector_bytes * 8} bits, {host.registers} registers",
+        "caches": f"L1 {host.l1_bytes >> 10} KiB, L2 {host.l2_bytes >> 10} KiB",
+        "threads": str(thread_count()),
+        "GPU": gpu,
+        "cache folder": f"{folder}{'' if writable else ' (not writable: each process compiles what it lacks)'}",
+        "core": _versions(_CORE),
+        **{f"extra {name}": _versions(packages) for name, packages in _EXTRAS.items()},
+    }
+    print(*(f"{name:<14}{value}" for name, value in facts.items()), "", sep="\n", flush=True)
+    if warm and not writable:
+        raise ValueError(f"--warm needs a cache folder that it can write, not {folder}; set ODDCONV_CACHE_DIR")
+    lanes = host.vector_bytes // 4
+    widths = [lanes << n for n in range((host.registers // 8).bit_length())] if warm else [4 * lanes]
+    rows = [*_checked("cpu", widths), *(_checked("gpu", [32]) if usable else ())]
+    print_table(["operator", "device", "kernel", "result"], rows)
+    if any(row[-1] != "ok" for row in rows):
+        raise typer.Exit(1)
+
+
+def _versions(packages: Iterable[str]) -> str:
+    def version(package: str) -> str:
+        try:
+            return importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            return "not installed"
+
+    return ", ".join(f"{package} {version(package)}" for package in packages)
+
+
+def _can_write(folder: Path) -> bool:
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    return existing.is_dir() and os.access(existing, os.W_OK)
+
+
+def _gpu() -> tuple[str, bool]:
+    """A description, and whether there is a device to check."""
+    if importlib.util.find_spec("torch") is None:
+        return "not looked for: GPUs are reached through PyTorch, which is not installed", False
+    import torch
+
+    if not torch.cuda.is_available():
+        return "none that PyTorch can use, so Triton is not needed", False
+    from oddconv.kernels.gpu import device
+
+    obstacle = device.obstacle(device.current())
+    verdict = "Triton can build" if obstacle is None else f"plain PyTorch runs instead of Triton: {obstacle}"
+    return f"{torch.cuda.get_device_name()}; {verdict}", True
+
+
+def _checked(device: str, widths: list[int]) -> Iterator[list[str]]:
+    """A row for each kernel that accepts some sample problem."""
+    results: dict[tuple[str, str], str] = {}
+    kernels = registry.registered(device)
+    for case in selfcheck.cases(widths):
+        expected = case.run("reference")
+        for name, entry in kernels[case.key._replace(device=device)].items():
+            accepts = name != "reference" and not isinstance(entry.kernel.score(case.problem), Declined)
+            if accepts and results.get((case.key.op, name), "ok") == "ok":
+                results[case.key.op, name] = _verdict(case, name, device, expected)
+    return ([op, device, name, result] for (op, name), result in results.items())
+
+
+def _verdict(case: selfcheck.Case, kernel: str, device: str, expected: Any) -> str:
+    try:
+        result = case.run(kernel) if device == "cpu" else _on_gpu(case, kernel)
+    except Exception as error:  # a compiler may fail in any way, and the other kernels still get their turn
+        return f"FAILED: {describe(error)}"
+    return "ok" if selfcheck.agrees(result, expected) else "FAILED: differs from the reference"
+
+
+def _on_gpu(case: selfcheck.Case, kernel: str) -> Any:
+    import torch
+
+    from oddconv.kernels import gpu
+
+    place = gpu.device.current()
+    tensors = {k: torch.tensor(v, device=place) if isinstance(v, np.ndarray) else v for k, v in case.operands.items()}
+    result = gpu.run(case.key, case.problem, kernel=kernel, **tensors)
+    if isinstance(result, dict):
+        return {name: value.numpy(force=True) for name, value in result.items()}
+    return tuple(part.numpy(force=True) for part in result) if isinstance(result, tuple) else result.numpy(force=True)

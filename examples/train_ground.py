@@ -97,7 +97,7 @@ def sample(seed):
 def train(samples, steps):
     net = GroundNet()
     optimiser = torch.optim.AdamW(net.parameters(), weight_decay=0.02)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, total_steps=steps, pct_start=0.1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, total_steps=steps + 20, pct_start=0.1)
     shuffled = (samples[i] for _ in itertools.count() for i in torch.randperm(len(samples)))
     losses = []
     for step, (features, indices, share) in enumerate(itertools.islice(shuffled, steps), 1):

@@ -42,9 +42,8 @@ def test_the_authors_outputs_are_reproduced_on_tuned_kernels(command, name):
     assert choices
     assert "reference" not in {choice.kernel.name for choice in choices}
     with np.load("out.npz") as outputs, np.load(folder / "expected.npz") as expected:
-        assert len(outputs) == len(expected)
-        for key, answer in expected.items():
-            np.testing.assert_allclose(outputs[key], answer, rtol=0, atol=2e-5 * np.abs(answer).max())
+        for output, answer in zip(outputs.values(), expected.values(), strict=True):
+            np.testing.assert_allclose(output, answer, rtol=0, atol=2e-5 * np.abs(answer).max())
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,10 @@ from tests.support import SHARED, needs_shared
 POINTS = simulate_scan(0, beams=16, azimuths=64).points[:840]  # a count that every usual row length divides
 FIELDS = ("x", "y", "z", "intensity")
 SURVEY = np.array([[1694510.387, 1816497.966, 5598.359], [1694510.388, 1816497.967, 5598.360]])
-PCD = "VERSION .7\nFIELDS x y z {}\nSIZE 4 4 4 4\nTYPE F F F F\nCOUNT 1 1 1 1\nWIDTH {n}\nHEIGHT 1\nPOINTS {n}\nDATA ascii\n"
+PCD = (
+    "VERSION .7\nFIELDS x y z {}\nSIZE 4 4 4 4\nTYPE F F F F\nCOUNT 1 1 1 1\n"
+    "WIDTH {n}\nHEIGHT 1\nPOINTS {n}\nDATA ascii\n"
+)
 
 
 def write_las(path, points):

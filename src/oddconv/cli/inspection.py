@@ -1,7 +1,6 @@
 """`oddconv inspect`: what a model takes and gives, and who runs each of its nodes."""
 
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer

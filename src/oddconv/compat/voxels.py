@@ -41,7 +41,7 @@ class _Point2Voxel:
     def _generate(self, points: tensorview.Tensor, empty_mean: bool) -> tuple[tensorview.Tensor, ...]:
         if not hasattr(points, "numpy_view"):
             raise TypeError(f"points must come from cumm.tensorview.from_numpy, got {type(points).__name__}")
-        tensor = torch.from_numpy(np.require(points.numpy_view(), requirements="CW"))
+        tensor = torch.from_numpy(np.require(points.numpy_view(), requirements=("C", "W")))
         return tuple(tensorview.Tensor(result.numpy()) for result in self._generator(tensor, empty_mean=empty_mean))
 
 

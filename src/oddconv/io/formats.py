@@ -83,7 +83,7 @@ def _pcd(path: Path) -> dict[str, Array]:
     pcd = pypcd4.PointCloud.from_fileobj(io.BytesIO(content))
     records = np.atleast_1d(pcd.pc_data)
     _check_count(len(records), pcd.metadata.points)
-    columns = {}
+    columns: dict[str, Array] = {}
     for name, values in named_columns(records).items():
         if name in ("rgb", "rgba") and values.itemsize == 4:  # packed bytes, whatever type the header claims
             packed = values.view(np.uint32)
@@ -104,7 +104,7 @@ def _ply(path: Path) -> dict[str, Array]:
     vertex = elements["vertex"]
     if vertex["length"] == 0:
         return {name: np.empty(0, np.float32) for name in vertex["properties"]}
-    columns = {}
+    columns: dict[str, Array] = {}
     for name, dtype in vertex["properties"].items():
         if "," not in dtype:  # not a list
             values = np.asarray(vertex["data"][name]).ravel()

@@ -13,8 +13,8 @@ _SAMPLE_ROWS = 4096
 def read_raw(path: Path, columns: int | None) -> Array:
     size = path.stat().st_size
     if size % (4 * (columns or 1)):
-        rows = f"rows of {columns} float32 values; check --columns" if columns else "float32 values"
-        raise ValueError(f"its {size:,} bytes are not a whole number of {rows}")
+        unit = f"rows of {columns} float32 values; check --columns" if columns else "float32 values"
+        raise ValueError(f"its {size:,} bytes are not a whole number of {unit}")
     values = np.fromfile(path, "<f4")
     columns = columns or _column_count(values, nuscenes=path.name.lower().endswith(".pcd.bin"))
     rows = values.reshape(-1, columns)

@@ -82,7 +82,7 @@ class AggregateProblem:
 
     def centre(self) -> Array:
         """[2]: the middle of the window of output (0, 0), as (y, x)."""
-        return (np.array(self.window.span) - 1) // 2 - np.array(self.window.pad_begin)
+        return np.array([(n - 1) // 2 - pad for n, pad in zip(self.window.span, self.window.pad_begin, strict=True)])
 
     def spread(self) -> Array:
         """[points, 2]: each point's place relative to the centre, as (y, x)."""

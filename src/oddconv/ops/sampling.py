@@ -49,19 +49,19 @@ def _corners(image: Array, position: Array, border: Border = "zeros") -> Iterato
 
 def origins(out_size: Shape, stride: Shape) -> Array:
     """[rank, P]: `o * stride` for each output, in row-major order."""
-    return np.indices(out_size).reshape(len(out_size), -1) * np.array(stride)[:, None]
+    return np.asarray(np.indices(out_size).reshape(len(out_size), -1) * np.array(stride)[:, None])
 
 
 def sample(image: Array, position: Array, border: Border = "zeros") -> Array:
     """[N, G, c, P]: the multilinear blend of the corners around each position."""
-    return np.sum([corner.weight * corner.value for corner in _corners(image, position, border)], axis=0)
+    return np.asarray(sum(corner.weight * corner.value for corner in _corners(image, position, border)))
 
 
 def sample_grad(grad: Array, image: Array, position: Array) -> tuple[Array, Array]:
     """The gradients of `sample` for the image and for the positions."""
     image_grad, position_grad = np.zeros(image.shape), np.zeros(position.shape)
     flat = image_grad.reshape(*image.shape[:3], np.prod(image.shape[3:]))
-    n, g, c, _ = np.indices(grad.shape, sparse=True)
+    n, g, c, _ = np.ix_(*map(np.arange, grad.shape))
     for corner in _corners(image, position):
         np.add.at(flat, (n, g, c, corner.pixel), grad * corner.weight)
         position_grad += corner.slope * (grad * corner.value).sum(2, keepdims=True)

@@ -59,7 +59,7 @@ class Window:
     def displacements(self) -> Array:
         """[taps, rank]: `k * dilation - pad_begin` for each tap, in row-major order."""
         taps = np.indices(self.kernel, np.int64).reshape(self.rank, -1).T
-        return taps * np.array(self.dilation) - np.array(self.pad_begin)
+        return np.asarray(taps * self.dilation - self.pad_begin)
 
     def output_size(self, size: Shape) -> Shape:
         axes = zip(size, self.pad_begin, self.pad_end, self.span, self.stride, strict=True)

@@ -32,7 +32,7 @@ def run(key: Key, problem: Any, **operands: Any) -> Any:
         problem = dataclasses.replace(problem, dtype="float32")
     if hasattr(problem, "out_shape"):
         check_fits("the output", problem.out_shape, ITEMSIZE[problem.dtype])
-    arrays = {name: as_array(value) if isinstance(value, Tensor) else value for name, value in operands.items()}
+    arrays: dict[str, Any] = {name: as_array(x) if isinstance(x, Tensor) else x for name, x in operands.items()}
     with hosted(torch.get_num_threads()):
         result = plan.run(key, problem, **arrays)
     if isinstance(result, dict):

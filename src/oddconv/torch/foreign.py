@@ -56,7 +56,7 @@ def _as_mmcv_reads(name: str, values: Tensor, shape: list[int]) -> Tensor:
         raise ValueError(
             f"{name} must have shape {(values.shape[0], *shape)} or a larger one, got {tuple(values.shape)}"
         )
-    return values.flatten(1)[:, : math.prod(shape)].unflatten(1, shape)
+    return values.flatten(1)[:, : math.prod(shape)].reshape(values.shape[0], *shape)
 
 
 def mmcv_deform_conv2d(

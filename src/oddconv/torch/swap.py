@@ -6,7 +6,7 @@ to a subclass of the old one.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 from torch.nn.utils import parametrize
@@ -47,7 +47,7 @@ def _is_depthwise(layer: nn.ConvTranspose2d) -> bool:
 
 def _swap(layer: nn.Module) -> None:
     if not parametrize.is_parametrized(layer):
-        layer.__class__ = _accelerated(type(layer))
+        layer.__class__ = _accelerated(cast(type, type(layer)))
     else:  # its class is its own, and PyTorch expects the real one as that class's only base
         type(layer).__bases__ = (_accelerated(type(layer).__bases__[0]),)
 

@@ -106,22 +106,23 @@ class Pointer(types.CPointer):  # type: ignore[misc]
 
     def __init__(self, dtype: Any) -> None:
         super().__init__(dtype)
-        self.name = f"oddconv.{self.name}"
+        self.name = f"oddconv.{dtype}*"
 
 
 extending.register_model(Pointer)(models.PointerModel)
 
 
-@extending.type_callable(operator.add)
-@extending.type_callable(operator.iadd)
 def _type_advance(context: Any) -> Any:
     return lambda a, b: a if isinstance(a, Pointer) and isinstance(b, types.Integer) else None
 
 
-@extending.lower_builtin(operator.add, Pointer, types.Integer)
-@extending.lower_builtin(operator.iadd, Pointer, types.Integer)
 def _advance(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return builder.gep(values[0], [context.cast(builder, values[1], signature.args[1], types.int64)])
+
+
+for _symbol in (operator.add, operator.iadd):
+    extending.type_callable(_symbol)(_type_advance)
+    extending.lower_builtin(_symbol, Pointer, types.Integer)(_advance)
 
 
 @intrinsic

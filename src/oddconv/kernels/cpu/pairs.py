@@ -38,7 +38,7 @@ def table_of(table: Array, rows: int) -> Table:
         raise ValueError(f"a rulebook holds fewer than 2**31 sites, got {rows}; split the batch")
     if table.dtype.kind != "i":
         raise TypeError(f"the rulebook's table must hold signed integers, got {table.dtype}")
-    return Table(np.require(table, np.int32, "CA"), table.shape[0], table.shape[1], rows)
+    return Table(np.require(table, np.int32, ("C", "A")), table.shape[0], table.shape[1], rows)
 
 
 @inline

@@ -77,8 +77,11 @@ def _natives() -> tuple[CFunction, CFunction]:
 class _Pool:
     def __init__(self) -> None:
         self._board = (ctypes.c_int64 * 8)()
-        give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
-        self._board[_YIELD] = ctypes.cast(give_way, ctypes.c_void_p).value
+        if sys.platform == "win32":
+            give_way = ctypes.windll.kernel32.SwitchToThread
+        else:
+            give_way = ctypes.CDLL(None).sched_yield
+        self._board[_YIELD] = ctypes.cast(give_way, ctypes.c_void_p).value or 0
         self._workers: list[tuple[threading.Thread, threading.Lock]] = []
         self._busy = threading.Lock()
         self._processors: set[int] | None = None

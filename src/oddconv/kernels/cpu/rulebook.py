@@ -95,10 +95,9 @@ def _table(p: RulebookProblem, grid: _Grid, sources: Keys, queries: Keys) -> Arr
         differences, rows = -differences[::-1], table[::-1]
     line, found = w.kernel[-1] if w.dilation[-1] == 1 else 1, sources.distinct()
     job = _Job(
-        *(found.keys, found.rows, len(found.keys) - SENTINELS),
-        *(queries.keys, queries.rows, count),
-        *(differences, line, rows, count if rows is table else -count),
-    )
+        found.keys, found.rows, len(found.keys) - SENTINELS, queries.keys, queries.rows, count,
+        differences, line, rows, count if rows is table else -count,
+    )  # fmt: skip
     launch(_merge, Variant(), job, w.taps // line * -(-count // _CHUNK), table.size * 64)
     if p.kind == "submanifold" and sources.repeats:
         table[differences == 0] = np.arange(count)

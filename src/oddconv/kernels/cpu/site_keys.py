@@ -29,8 +29,8 @@ class Coords(NamedTuple):
 
 def _coords(array: Array) -> Coords:
     array = np.require(array, array.dtype.newbyteorder("="), "A")
-    pointers = (array, None) if array.itemsize == 4 else (None, array)
-    return Coords(*pointers, array.strides[0] // array.itemsize, array.strides[1] // array.itemsize, len(array))
+    narrow, wide = (array, None) if array.itemsize == 4 else (None, array)
+    return Coords(narrow, wide, array.strides[0] // array.itemsize, array.strides[1] // array.itemsize, len(array))
 
 
 @inline

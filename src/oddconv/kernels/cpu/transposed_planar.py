@@ -154,7 +154,7 @@ def _layout(p: TransposedProblem, machine: Machine) -> tuple[Variant, _Tiling, i
     starts = np.cumsum([0, *(len(phase) * most for phase in down)], dtype=np.int64)
     channels, bunch = p.out_shape[1], max(_TASK_SIZE // (height * width), 1)
     z = _Tiling(
-        starts, offsets, taps, p.window.taps, stride, *p.size, height, width, p.batch * channels, channels,
+        starts, offsets, taps, p.window.taps, stride, p.size[0], p.size[1], height, width, p.batch * channels, channels,
         p.multiplier, band, -(-height // (stride * band)), bunch, top, left, rows, step,
     )  # fmt: skip
     return v, z, ((rows + band) * step + len(taps) + _SUMS * v.lanes) * v.itemsize

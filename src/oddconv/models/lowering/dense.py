@@ -127,7 +127,7 @@ def _corners(
 def deform_aggregate(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> Sequence[ir.Value]:
     wide = common.widened(b, given, "x", *given)
     x, offset, mask = (b.Transpose(v, perm=[0, 3, 1, 2]) if attrs["channels_last"] else v for v in wide.values())
-    x.dtype, w = wide["x"].dtype, geometry.window(attrs, attrs["kernel_shape"])
+    x.type, w = wide["x"].type, geometry.window(attrs, attrs["kernel_shape"])
     p = AggregateProblem(0, 0, (), attrs["group"], w, attrs["offset_scale"], bool(attrs["remove_center"]), "")
     (batch, channels), out = lengths(b, x, 2), lengths(b, offset, 4)[2:]
     lead = (batch, p.offset_groups, p.points)

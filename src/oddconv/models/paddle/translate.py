@@ -117,7 +117,8 @@ def translate(program: Program, weights: Mapping[str, Array]) -> ir.Model:
     output_names = [_distinct(name, taken) for name, _ in program.fetches]
     for name, variable in program.parameters:
         tensor = ir.tensor(weights[name], name=_distinct(name, taken))
-        value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        kind, shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+        value = ir.Value(name=tensor.name, type=kind, shape=shape, const_value=tensor)
         model.graph.register_initializer(value)
         scope.write(variable, value)
 

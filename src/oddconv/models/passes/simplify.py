@@ -25,7 +25,8 @@ def mark_constants(graph: ir.Graph) -> None:
     for each in graphs.all_graphs(graph):
         for value in (*each.initializers.values(), *(value for node in each for value in node.outputs)):
             if value.const_value is not None:
-                value.type, value.shape = ir.TensorType(value.const_value.dtype), ir.Shape(value.const_value.shape)
+                value.type = ir.TensorType(value.const_value.dtype)
+                value.shape = ir.Shape(value.const_value.shape.numpy())
 
 
 def simplify(model: ir.Model) -> None:

@@ -191,7 +191,7 @@ class SparseConvTensor:
 def _scatter(sites: Sites, features: Tensor, channels_first: bool) -> Tensor:
     """The dense tensor, flat. Rows that lose their cell add zeros, so no count is needed."""
     coords, cells = sites.coords.long(), math.prod(sites.size)
-    batch, cell, inside = coords[:, 0], 0, torch.ones_like(coords[:, 0], dtype=torch.bool)
+    batch, cell, inside = coords[:, 0], coords.new_zeros(()), torch.ones_like(coords[:, 0], dtype=torch.bool)
     for axis, size in enumerate(sites.size, 1):
         cell, inside = cell * size + coords[:, axis], inside & (coords[:, axis] < size)
     cell = cell * inside

@@ -47,7 +47,7 @@ class WindowLayer(SparseModule):
         self.record_voxel_count = record_voxel_count
         if record_voxel_count and not subm:
             self.register_buffer(_VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
-            self._register_load_state_dict_pre_hook(self._load_weight_different_layout)
+            self._register_load_state_dict_pre_hook(self._load_weight_different_layout)  # type: ignore[no-untyped-call]
 
     def get_max_num_voxels(self) -> Tensor | None:
         """The most output sites so far, if `record_voxel_count` is set."""

@@ -88,6 +88,8 @@ def _rulebook(coords: Tensor, targets: Tensor | None, kind: Kind, batch: int, *l
 
 
 def _fake_rulebook(coords: Tensor, targets: Tensor | None, kind: Kind, batch: int, *lists: Any) -> tuple[Tensor, ...]:
+    rows: Any
+    new_rows: Any
     if kind in ("strided", "transposed"):
         new_rows = rows = torch.library.get_ctx().new_dynamic_size(min=2)  # BatchNorm1d asks whether it is 0 or 1
     else:

@@ -22,7 +22,7 @@ def _points(p: AggregateProblem, offset: Tensor, mask: Tensor) -> Iterator[tuple
 
 
 def _grouped(p: AggregateProblem, image: Tensor) -> Tensor:
-    return dense_image(image, False, summed_dtype(p)).unflatten(1, (p.offset_groups, -1))
+    return torch.unflatten(dense_image(image, False, summed_dtype(p)), 1, (p.offset_groups, -1))
 
 
 def forward(p: AggregateProblem, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def _grouped(p: DeformProblem, x: Tensor, weight: Tensor) -> tuple[Tensor, Tenso
 
 
 def _regrouped(rows: Tensor, groups: int) -> Tensor:
-    return rows.flatten(1, 2).unflatten(1, (groups, -1))
+    return torch.unflatten(rows.flatten(1, 2), 1, (groups, -1))
 
 
 def forward(

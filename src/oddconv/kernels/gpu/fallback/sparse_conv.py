@@ -11,7 +11,7 @@ from oddconv.ops.sparse_conv import SparseConvProblem
 
 def _by_group(p: SparseConvProblem, rows: Tensor) -> Tensor:
     """[..., n, C] as [..., groups, n, C / groups]."""
-    return rows.unflatten(-1, (p.groups, -1)).transpose(-3, -2)
+    return torch.unflatten(rows, -1, (p.groups, -1)).transpose(-3, -2)
 
 
 def _by_row(groups: Tensor) -> Tensor:

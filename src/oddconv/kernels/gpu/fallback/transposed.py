@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from oddconv.kernels.gpu.fallback.epilogue import finish
 from oddconv.kernels.gpu.tensors import dense_image, stored_dtype, summed_dtype
@@ -39,9 +40,7 @@ def backward(
         x_grad = torch.conv2d(full, weight.to(dtype), None, w.stride, 0, w.dilation, p.channels)
         grads["x"] = dense_image(x_grad, p.channels_last, stored_dtype(p))
     if "weight" in wrt:
-        grads["weight"] = torch.nn.grad.conv2d_weight(
-            full, weight.shape, x.to(dtype), w.stride, 0, w.dilation, p.channels
-        )
+        grads["weight"] = conv2d_weight(full, weight.shape, x.to(dtype), w.stride, 0, w.dilation, p.channels)
     if "bias" in wrt:
         grads["bias"] = grad.sum((0, 2, 3), dtype=dtype)
     return grads

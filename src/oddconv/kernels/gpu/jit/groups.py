@@ -35,4 +35,5 @@ def unbundled(partials: Tensor, groups: int) -> Tensor:
 
 def _diagonal(merged: Tensor, size: int) -> Tensor:
     """The view [taps, bundles, size, inputs, outputs] of the blocks on the diagonal."""
-    return merged.unflatten(3, (size, -1)).unflatten(2, (size, -1)).diagonal(dim1=2, dim2=4).movedim(-1, 2)
+    blocks: Tensor = merged.unflatten(3, (size, -1)).unflatten(2, (size, -1))
+    return blocks.diagonal(dim1=2, dim2=4).movedim(-1, 2)

@@ -167,7 +167,7 @@ def array_write(op: Call) -> ir.Value:
     b, index = op.b, op.scalar(DataType.INT64, "I")
     op.ignore("Array")
     array = _current(op.scope, op.results[0][0])
-    if array is None or array.type != ir.SequenceType(op.tensor("X").type):
+    if array is None or not isinstance(array.type, ir.SequenceType) or array.dtype != op.tensor("X").dtype:
         raise ValueError("its output is not an array of the written tensor's dtype")
     replaces = b.Less(index, b.SequenceLength(array))
     (rest,) = b.branch(replaces, lambda b: [b.SequenceErase(array, index)], lambda _: [array])

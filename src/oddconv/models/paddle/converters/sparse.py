@@ -89,7 +89,8 @@ def add(op: Call) -> Sparse:
         dims_of(bias := op.tensor("y"), 1)
         return dataclasses.replace(x, features=b.Add(x.features, bias))
     y = op.sparse("y")
-    if not np.array_equal(*(grids := [_extent(x), _extent(y)])):
+    grids = [_extent(x), _extent(y)]
+    if not np.array_equal(grids[0], grids[1]):
         raise ValueError(f"its operands lie on different grids, {grids[0]} and {grids[1]}")
     if x.coords is y.coords:
         return dataclasses.replace(x, features=b.Add(x.features, y.features))

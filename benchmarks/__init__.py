@@ -1,0 +1,1 @@
+"""oddconv beside its peers. `make bench` runs these; docs/performance.md gives the method."""

@@ -1,0 +1,70 @@
+"""Run the benchmarks and print their tables."""
+
+import argparse
+import importlib.metadata
+import platform
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from benchmarks import deformable, detector, gpu, limits, peak, report, sparse, transposed, workloads
+from benchmarks.tables import Facts, Table, summary
+from oddconv.dispatch.options import thread_count
+from oddconv.kernels.cpu import machine
+
+_PACKAGES = ["oddconv", "numpy", "numba", "torch", "torchvision", "onnxruntime", "openvino", "spconv", "spconv-triton"]
+
+
+def _setting(on_gpu: bool) -> str:
+    versions = [f"Python {platform.python_version()}"]
+    for package in _PACKAGES + ["triton"] * on_gpu:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{package} {importlib.metadata.version(package)}")
+    cpu = f"{machine.processor()}, {machine.instruction_set()}, {thread_count()} threads, float32"
+    return f"Measured on {torch.cuda.get_device_name() if on_gpu else cpu}. {', '.join(versions)}."
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("only", nargs="*", help="deformable, sparse, transposed, detector, limits or peak")
+    parser.add_argument("--scan", type=Path, help="a street scan in the sensor's frame; by default a simulated one")
+    parser.add_argument("--room", type=Path, action="append", default=[], help="an indoor scan, for extra rows")
+    parser.add_argument("--gpu", action="store_true", help="time the GPU kernels instead")
+    parser.add_argument("--write", action="store_true", help="also put the tables and chart into docs/performance.md")
+    arguments = parser.parse_args()
+    street = workloads.street(arguments.scan)
+    groups: dict[str, Callable[[], Iterable[Table | Facts]]] = {
+        "deformable": deformable.run,
+        "sparse": lambda: sparse.run(street, [workloads.room(path) for path in arguments.room]),
+        "transposed": transposed.run,
+        "detector": detector.run,
+        "limits": lambda: limits.run(street),
+        "peak": lambda: peak.run(street),
+    }
+    if arguments.gpu:
+        if not torch.cuda.is_available():
+            parser.error("--gpu needs a CUDA device, and PyTorch sees none")
+        groups = {"deformable": gpu.deform, "sparse": lambda: gpu.sparse_layers(street), "transposed": gpu.upsample}
+    if unknown := set(arguments.only) - set(groups):
+        parser.error(f"choose from {list(groups)}, got {sorted(unknown)}")
+    if arguments.write and (arguments.only or arguments.gpu):
+        parser.error("--write takes a whole CPU run")
+    warnings.filterwarnings("ignore", "oddconv.compat.install")  # the detector turns it on and off
+    torch.set_num_threads(thread_count())
+
+    print(setting := _setting(arguments.gpu))
+    results: list[Table | Facts] = []
+    for name in arguments.only or groups:
+        for result in groups[name]():
+            print(f"\n{result}", flush=True)
+            results.append(result)
+    tables = [result for result in results if isinstance(result, Table)]
+    print(f"\n{summary(tables)}")
+    if arguments.write:
+        report.write(setting, [summary(tables), *results], tables)
+
+
+main()

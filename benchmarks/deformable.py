@@ -1,0 +1,73 @@
+"""Deformable convolution on a CPU."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+import torchvision
+from torch import Tensor
+
+import oddconv.torch
+from benchmarks import runtimes
+from benchmarks.tables import OURS, Table
+from benchmarks.timing import Call, check, race
+from benchmarks.workloads import DEFORMABLE, OTHER_DEFORMABLE, Deformable
+
+FUNCTIONS = {OURS: oddconv.torch.deform_conv2d, "torchvision": torchvision.ops.deform_conv2d}
+
+
+def forward(function: Callable[..., Tensor], shape: Deformable, tensors: list[Tensor]) -> Tensor:
+    return function(*tensors[:4], stride=shape.stride, padding=shape.padding, mask=tensors[4])
+
+
+def training_steps(shape: Deformable, tensors: list[Tensor], tolerance: float = 1e-4) -> dict[str, Call]:
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    grad = torch.randn_like(forward(FUNCTIONS[OURS], shape, tensors))
+
+    def step(function: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(forward(function, shape, leaves), leaves, grad)
+
+    # An offset's gradient jumps where a sample crosses a pixel, and torchvision rounds its positions.
+    ours, theirs = ([*grads[:1], *grads[2:]] for grads in map(step, FUNCTIONS.values()))
+    check(ours, theirs, tolerance)
+    return {name: partial(step, function) for name, function in FUNCTIONS.items()}
+
+
+def channels_last(tensors: list[Tensor]) -> list[Tensor]:
+    return [x.contiguous(memory_format=torch.channels_last) if i in (0, 2) else x for i, x in enumerate(tensors)]
+
+
+def against_dense(shape: Deformable, tensors: list[Tensor]) -> dict[str, Call]:
+    x, _, weight, bias, _ = tensors = channels_last(tensors)
+    return {
+        OURS: partial(forward, FUNCTIONS[OURS], shape, tensors),
+        "dense conv2d": lambda: torch.conv2d(x, weight, bias, shape.stride, shape.padding),
+    }
+
+
+def calls(shape: Deformable, tensors: list[Tensor], tolerance: float = 1e-4) -> dict[str, Call]:
+    check(*(forward(function, shape, tensors) for function in FUNCTIONS.values()), tolerance)
+    return {name: partial(forward, function, shape, tensors) for name, function in FUNCTIONS.items()}
+
+
+def _models(shape: Deformable, tensors: list[Tensor]) -> dict[str, Call]:
+    x, offset, weight, bias, mask = (tensor.numpy() for tensor in tensors)
+    operands = {"x": x, "weight": weight, "offset": offset, "bias": bias, "mask": mask}
+    model = runtimes.one_node(
+        "DeformConv", operands, ("weight", "bias"), kernel_shape=[shape.kernel] * 2, strides=[shape.stride] * 2,
+        pads=[shape.padding] * 4, group=shape.groups, offset_group=shape.offset_groups,
+    )  # fmt: skip
+    return runtimes.contenders(model, operands)
+
+
+def run() -> Iterator[Table]:
+    for table, shapes, contenders in (
+        (Table("Deformable forward, one-node model", 1.7), DEFORMABLE, _models),
+        (Table("Deformable forward, one-node model, other shapes"), OTHER_DEFORMABLE, _models),
+        (Table("Deformable forward, channels-last", 1.25, ceiling=True), DEFORMABLE, against_dense),
+        (Table("Deformable forward, NCHW function call", 12), DEFORMABLE, calls),
+        (Table("Deformable forward and backward", 20), DEFORMABLE, training_steps),
+    ):
+        for shape in shapes:
+            table.add(str(shape), race(contenders(shape, shape.tensors())))
+        yield table

@@ -8,12 +8,17 @@ from numpy.typing import ArrayLike
 
 from oddconv.dispatch.plan import run
 from oddconv.dispatch.registry import Key
-from oddconv.ops.checks import ITEMSIZE, Array, expect_shape, float_dtype, wanted
+from oddconv.ops.checks import ITEMSIZE, Array, Ints, expect_shape, float_dtype, integers, wanted
 from oddconv.ops.memory import check_fits
 
 
 def optional(operand: ArrayLike | None) -> Array | None:
     return None if operand is None else np.asarray(operand)
+
+
+def hashable(name: str, value: Ints) -> Ints:
+    """An argument in a form under which its validated problem can be remembered."""
+    return value if type(value) is int else integers(name, value)
 
 
 def forward(key: Key, problem: Any, operands: dict[str, Any], kernel: str | None = None) -> Array:

@@ -1,16 +1,19 @@
 """Deformable convolution in one, two and three spatial axes."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oddconv.dense.common import backward, forward, optional
+from oddconv.dense.common import backward, forward, hashable, optional
 from oddconv.kernels import keys
 from oddconv.ops.checks import Array, Ints, float_dtype, shape_of
 from oddconv.ops.deform import DeformProblem
 from oddconv.ops.memory import is_channels_last
+
+_problem = functools.lru_cache(256)(DeformProblem.of)
 
 
 class DeformGrads(NamedTuple):
@@ -39,15 +42,15 @@ def describe(
     operands = {"x": x, "offset": offset, "weight": weight, "mask": optional(mask), "bias": optional(bias)}
     if x.ndim != rank + 2:
         raise ValueError(f"x must have shape (N, C, {', '.join('DHW'[-rank:])}), got {x.shape}")
-    problem = DeformProblem.of(
+    problem = _problem(
         x.shape,
         offset.shape,
         weight.shape,
         shape_of(operands["bias"]),
         shape_of(operands["mask"]),
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
+        stride=hashable("stride", stride),
+        padding=hashable("padding", padding),
+        dilation=hashable("dilation", dilation),
         dtype=float_dtype(**operands),
         channels_last=is_channels_last(x),
     )

@@ -1,16 +1,19 @@
 """Depthwise transposed convolution."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oddconv.dense.common import backward, forward, optional
+from oddconv.dense.common import backward, forward, hashable, optional
 from oddconv.kernels import keys
 from oddconv.ops.checks import Array, Ints, float_dtype, shape_of
 from oddconv.ops.memory import is_channels_last
 from oddconv.ops.transposed import TransposedProblem
+
+_problem = functools.lru_cache(256)(TransposedProblem.of)
 
 
 class TransposedGrads(NamedTuple):
@@ -33,14 +36,14 @@ def describe(
     """The validated problem and the operands of a call."""
     x, weight = np.asarray(x), np.asarray(weight)
     operands = {"x": x, "weight": weight, "bias": optional(bias)}
-    problem = TransposedProblem.of(
+    problem = _problem(
         x.shape,
         weight.shape,
         shape_of(operands["bias"]),
-        stride=stride,
-        padding=padding,
-        output_padding=output_padding,
-        dilation=dilation,
+        stride=hashable("stride", stride),
+        padding=hashable("padding", padding),
+        output_padding=hashable("output_padding", output_padding),
+        dilation=hashable("dilation", dilation),
         dtype=float_dtype(**operands),
         channels_last=is_channels_last(x),
     )

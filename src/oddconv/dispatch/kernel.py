@@ -17,6 +17,8 @@ class Problem(Protocol):
     def work(self) -> int:
         """Roughly the number of multiply-adds."""
 
+    def __hash__(self) -> int: ...
+
 
 class Score(IntEnum):
     """The scores of the built-in kernels. Any number will do: the highest wins."""

@@ -1,5 +1,6 @@
 """The life of a chosen kernel: prepare once, run many times, plan again on a change, release."""
 
+import functools
 import warnings
 import weakref
 from collections.abc import Mapping
@@ -44,9 +45,7 @@ class Plan:
     def run(self, problem: Problem, /, **operands: Any) -> Any:
         prepared = self._prepared
         if prepared is None or prepared.stamp != _stamp(problem):
-            choice = registry.choose(self._key, problem, self._name)
-            if self._name is None:
-                _warn_if_slow(choice)
+            choice = _choose(self._key, problem, self._name)
             prepared = self._prepared = _Prepared(choice, self._constants, _stamp(problem))
         report(prepared.choice)
         return prepared.choice.kernel.run(problem, prepared.state, **self._constants, **operands)
@@ -62,9 +61,28 @@ class Plan:
 
 
 def run(key: Key, problem: Problem, /, *, kernel: str | None = None, **operands: Any) -> Any:
-    """Make a plan, run it once and drop it."""
-    with Plan(key, kernel=kernel) as plan:
-        return plan.run(problem, **operands)
+    """Choose a kernel, prepare it, run it once and release it."""
+    choice = _choose(key, problem, kernel)
+    report(choice)
+    state = choice.kernel.prepare(problem, Constants())
+    try:
+        return choice.kernel.run(problem, state, **operands)
+    finally:
+        choice.kernel.release(state)
+
+
+def _choose(key: Key, problem: Problem, name: str | None) -> Choice:
+    """A GPU kernel's score also depends on the current device, so only choices on the CPU are remembered."""
+    choose = _remembered if key.device == "cpu" else _remembered.__wrapped__
+    return choose(key, problem, name, registry.revision, current().use_stride_kernel)
+
+
+@functools.lru_cache(256)
+def _remembered(key: Key, problem: Problem, name: str | None, *circumstances: object) -> Choice:
+    choice = registry.choose(key, problem, name)
+    if name is None:
+        _warn_if_slow(choice)
+    return choice
 
 
 def _stamp(problem: Problem) -> object:

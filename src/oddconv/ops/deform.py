@@ -96,11 +96,11 @@ class DeformProblem:
     def out_size(self) -> Shape:
         return self.window.output_size(self.size)
 
-    @property
+    @cached_property
     def out_shape(self) -> Shape:
         return (self.batch, self.out_channels, *self.out_size)
 
-    @property
+    @cached_property
     def work(self) -> int:
         """Multiply-adds of the forward pass."""
         return math.prod(self.out_shape) * self.window.taps * self.channels // self.groups

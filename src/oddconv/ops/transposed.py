@@ -60,11 +60,11 @@ class TransposedProblem:
     def out_size(self) -> Shape:
         return self.window.transposed_size(self.size, self.output_padding)
 
-    @property
+    @cached_property
     def out_shape(self) -> Shape:
         return (self.batch, self.channels * self.multiplier, *self.out_size)
 
-    @property
+    @cached_property
     def work(self) -> int:
         """Multiply-adds of the forward pass."""
         return self.batch * self.channels * self.multiplier * math.prod(self.size) * self.window.taps

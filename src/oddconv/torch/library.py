@@ -1,56 +1,18 @@
-"""Turns an operator's problem and kernel keys into `torch.library` custom ops.
-
-`torch.library.custom_op` would do, but its wrappers cost more than a small layer takes.
-"""
+"""Turns an operator's problem and kernel keys into `torch.library` custom ops."""
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from oddconv.kernels.keys import Key
 from oddconv.torch import bridge
+from oddconv.torch.registration import CustomOp
 
 FLOAT_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32", torch.float64: "float64"}
 _HALVES = (torch.float16, torch.bfloat16)
-_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
-_library = torch.library.Library("oddconv", "DEF")
-
-
-def define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Define `torch.ops.oddconv.<name>` for every device."""
-    # Once Dynamo is in use it must not trace the kernel's Python. Importing it just to say so takes a second.
-    untraced = functools.cache(lambda: torch.compiler.disable(kernel))
-
-    def guarded(*args: Any) -> Any:
-        return (untraced() if "torch._dynamo" in sys.modules else kernel)(*args)
-
-    _library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, guarded, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"oddconv::{name}", fake, lib=_library)
-    return getattr(torch.ops.oddconv, name).default
-
-
-def _differentiable(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Register an op's derivative, and return a way to call the op that also works under `torch.func`."""
-    torch.library.register_autograd(op, backward, setup_context=save, lib=_library)
-    methods = {"forward": lambda *args: op(*args), "setup_context": save, "backward": backward}
-    members = {name: staticmethod(method) for name, method in methods.items()}
-    function: Any = type(op.__name__, (torch.autograd.Function,), {**members, "generate_vmap_rule": True})
-
-    def call(*args: Any) -> Any:
-        # A bare op would refuse `torch.func`, and would drop a forward-mode tangent without a word.
-        if not torch.compiler.is_compiling() and (
-            torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-        ):
-            return function.apply(*args)
-        return op(*args)
-
-    return call
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
@@ -95,13 +57,13 @@ class Operator:
         self._key, self._grad_key = keys
         self._remembered = functools.lru_cache(256)(self._problem_of)
         arguments = ", ".join(filter(None, (operands, attributes)))
-        op = define(name, f"({arguments}) -> Tensor", self._forward, self._fake_forward)
+        self._call = CustomOp(name, f"({arguments}) -> Tensor", self._forward, self._fake_forward)
         grads = ", ".join(["Tensor"] * self._count)
         signature = f"(Tensor grad, bool[] wanted, {arguments}) -> ({grads})"
-        grad_op = define(f"{name}_backward", signature, self._gradients, self._fake_gradients)
-        self._call = _differentiable(op, self._save, self._backward)
-        self._call_grad = _differentiable(grad_op, lambda ctx, inputs, output: None, _refuse_second_derivative)
-        self.register_autocast(op)
+        self._call_grad = CustomOp(f"{name}_backward", signature, self._gradients, self._fake_gradients)
+        self._call.register_autograd(self._save, self._backward)
+        self._call.register_autocast(self.autocast)
+        self._call_grad.register_autograd(lambda ctx, inputs, output: None, _refuse_second_derivative)
 
     def __call__(self, *args: Any) -> Tensor:
         for name, operand in zip(self._operands, args, strict=False):
@@ -171,15 +133,9 @@ class Operator:
         kept = [value if needed else None for value, needed in zip(grads, wanted, strict=True)]
         return (*kept, *[None] * len(ctx.attributes))
 
-    def register_autocast(self, op: Any) -> None:
-        """Give this operator's autocast rule to `op`."""
-        for device, key in _AUTOCAST_KEYS.items():
-            excluded = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
-            _library.impl(op, functools.partial(self._autocast, op, device, excluded), key)
-
-    def _autocast(self, op: Any, device: str, excluded: Any, first: Tensor, *rest: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(excluded):
-            if self._lowers and first.dtype in (torch.float32, *_HALVES):
-                first = first.to(torch.get_autocast_dtype(device))
-            clashing = [dtype for dtype in _HALVES if dtype != first.dtype]
-            return op(first, *(x.float() if isinstance(x, Tensor) and x.dtype in clashing else x for x in rest))
+    def autocast(self, dtype: torch.dtype, first: Tensor, *rest: Any) -> tuple[Any, ...]:
+        """A call's arguments where autocast asks for `dtype`."""
+        if self._lowers and first.dtype in (torch.float32, *_HALVES):
+            first = first.to(dtype)
+        clashing = [half for half in _HALVES if half != first.dtype]
+        return first, *(x.float() if isinstance(x, Tensor) and x.dtype in clashing else x for x in rest)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.kernels.buffers import aligned
 from oddconv.kernels.cpu.machine import host
 from oddconv.kernels.cpu.matrix import Epilogue, Pixels, at, clear, copy_matrix, read_tile
 from oddconv.kernels.cpu.native import Floats, Variant
@@ -29,13 +30,6 @@ def steps(array: Array) -> list[int]:
     """Strides in elements. An axis of one element counts as contiguous."""
     size = array.itemsize
     return [stride // size if n > 1 else 1 for n, stride in zip(array.shape, array.strides, strict=True)]
-
-
-def aligned(shape: Shape, dtype: str) -> Array:
-    """An uninitialised array that starts on a cache line, as NumPy's own do not."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
 def new_image(v: Variant, shape: Shape, channels_last: bool) -> Array:

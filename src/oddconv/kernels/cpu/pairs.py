@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.kernels.buffers import aligned
 from oddconv.kernels.cpu.compiler import inline
 from oddconv.kernels.cpu.machine import host
 from oddconv.kernels.cpu.native import Int32s, Int64s, Variant, int32s_at, lowest_bit
@@ -38,7 +39,8 @@ def table_of(table: Array, rows: int) -> Table:
         raise ValueError(f"a rulebook holds fewer than 2**31 sites, got {rows}; split the batch")
     if table.dtype.kind != "i":
         raise TypeError(f"the rulebook's table must hold signed integers, got {table.dtype}")
-    return Table(np.require(table, np.int32, ("C", "A")), table.shape[0], table.shape[1], rows)
+    entries = np.ascontiguousarray(table, np.int32)
+    return Table(entries if entries.flags.aligned else entries.copy(), table.shape[0], table.shape[1], rows)
 
 
 @inline
@@ -83,7 +85,7 @@ def _sort(v: Variant, job: _Job, tap: int, scratch: int) -> None:
 def by_input(table: Table, tile_bits: int) -> Pairs:
     """Gradients flow from outputs to inputs; this lets one task own each tile of 2**tile_bits inputs."""
     tiles = -(-table.rows >> tile_bits)
-    inputs, outputs = np.empty((2, table.taps, table.out_rows), np.int32)
+    inputs, outputs = aligned((2, table.taps, table.out_rows), np.int32)
     pairs = Pairs(inputs, outputs, np.zeros((table.taps, tiles + 2), np.int64), tiles, tile_bits)
     launch(_sort, plain(host(), "float32"), _Job(table, pairs), table.taps, inputs.size * 32, 4 * table.out_rows)
     return pairs

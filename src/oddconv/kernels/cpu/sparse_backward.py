@@ -12,7 +12,8 @@ import numpy as np
 from oddconv.dispatch.kernel import Kernel
 from oddconv.dispatch.registry import register_kernel
 from oddconv.kernels import keys
-from oddconv.kernels.cpu.arrays import aligned, channel_sums, epilogue, pack, row_major
+from oddconv.kernels.buffers import aligned
+from oddconv.kernels.cpu.arrays import channel_sums, epilogue, pack, row_major
 from oddconv.kernels.cpu.machine import host
 from oddconv.kernels.cpu.matrix import Pixels, at, clear, pad_row
 from oddconv.kernels.cpu.native import Floats, Int64s, Variant, address, floats_at, int64s_at

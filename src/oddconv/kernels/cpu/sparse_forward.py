@@ -12,7 +12,8 @@ from oddconv.dispatch.kernel import Constants, Kernel
 from oddconv.dispatch.options import thread_count
 from oddconv.dispatch.registry import register_kernel
 from oddconv.kernels import keys
-from oddconv.kernels.cpu.arrays import aligned, epilogue, pack, row_major
+from oddconv.kernels.buffers import aligned
+from oddconv.kernels.cpu.arrays import epilogue, pack, row_major
 from oddconv.kernels.cpu.compiler import inline
 from oddconv.kernels.cpu.machine import Machine, host
 from oddconv.kernels.cpu.matrix import Epilogue, Pixels, begin_sums, end_sums

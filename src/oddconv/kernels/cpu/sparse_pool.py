@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from oddconv.dispatch.kernel import Kernel
 from oddconv.dispatch.registry import register_kernel
 from oddconv.kernels import keys
-from oddconv.kernels.cpu.arrays import aligned, row_major
+from oddconv.kernels.buffers import aligned
+from oddconv.kernels.cpu.arrays import row_major
 from oddconv.kernels.cpu.compiler import inline
 from oddconv.kernels.cpu.machine import host
 from oddconv.kernels.cpu.matrix import Pixels, at, clear, copy_matrix

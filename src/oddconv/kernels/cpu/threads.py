@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from oddconv.dispatch.options import current, thread_count
+from oddconv.kernels.buffers import address_of
 from oddconv.kernels.cpu import pool
 from oddconv.kernels.cpu.jit import END, HEADER, NEXT, SCRATCH, SCRATCH_STEP, CFunction, compiled
 from oddconv.kernels.cpu.native import Variant
@@ -32,7 +33,8 @@ def launch(task: Any, v: Variant, job: tuple[Any, ...], count: int, work: int, s
     if count == 0:
         return
     function = compiled(task, v, type(job))
-    threads = max(min(thread_count(), count, work // _THREAD_WORK), 1)
+    threads = min(count, work // _THREAD_WORK)
+    threads = min(threads, thread_count()) if threads > 1 else 1
     step = -(-scratch // 64) * 64
     memory, start = _scratch(step * threads)  # noqa: RUF059 (the name keeps the memory alive)
     words = [0] * HEADER
@@ -47,10 +49,10 @@ def launch(task: Any, v: Variant, job: tuple[Any, ...], count: int, work: int, s
 
 def _flatten(job: tuple[Any, ...], words: list[int]) -> None:
     for field in job:
-        if isinstance(field, int):
+        if type(field) is int:
             words.append(field)
         elif isinstance(field, np.ndarray):
-            words.append(field.ctypes.data)
+            words.append(address_of(field))
         elif isinstance(field, tuple):
             _flatten(field, words)
         elif isinstance(field, float):
@@ -64,7 +66,7 @@ def _scratch(size: int) -> tuple[object, int]:
     kept = getattr(_local, "scratch", None)
     if kept is None or len(kept[0]) < size + 64:
         memory = np.empty(size + 64, np.uint8)
-        kept = memory, -(-memory.ctypes.data // 64) * 64
+        kept = memory, -(-address_of(memory) // 64) * 64
         if size <= _KEPT_SCRATCH:
             _local.scratch = kept
     return kept

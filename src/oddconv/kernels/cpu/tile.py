@@ -5,6 +5,7 @@ the feature rows, and add straight into the rows that want them. A list is padde
 that may be read (A) or overwritten (C). B is cut into panels of `v.width` columns.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 from numba.core import cgutils, types
@@ -26,12 +27,14 @@ class Panels(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
+@functools.cache
 def plain(machine: Machine, dtype: str, **constants: int) -> Variant:
     """The variant of a kernel with no tile product. Half precision is computed in float32."""
     v = Variant("float64" if dtype == "float64" else "float32", **constants)
     return v._replace(lanes=machine.vector_bytes // v.itemsize)
 
 
+@functools.cache
 def tiled(machine: Machine, dtype: str, columns: int, **constants: int) -> Variant:
     """The widest tile that the registers hold and `columns` can fill without much waste."""
     v = plain(machine, dtype, **constants)

@@ -1,21 +1,25 @@
 """Depthwise transposed convolution with channels innermost, forward and backward.
 
 It is a gather: lists made ahead give, for each output row and column, the inputs and taps that reach it.
-A vector runs along the channels, and each output is stored once. Backward, a task owns a band of input rows;
+A vector runs along the channels, and each output is stored once. Away from the borders, several places share
+each load of the weights. Backward, a task owns a band of input rows;
 one load of the output's gradient serves the input's gradient and the band's part of the weights'.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from oddconv.dispatch.kernel import Kernel
+from oddconv.dispatch.kernel import Constants, Kernel
 from oddconv.dispatch.registry import register_kernel
 from oddconv.kernels import keys
+from oddconv.kernels.buffers import aligned, zeros
 from oddconv.kernels.cpu.arrays import COPY_WORK, channel_sums, in_order, new_image
 from oddconv.kernels.cpu.compiler import inline
 from oddconv.kernels.cpu.machine import host
+from oddconv.kernels.cpu.matrix import clear
 from oddconv.kernels.cpu.native import Floats, Int64s, Variant, address, registers
 from oddconv.kernels.cpu.threads import launch
 from oddconv.kernels.cpu.tile import plain, round_up
@@ -23,17 +27,24 @@ from oddconv.kernels.cpu.vector import fma, load, load_part, rectify, splat, sto
 from oddconv.ops.checks import FLOATS, Array
 from oddconv.ops.transposed import TransposedProblem
 
-_BANDS = 64  # parts of the weights' gradient
-_VECTORS = 4  # along the channels at a time
+_BANDS = 32  # parts of the weights' gradient
+_TASK_SIZE = 32768  # outputs
 
 
 class _Links(NamedTuple):
-    """Along one axis: for each place, its links to the other side. Offsets are in elements."""
+    """Along one axis: for each place, its links to the other side. Offsets are in elements.
+
+    From `begin` to `end`, a place has the links of the place one `period` back, moved on by `shift`.
+    """
 
     starts: Int64s  # [places + 1]
     others: Int64s
     taps: Int64s
     places: int
+    begin: int
+    end: int
+    period: int
+    shift: int
 
 
 class _Job(NamedTuple):
@@ -41,90 +52,123 @@ class _Job(NamedTuple):
     columns: _Links
     source: Floats  # forward, x; backward, the output's gradient
     image_size: int
-    weights: Floats  # [taps, padded channels], and then the bias
+    weights: Floats  # [taps, padded channels]
     bias: Floats
     channels: int
     residual: Floats
     relu: int
     target: Floats  # forward, the output; backward, x's gradient or null
     x: Floats  # the rest is for the backward pass
-    weight_grad: Floats  # [bands, taps, padded channels], or null
+    weight_grad: Floats  # [bands, taps, padded channels]
     weights_size: int
-    band: int
+    band: int  # rows in a task
     all_rows: int
 
 
+class _Place(NamedTuple):
+    source: Floats  # at this image
+    partial: Floats
+    y: int
+    x: int
+    cell: int  # of the target
+
+
 @inline
-def _gather(v: Variant, job: _Job, source: Floats, y: int, x: int, c: int, vectors: int, left: int, cell: int) -> None:
-    """`vectors` is a constant once this is inlined, and so is `left` for all but the last channels."""
-    sums = registers(splat(v, 0))
-    for u in range(vectors):
-        sums[u] = load(v, job.bias + (c + u * v.lanes))
-    for i in range(job.rows.starts[y], job.rows.starts[y + 1]):
-        row, row_weights = source + (job.rows.others[i] + c), job.weights + (job.rows.taps[i] + c)
-        for j in range(job.columns.starts[x], job.columns.starts[x + 1]):
-            pixel, weights = row + job.columns.others[j], row_weights + job.columns.taps[j]
+def _gather(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: int, left: int) -> None:
+    """`repeats` and `vectors` are constants once this is inlined, and so is `left` for all but the last channels."""
+    sums, columns = registers(splat(v, 0)), job.columns
+    for i in range(repeats * vectors):
+        sums[i] = load(v, job.bias + (c + i % vectors * v.lanes))
+    for i in range(job.rows.starts[at.y], job.rows.starts[at.y + 1]):
+        row, row_weights = at.source + (job.rows.others[i] + c), job.weights + (job.rows.taps[i] + c)
+        for j in range(columns.starts[at.x], columns.starts[at.x + 1]):
+            pixel, weights = row + columns.others[j], row_weights + columns.taps[j]
             for u in range(vectors):
-                sums[u] = fma(load_part(v, pixel + u * v.lanes, left), load(v, weights + u * v.lanes), sums[u])
-    for u in range(vectors):
-        value = sums[u]
-        if address(job.residual):
-            value = value + load_part(v, job.residual + (cell + c + u * v.lanes), left)
-        store_part(v, job.target + (cell + c + u * v.lanes), rectify(v, value) if job.relu else value, left)
+                weight = load(v, weights + u * v.lanes)
+                for r in range(repeats):
+                    value = load_part(v, pixel + (r * columns.shift + u * v.lanes), left)
+                    sums[r * vectors + u] = fma(value, weight, sums[r * vectors + u])
+    first, step = at.cell + c, columns.period * job.channels
+    if address(job.residual):
+        for i in range(repeats * vectors):
+            sums[i] = sums[i] + load_part(v, job.residual + (first + i // vectors * step + i % vectors * v.lanes), left)
+    if job.relu:
+        for i in range(repeats * vectors):
+            sums[i] = rectify(v, sums[i])
+    for i in range(repeats * vectors):
+        store_part(v, job.target + (first + i // vectors * step + i % vectors * v.lanes), sums[i], left)
+
+
+@inline
+def _collect(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: int, left: int) -> None:
+    sums, inputs, columns, first = registers(splat(v, 0)), registers(splat(v, 0)), job.columns, at.cell + c
+    for i in range(repeats * vectors):
+        sums[i] = splat(v, 0)
+        inputs[i] = load_part(v, job.x + (first + i // vectors * job.channels + i % vectors * v.lanes), left)
+    for i in range(job.rows.starts[at.y], job.rows.starts[at.y + 1]):
+        for j in range(columns.starts[at.x], columns.starts[at.x + 1]):
+            pixel, tap = at.source + (job.rows.others[i] + columns.others[j] + c), job.rows.taps[i] + columns.taps[j]
+            for u in range(vectors):
+                weight, product = load(v, job.weights + (tap + c + u * v.lanes)), splat(v, 0)
+                for r in range(repeats):
+                    value = load_part(v, pixel + (r * columns.shift + u * v.lanes), left)
+                    sums[r * vectors + u] = fma(value, weight, sums[r * vectors + u])
+                    product = fma(value, inputs[r * vectors + u], product)
+                store(at.partial + (tap + c + u * v.lanes), load(v, at.partial + (tap + c + u * v.lanes)) + product)
+    if address(job.target):
+        for i in range(repeats * vectors):
+            store_part(v, job.target + (first + i // vectors * job.channels + i % vectors * v.lanes), sums[i], left)
+
+
+def _sweep(block: Callable[..., None]) -> Callable[..., None]:
+    """A function that runs `block` over a band of rows: on `v.rows` places of one phase at a time, where it can."""
+
+    @inline
+    def all_channels(v: Variant, job: _Job, at: _Place, repeats: int) -> None:
+        c = 0
+        while c + v.width <= job.channels:
+            block(v, job, at, c, repeats, v.vectors, v.lanes)
+            c += v.width
+        while c < job.channels:
+            block(v, job, at, c, repeats, 1, job.channels - c)
+            c += v.lanes
+
+    @inline
+    def sweep(v: Variant, job: _Job, band: int, partial: Floats) -> None:
+        columns, run = job.columns, v.rows * job.columns.period
+        for row in range(band * job.band, min((band + 1) * job.band, job.all_rows)):
+            image, y = divmod(row, job.rows.places)
+            source, x = job.source + image * job.image_size, 0
+            while x < columns.places:
+                if x >= columns.begin and x + run <= columns.end:
+                    for phase in range(x, x + columns.period):
+                        cell = (row * columns.places + phase) * job.channels
+                        all_channels(v, job, _Place(source, partial, y, phase, cell), v.rows)
+                    x += run
+                else:
+                    all_channels(v, job, _Place(source, partial, y, x, (row * columns.places + x) * job.channels), 1)
+                    x += 1
+
+    return sweep
+
+
+_gather_band, _collect_band = _sweep(_gather), _sweep(_collect)
 
 
 def _forward(v: Variant, job: _Job, index: int, scratch: int) -> None:
-    image, y = divmod(index, job.rows.places)
-    source = job.source + image * job.image_size
-    for x in range(job.columns.places):
-        cell, c = (index * job.columns.places + x) * job.channels, 0
-        while c + 2 * _VECTORS * v.lanes <= job.channels:
-            _gather(v, job, source, y, x, c, 2 * _VECTORS, v.lanes, cell)
-            c += 2 * _VECTORS * v.lanes
-        while c + 2 * v.lanes <= job.channels:
-            _gather(v, job, source, y, x, c, 2, v.lanes, cell)
-            c += 2 * v.lanes
-        while c < job.channels:
-            _gather(v, job, source, y, x, c, 1, job.channels - c, cell)
-            c += v.lanes
-
-
-@inline
-def _collect(
-    v: Variant, job: _Job, grad: Floats, y: int, x: int, c: int, vectors: int, left: int, cell: int, partial: Floats
-) -> None:
-    sums, inputs = registers(splat(v, 0)), registers(splat(v, 0))
-    for u in range(vectors):
-        sums[u], inputs[u] = splat(v, 0), load_part(v, job.x + (cell + c + u * v.lanes), left)
-    for i in range(job.rows.starts[y], job.rows.starts[y + 1]):
-        for j in range(job.columns.starts[x], job.columns.starts[x + 1]):
-            pixel, tap = (
-                grad + (job.rows.others[i] + job.columns.others[j] + c),
-                job.rows.taps[i] + job.columns.taps[j] + c,
-            )
-            for u in range(vectors):
-                value, place = load_part(v, pixel + u * v.lanes, left), tap + u * v.lanes
-                sums[u] = fma(value, load(v, job.weights + place), sums[u])
-                if address(job.weight_grad):
-                    store(partial + place, fma(value, inputs[u], load(v, partial + place)))
-    if address(job.target):
-        for u in range(vectors):
-            store_part(v, job.target + (cell + c + u * v.lanes), sums[u], left)
+    _gather_band(v, job, index, job.weight_grad)
 
 
 def _backward(v: Variant, job: _Job, index: int, scratch: int) -> None:
     partial = job.weight_grad + index * job.weights_size
-    for row in range(index * job.band, min((index + 1) * job.band, job.all_rows)):
-        image, y = divmod(row, job.rows.places)
-        grad = job.source + image * job.image_size
-        for x in range(job.columns.places):
-            cell, c = (row * job.columns.places + x) * job.channels, 0
-            while c + _VECTORS * v.lanes <= job.channels:
-                _collect(v, job, grad, y, x, c, _VECTORS, v.lanes, cell, partial)
-                c += _VECTORS * v.lanes
-            while c < job.channels:
-                _collect(v, job, grad, y, x, c, 1, job.channels - c, cell, partial)
-                c += v.lanes
+    clear(v, partial, job.weights_size)
+    _collect_band(v, job, index, partial)
+
+
+def _variant(p: TransposedProblem, vectors: int) -> Variant:
+    """Four places by `vectors` registers of channels, or as many as there are."""
+    v = plain(host(), p.dtype)
+    return plain(host(), p.dtype, rows=4, vectors=max(min(vectors, p.out_shape[1] // v.lanes), 1))
 
 
 @functools.lru_cache(256)
@@ -133,24 +177,28 @@ def _links(p: TransposedProblem, padded: int, backward: bool) -> tuple[_Links, _
     own, other = (p.size, p.out_size) if backward else (p.out_size, p.size)
 
     def along(axis: int, step: int, tap_step: int) -> _Links:
+        stride, pad, reach = w.stride[axis], w.pad_begin[axis], w.span[axis] - 1
         inputs, taps = np.indices((p.size[axis], w.kernel[axis]), np.int64).reshape(2, -1)
-        outputs = inputs * w.stride[axis] - w.pad_begin[axis] + taps * w.dilation[axis]
+        outputs = inputs * stride - pad + taps * w.dilation[axis]
         places, others = (inputs, outputs) if backward else (outputs, inputs)
         kept = np.flatnonzero((outputs >= 0) & (outputs < p.out_size[axis]))
         kept = kept[places[kept].argsort(kind="stable")]
         starts = places[kept].searchsorted(np.arange(own[axis] + 1)).astype(np.int64)
-        return _Links(starts, others[kept] * step, taps[kept] * tap_step, own[axis])
+        if backward:  # the places none of whose taps falls outside the other side
+            begin, end, period, shift = -(-pad // stride), -((reach - pad - other[axis]) // stride), 1, stride * step
+        else:
+            begin, end, period, shift = reach - pad - stride + 1, other[axis] * stride - pad, stride, step
+        end = min(end, own[axis])
+        return _Links(starts, others[kept] * step, taps[kept] * tap_step, own[axis], begin, end, period, shift)
 
     return along(0, other[1] * channels, w.kernel[1] * padded), along(1, channels, padded)
 
 
-def _by_tap(v: Variant, p: TransposedProblem, weight: Array, bias: Array | None) -> Array:
-    """[taps + 1, padded channels]: the weights, and then the bias."""
-    channels = p.channels * p.multiplier
-    table = np.zeros((p.window.taps + 1, round_up(channels, v.lanes)), v.dtype)
-    table[:-1, :channels] = weight.reshape(channels, -1).T
-    if bias is not None:
-        table[-1, :channels] = bias
+def _by_tap(v: Variant, weight: Array) -> Array:
+    """[taps, channels to a whole number of vectors]."""
+    channels, taps = weight.shape[0] * weight.shape[1], weight.shape[2] * weight.shape[3]
+    table = zeros((taps, round_up(channels, v.lanes)), v.dtype)
+    table[:, :channels] = weight.reshape(channels, taps).T
     return table
 
 
@@ -163,24 +211,34 @@ def _repeated(v: Variant, p: TransposedProblem, x: Array) -> Any:
 class Gather(Kernel):
     name = "channels_last"
 
+    def prepare(self, problem: TransposedProblem, constants: Constants) -> Any:
+        v = _variant(problem, host().registers // 8)
+        return v, constants.derived(
+            (self, v), lambda: _by_tap(v, constants["weight"])
+        ) if "weight" in constants else None
+
     def run(
         self,
         p: TransposedProblem,
-        state: None,
+        state: Any,
         /,
         x: Array,
         weight: Array,
         bias: Array | None = None,
         residual: Array | None = None,
     ) -> Array:
-        v, channels = plain(host(), p.dtype), p.out_shape[1]
-        weights, out = _by_tap(v, p, weight, bias), new_image(v, p.out_shape, channels_last=True)
+        (v, weights), channels = state, p.out_shape[1]
+        weights = _by_tap(v, weight) if weights is None else weights
+        out, shift = new_image(v, p.out_shape, channels_last=True), np.zeros(weights.shape[1], v.dtype)
+        if bias is not None:
+            shift[:channels] = bias
+        rows, band = p.batch * p.out_size[0], -(-_TASK_SIZE // (p.out_size[1] * channels))
         added = None if residual is None else in_order(v, residual, channels_last=True)
         job = _Job(
             *_links(p, weights.shape[1], False), _repeated(v, p, x), p.size[0] * p.size[1] * channels,
-            weights, weights[-1], channels, added, p.relu, out, None, None, 0, 0, 0,
+            weights, shift, channels, added, p.relu, out, None, None, 0, band, rows,
         )  # fmt: skip
-        launch(_forward, v, job, p.batch * p.out_size[0], 2 * p.work + out.size * COPY_WORK)
+        launch(_forward, v, job, -(-rows // band), 2 * p.work + out.size * COPY_WORK)
         return in_order(v, out, p.channels_last).astype(p.dtype, copy=False)
 
 
@@ -190,15 +248,15 @@ class GatherGrad(Kernel):
     def run(
         self, p: TransposedProblem, state: None, /, wrt: frozenset[str], grad: Array, x: Array, weight: Array
     ) -> dict[str, Array]:
-        v, channels = plain(host(), p.dtype), p.out_shape[1]
+        v, channels = _variant(p, host().registers // 16), p.out_shape[1]
         grads = {"bias": channel_sums(v, grad)} if "bias" in wrt else {}
         if wrt <= {"bias"}:
             return grads
-        weights, rows = _by_tap(v, p, weight, None)[:-1], p.batch * p.size[0]
-        band = max(-(-rows // _BANDS), -(-256 // p.size[1]))
+        weights, rows = _by_tap(v, weight), p.batch * p.size[0]
+        band = max(-(-rows // _BANDS), -(-128 // p.size[1]))
         bands = -(-rows // band)
         x_grad = new_image(v, (p.batch, channels, *p.size), channels_last=True) if "x" in wrt else None
-        partial = np.zeros((bands, *weights.shape), v.dtype) if "weight" in wrt else None
+        partial = aligned((bands, *weights.shape), v.dtype)
         job = _Job(
             *_links(p, weights.shape[1], True), in_order(v, grad, channels_last=True),
             p.out_size[0] * p.out_size[1] * channels, weights, None, channels, None, False, x_grad,
@@ -209,7 +267,7 @@ class GatherGrad(Kernel):
             if p.multiplier > 1:
                 x_grad = x_grad.reshape(p.batch, p.channels, p.multiplier, *p.size).sum(2)
             grads["x"] = in_order(v, x_grad, p.channels_last).astype(p.dtype, copy=False)
-        if partial is not None:
+        if "weight" in wrt:
             grads["weight"] = np.ascontiguousarray(partial.sum(0)[:, :channels].T).reshape(weight.shape)
         return grads
 

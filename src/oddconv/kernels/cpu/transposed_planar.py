@@ -13,7 +13,8 @@ import numpy as np
 from oddconv.dispatch.kernel import Declined, Kernel, Score
 from oddconv.dispatch.registry import register_kernel
 from oddconv.kernels import keys
-from oddconv.kernels.cpu.arrays import COPY_WORK, aligned, contiguous, in_order
+from oddconv.kernels.buffers import aligned
+from oddconv.kernels.cpu.arrays import COPY_WORK, contiguous, in_order
 from oddconv.kernels.cpu.compiler import inline
 from oddconv.kernels.cpu.machine import Machine, host
 from oddconv.kernels.cpu.matrix import add_residual, clear, copy_row

@@ -14,7 +14,8 @@ from oddconv.ops.rulebook import Kind, RulebookProblem
 from oddconv.ops.sparse_conv import SparseConvProblem
 from oddconv.ops.sparse_pool import SparsePoolProblem
 from oddconv.torch import bridge
-from oddconv.torch.library import Operator, define
+from oddconv.torch.library import Operator
+from oddconv.torch.registration import CustomOp
 from oddconv.torch.sparse.options import ConvAlgo as ConvAlgo
 
 sparse_conv = Operator(
@@ -97,7 +98,7 @@ def _fake_rulebook(coords: Tensor, targets: Tensor | None, kind: Kind, batch: in
     return coords.new_empty(new_rows, coords.shape[1]), coords.new_empty(math.prod(lists[2]), rows, dtype=torch.int32)
 
 
-rulebook = define(
+rulebook = CustomOp(
     "rulebook",
     "(Tensor coords, Tensor? targets, str kind, SymInt batch, SymInt[] size, SymInt[] target_size, int[] kernel_size,"
     " int[] stride, int[] padding, int[] dilation, int[] output_padding) -> (Tensor, Tensor)",
@@ -134,11 +135,11 @@ def _folded(
     return {"weight": weight * factor, "bias": bias if shift is None else bias + shift}
 
 
-sparse_conv_inference = define(
+sparse_conv_inference = CustomOp(
     "sparse_conv_inference",
     "(Tensor features, Tensor weight, Tensor table, Tensor? bias, bool relu,"
     " Tensor? mean, Tensor? var, Tensor? scale, Tensor? shift, float eps) -> Tensor",
     _fused,
     lambda features, weight, table, *rest: features.new_empty(table.shape[1], weight.shape[2]),
 )
-sparse_conv.register_autocast(sparse_conv_inference)
+sparse_conv_inference.register_autocast(sparse_conv.autocast)

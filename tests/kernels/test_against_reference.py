@@ -7,8 +7,8 @@ import oddconv
 from oddconv.dispatch import registry
 from oddconv.dispatch.kernel import Declined
 from oddconv.dispatch.plan import run
-from oddconv.kernels import keys
-from oddconv.kernels.cpu import machine, threads
+from oddconv.kernels import buffers, keys
+from oddconv.kernels.cpu import machine, threads, transposed_planar
 from oddconv.ops.memory import channels_to_end
 from oddconv.ops.rulebook import Rulebook
 from tests.kernels.cases import KEYS, answer, case
@@ -35,6 +35,7 @@ def poisoned_memory(monkeypatch):
         return array
 
     monkeypatch.setattr(np, "empty", filled)
+    monkeypatch.setattr(buffers, "_SMALLEST", 2**62)
     monkeypatch.setattr(threads, "_KEPT_SCRATCH", 0)
     monkeypatch.setattr(threads._local, "scratch", None, raising=False)
     monkeypatch.setattr(threads, "_THREAD_WORK", 1)
@@ -90,6 +91,15 @@ def test_other_ranks(key, kernel, rank):
 def test_other_vector_widths(key, kernel, instructions):
     with machine.forced(machine.INSTRUCTION_SETS[instructions]._replace(l1_bytes=4096, l2_bytes=32768)):
         check(key, kernel, accepted(key, kernel, 10))
+
+
+@pytest.mark.parametrize("instructions", ["AVX-512", "AVX2"])
+def test_unrolled_transposed_windows(instructions, monkeypatch):
+    monkeypatch.setattr(transposed_planar, "_UNROLLED_WORK", 0)
+    monkeypatch.setattr(transposed_planar, "_layout", transposed_planar._layout.__wrapped__)
+    with machine.forced(machine.INSTRUCTION_SETS[instructions]):
+        kernel = transposed_planar.Phased()
+        check(keys.TRANSPOSED, kernel, accepted(keys.TRANSPOSED, kernel, 12))
 
 
 @pytest.mark.parametrize(("key", "kernel"), KERNELS)

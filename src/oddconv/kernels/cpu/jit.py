@@ -2,7 +2,10 @@
 
 A kernel is `task(v, job, index, scratch)`. `job` is a NamedTuple whose annotations give its types, and
 `scratch` is the address of the running thread's own memory. The C function takes one block of 64-bit words,
-a header followed by the job's fields, and claims task indices from the header until none is left.
+a header followed by the job's fields, and the number of the running thread.
+
+Each thread has a run of consecutive tasks, and helps with the others' once its own are done. So neighbouring
+tasks share their inputs in one core's cache, and from call to call a core writes the memory that it wrote before.
 """
 
 import ctypes
@@ -19,10 +22,23 @@ from llvmlite import binding
 from numba.core import cgutils, config, types
 
 from oddconv.kernels.cpu import cache, compiler, machine
-from oddconv.kernels.cpu.native import I64, Pointer, Variant, VariantType, fetch_add, int64s_at, intrinsic, llvm_type
+from oddconv.kernels.cpu.native import (
+    I64,
+    Pointer,
+    Variant,
+    VariantType,
+    call_c,
+    fetch_add,
+    int64s_at,
+    intrinsic,
+    llvm_type,
+)
 
-NEXT, END, SCRATCH, SCRATCH_STEP = range(4)
-HEADER = 8  # words: a cache line, so that claiming a task does not evict the job's fields
+# The header. CLAIMED points to a count for each thread's run. NUMBER, unless null, is a C function that tells
+# the thread's number, for callers that cannot pass it.
+FIRST, COUNT, THREADS, CLAIMED, NUMBER, SCRATCH, SCRATCH_STEP = range(7)
+HEADER = 7
+LINE = 16  # words between two counts, so that no two share a cache line
 
 _log = logging.getLogger("oddconv.compile")
 _lock = threading.RLock()
@@ -79,18 +95,23 @@ def compiled(task: Callable[..., None], v: Variant, job: type) -> CFunction:
     return c_function(entry(task, v, job), f"{task.__module__.rpartition('.')[2]}.{task.__name__.lstrip('_')}", v)
 
 
-def entry(task: Callable[..., None], v: Variant, job: type) -> Callable[[int], None]:
+def entry(task: Callable[..., None], v: Variant, job: type) -> Callable[[int, int], None]:
     run, unpack = compiler.routine(task), _unpacker(v, job)
 
-    def claim_tasks(block: int) -> None:
+    def claim_tasks(block: int, number: int) -> None:
         header = int64s_at(block)
         v, job = unpack(header + HEADER)
-        scratch = fetch_add(header + SCRATCH, header[SCRATCH_STEP])
-        while True:
-            index = fetch_add(header + NEXT, 1)
-            if index >= header[END]:
-                break
-            run(v, job, index, scratch)
+        if header[NUMBER]:
+            number = call_c(header[NUMBER], 0, 0)
+        count, threads, scratch = header[COUNT], header[THREADS], header[SCRATCH] + number * header[SCRATCH_STEP]
+        for turn in range(threads):
+            owner = (number + turn) % threads
+            claimed = int64s_at(header[CLAIMED]) + owner * LINE
+            while True:
+                index = owner * count // threads + fetch_add(claimed, 1)
+                if index >= (owner + 1) * count // threads:
+                    break
+                run(v, job, header[FIRST] + index, scratch)
 
     return claim_tasks
 

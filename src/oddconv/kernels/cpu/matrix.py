@@ -110,11 +110,14 @@ def begin_sums(
 
 
 @routine
-def add_residual(v: Variant, out: Floats, residual: Floats, count: int, relu: int) -> None:
-    """Finish a run of outputs that was just stored, and so is still in the cache."""
-    for i in range(0, count, v.lanes):
-        value = load_part(v, out + i, count - i) + load_part(v, residual + i, count - i)
-        store_part(v, out + i, rectify(v, value) if relu else value, count - i)
+def finish_run(v: Variant, out: Floats, residual: Floats, first: int, count: int, relu: int) -> None:
+    """Apply a residual and ReLU, if any, to a run of outputs that was just stored and so is still in the cache."""
+    end = first + count if relu or address(residual) else first
+    for i in range(first, end, v.lanes):
+        value = load_part(v, out + i, end - i)
+        if address(residual):
+            value = value + load_part(v, residual + i, end - i)
+        store_part(v, out + i, rectify(v, value) if relu else value, end - i)
 
 
 @routine

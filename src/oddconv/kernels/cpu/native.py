@@ -34,6 +34,7 @@ class Variant(NamedTuple):
     rank: int = 0  # spatial axes
     depthwise: int = 0
     phases: int = 0
+    window: tuple[Any, ...] = ()  # for kernels that unroll their taps
 
     @property
     def width(self) -> int:
@@ -175,6 +176,17 @@ def prefetch(pointer: Any) -> Any:
 def lowest_bit(bits: Any) -> Any:
     """The position of the lowest set bit."""
     return types.int64, lambda builder, bits: builder.cttz(bits, ir.IntType(1)(1))
+
+
+@intrinsic
+def call_c(function: Any, first: Any, second: Any) -> Any:
+    """Call a C function of up to two integers. The result means something only if it returns an `int`."""
+    kind = ir.FunctionType(I32, [I64, I64]).as_pointer()
+
+    def emit(builder: Any, function: Any, *arguments: Any) -> Any:
+        return builder.sext(builder.call(builder.inttoptr(function, kind), arguments), I64)
+
+    return types.int64, emit
 
 
 @intrinsic

@@ -13,20 +13,13 @@ import sys
 import threading
 from typing import Any
 
-from llvmlite import ir
 from numba.core import types
 
 from oddconv.kernels.cpu.jit import CFunction, c_function
-from oddconv.kernels.cpu.native import I64, fetch_add, int64s_at, intrinsic
+from oddconv.kernels.cpu.native import call_c, fetch_add, int64s_at, intrinsic
 
 _SEATS, _DONE, _FUNCTION, _BLOCK, _YIELD = range(5)
 _WATCH = 400  # looks at the board before sleeping: a few hundred microseconds
-
-
-@intrinsic
-def _call(function: Any, argument: Any) -> Any:
-    kind = ir.FunctionType(ir.VoidType(), [I64]).as_pointer()
-    return types.none, lambda builder, function, argument: builder.call(builder.inttoptr(function, kind), [argument])
 
 
 @intrinsic
@@ -49,11 +42,11 @@ def _serve(address: int) -> None:
     while idle < _WATCH:
         seats = _peek(board + _SEATS)
         if seats > 0 and _replace(board + _SEATS, seats, seats - 1):
-            _call(board[_FUNCTION], board[_BLOCK])
+            call_c(board[_FUNCTION], board[_BLOCK], seats)
             fetch_add(board + _DONE, 1)
             idle = 0
         else:
-            _call(board[_YIELD], 0)
+            call_c(board[_YIELD], 0, 0)
             idle += 1
 
 
@@ -61,12 +54,12 @@ def _lead(address: int, function: int, block: int, seats: int) -> None:
     board = int64s_at(address)
     board[_FUNCTION], board[_BLOCK], board[_DONE] = function, block, 0
     fetch_add(board + _SEATS, seats)
-    _call(function, block)
+    call_c(function, block, 0)
     free = _peek(board + _SEATS)
     while not _replace(board + _SEATS, free, 0):
         free = _peek(board + _SEATS)
     while _peek(board + _DONE) < seats - free:
-        _call(board[_YIELD], 0)
+        call_c(board[_YIELD], 0, 0)
 
 
 @functools.cache
@@ -90,7 +83,7 @@ class _Pool:
     def run(self, function: CFunction, block: int, threads: int) -> None:
         """Workers use the caller's processors. While another caller has the pool, this one works alone."""
         if self._closed or not self._busy.acquire(blocking=False):
-            function.call(block)
+            function.call(block, 0)
             return
         try:
             serve, lead = _natives()

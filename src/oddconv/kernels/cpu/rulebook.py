@@ -13,15 +13,20 @@ import numpy as np
 from oddconv.dispatch.kernel import Kernel
 from oddconv.dispatch.registry import register_kernel
 from oddconv.kernels import keys
+from oddconv.kernels.buffers import aligned
 from oddconv.kernels.cpu.compiler import inline
-from oddconv.kernels.cpu.native import Int32s, Int64s, Variant, address
+from oddconv.kernels.cpu.machine import host
+from oddconv.kernels.cpu.native import Int32s, Int64s, Variant, address, int32s_at
 from oddconv.kernels.cpu.site_keys import SENTINELS, Keys, reached_sites, sorted_keys
 from oddconv.kernels.cpu.threads import launch
+from oddconv.kernels.cpu.tile import plain
+from oddconv.kernels.cpu.vector import count_below, splat_int, store_part
 from oddconv.ops.checks import Array, Shape
 from oddconv.ops.memory import check_fits
 from oddconv.ops.rulebook import Rulebook, RulebookProblem, check_sites
 
-_CHUNK = 16384
+_CHUNK = 16384  # queries in a task, if they are in order
+_BATCH = 1024  # queries that are searched before their results are stored
 
 
 class _Job(NamedTuple):
@@ -35,6 +40,7 @@ class _Job(NamedTuple):
     line: int  # taps in a row whose differences are consecutive
     table: Int32s  # at the row of the first difference
     tap_step: int
+    chunk: int
 
 
 @inline
@@ -46,23 +52,51 @@ def _first_not_below(sources: Int64s, count: int, key: int) -> int:
     return low
 
 
+@inline
+def _advance(sources: Int64s, cursor: int, key: int) -> int:
+    """To the first source that is not below `key`. Counting has no branch to mispredict, as stepping has."""
+    passed = SENTINELS
+    while passed == SENTINELS:
+        passed = count_below(sources + cursor, key)
+        cursor += passed
+    return cursor
+
+
+@inline
+def _near(job: _Job, difference: int, first: int, count: int, queries: Int32s, places: Int32s) -> int:
+    """List the queries that have a source on this line, with its place. Two cursors hide each other's latency."""
+    sources, half, listed = job.sources, count // 2, 0
+    low = _first_not_below(sources, job.source_count, job.queries[first] + difference)
+    high = _first_not_below(sources, job.source_count, job.queries[first + half] + difference)
+    for i in range(first, first + count - half):
+        key = job.queries[i] + difference
+        low = _advance(sources, low, key)
+        queries[listed], places[listed] = i, low
+        listed += sources[low] < key + job.line
+        key = job.queries[i + half] + difference
+        high = _advance(sources, high, key)
+        queries[listed], places[listed] = i + half, high
+        listed += sources[high] < key + job.line
+    return listed
+
+
 def _merge(v: Variant, job: _Job, index: int, scratch: int) -> None:
-    line, chunk = divmod(index, -(-job.query_count // _CHUNK))
-    sources, difference = job.sources, job.differences[line * job.line]
-    table = job.table + line * job.line * job.tap_step
-    cursor = _first_not_below(sources, job.source_count, job.queries[chunk * _CHUNK] + difference)
-    for i in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, job.query_count)):
-        key, passed = job.queries[i] + difference, SENTINELS
-        while passed == SENTINELS:  # counting has no branch to mispredict, as stepping one by one has
-            passed = 0
-            for ahead in range(SENTINELS):
-                passed += sources[cursor + ahead] < key
-            cursor += passed
-        cell, place = table + (job.query_rows[i] if address(job.query_rows) else i), cursor
-        for tap in range(job.line):
-            found = sources[place] == key + tap
-            cell[tap * job.tap_step] = (job.source_rows[place] if address(job.source_rows) else place) | found - 1
-            place += found
+    line, chunk = divmod(index, -(-job.query_count // job.chunk))
+    difference, table = job.differences[line * job.line], job.table + line * job.line * job.tap_step
+    begin, end = chunk * job.chunk, min((chunk + 1) * job.chunk, job.query_count)
+    for tap in range(job.line):
+        for i in range(begin, end, v.lanes):
+            store_part(v, table + (tap * job.tap_step + i), splat_int(v, -1), end - i)
+    queries = int32s_at(scratch)
+    places = queries + (_BATCH + 2)
+    for first in range(begin, end, _BATCH):
+        for n in range(_near(job, difference, first, min(_BATCH, end - first), queries, places)):
+            i, place = queries[n], places[n]
+            cell, key = table + (job.query_rows[i] if address(job.query_rows) else i), job.queries[i] + difference
+            for tap in range(job.line):
+                found = job.sources[place] == key + tap
+                cell[tap * job.tap_step] = (job.source_rows[place] if address(job.source_rows) else place) | found - 1
+                place += found
 
 
 class _Grid:
@@ -87,18 +121,19 @@ class _Grid:
 def _table(p: RulebookProblem, grid: _Grid, sources: Keys, queries: Keys) -> Array:
     w, count = p.window, len(queries.keys) - SENTINELS
     check_fits("the rulebook", (w.taps, count), 4)
-    table = np.empty((w.taps, count), np.int32)
+    table = aligned((w.taps, count), np.int32)
     differences, rows = w.displacements() @ np.array(grid.steps[1:]), table
     if p.kind != "submanifold":
         differences += grid.origin
     if p.kind in ("transposed", "inverse"):
         differences, rows = -differences[::-1], table[::-1]
     line, found = w.kernel[-1] if w.dilation[-1] == 1 else 1, sources.distinct()
+    chunk = _CHUNK if queries.rows is None else max(count, 1)  # or tasks would write all over each other's rows
     job = _Job(
         found.keys, found.rows, len(found.keys) - SENTINELS, queries.keys, queries.rows, count,
-        differences, line, rows, count if rows is table else -count,
+        differences, line, rows, count if rows is table else -count, chunk,
     )  # fmt: skip
-    launch(_merge, Variant(), job, w.taps // line * -(-count // _CHUNK), table.size * 64)
+    launch(_merge, plain(host(), "float32"), job, w.taps // line * -(-count // chunk), table.size * 64, 8 * _BATCH + 16)
     if p.kind == "submanifold" and sources.repeats:
         table[differences == 0] = np.arange(count)
     return table

@@ -5,13 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.kernels.buffers import aligned
 from oddconv.kernels.cpu.compiler import inline
 from oddconv.kernels.cpu.native import Int32s, Int64s, Variant, address, int64s_at
+from oddconv.kernels.cpu.sorting import sort
 from oddconv.kernels.cpu.threads import launch
+from oddconv.kernels.cpu.vector import LOOK_AHEAD
 from oddconv.ops.checks import Array, Shape
+from oddconv.ops.memory import check_fits
 from oddconv.ops.rulebook import RulebookProblem
 
-SENTINELS = 4  # keys above all others after the last, so that a cursor can look ahead
+SENTINELS = LOOK_AHEAD  # keys above all others after the last, so that a cursor can look ahead
 _CHUNK = 4096
 _RECENT = 4096  # entries in the table that drops most repeated keys before they are sorted
 _OUTSIDE, _UNSORTED = 1, 2
@@ -28,7 +32,8 @@ class Coords(NamedTuple):
 
 
 def _coords(array: Array) -> Coords:
-    array = np.require(array, array.dtype.newbyteorder("="), "A")
+    if not (array.dtype.isnative and array.flags.aligned):
+        array = array.astype(array.dtype.newbyteorder("="))
     narrow, wide = (array, None) if array.itemsize == 4 else (None, array)
     return Coords(narrow, wide, array.strides[0] // array.itemsize, array.strides[1] // array.itemsize, len(array))
 
@@ -81,24 +86,15 @@ class Keys(NamedTuple):
 def sorted_keys(coords: Array, limits: Shape, steps: Shape, origin: int) -> Keys | None:
     """`origin + coords @ steps`, sorted. None if some coordinate is negative or reaches its limit."""
     count, tasks = len(coords), -(-len(coords) // _CHUNK)
-    keys, flags = np.empty(count + SENTINELS, np.int64), np.empty(tasks, np.int64)
+    keys, flags = aligned((count + SENTINELS,), np.int64), np.empty(tasks, np.int64)
     job = _Encode(_coords(coords), np.array(limits, np.int64), np.array(steps, np.int64), origin, keys, flags)
     launch(_encode, Variant(rank=len(limits) - 1), job, tasks, count * 128)
-    keys[count:] = np.iinfo(np.int64).max
+    keys[count:] = 2**63 - 1
     found = int(np.bitwise_or.reduce(flags))
     if found != _UNSORTED:
         return None if found else Keys(keys, None, False)
-    own, rows, row_bits = keys[:count], np.zeros(len(keys), np.int32), count.bit_length()
-    if int(own.max()).bit_length() + row_bits < 64:  # sorting values is several times faster than argsort
-        own <<= row_bits
-        own |= np.arange(count)
-        own.sort()
-        rows[:count] = own & (1 << row_bits) - 1
-        own >>= row_bits
-    else:
-        rows[:count] = own.argsort(kind="stable")
-        own[:] = own[rows[:count]]
-    return Keys(keys, rows, bool((own[1:] == own[:-1]).any()))
+    rows = aligned(keys.shape, np.int32)
+    return Keys(keys, rows, sort(keys[:count], rows) < count)
 
 
 class _Reach(NamedTuple):
@@ -159,18 +155,15 @@ def reached_sites(p: RulebookProblem, coords: Array) -> Array:
     periods = [1 if transposed else s // math.gcd(s, d) for s, d in zip(w.stride, w.dilation, strict=True)]
     most = math.prod(-(-k // period) for k, period in zip(w.kernel, periods, strict=True))
     tasks = -(-len(coords) // _CHUNK)
-    found, counts = np.empty(len(coords) * most, np.int64), np.empty(tasks, np.int64)
+    check_fits("the list of output sites", (len(coords), most), 8)
+    found, counts = aligned((len(coords) * most,), np.int64), np.empty(tasks, np.int64)
     axes = np.array(list(zip(w.kernel, w.stride, w.pad_begin, w.dilation, p.out_size, strict=True)), np.int64)
     job = _Reach(_coords(coords), axes, transposed, most, found, counts)
     launch(_reach, v, job, tasks, len(coords) * (most + 16) * 64, 8 * (_RECENT + 2 * most))
     parts = [found[i * _CHUNK * most :][:count] for i, count in enumerate(counts.tolist())]
-    narrowest = np.int32 if p.batch * math.prod(p.out_size) < 2**31 else np.int64
-    keys = np.concatenate([found[:0], *parts], dtype=narrowest)
-    keys.sort()
-    first = np.ones(len(keys), bool)
-    np.not_equal(keys[1:], keys[:-1], out=first[1:])
-    keys = keys.compress(first).astype(np.int64, copy=False)
-    sites = np.empty((len(keys), w.rank + 1), p.dtype)
+    keys = np.concatenate([found[:0], *parts], out=aligned((sum(map(len, parts)),), np.int64))
+    keys = keys[: sort(keys, None)]
+    sites = aligned((len(keys), w.rank + 1), p.dtype)
     decode = _Decode(keys, np.array(p.out_size, np.int64), _coords(sites))
     launch(_decode, v, decode, -(-len(keys) // _CHUNK), len(keys) * 512)
     return sites

@@ -83,6 +83,8 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: int) -> None:
             else:
                 for word in range(0, count, 64):
                     left = present(v, t.entries + (cell + word), count - word, t.rows)
+                    for line in range(0, 64, 16):  # the next tap's entries are too far off for the processor to guess
+                        prefetch(t.entries + (cell + t.out_rows + word + line))
                     while left:
                         i = word + lowest_bit(left)
                         _list(lists, listed, t.entries[cell + i], i)

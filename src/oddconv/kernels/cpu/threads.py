@@ -1,8 +1,9 @@
-"""The one way to use threads: `launch` runs a kernel's tasks, each on whichever thread claims it.
+"""The one way to use threads: `launch` runs a kernel's tasks, on PyTorch's threads or on our own.
 
 Tasks write disjoint memory, and no sum depends on who ran what, so results do not depend on the thread count.
 """
 
+import array
 import ctypes
 import functools
 import os
@@ -16,7 +17,19 @@ import numpy as np
 from oddconv.dispatch.options import current, thread_count
 from oddconv.kernels.buffers import address_of
 from oddconv.kernels.cpu import pool
-from oddconv.kernels.cpu.jit import END, HEADER, NEXT, SCRATCH, SCRATCH_STEP, CFunction, compiled
+from oddconv.kernels.cpu.jit import (
+    CLAIMED,
+    COUNT,
+    FIRST,
+    HEADER,
+    LINE,
+    NUMBER,
+    SCRATCH,
+    SCRATCH_STEP,
+    THREADS,
+    CFunction,
+    compiled,
+)
 from oddconv.kernels.cpu.native import Variant
 
 _THREAD_WORK = 1 << 19  # multiply-adds that pay for one more thread
@@ -39,12 +52,14 @@ def launch(task: Any, v: Variant, job: tuple[Any, ...], count: int, work: int, s
     memory, start = _scratch(step * threads)  # noqa: RUF059 (the name keeps the memory alive)
     words = [0] * HEADER
     _flatten(job, words)
-    block = (ctypes.c_int64 * len(words)).from_buffer_copy(struct.pack(f"{len(words)}q", *words))
-    block[SCRATCH_STEP] = step
+    words[THREADS], words[SCRATCH], words[SCRATCH_STEP] = threads, start, step
     wave = max(count * _WAVE_WORK // max(work, 1), 4) * threads
     for first in range(0, count, wave):
-        block[NEXT], block[END], block[SCRATCH] = first, min(first + wave, count), start
-        _run(function, ctypes.addressof(block), threads)
+        block = array.array("q", words)
+        block.frombytes(bytes(8 * LINE * (threads + 1)))
+        address = block.buffer_info()[0]
+        block[FIRST], block[COUNT], block[CLAIMED] = first, min(wave, count - first), address + 8 * (len(words) + LINE)
+        _run(function, block, address, threads)
 
 
 def _flatten(job: tuple[Any, ...], words: list[int]) -> None:
@@ -72,32 +87,35 @@ def _scratch(size: int) -> tuple[object, int]:
     return kept
 
 
-def _run(function: CFunction, block: int, threads: int) -> None:
+def _run(function: CFunction, block: "array.array[int]", address: int, threads: int) -> None:
     settings = current()
     if settings.affinity is not None:
         before = os.sched_getaffinity(0)
         os.sched_setaffinity(0, settings.affinity)
         try:
-            pool.run(function, block, threads)
+            pool.run(function, address, threads)
         finally:
             os.sched_setaffinity(0, before)
     elif threads == 1:
-        function.call(block)
+        function.call(address, 0)
     elif threads <= (settings.host_threads or 0) and not pool.forked and (team := _host_team()):
-        team(function.address, block, threads, 0)
+        start, block[NUMBER] = team
+        start(function.address, address, threads, 0)
     else:
-        pool.run(function, block, threads)
+        pool.run(function, address, threads)
 
 
-def _host_team() -> Any:
+def _host_team() -> tuple[Any, int] | None:
     """PyTorch's idle workers spin on the cores, so work goes to them rather than to threads beside them."""
-    return _gomp_parallel(getattr(sys.modules.get("torch._C"), "__file__", None))
+    return _openmp(getattr(sys.modules.get("torch._C"), "__file__", None))
 
 
 @functools.cache
-def _gomp_parallel(library: str | None) -> Any:
-    """`GOMP_parallel` from the OpenMP runtime that a loaded library links to, if it has one."""
-    start = getattr(ctypes.CDLL(library), "GOMP_parallel", None) if library else None
-    if start is not None:
-        start.argtypes, start.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
-    return start
+def _openmp(library: str | None) -> tuple[Any, int] | None:
+    """`GOMP_parallel` and the address of `omp_get_thread_num`, if a loaded library links to a runtime with them."""
+    runtime = ctypes.CDLL(library) if library else None
+    start, number = (getattr(runtime, name, None) for name in ("GOMP_parallel", "omp_get_thread_num"))
+    if start is None or number is None:
+        return None
+    start.argtypes, start.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+    return start, ctypes.cast(number, ctypes.c_void_p).value or 0

@@ -19,16 +19,16 @@ from oddconv.kernels.buffers import aligned, zeros
 from oddconv.kernels.cpu.arrays import COPY_WORK, channel_sums, in_order, new_image
 from oddconv.kernels.cpu.compiler import inline
 from oddconv.kernels.cpu.machine import host
-from oddconv.kernels.cpu.matrix import clear
+from oddconv.kernels.cpu.matrix import clear, finish_run
 from oddconv.kernels.cpu.native import Floats, Int64s, Variant, address, registers
 from oddconv.kernels.cpu.threads import launch
 from oddconv.kernels.cpu.tile import plain, round_up
-from oddconv.kernels.cpu.vector import fma, load, load_part, rectify, splat, store, store_part
+from oddconv.kernels.cpu.vector import fma, load, load_part, splat, store, store_part
 from oddconv.ops.checks import FLOATS, Array
 from oddconv.ops.transposed import TransposedProblem
 
 _BANDS = 32  # parts of the weights' gradient
-_TASK_SIZE = 32768  # outputs
+_TASK_SIZE = 8192  # outputs
 
 
 class _Links(NamedTuple):
@@ -77,8 +77,9 @@ class _Place(NamedTuple):
 def _gather(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: int, left: int) -> None:
     """`repeats` and `vectors` are constants once this is inlined, and so is `left` for all but the last channels."""
     sums, columns = registers(splat(v, 0)), job.columns
-    for i in range(repeats * vectors):
-        sums[i] = load(v, job.bias + (c + i % vectors * v.lanes))
+    for u in range(vectors):
+        for r in range(repeats):
+            sums[r * vectors + u] = load(v, job.bias + (c + u * v.lanes))
     for i in range(job.rows.starts[at.y], job.rows.starts[at.y + 1]):
         row, row_weights = at.source + (job.rows.others[i] + c), job.weights + (job.rows.taps[i] + c)
         for j in range(columns.starts[at.x], columns.starts[at.x + 1]):
@@ -88,23 +89,19 @@ def _gather(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: in
                 for r in range(repeats):
                     value = load_part(v, pixel + (r * columns.shift + u * v.lanes), left)
                     sums[r * vectors + u] = fma(value, weight, sums[r * vectors + u])
-    first, step = at.cell + c, columns.period * job.channels
-    if address(job.residual):
-        for i in range(repeats * vectors):
-            sums[i] = sums[i] + load_part(v, job.residual + (first + i // vectors * step + i % vectors * v.lanes), left)
-    if job.relu:
-        for i in range(repeats * vectors):
-            sums[i] = rectify(v, sums[i])
-    for i in range(repeats * vectors):
-        store_part(v, job.target + (first + i // vectors * step + i % vectors * v.lanes), sums[i], left)
+    for r in range(repeats):
+        for u in range(vectors):
+            cell = at.cell + r * columns.period * job.channels + c + u * v.lanes
+            store_part(v, job.target + cell, sums[r * vectors + u], left)
 
 
 @inline
 def _collect(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: int, left: int) -> None:
     sums, inputs, columns, first = registers(splat(v, 0)), registers(splat(v, 0)), job.columns, at.cell + c
-    for i in range(repeats * vectors):
-        sums[i] = splat(v, 0)
-        inputs[i] = load_part(v, job.x + (first + i // vectors * job.channels + i % vectors * v.lanes), left)
+    for r in range(repeats):
+        for u in range(vectors):
+            sums[r * vectors + u] = splat(v, 0)
+            inputs[r * vectors + u] = load_part(v, job.x + (first + r * job.channels + u * v.lanes), left)
     for i in range(job.rows.starts[at.y], job.rows.starts[at.y + 1]):
         for j in range(columns.starts[at.x], columns.starts[at.x + 1]):
             pixel, tap = at.source + (job.rows.others[i] + columns.others[j] + c), job.rows.taps[i] + columns.taps[j]
@@ -116,8 +113,9 @@ def _collect(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: i
                     product = fma(value, inputs[r * vectors + u], product)
                 store(at.partial + (tap + c + u * v.lanes), load(v, at.partial + (tap + c + u * v.lanes)) + product)
     if address(job.target):
-        for i in range(repeats * vectors):
-            store_part(v, job.target + (first + i // vectors * job.channels + i % vectors * v.lanes), sums[i], left)
+        for r in range(repeats):
+            for u in range(vectors):
+                store_part(v, job.target + (first + r * job.channels + u * v.lanes), sums[r * vectors + u], left)
 
 
 def _sweep(block: Callable[..., None]) -> Callable[..., None]:
@@ -157,6 +155,8 @@ _gather_band, _collect_band = _sweep(_gather), _sweep(_collect)
 
 def _forward(v: Variant, job: _Job, index: int, scratch: int) -> None:
     _gather_band(v, job, index, job.weight_grad)
+    first, row_size = index * job.band, job.columns.places * job.channels
+    finish_run(v, job.target, job.residual, first * row_size, min(job.band, job.all_rows - first) * row_size, job.relu)
 
 
 def _backward(v: Variant, job: _Job, index: int, scratch: int) -> None:

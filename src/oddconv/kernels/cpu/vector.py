@@ -17,6 +17,8 @@ from numba.core.datamodel import models
 from oddconv.kernels.cpu.compiler import inline
 from oddconv.kernels.cpu.native import I32, I64, Variant, call_llvm, intrinsic, llvm_type
 
+LOOK_AHEAD = 8
+
 
 class Vector(types.Type):  # type: ignore[misc]
     def __init__(self, dtype: Any, lanes: int) -> None:
@@ -61,6 +63,15 @@ def emit_store(builder: Any, pointer: Any, value: Any) -> None:
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call_llvm(builder, f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, c)
+
+
+def emit_interleave(builder: Any, values: list[Any]) -> Any:
+    lanes, count = values[0].type.count, len(values)
+    parts = values + values[-1:] * ((1 << (count - 1).bit_length()) - count)
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [emit_shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return emit_shuffle(builder, parts[0], parts[0], [i * lanes + lane for lane in range(lanes) for i in range(count)])
 
 
 def _emit_first(builder: Any, count: Any, lanes: int) -> Any:
@@ -130,17 +141,10 @@ def store_part(v: Variant, pointer: Any, value: Any, count: int) -> None:
 @intrinsic
 def store_interleaved(v: Any, pointer: Any, vectors: Any) -> Any:
     """Store lane 0 of each of `v.phases` vectors, then lane 1 of each, and so on."""
-    lanes, phases = v.variant.lanes, v.variant.phases
 
     def emit(builder: Any, _: Any, pointer: Any, vectors: Any) -> None:
-        parts = [
-            builder.load(builder.gep(vectors, [I64(min(i, phases - 1))])) for i in range(1 << (phases - 1).bit_length())
-        ]
-        while len(parts) > 1:
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [emit_shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
-        picks = [phase * lanes + lane for lane in range(lanes) for phase in range(phases)]
-        emit_store(builder, pointer, emit_shuffle(builder, parts[0], parts[0], picks))
+        values = [builder.load(builder.gep(vectors, [I64(i)])) for i in range(v.variant.phases)]
+        emit_store(builder, pointer, emit_interleave(builder, values))
 
     return types.none, emit
 
@@ -210,6 +214,18 @@ def total(a: Any) -> Any:
 def bits(condition: Any) -> Any:
     """Booleans as an integer, lane 0 in the lowest bit."""
     return types.int64, lambda builder, value: builder.zext(builder.bitcast(value, ir.IntType(condition.lanes)), I64)
+
+
+@intrinsic
+def count_below(keys: Any, key: Any) -> Any:
+    """How many of the next `LOOK_AHEAD` 64-bit keys are below `key`."""
+
+    def emit(builder: Any, keys: Any, key: Any) -> Any:
+        values = emit_load(builder, keys, ir.VectorType(I64, LOOK_AHEAD))
+        below = builder.icmp_signed("<", values, emit_splat(builder, key, LOOK_AHEAD))
+        return builder.ctpop(builder.zext(builder.bitcast(below, ir.IntType(LOOK_AHEAD)), I64))
+
+    return types.int64, emit
 
 
 def _emit_zip(builder: Any, rows: list[Any], unit: int, span: int) -> list[Any]:

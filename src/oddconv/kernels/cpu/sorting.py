@@ -1,0 +1,75 @@
+"""A stable radix sort of non-negative 64-bit keys. It skips the bits that all keys share, and most of a grid's are."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from oddconv.kernels.buffers import aligned
+from oddconv.kernels.cpu.native import Int32s, Int64s, Variant, address, int32s_at, lowest_bit
+from oddconv.kernels.cpu.threads import launch
+from oddconv.ops.checks import Array
+
+_DIGIT = 10  # bits
+_VALUES = 1 << _DIGIT
+
+
+class _Job(NamedTuple):
+    keys: Int64s
+    spare_keys: Int64s
+    rows: Int32s  # null if repeated keys are to be dropped instead
+    spare_rows: Int32s
+    count: int
+    distinct: Int64s  # [1]
+
+
+def _sort(v: Variant, job: _Job, index: int, scratch: int) -> None:
+    keys, next_keys, rows, next_rows, places = job.keys, job.spare_keys, job.rows, job.spare_rows, int32s_at(scratch)
+    varying = 0
+    for i in range(job.count):
+        varying |= keys[i] ^ keys[0]
+        if address(rows):
+            rows[i] = i
+    while varying:
+        shift, start = lowest_bit(varying), 0
+        for digit in range(_VALUES):
+            places[digit] = 0
+        for i in range(job.count):
+            places[keys[i] >> shift & _VALUES - 1] += 1
+        for digit in range(_VALUES):
+            places[digit], start = start, start + places[digit]
+        for i in range(job.count):
+            key = keys[i]
+            place = places[key >> shift & _VALUES - 1]
+            places[key >> shift & _VALUES - 1], next_keys[place] = place + 1, key
+            if address(rows):
+                next_rows[place] = rows[i]
+        keys, next_keys, rows, next_rows = next_keys, keys, next_rows, rows
+        varying &= ~(_VALUES - 1 << shift)
+    distinct, previous = 0, -1
+    for i in range(job.count):
+        key = keys[i]
+        if address(rows):
+            job.keys[i], job.rows[i] = key, rows[i]
+        else:
+            job.keys[distinct] = key
+        distinct, previous = distinct + (key != previous), key
+    job.distinct[0] = distinct
+
+
+def sort(keys: Array, rows: Array | None) -> int:
+    """Sort in place, and return the number of distinct keys.
+
+    `rows` receives each key's old place. Without it, the distinct keys are moved to the front.
+    """
+    if len(keys) >= 2**31:
+        raise ValueError(f"a rulebook holds fewer than 2**31 sites, got {len(keys)}; split the batch")
+    distinct, spare_rows = np.empty(1, np.int64), None if rows is None else aligned(keys.shape, np.int32)
+    launch(
+        _sort,
+        Variant(),
+        _Job(keys, aligned(keys.shape, np.int64), rows, spare_rows, len(keys), distinct),
+        1,
+        0,
+        4 * _VALUES,
+    )
+    return int(distinct[0])

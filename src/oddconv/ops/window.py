@@ -1,5 +1,6 @@
 """The sliding window that all three convolutions have in common."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Self
@@ -58,8 +59,7 @@ class Window:
 
     def displacements(self) -> Array:
         """[taps, rank]: `k * dilation - pad_begin` for each tap, in row-major order."""
-        taps = np.indices(self.kernel, np.int64).reshape(self.rank, -1).T
-        return np.asarray(taps * self.dilation - self.pad_begin)
+        return _displacements(self.kernel, self.dilation, self.pad_begin)
 
     def output_size(self, size: Shape) -> Shape:
         axes = zip(size, self.pad_begin, self.pad_end, self.span, self.stride, strict=True)
@@ -87,3 +87,10 @@ class Window:
                 f"{tuple(size)}; use less padding"
             )
         return result
+
+
+@functools.lru_cache(64)
+def _displacements(kernel: Shape, dilation: Shape, pad_begin: Shape) -> Array:
+    table = np.asarray(np.indices(kernel, np.int64).reshape(len(kernel), -1).T * dilation - pad_begin)
+    table.flags.writeable = False
+    return table

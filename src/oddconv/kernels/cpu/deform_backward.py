@@ -9,6 +9,7 @@ parts follow from the shapes alone and are added in order, so the thread count c
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ import numpy as np
 from oddconv.dispatch.kernel import Declined, Kernel, Score
 from oddconv.dispatch.registry import register_kernel
 from oddconv.kernels import keys
+from oddconv.kernels.buffers import aligned, zeros
 from oddconv.kernels.cpu import sampling
 from oddconv.kernels.cpu.arrays import channel_sums, in_order, new_image, pack, pixels
 from oddconv.kernels.cpu.compiler import inline, routine
@@ -27,7 +29,7 @@ from oddconv.kernels.cpu.sampling import Geometry, Sampler, Sampling, Table, loc
 from oddconv.kernels.cpu.sampling_backward import Planes, position_grads, unblend
 from oddconv.kernels.cpu.threads import launch
 from oddconv.kernels.cpu.tile import Panels, list_rows, multiply, plain, round_up, row_step, tiled
-from oddconv.kernels.cpu.vector import fma, load, load_first, splat, store
+from oddconv.kernels.cpu.vector import fma, load, load_first, splat, store, store_part
 from oddconv.ops.aggregate import AggregateProblem
 from oddconv.ops.checks import FLOATS, Array
 from oddconv.ops.deform import DeformProblem
@@ -57,6 +59,7 @@ class _Job(NamedTuple):
     grad: Pixels
     weights: Floats  # null if only the weights' gradient is wanted
     tiling: _Tiling
+    pixels: int  # in an image
     x_grad: Pixels  # each gradient is null unless it is wanted
     offset_grad: Pixels  # of axis 0; its images are (part, image)
     axis_step: int
@@ -128,6 +131,12 @@ def _scatter(v: Variant, job: _Job, b: _Buffers, t: Table, block: _Block, image:
             done += run
 
 
+@inline
+def _weight_sums(job: _Job, block: _Block) -> Floats:
+    z, taps = job.tiling, job.sampler.geometry.taps
+    return job.weight_grad + ((block.run * z.groups + block.group) * z.channels + block.start) * taps * z.sums_step
+
+
 @routine
 def _weight_grad(v: Variant, job: _Job, b: _Buffers, block: _Block, count: int) -> None:
     z, taps = job.tiling, job.sampler.geometry.taps
@@ -140,8 +149,7 @@ def _weight_grad(v: Variant, job: _Job, b: _Buffers, block: _Block, count: int) 
                     value = fma(load(v, samples + i * z.samples_step), load(v, b.grad + (i * z.grad_step + j)), value)
                 store(sums + j, load(v, sums + j) + value)
         return
-    sums = job.weight_grad + ((block.run * z.groups + block.group) * z.channels + block.start) * taps * z.sums_step
-    rows = taps * block.channels
+    sums, rows = _weight_sums(job, block), taps * block.channels
     for tap in range(taps):
         for j in range(block.channels):
             b.reads[tap * block.channels + j] = address(b.samples + (tap * z.block + j))
@@ -150,6 +158,16 @@ def _weight_grad(v: Variant, job: _Job, b: _Buffers, block: _Block, count: int) 
         b.reads[i], b.writes[i] = b.reads[0], address(b.waste)
     grad = Panels(b.grad, z.grad_step, v.width, z.sums_step // v.width)
     multiply(v, b.reads, z.samples_step, grad, count, b.writes, rows, z.cached)
+
+
+@routine
+def _clear_image_grad(v: Variant, job: _Job, block: _Block, image: int) -> None:
+    """Each task clears the sums that it owns, which also brings them into its cache."""
+    z = job.tiling
+    for pixel in range(job.pixels if address(job.x_grad.data) else 0):
+        row = at(job.x_grad, image, pixel, block.group * z.channels + block.start)
+        for j in range(0, block.channels, v.lanes):
+            store_part(v, row + j, splat(v, 0), block.channels - j)
 
 
 def _backward(v: Variant, job: _Job, index: int, scratch: int) -> None:
@@ -164,7 +182,10 @@ def _backward(v: Variant, job: _Job, index: int, scratch: int) -> None:
     b = _Buffers(grad, samples, dots, waste, reads, reads + listed)
     clear(v, grad, (address(reads) - scratch) // v.itemsize)
     column, columns = (start, block.channels) if v.depthwise else (block.group * z.out_channels, z.out_channels)
+    if address(job.weight_grad) and not v.depthwise:
+        clear(v, _weight_sums(job, block), block.channels * g.taps * z.sums_step)
     for image in range(block.run * z.batch // z.runs, (block.run + 1) * z.batch // z.runs):
+        _clear_image_grad(v, job, block, image)
         for first in range(0, g.outputs, z.tile):
             count = min(z.tile, g.outputs - first)
             table, _ = open_table(v, g, address(reads + 2 * listed), first, count)
@@ -208,7 +229,11 @@ def _scratch_bytes(v: Variant, g: Geometry, z: _Tiling) -> int:
 
 
 def _summed(parts: Array) -> Array:
-    total: Array = parts[0] if len(parts) == 1 else parts.sum(0)
+    if len(parts) == 1:
+        return np.asarray(parts[0])
+    total: Array = np.add(parts[0], parts[1], out=aligned(parts.shape[1:], parts.dtype))
+    for part in parts[2:]:
+        total += part
     return total
 
 
@@ -239,23 +264,21 @@ class Tiled(Kernel):
         moves, axis_step = pixels(v, None), 0
         if "x" in wrt:
             x_grad = new_image(v, x.shape, channels_last=True)
-            x_grad.fill(0)
         if "offset" in wrt:
-            offset_grad = np.zeros((parts, p.batch, points * rank, g.outputs), v.dtype)
+            offset_grad = zeros((parts, p.batch, points * rank, g.outputs), v.dtype)
             moves, axis_step = sampling.offsets(p, g, offset_grad.reshape(parts * p.batch, points * rank, g.outputs))
         if "mask" in wrt:
-            mask_grad = np.zeros((parts * p.batch, points, g.outputs), v.dtype)
+            mask_grad = zeros((parts * p.batch, points, g.outputs), v.dtype)
         if "weight" in wrt:
-            weight_grad = np.zeros(
-                (z.runs, z.groups, g.taps * (1 if v.depthwise else z.channels), z.sums_step), v.dtype
-            )
+            allocate, rows = (zeros, g.taps) if v.depthwise else (aligned, g.taps * z.channels)
+            weight_grad = allocate((z.runs, z.groups, rows, z.sums_step), v.dtype)
         if wrt & {"x", "offset", "mask"}:
             if weight is None or v.depthwise:
                 weights = tap_weights(v, g, p.channels, weight)
             else:
                 weights = pack(v, weight.reshape(z.groups, z.out_channels, z.channels, g.taps).transpose(0, 3, 1, 2))
         job = _Job(
-            sampling.sampler(v, p, g, x, offset, mask), pixels(v, grad), weights, z,
+            sampling.sampler(v, p, g, x, offset, mask), pixels(v, grad), weights, z, math.prod(p.size),
             pixels(v, x_grad), moves, axis_step, pixels(v, mask_grad), weight_grad,
         )  # fmt: skip
         work = 2 * (p.work + sampling.work(p, g))

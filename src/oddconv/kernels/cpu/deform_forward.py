@@ -23,6 +23,8 @@ from oddconv.kernels.cpu.tile import Panels, list_rows, multiply, round_up, row_
 from oddconv.ops.checks import FLOATS, Array
 from oddconv.ops.deform import DeformProblem
 
+_DEPTH = 256  # samples side by side, where the taps allow it
+
 
 class _Tiling(NamedTuple):
     groups: int
@@ -73,33 +75,20 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: int) -> None:
     end_sums(v, job.epilogue, place, sums, z.sums_step, count, z.out_channels)
 
 
-import os
-
-E = lambda n, d: int(os.environ.get(n, d))
-
-
 @functools.lru_cache(256)
 def _layout(p: DeformProblem, machine: Machine, threads: int) -> tuple[Variant, Geometry, _Tiling]:
     """No sum depends on where the tiles are cut, so they can be cut to suit the thread count."""
     channels, out_channels = p.channels // p.groups, p.out_channels // p.groups
     v = tiled(machine, p.dtype, out_channels, rank=p.window.rank)
     g = sampling.geometry(v, p)
-    taps = min(max(E("DEPTH", 256) // channels, 1), g.taps)
+    taps = min(max(_DEPTH // channels, 1), g.taps)
     taps = -(-g.taps // -(-g.taps // taps))
     samples_step, sums_step = row_step(v, taps * channels + v.lanes), row_step(v, out_channels)
-    largest = min(
-        max(machine.l2_bytes // E("L2D", 2) // ((samples_step + sums_step) * v.itemsize), E("MINT", 48)), E("MAXT", 96)
-    )
+    largest = min(max(machine.l2_bytes // 2 // ((samples_step + sums_step) * v.itemsize), 48), 96)
     tiles, rest = -(-g.outputs // largest), max(p.batch * p.groups, 1)
     tiles = -(-round_up(tiles * rest, threads) // rest)
     tile = round_up(-(-g.outputs // tiles), v.rows)
-    return (
-        v,
-        g,
-        _Tiling(
-            p.groups, channels, out_channels, taps, tile, samples_step, sums_step, E("CACHED", machine.l1_bytes // 2)
-        ),
-    )
+    return v, g, _Tiling(p.groups, channels, out_channels, taps, tile, samples_step, sums_step, machine.l1_bytes // 2)
 
 
 def _packed(v: Variant, p: DeformProblem, weight: Array) -> Array:

@@ -5,7 +5,6 @@ zero is multiplied and no two threads share an output. The same kernel computes 
 pairs sorted by input and the transposed weights.
 """
 
-import os
 from typing import Any, NamedTuple
 
 from oddconv.dispatch.kernel import Constants, Kernel
@@ -23,8 +22,6 @@ from oddconv.kernels.cpu.threads import launch
 from oddconv.kernels.cpu.tile import Panels, multiply, round_up, tiled
 from oddconv.ops.checks import FLOATS, Array
 from oddconv.ops.sparse_conv import SparseConvProblem
-
-E = lambda n, d: int(os.environ.get(n, d))
 
 
 class _Job(NamedTuple):
@@ -98,8 +95,8 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: int) -> None:
 
 def tile_bits(machine: Machine, v: Variant, out_channels: int) -> int:
     """Tiles are as long as the cache allows: a tap's weights are loaded once for all its pairs in a tile."""
-    rows = machine.l2_bytes // E("L2D", 4) // (round_up(out_channels, v.width) * v.itemsize)
-    return min(max(rows.bit_length() - 1, 7), E("MAXB", 9))
+    rows = machine.l2_bytes // 4 // (round_up(out_channels, v.width) * v.itemsize)
+    return min(max(rows.bit_length() - 1, 7), 9)
 
 
 def convolve(
@@ -109,7 +106,7 @@ def convolve(
     (groups, panels, _, channels, _), (rows, columns) = packed.shape, out.shape
     job = _Job(
         table, pairs, row_major(v, features), packed, finish, rows, groups, channels, columns // groups, tile,
-        E("CACHED", host().l2_bytes // 4),
+        host().l2_bytes // 4,
     )  # fmt: skip
     scratch = (tile + 1) * panels * v.width * v.itemsize + 16 * (tile + v.rows)
     work = table.out_rows * -(-table.taps // 4) * groups * (channels + 16) * panels * v.width

@@ -6,10 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from oddconv.kernels import keys
+from oddconv.ops.checks import Array
 from oddconv.ops.rulebook import Kind, RulebookProblem
 from oddconv.ops.sparse_conv import SparseConvProblem
 from oddconv.ops.sparse_pool import SparsePoolProblem
@@ -115,24 +117,15 @@ def _fused(features: Tensor, weight: Tensor, table: Tensor, bias: Tensor | None,
     if norm[0] is not None:
         operands.update(_folded(weight, bias, *norm) if bridge.on_host(features) else {"norm": norm})
     out: Tensor = bridge.run(keys.SPARSE_CONV, problem, **operands)
-    return out.to(features.dtype)
+    return out if out.dtype == features.dtype else out.to(features.dtype)
 
 
-def _folded(
-    weight: Tensor,
-    bias: Tensor | None,
-    mean: Tensor,
-    var: Tensor,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    eps: float,
-) -> dict[str, Tensor]:
+def _folded(weight: Tensor, bias: Tensor | None, *norm: Any) -> dict[str, Array]:
     """The weight and bias of a convolution that includes a batch norm, in at least float32."""
-    factor = torch.rsqrt(var.to(torch.promote_types(var.dtype, torch.float32)) + eps)
-    if scale is not None:
-        factor *= scale
-    bias = -mean * factor if bias is None else (bias.to(factor.dtype) - mean) * factor
-    return {"weight": weight * factor, "bias": bias if shift is None else bias + shift}
+    mean, var, scale, shift, eps = (bridge.as_array(x) if isinstance(x, Tensor) else x for x in norm)
+    factor = (1 if scale is None else scale) / np.sqrt(var.astype(np.promote_types(var.dtype, np.float32)) + eps)
+    start = (0 if bias is None else bridge.as_array(bias)) * factor - mean * factor
+    return {"weight": bridge.as_array(weight) * factor, "bias": start if shift is None else start + shift}
 
 
 sparse_conv_inference = CustomOp(

@@ -229,8 +229,8 @@ def _scratch_bytes(v: Variant, g: Geometry, z: _Tiling) -> int:
 
 
 def _summed(parts: Array) -> Array:
-    if len(parts) == 1:
-        return np.asarray(parts[0])
+    if len(parts) < 2:
+        return np.asarray(parts[0] if len(parts) else parts.sum(0))
     total: Array = np.add(parts[0], parts[1], out=aligned(parts.shape[1:], parts.dtype))
     for part in parts[2:]:
         total += part

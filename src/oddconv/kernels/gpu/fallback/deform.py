@@ -77,8 +77,8 @@ def backward(
     if x_grad is not None:
         grads["x"] = dense_image(x_grad.view(x.shape), p.channels_last, stored_dtype(p))
     if offset_grads:
-        grads["offset"] = torch.stack(offset_grads, 2).view(offset.shape)
+        grads["offset"] = torch.stack(offset_grads, 2).reshape(offset.shape)
     if weight_grads:
-        grads["weight"] = torch.stack(weight_grads, 3).view(weight.shape)
+        grads["weight"] = torch.stack(weight_grads, 3).reshape(weight.shape)
         grads["mask"] = torch.stack(mask_grads, 2).flatten(1, 2).unflatten(2, p.out_size)
     return {name: grads[name] for name in wrt}

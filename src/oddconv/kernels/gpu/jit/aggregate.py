@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from oddconv.kernels.gpu.jit import sampling, sampling_grad
-from oddconv.kernels.gpu.jit.launch import Const, Long, Size, Tile, kernel, launch, split
+from oddconv.kernels.gpu.jit.launch import Long, Size, Tile, kernel, launch, split
 from oddconv.kernels.gpu.jit.sampling import (
     blend,
     find_corners,
@@ -22,7 +22,7 @@ from oddconv.ops.aggregate import AggregateProblem
 def _forward(
     x: Tile, out: Tile,
     offset: Tile, offset_n: Long, offset_c: Long, offset_p: Long, mask: Tile, mask_n: Long, mask_c: Long, mask_p: Long,
-    height: Size, width: Size, out_height: Size, out_width: Size, L: Const, CHANNELS_LAST: Const,
+    height: Size, width: Size, out_height: Size, out_width: Size, L: tl.constexpr, CHANNELS_LAST: tl.constexpr,
 ) -> None:  # fmt: skip
     frame = (height, width, out_height, out_width)
     offsets, masks = (offset, offset_n, offset_c, offset_p), (mask, mask_n, mask_c, mask_p)

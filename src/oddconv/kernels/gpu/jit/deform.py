@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from oddconv.kernels.gpu.jit import groups, sampling, sampling_grad
-from oddconv.kernels.gpu.jit.launch import Const, Long, Size, Tile, blocks, kernel, launch, precision, relu, split, tile
+from oddconv.kernels.gpu.jit.launch import Long, Size, Tile, blocks, kernel, launch, precision, relu, split, tile
 from oddconv.kernels.gpu.jit.sampling import (
     blend,
     find_corners,
@@ -31,7 +31,8 @@ def _forward(
     x: Tile, weight: Tile, bias: Tile, residual: Tile, out: Tile,
     offset: Tile, offset_n: Long, offset_c: Long, offset_p: Long, mask: Tile, mask_n: Long, mask_c: Long, mask_p: Long,
     height: Size, width: Size, out_height: Size, out_width: Size,
-    L: Const, OUTPUTS: Const, BLOCK: Const, PRECISION: Const, CHANNELS_LAST: Const, RELU: Const,
+    L: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr, CHANNELS_LAST: tl.constexpr, RELU: tl.constexpr,
 ) -> None:  # fmt: skip
     frame = (height, width, out_height, out_width)
     offsets, masks = (offset, offset_n, offset_c, offset_p), (mask, mask_n, mask_c, mask_p)
@@ -68,7 +69,7 @@ def _weight_grad(
     grad: Tile, x: Tile, partials: Tile, parts: Size, tiles: Size,
     offset: Tile, offset_n: Long, offset_c: Long, offset_p: Long, mask: Tile, mask_n: Long, mask_c: Long, mask_p: Long,
     height: Size, width: Size, out_height: Size, out_width: Size,
-    L: Const, OUTPUTS: Const, BLOCK: Const, PRECISION: Const,
+    L: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     frame = (height, width, out_height, out_width)
     offsets, masks = (offset, offset_n, offset_c, offset_p), (mask, mask_n, mask_c, mask_p)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 Tile: TypeAlias = tl.tensor  # a pointer, a scalar or a block of either
-Const: TypeAlias = tl.constexpr
+Tiles: TypeAlias = tl.tuple
 Size: TypeAlias = tl.int32
 Long: TypeAlias = tl.int64
 

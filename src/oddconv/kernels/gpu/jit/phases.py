@@ -6,7 +6,9 @@ divides. Without dilation only every `stride`-th tap does, so only those are tri
 
 from typing import NamedTuple
 
-from oddconv.kernels.gpu.jit.launch import Const, Tile, blocks, device_function
+import triton.language as tl
+
+from oddconv.kernels.gpu.jit.launch import Tile, blocks, device_function
 from oddconv.ops.window import Window
 
 
@@ -24,13 +26,13 @@ def axes_of(w: Window) -> tuple[Axis, ...]:
 
 
 @device_function
-def tried_tap(fine: Tile, attempt: Tile, A: Const) -> Tile:
+def tried_tap(fine: Tile, attempt: Tile, A: tl.constexpr) -> Tile:
     """The tap of attempt number `attempt` < `A.tries`. It may lie past the kernel's end."""
     return (fine + A.padding) % A.stride + attempt * A.stride if A.dilation == 1 else attempt
 
 
 @device_function
-def coarse_cell(fine: Tile, tap: Tile, size: Tile, A: Const) -> tuple[Tile, Tile]:
+def coarse_cell(fine: Tile, tap: Tile, size: Tile, A: tl.constexpr) -> tuple[Tile, Tile]:
     """The cell whose window lays `tap` on `fine`, and whether there is one in a grid of `size`."""
     distance = fine + A.padding - tap * A.dilation
     cell = distance // A.stride  # rounds towards zero, but a negative distance is refused anyway
@@ -38,7 +40,7 @@ def coarse_cell(fine: Tile, tap: Tile, size: Tile, A: Const) -> tuple[Tile, Tile
 
 
 @device_function
-def fine_cell(coarse: Tile, tap: Tile, size: Tile, A: Const) -> tuple[Tile, Tile]:
+def fine_cell(coarse: Tile, tap: Tile, size: Tile, A: tl.constexpr) -> tuple[Tile, Tile]:
     """The cell under `tap` in the window of `coarse`, and whether it is in a grid of `size`."""
     cell = coarse * A.stride - A.padding + tap * A.dilation
     return cell, (cell >= 0) & (cell < size)

@@ -5,14 +5,13 @@ stay together. Nothing here needs an atomic. `e0` to `e3` are a grid's sizes; th
 """
 
 import math
-from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from oddconv.kernels.gpu import sites
-from oddconv.kernels.gpu.jit.launch import Const, Long, Size, Tile, blocks, device_function, kernel, launch, split
+from oddconv.kernels.gpu.jit.launch import Long, Size, Tile, Tiles, blocks, device_function, kernel, launch, split
 from oddconv.kernels.gpu.jit.phases import axes_of, coarse_cell, fine_cell, tried_tap
 from oddconv.ops.checks import Shape
 from oddconv.ops.rulebook import Rulebook, RulebookProblem
@@ -23,10 +22,17 @@ _NO_SITE = tl.constexpr(sites.NO_SITE)
 
 @device_function
 def _linked_key(
-    coords: Tile, row: Tile, live: Tile, step: Tile, extent: Any, AXES: Const, UPWARDS: Const, TRYING: Const
+    coords: Tile,
+    row: Tile,
+    live: Tile,
+    step: Tile,
+    extent: Tiles,
+    AXES: tl.constexpr,
+    UPWARDS: tl.constexpr,
+    TRYING: tl.constexpr,
 ) -> Tile:
     """The key of the cell that a tap links each row to. `step` counts taps or, if `TRYING`, only the likely ones."""
-    RANK: Const = len(AXES)
+    RANK: tl.constexpr = len(AXES)
     site = coords + row.to(tl.int64) * (RANK + 1)
     key, place = tl.zeros(row.shape, tl.int64), tl.full((), 1, tl.int64)
     found = live
@@ -45,7 +51,7 @@ def _linked_key(
 @kernel("coords")
 def _reach_keys(
     coords: Tile, keys: Tile, rows: Size, e0: Long, e1: Long, e2: Long, e3: Long,
-    AXES: Const, STEPS: Const, UPWARDS: Const, BLOCK: Const,
+    AXES: tl.constexpr, STEPS: tl.constexpr, UPWARDS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """keys is [steps, rows + 1]: the spare column makes sure that NO_SITE is among them."""
     step, block = split(tl.program_id(0), STEPS)
@@ -56,7 +62,15 @@ def _reach_keys(
 
 @kernel()
 def _decode_keys(
-    keys: Tile, coords: Tile, rows: Size, e0: Long, e1: Long, e2: Long, e3: Long, RANK: Const, BLOCK: Const
+    keys: Tile,
+    coords: Tile,
+    rows: Size,
+    e0: Long,
+    e1: Long,
+    e2: Long,
+    e3: Long,
+    RANK: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     extent = (e0, e1, e2, e3)
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -71,7 +85,7 @@ def _decode_keys(
 def _search(
     coords: Tile, order: Tile, keys: Tile, key_rows: Tile, table: Tile,
     outputs: Size, inputs: Size, halvings: Size, centre: Size, e0: Long, e1: Long, e2: Long, e3: Long,
-    AXES: Const, TAPS: Const, UPWARDS: Const, BLOCK: Const,
+    AXES: tl.constexpr, TAPS: tl.constexpr, UPWARDS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     tap, block = split(tl.program_id(0), TAPS)
     output = block * BLOCK + tl.arange(0, BLOCK)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from oddconv.kernels.gpu.jit.launch import Const, Tile, blocks, device_function, tile
+from oddconv.kernels.gpu.jit.launch import Tile, Tiles, blocks, device_function, tile
 from oddconv.ops.aggregate import AggregateProblem
 from oddconv.ops.checks import Shape
 from oddconv.ops.deform import DeformProblem
@@ -70,14 +70,14 @@ def field(p: DeformProblem | AggregateProblem, values: Tensor | None) -> tuple[A
 
 
 @device_function
-def locate_tile(index: Tile, frame: Any, L: Const) -> tuple[Tile, Tile]:
+def locate_tile(index: Tile, frame: Tiles, L: tl.constexpr) -> tuple[Tile, Tile]:
     """The image (64 bits) and the first output pixel of a tile."""
     tiles = tl.cdiv(frame[2] * frame[3], L.pixels)
     return (index // tiles).to(tl.int64), index % tiles * L.pixels
 
 
 @device_function
-def tile_rows(first: Tile, group: Tile, segment_set: Tile, frame: Any, L: Const) -> tuple[Tile, Tile, Tile]:
+def tile_rows(first: Tile, group: Tile, segment_set: Tile, frame: Tiles, L: tl.constexpr) -> tuple[Tile, Tile, Tile]:
     """For each row of a tile: its output pixel, its segment among all channels, and whether both exist."""
     row = tl.arange(0, L.pixels * L.together)
     pixel, segment = first + row // L.together, segment_set * L.together + row % L.together
@@ -85,7 +85,7 @@ def tile_rows(first: Tile, group: Tile, segment_set: Tile, frame: Any, L: Const)
 
 
 @device_function
-def tile_channels(segment_set: Tile, block: Tile, L: Const) -> tuple[Tile, Tile]:
+def tile_channels(segment_set: Tile, block: Tile, L: tl.constexpr) -> tuple[Tile, Tile]:
     """For each column of a tile seen as [pixels, together * lanes]: its channel in the group, and whether it exists."""
     column = tl.arange(0, L.together * L.lanes)
     if L.together == 1 or L.lanes != L.segment:
@@ -98,13 +98,15 @@ def tile_channels(segment_set: Tile, block: Tile, L: Const) -> tuple[Tile, Tile]
 
 
 @device_function
-def _read(values: Any, image: Tile, channel: Tile, pixel: Tile, live: Tile) -> Tile:
+def _read(values: Tiles, image: Tile, channel: Tile, pixel: Tile, live: Tile) -> Tile:
     at = image * values[1] + channel.to(tl.int64) * values[2] + pixel.to(tl.int64) * values[3]
     return tl.load(values[0] + at, live, 0.0).to(tl.float32)
 
 
 @device_function
-def find_corners(rows: Any, image: Tile, point: Tile, offsets: Any, masks: Any, frame: Any, L: Const) -> Any:
+def find_corners(
+    rows: Tiles, image: Tile, point: Tile, offsets: Tiles, masks: Tiles, frame: Tiles, L: tl.constexpr
+) -> Tiles:
     """For each row: (the top left corner's first element, fy, fx, mask, whether each of the 4 corners is inside)."""
     pixel, segment, live = rows
     height, width, _, out_width = frame
@@ -113,7 +115,7 @@ def find_corners(rows: Any, image: Tile, point: Tile, offsets: Any, masks: Any, 
     scale = tl.full(first.shape, 1.0, tl.float32) if masks[0] is None else _read(masks, image, channel, pixel, live)
     y, x = pixel // out_width * L.stride[0] - L.padding[0], pixel % out_width * L.stride[1] - L.padding[1]
     if L.centred:
-        tap = point + (point >= L.points // 2).to(tl.int32) if L.remove_center else point
+        tap = point + tl.cast(point >= L.points // 2, tl.int32) if L.remove_center else point
         middle_y, middle_x = (L.kernel[0] - 1) * L.dilation[0] // 2, (L.kernel[1] - 1) * L.dilation[1] // 2
         y, dy = y + middle_y, (second + (tap % L.kernel[0] * L.dilation[0] - middle_y)) * L.offset_scale
         x, dx = x + middle_x, (first + (tap // L.kernel[0] * L.dilation[1] - middle_x)) * L.offset_scale
@@ -138,7 +140,7 @@ def find_corners(rows: Any, image: Tile, point: Tile, offsets: Any, masks: Any, 
 
 
 @device_function
-def corner_at(corners: Any, block: Tile, width: Tile, CORNER: Const, L: Const) -> tuple[Tile, Tile]:
+def corner_at(corners: Tiles, block: Tile, width: Tile, CORNER: tl.constexpr, L: tl.constexpr) -> tuple[Tile, Tile]:
     """[rows, lanes]: one corner's elements within the image, and which of them exist."""
     lane = block * L.lanes + tl.arange(0, L.lanes)
     element = corners[0] + (CORNER // 2 * width + CORNER % 2) * L.channels
@@ -146,13 +148,13 @@ def corner_at(corners: Any, block: Tile, width: Tile, CORNER: Const, L: Const) -
 
 
 @device_function
-def corner_factors(corners: Any, CORNER: Const) -> tuple[Tile, Tile]:
+def corner_factors(corners: Tiles, CORNER: tl.constexpr) -> tuple[Tile, Tile]:
     """[rows]: a corner's weight along y and along x."""
     return corners[1] if CORNER // 2 == 1 else 1 - corners[1], corners[2] if CORNER % 2 == 1 else 1 - corners[2]
 
 
 @device_function
-def blend(image: Tile, corners: Any, block: Tile, width: Tile, L: Const) -> Tile:
+def blend(image: Tile, corners: Tiles, block: Tile, width: Tile, L: tl.constexpr) -> Tile:
     """[rows, lanes], float32: the samples, times their mask."""
     samples = tl.zeros((L.pixels * L.together, L.lanes), tl.float32)
     for corner in tl.static_range(4):
@@ -163,12 +165,14 @@ def blend(image: Tile, corners: Any, block: Tile, width: Tile, L: Const) -> Tile
 
 
 @device_function
-def image_of(x: Tile, image: Tile, frame: Any, L: Const) -> Tile:
+def image_of(x: Tile, image: Tile, frame: Tiles, L: tl.constexpr) -> Tile:
     return x + image * frame[0] * frame[1] * L.channels
 
 
 @device_function
-def output_at(image: Tile, pixel: Tile, channel: Tile, frame: Any, CHANNELS: Const, LAST: Const) -> tuple[Tile, Tile]:
+def output_at(
+    image: Tile, pixel: Tile, channel: Tile, frame: Tiles, CHANNELS: tl.constexpr, LAST: tl.constexpr
+) -> tuple[Tile, Tile]:
     """In a tensor of the output's size: where an image starts (64 bits), and where the elements lie within it."""
     pixels = frame[2] * frame[3]
     return image * pixels * CHANNELS, pixel * CHANNELS + channel if LAST else channel * pixels + pixel

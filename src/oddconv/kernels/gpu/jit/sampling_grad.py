@@ -9,7 +9,6 @@ are kept in 64-bit fixed point instead, where addition is exact and the order ca
 """
 
 import math
-from typing import Any
 
 import torch
 import triton.language as tl
@@ -17,10 +16,10 @@ from torch import Tensor
 
 from oddconv.kernels.gpu.jit import sampling
 from oddconv.kernels.gpu.jit.launch import (
-    Const,
     Long,
     Size,
     Tile,
+    Tiles,
     device_function,
     kernel,
     launch,
@@ -45,8 +44,8 @@ from oddconv.ops.deform import DeformProblem
 
 @device_function
 def _through_weights(
-    grad: Tile, weight: Tile, image: Tile, first: Tile, group: Tile, columns: Any, frame: Any,
-    L: Const, OUTPUTS: Const, DEPTH: Const, PRECISION: Const,
+    grad: Tile, weight: Tile, image: Tile, first: Tile, group: Tile, columns: Tiles, frame: Tiles,
+    L: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> Tile:  # fmt: skip
     """[rows, lanes]: the output's gradient times the transpose of one tap's and group's `weight`."""
     channel, exists = columns
@@ -67,7 +66,7 @@ def _sample_grads(
     grad: Tile, x: Tile, weight: Tile, x_sums: Tile, fixed_scale: Tile, offset_grad: Tile, mask_grad: Tile,
     offset: Tile, offset_n: Long, offset_c: Long, offset_p: Long, mask: Tile, mask_n: Long, mask_c: Long, mask_p: Long,
     height: Size, width: Size, out_height: Size, out_width: Size,
-    L: Const, OUTPUTS: Const, DEPTH: Const, PRECISION: Const,
+    L: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     frame = (height, width, out_height, out_width)
     point, rest = split(tl.program_id(0), L.points)
@@ -141,6 +140,7 @@ def backward(
         *(grad, x, weight, x_sums, fixed_scale, offset_grad, mask_grad),
         *(*sampling.field(p, offset), *sampling.field(p, mask), *p.size, *p.out_size),
         *(layer, outputs, tile(outputs, 16, 128 // grad.element_size()), precision(grad.dtype)),
+        warps=8,  # four would run out of registers
         stages=2,
     )
     grads = {}

@@ -16,7 +16,6 @@ from torch import Tensor
 from oddconv.kernels.gpu import sites
 from oddconv.kernels.gpu.jit import groups, tables
 from oddconv.kernels.gpu.jit.launch import (
-    Const,
     Size,
     Tile,
     blocks,
@@ -36,7 +35,7 @@ _CAST_IN_KERNEL = 64 * 64  # up to this many weights in a tap, casting them in e
 
 
 @device_function
-def _gather(matrix: Tile, row: Tile, group: Tile, channel: Tile, GROUPS: Const, WIDTH: Const) -> Tile:
+def _gather(matrix: Tile, row: Tile, group: Tile, channel: Tile, GROUPS: tl.constexpr, WIDTH: tl.constexpr) -> Tile:
     """[rows, channels] of one group of a dense matrix; zeros for the row -1."""
     at = (row.to(tl.int64) * GROUPS + group)[:, None] * WIDTH + channel[None, :]
     return tl.load(matrix + at, (row >= 0)[:, None] & (channel < WIDTH)[None, :], 0.0)
@@ -45,7 +44,7 @@ def _gather(matrix: Tile, row: Tile, group: Tile, channel: Tile, GROUPS: Const, 
 @device_function
 def _multiply(
     sums: Tile, features: Tile, source: Tile, weight: Tile, tap: Tile, group: Tile, channel: Tile, output: Tile,
-    SHAPE: Const, STRIDES: Const, PRECISION: Const,
+    SHAPE: tl.constexpr, STRIDES: tl.constexpr, PRECISION: tl.constexpr,
 ) -> Tile:  # fmt: skip
     rows = _gather(features, source, group, channel, SHAPE[1], SHAPE[2])
     weight += tap.to(tl.int64) * STRIDES[0] + group.to(tl.int64) * STRIDES[1]
@@ -64,11 +63,12 @@ def _convolve(
     features: Tile, weight: Tile, out: Tile, order: Tile, counts: Tile, taps: Tile, sources: Tile, successors: Tile,
     bias: Tile, residual: Tile, mean: Tile, variance: Tile, scale: Tile, shift: Tile, eps: Tile,
     rows: Size, out_rows: Size,
-    SHAPE: Const, STRIDES: Const, TILE: Const, DEPTH: Const, BLOCK: Const, PRECISION: Const, FLIP: Const, RELU: Const,
+    SHAPE: tl.constexpr, STRIDES: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
+    BLOCK: tl.constexpr, PRECISION: tl.constexpr, FLIP: tl.constexpr, RELU: tl.constexpr,
 ) -> None:  # fmt: skip
-    TAPS: Const = SHAPE[0]
-    OUTPUTS: Const = SHAPE[3]
-    STEPS: Const = (SHAPE[2] + DEPTH - 1) // DEPTH
+    TAPS: tl.constexpr = SHAPE[0]
+    OUTPUTS: tl.constexpr = SHAPE[3]
+    STEPS: tl.constexpr = (SHAPE[2] + DEPTH - 1) // DEPTH
     block, rest = split(tl.program_id(0), (OUTPUTS + BLOCK - 1) // BLOCK)
     group, index = split(rest, SHAPE[1])
     row, lane, output = tl.arange(0, TILE), tl.arange(0, DEPTH), block * BLOCK + tl.arange(0, BLOCK)
@@ -115,10 +115,11 @@ def _convolve(
 @kernel()
 def _weight_grad(
     features: Tile, grad: Tile, counts: Tile, pairs: Tile, partials: Tile, parts: Size, chunks: Size,
-    SHAPE: Const, CHUNK: Const, DEPTH: Const, INPUT_BLOCK: Const, OUTPUT_BLOCK: Const, PRECISION: Const,
+    SHAPE: tl.constexpr, CHUNK: tl.constexpr, DEPTH: tl.constexpr,
+    INPUT_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    INPUTS: Const = SHAPE[2]
-    OUTPUTS: Const = SHAPE[3]
+    INPUTS: tl.constexpr = SHAPE[2]
+    OUTPUTS: tl.constexpr = SHAPE[3]
     output_block, rest = split(tl.program_id(0), (OUTPUTS + OUTPUT_BLOCK - 1) // OUTPUT_BLOCK)
     input_block, matrix = split(rest, (INPUTS + INPUT_BLOCK - 1) // INPUT_BLOCK)
     group, rest = split(matrix, SHAPE[1])

@@ -11,27 +11,27 @@ import triton.language as tl
 from torch import Tensor
 
 from oddconv.kernels.gpu.jit import tables
-from oddconv.kernels.gpu.jit.launch import Const, Size, Tile, blocks, device_function, kernel, launch, split, tile
+from oddconv.kernels.gpu.jit.launch import Size, Tile, blocks, device_function, kernel, launch, split, tile
 from oddconv.kernels.gpu.jit.tables import entries
 from oddconv.kernels.gpu.tensors import stored_dtype
 from oddconv.ops.sparse_pool import SparsePoolProblem
 
 
 @device_function
-def _own_tile(CHANNELS: Const, ROWS: Const, LANES: Const) -> tuple[Tile, Tile]:
+def _own_tile(CHANNELS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr) -> tuple[Tile, Tile]:
     block, index = split(tl.program_id(0), (CHANNELS + LANES - 1) // LANES)
     return index * ROWS + tl.arange(0, ROWS), block * LANES + tl.arange(0, LANES)
 
 
 @device_function
-def _cells(row: Tile, exists: Tile, channel: Tile, CHANNELS: Const) -> tuple[Tile, Tile]:
+def _cells(row: Tile, exists: Tile, channel: Tile, CHANNELS: tl.constexpr) -> tuple[Tile, Tile]:
     return row.to(tl.int64)[:, None] * CHANNELS + channel[None, :], exists[:, None] & (channel < CHANNELS)[None, :]
 
 
 @kernel()
 def _pool(
     features: Tile, table: Tile, out: Tile, shares: Tile, rows: Size, out_rows: Size,
-    MAXIMUM: Const, TAPS: Const, CHANNELS: Const, ROWS: Const, LANES: Const,
+    MAXIMUM: tl.constexpr, TAPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     output, channel = _own_tile(CHANNELS, ROWS, LANES)
     pooled, share = tl.zeros((ROWS, LANES), tl.float32), tl.full((ROWS, LANES), -1 if MAXIMUM else 0, tl.int32)
@@ -54,7 +54,7 @@ def _pool(
 @kernel()
 def _collect(
     grad: Tile, shares: Tile, reverse: Tile, successors: Tile, features_grad: Tile, rows: Size, out_rows: Size,
-    MAXIMUM: Const, TAPS: Const, CHANNELS: Const, ROWS: Const, LANES: Const,
+    MAXIMUM: tl.constexpr, TAPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     row, channel = _own_tile(CHANNELS, ROWS, LANES)
     sums = tl.zeros((ROWS, LANES), tl.float32)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from oddconv.kernels.gpu import memo, sites
-from oddconv.kernels.gpu.jit.launch import Const, Size, Tile, blocks, device_function, kernel, launch, split, tile
+from oddconv.kernels.gpu.jit.launch import Size, Tile, blocks, device_function, kernel, launch, split, tile
 
 TILE = 64  # outputs in a tile of a schedule
 CHUNK = 2048  # outputs behind one list of pairs
@@ -47,7 +47,7 @@ def entries(table: Tile, tap: Tile, output: Tile, live: Tile, outputs: Tile, row
 
 
 @kernel()
-def _tap_masks(table: Tile, masks: Tile, outputs: Size, rows: Size, TAPS: Const, BLOCK: Const) -> None:
+def _tap_masks(table: Tile, masks: Tile, outputs: Size, rows: Size, TAPS: tl.constexpr, BLOCK: tl.constexpr) -> None:
     output = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = tl.zeros_like(output)
     for tap in tl.range(TAPS, loop_unroll_factor=9):
@@ -61,7 +61,7 @@ def _tap_masks(table: Tile, masks: Tile, outputs: Size, rows: Size, TAPS: Const,
 @kernel()
 def _list_taps(
     table: Tile, order: Tile, counts: Tile, taps: Tile, sources: Tile, outputs: Size, rows: Size,
-    TAPS: Const, AT_ONCE: Const, TILE: Const,
+    TAPS: tl.constexpr, AT_ONCE: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     index, row = tl.program_id(0), tl.arange(0, TILE)
     live = index * TILE + row < outputs
@@ -79,7 +79,9 @@ def _list_taps(
 
 
 @kernel()
-def _list_pairs(table: Tile, counts: Tile, pairs: Tile, outputs: Size, rows: Size, TAPS: Const, CHUNK: Const) -> None:
+def _list_pairs(
+    table: Tile, counts: Tile, pairs: Tile, outputs: Size, rows: Size, TAPS: tl.constexpr, CHUNK: tl.constexpr
+) -> None:
     tap, chunk = split(tl.program_id(0), TAPS)
     output = chunk * CHUNK + tl.arange(0, CHUNK)
     source = entries(table, tap, output, output < outputs, outputs, rows)
@@ -92,7 +94,14 @@ def _list_pairs(table: Tile, counts: Tile, pairs: Tile, outputs: Size, rows: Siz
 
 @kernel()
 def _invert(
-    table: Tile, order: Tile, reverse: Tile, successors: Tile, outputs: Size, rows: Size, TAPS: Const, BLOCK: Const
+    table: Tile,
+    order: Tile,
+    reverse: Tile,
+    successors: Tile,
+    outputs: Size,
+    rows: Size,
+    TAPS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """With `order`, each tap's entries are sorted, `order` holds their outputs, and equal ones are chained."""
     tap, block = split(tl.program_id(0), TAPS)

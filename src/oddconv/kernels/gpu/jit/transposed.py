@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from oddconv.kernels.gpu.jit.launch import Const, Size, Tile, blocks, kernel, launch, relu, split, tile
+from oddconv.kernels.gpu.jit.launch import Size, Tile, blocks, kernel, launch, relu, split, tile
 from oddconv.kernels.gpu.jit.phases import axes_of, coarse_cell, fine_cell, tried_tap
 from oddconv.kernels.gpu.tensors import dense_image, empty_image, stored_dtype
 from oddconv.ops.transposed import TransposedProblem
@@ -22,9 +22,10 @@ from oddconv.ops.transposed import TransposedProblem
 def _forward(
     x: Tile, weight: Tile, bias: Tile, residual: Tile, out: Tile,
     height: Size, width: Size, out_height: Size, out_width: Size,
-    Y: Const, X: Const, CHANNELS: Const, MULTIPLIER: Const, CHANNELS_LAST: Const, ROWS: Const, RUN: Const, RELU: Const,
+    Y: tl.constexpr, X: tl.constexpr, CHANNELS: tl.constexpr, MULTIPLIER: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, ROWS: tl.constexpr, RUN: tl.constexpr, RELU: tl.constexpr,
 ) -> None:  # fmt: skip
-    INNER: Const = CHANNELS * MULTIPLIER if CHANNELS_LAST else 1
+    INNER: tl.constexpr = CHANNELS * MULTIPLIER if CHANNELS_LAST else 1
     run, rest = split(tl.program_id(0), tl.cdiv(out_width * INNER, RUN))
     phase, rest = split(rest, Y.stride)
     band, plane = split(rest, tl.cdiv(out_height, ROWS * Y.stride))
@@ -62,9 +63,10 @@ def _forward(
 def _backward(
     grad: Tile, x: Tile, weight: Tile, x_grad: Tile, partials: Tile,
     height: Size, width: Size, out_height: Size, out_width: Size,
-    Y: Const, X: Const, CHANNELS: Const, MULTIPLIER: Const, CHANNELS_LAST: Const, PIXELS: Const, LANES: Const,
+    Y: tl.constexpr, X: tl.constexpr, CHANNELS: tl.constexpr, MULTIPLIER: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, PIXELS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    TAPS: Const = Y.kernel * X.kernel
+    TAPS: tl.constexpr = Y.kernel * X.kernel
     block, part = split(tl.program_id(0), (CHANNELS + LANES - 1) // LANES)
     index, image = split(part, tl.cdiv(height * width, PIXELS))
     pixel, channel = index * PIXELS + tl.arange(0, PIXELS), block * LANES + tl.arange(0, LANES)

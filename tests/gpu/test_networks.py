@@ -1,0 +1,135 @@
+"""Whole networks through the public layers, against the same networks on the CPU kernels."""
+
+import copy
+
+import pytest
+import torch
+
+import oddconv
+from oddconv.kernels.gpu import device as devices
+from oddconv.torch import deform_conv2d, sparse
+from tests.dense.deformable_cases import IMAGE, SAMPLES
+from tests.pytorch.nets import GRID, UNet, assert_same, cloud, dense_net, gradients
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+
+
+def moved(device, net, *tensors):
+    return copy.deepcopy(net).to(device), *(x.to(device) for x in tensors)
+
+
+@pytest.mark.parametrize("make", [lambda: (UNet(), *cloud(60)), lambda: (dense_net(), torch.randn(2, 4, 5, 6))])
+def test_a_training_step(make, family, on_device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    case = make()
+    expected = gradients(*copy.deepcopy(case))
+    net, *inputs = moved(on_device(), *case)
+    assert_same(gradients(net, *inputs), expected)
+    assert {choice.kernel.name for choice in oddconv.explain(net, *inputs)} == {family}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_with_norm_and_relu_in_the_epilogue(mode, family, on_device):
+    case = UNet().eval(), *cloud(60)
+    expected = case[0](*case[1:])
+    net, *inputs = moved(on_device(), *case)
+    with mode():
+        assert_same(net(*inputs), expected)
+        assert [choice.problem.relu for choice in oddconv.explain(net, *inputs) if "conv" in choice.key.op][:4] == [
+            1
+        ] * 4
+
+
+def test_autocast(family, on_device):
+    case = UNet().eval(), *cloud(60)
+    expected = case[0](*case[1:])
+    net, *inputs = moved(device := on_device(), *case)
+    with torch.autocast(device.type, torch.float16):
+        out, *grads = gradients(net, *inputs)
+    assert out.dtype == torch.float16
+    assert all(grad.dtype == torch.float32 and grad.isfinite().all() for grad in grads)
+    assert_same(out, expected, 4 * torch.finfo(torch.float16).eps)
+
+
+def test_the_host_waits_once_for_each_new_set_of_sites(family, on_device, monkeypatch):
+    net, *inputs = moved(on_device(), UNet(), *cloud(60))
+    waits = []
+
+    def counted(function):
+        return lambda *args, **kwargs: (waits.append(function.__name__), function(*args, **kwargs))[1]
+
+    for name in ("tolist", "item", "nonzero", "__bool__", "__int__"):
+        monkeypatch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
+    monkeypatch.setattr(torch, "unique", counted(torch.unique))
+    gradients(net, *inputs)
+    assert len(waits) == 2, waits  # the input's sites, and the strided layer's
+
+
+def test_duplicate_sites_and_pooling(family, on_device):
+    features, indices = cloud(40)
+    case = features.repeat(2, 1) * torch.linspace(1, 2, 80)[:, None], indices.repeat(2, 1)
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            pools = sparse.SparseMaxPool3d(2), sparse.SparseAvgPool3d(3, 1, 1), sparse.ToDense()
+            self.layers = sparse.SparseSequential(sparse.SubMConv3d(4, 6, 3, groups=2), *pools)
+
+        def forward(self, features, indices):
+            return self.layers(sparse.SparseConvTensor(features, indices, GRID, 2))
+
+    expected = gradients(net := Net(), *case)
+    assert_same(gradients(*moved(on_device(), net, *case)), expected)
+
+
+@pytest.mark.parametrize("site", [(0, 0, 0, -1), (1, 0, 0, 0)])
+def test_bad_coordinates_are_named(site, family, on_device):
+    layer, *tensors = moved(on_device(), sparse.SubMConv3d(1, 1, 3), torch.ones(2, 1), torch.tensor([(0,) * 4, site]))
+    with pytest.raises(ValueError, match="row 1"):
+        layer(sparse.SparseConvTensor(*tensors, [4, 4, 4], 1))
+
+
+def test_no_points(family, on_device):
+    layer, features, indices = moved(on_device(), sparse.SparseConv3d(4, 5, 3, 2), *cloud(0))
+    out = layer(sparse.SparseConvTensor(features.requires_grad_(), indices, GRID, 2)).features
+    out.sum().backward()
+    assert out.shape == (0, 5)
+    assert not layer.weight.grad.any()
+
+
+@pytest.mark.parametrize(("position", "value", "slope"), SAMPLES)
+def test_samples_at_the_border(position, value, slope, family, on_device):
+    image = torch.tensor(IMAGE, dtype=torch.float32, device=on_device())
+    offset = image.new_zeros(1, 2, 3, 3)
+    offset[0, :, 0, 0] = torch.tensor(position)
+    out = deform_conv2d(image, offset.requires_grad_(), image.new_ones(1, 1, 1, 1))[0, 0, 0, 0]
+    out.backward()
+    assert (out.item(), tuple(offset.grad[0, :, 0, 0].tolist())) == (value, slope)
+
+
+def test_voxels_are_those_of_the_cpu(on_device):
+    points = torch.rand(500, 4, generator=torch.Generator().manual_seed(0)) * 5 - 0.5
+    points[7, 1] = torch.nan
+    settings = [0.5, 1, 2], [0, 0, 0, 4, 4, 4], 4, 40, 3
+    expected = sparse.utils.PointToVoxel(*settings).generate_voxel_with_id(points)
+    device = on_device()
+    actual = sparse.utils.PointToVoxel(*settings, device).generate_voxel_with_id(points.to(device))
+    torch.testing.assert_close([x.cpu() for x in actual], list(expected), rtol=0, atol=0)
+
+
+def test_explain_says_why_the_fallback_ran(on_device, monkeypatch):
+    monkeypatch.setenv("ODDCONV_TRITON", "0")
+    x = torch.ones(1, 2, 1, 1, device=on_device())
+    assert "triton: declined: ODDCONV_TRITON is 0" in str(oddconv.explain(deform_conv2d, x, x, x))
+
+
+@pytest.mark.parametrize(("capability", "reason"), [((7, 0), "compute capability 8.0"), ((9, 0), "no C compiler")])
+@pytest.mark.filterwarnings("ignore:Triton cannot start")
+def test_triton_declines_where_it_cannot_run(capability, reason, monkeypatch):
+    def fail():
+        raise RuntimeError("no C compiler")
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(devices, "_start_triton", fail)
+    assert reason in devices._cuda_obstacle.__wrapped__(torch.device("cuda", 0))
+    assert "got mps" in devices.obstacle(torch.device("mps"))

@@ -1,0 +1,35 @@
+"""`torch.compile`, with no graph break and once for all sizes."""
+
+import copy
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from tests.pytorch.nets import UNet, assert_same, cloud, dense_net, gradients
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    ("make", "inputs"),
+    [(UNet, lambda n: cloud(20 * n, seed=n)), (dense_net, lambda n: [torch.randn(2, 4, n, n + 10)])],
+    ids=["sparse", "dense"],
+)
+def test_training(make, inputs, backend):
+    net, counter = make(), CompileCounterWithBackend(backend)
+    compiled = torch.compile(copy.deepcopy(net), fullgraph=True, dynamic=True, backend=counter)
+    for size in (7, 9, 13):
+        example = inputs(size)
+        assert_same(gradients(compiled, *example), gradients(net, *example))
+    assert counter.frame_count == 1
+
+
+def test_inference_with_static_shapes():
+    for net, inputs in ((UNet().eval(), cloud()), (dense_net().eval(), [torch.randn(2, 4, 5, 6)])):
+        with torch.no_grad():
+            assert_same(torch.compile(net, fullgraph=True, backend="aot_eager")(*inputs), net(*inputs))

@@ -1,0 +1,60 @@
+"""Plain `torch.onnx.export`, run by `oddconv.load`, and by onnxruntime after `oddconv convert`."""
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+
+import oddconv
+from oddconv.cli import main
+from oddconv.torch import sparse
+from tests.pytorch.nets import GRID, UNet, assert_same, cloud, dense_net
+
+
+def exported(net, example, folder, **options):
+    """Both ways to run the file, and its op types."""
+    path, standard = folder / "model.onnx", folder / "standard.onnx"
+    torch.onnx.export(net.eval(), tuple(example), path, verbose=False, **options)
+    assert main(["convert", str(path), str(standard)]) == 0
+    onnx.checker.check_model(standard, full_check=True)
+    model, session = oddconv.load(path), onnxruntime.InferenceSession(standard)
+
+    def check(*inputs):
+        feeds = {info.name: x.numpy() for info, x in zip(model.inputs, inputs, strict=True)}
+        for out in (*model.run(feeds).values(), *session.run(None, feeds)):
+            assert_same(torch.from_numpy(out), net(*inputs))
+
+    return check, {(node.domain, node.op_type) for node in onnx.load(path).graph.node}
+
+
+def test_dense_layers_become_standard_nodes(tmp_path):
+    free = {0: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC}
+    check, ops = exported(dense_net(), [torch.randn(2, 4, 5, 6)], tmp_path, dynamic_shapes=[free])
+    assert {("", "DeformConv"), ("", "ConvTranspose"), ("oddconv", "DeformAggregate")} <= ops
+    check(torch.randn(2, 4, 5, 6))
+    check(torch.randn(3, 4, 9, 6))
+
+
+class Backbone(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = sparse.SubMConv3d(4, 6, 3, groups=2), sparse.SparseConv3d(4, 6, 3, padding=1)
+        layers = sparse.SparseMaxPool3d(2), sparse.SparseConvTranspose3d(6, 2, 2, 2), sparse.SparseAvgPool3d(3, 2)
+        self.rest = sparse.SparseSequential(*layers)
+
+    def forward(self, features, indices):
+        x = sparse.SparseConvTensor(features, indices, GRID, 2)
+        return self.rest(sparse.functional.sparse_add(self.first(x), self.second(x))).dense()
+
+
+@pytest.mark.parametrize("make", [UNet, Backbone])
+def test_sparse_networks_run_at_any_point_count(make, tmp_path):
+    check, ops = exported(make(), cloud(), tmp_path)
+    assert {("oddconv", "Rulebook"), ("oddconv", "SparseConv")} <= ops
+    for count in (150, 1, 700):
+        check(*cloud(count, seed=count))
+
+
+def test_the_old_exporter_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="dynamo=False"):
+        torch.onnx.export(dense_net(), (torch.randn(2, 4, 5, 6),), tmp_path / "model.onnx", dynamo=False)

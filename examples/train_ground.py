@@ -9,10 +9,11 @@ coordinates nor intensity: only which voxels are filled, and how high each is ab
 import argparse
 import itertools
 import time
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import oddconv
 import oddconv.torch.sparse as spconv
@@ -31,14 +32,14 @@ SENSORS = [  # beams, azimuths, the lowest and highest elevation
 ]
 
 
-def unit(convolution):
+def unit(convolution: spconv.conv.SparseConvolution) -> nn.Module:
     return spconv.SparseSequential(convolution, nn.BatchNorm1d(convolution.out_channels), nn.ReLU())
 
 
 class Level(nn.Module):
     """One resolution of the U-Net, with all the coarser ones inside it."""
 
-    def __init__(self, channels, widths):
+    def __init__(self, channels: int, widths: Sequence[int]) -> None:
         super().__init__()
         width, *coarser = widths
         sites, step = f"sites{len(widths)}", f"step{len(widths)}"
@@ -49,7 +50,7 @@ class Level(nn.Module):
             self.up = unit(spconv.SparseInverseConv3d(coarser[0], width, 2, indice_key=step, bias=False))
             self.tail = unit(spconv.SubMConv3d(width, width, 3, bias=False, indice_key=sites))
 
-    def forward(self, x):
+    def forward(self, x: spconv.SparseConvTensor) -> spconv.SparseConvTensor:
         x = self.head(x)
         if self.inner is None:
             return x
@@ -60,17 +61,17 @@ class Level(nn.Module):
 class GroundNet(nn.Module):
     """Gives each voxel a logit: positive for an obstacle, negative for ground."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.unet = Level(len(SETTINGS.features), (16, 16, 32, 32))
         self.classify = nn.Linear(16, 1)
 
-    def forward(self, features, indices):
+    def forward(self, features: Tensor, indices: Tensor) -> Tensor:
         squashed = features / (features + 0.5)  # centimetres matter near the ground, and metres little above it
         return self.classify(self.unet(spconv.SparseConvTensor(squashed, indices, GRID, 1)).features)[:, 0]
 
 
-def labelled_scan(seed):
+def labelled_scan(seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Points, and whether each is an obstacle, from a random sensor with the flaws of a real one."""
     rng = np.random.default_rng([seed, 1])
     beams, azimuths, elevation = SENSORS[seed % len(SENSORS)]
@@ -86,7 +87,7 @@ def labelled_scan(seed):
     return points.astype(np.float32), ~ground
 
 
-def sample(seed):
+def sample(seed: int) -> tuple[Tensor, ...]:
     """A scan's features and indices, and the share of obstacle points in each voxel."""
     points, obstacle = labelled_scan(seed)
     features, indices, voxel_of_point = SETTINGS.apply(points)
@@ -94,7 +95,7 @@ def sample(seed):
     return torch.from_numpy(features), torch.from_numpy(indices), torch.from_numpy(share).float()
 
 
-def train(samples, steps):
+def train(samples: Sequence[tuple[Tensor, ...]], steps: int) -> GroundNet:
     net = GroundNet()
     optimiser = torch.optim.AdamW(net.parameters(), weight_decay=0.02)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, total_steps=steps + 20, pct_start=0.1)
@@ -117,7 +118,7 @@ def train(samples, steps):
     return net.eval()
 
 
-def export(net, example, path):
+def export(net: GroundNet, example: tuple[Tensor, ...], path: str) -> None:
     program = torch.onnx.export(
         net, example, input_names=["features", "indices"], output_names=["obstacle"], verbose=False
     )
@@ -127,7 +128,7 @@ def export(net, example, path):
     program.save(path, external_data=False)
 
 
-def evaluate(path, scans):
+def evaluate(path: str, scans: int) -> None:
     """Print the saved model's IoU over the points of held-out scans, beside that of a plain rule."""
     model = oddconv.load(path)
     truth, network, rule = [], [], []
@@ -143,7 +144,7 @@ def evaluate(path, scans):
         print(f"IoU on {scans} held-out simulated scans, {name}: ground {ground:.3f}, obstacle {obstacle:.3f}")
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="ground.onnx", help="the ONNX file to write")
     parser.add_argument("--scans", type=int, default=240, help="scans to train on")

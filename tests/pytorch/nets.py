@@ -65,7 +65,7 @@ def dense_net():
         nn.BatchNorm2d(6),
         nn.ReLU(),
         oddconv.torch.DepthwiseConvTranspose2d(6, 12, 4, 2, 1),
-        oddconv.torch.DeformConv2dPack(12, 8, 3, stride=2, groups=2),
+        oddconv.torch.DeformConv2dPack(12, 8, 3, stride=2, padding=1, groups=2),
         Aggregate(8, group=2),
     )
     for name, parameter in net.named_parameters():

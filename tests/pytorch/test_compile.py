@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests.pytorch.nets import UNet, assert_same, cloud, dense_net, gradients
 
@@ -21,12 +20,12 @@ def fresh():
     ids=["sparse", "dense"],
 )
 def test_training(make, inputs, backend):
-    net, counter = make(), CompileCounterWithBackend(backend)
-    compiled = torch.compile(copy.deepcopy(net), fullgraph=True, dynamic=True, backend=counter)
+    net = make()
+    compiled = torch.compile(copy.deepcopy(net), fullgraph=True, dynamic=True, backend=backend)
     for size in (7, 9, 13):
         example = inputs(size)
-        assert_same(gradients(compiled, *example), gradients(net, *example))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if size == 7 else "fail_on_recompile"):
+            assert_same(gradients(compiled, *example), gradients(net, *example))
 
 
 def test_inference_with_static_shapes():

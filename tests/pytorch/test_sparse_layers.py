@@ -89,8 +89,9 @@ def test_duplicates_are_kept():
     assert column(ones()(tensor((0, 1, 1, 1), (0, 1, 1, 1), (0, 1, 1, 2)))) == [101, 110, 101]
 
 
-def test_sites_past_the_far_end_warn_and_never_wrap(recwarn, monkeypatch):
-    assert column(ones()(tensor((0, 0, 0, 4), (0, 0, 1, 0), (0, 0, 0, 3)))) == [101, 10, 101]
+def test_sites_past_the_far_end_warn_and_never_wrap():
+    with pytest.warns(UserWarning, match="past"):
+        assert column(ones()(tensor((0, 0, 0, 4), (0, 0, 1, 0), (0, 0, 0, 3)))) == [101, 10, 101]
 
 
 @pytest.mark.parametrize("site", [(0, 0, 0, -1), (1, 0, 0, 0)])

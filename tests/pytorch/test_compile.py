@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from oddconv.torch import DeformConv2d, DepthwiseConvTranspose2d, deform_aggregate2d
 from tests.pytorch.nets import UNet, assert_same, cloud, dense_net, gradients
 
 
@@ -13,11 +14,29 @@ def fresh():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+class OursAlone(torch.nn.Module):
+    """Inductor trains PyTorch's own `Conv2d` at one image size only, so this has none."""
+
+    def __init__(self):
+        super().__init__()
+        self.deform, self.up = DeformConv2d(4, 4, 3, padding=1), DepthwiseConvTranspose2d(4, 4, 4, 2, 1)
+
+    def forward(self, x):
+        offset = x.repeat(1, 5, 1, 1)[:, :18]
+        return self.up(deform_aggregate2d(self.deform(x, offset).relu(), offset, offset[:, :9], 3, padding=1))
+
+
+def scan(n):
+    return cloud(20 * n, seed=n)
+
+
+def image(n):
+    return [torch.randn(2, 4, n, n + 10)]
+
+
 @pytest.mark.parametrize(
-    ("make", "inputs"),
-    [(UNet, lambda n: cloud(20 * n, seed=n)), (dense_net, lambda n: [torch.randn(2, 4, n, n + 10)])],
-    ids=["sparse", "dense"],
+    ("make", "inputs", "backend"),
+    [(UNet, scan, "inductor"), (OursAlone, image, "inductor"), (dense_net, image, "aot_eager")],
 )
 def test_training(make, inputs, backend):
     net = make()

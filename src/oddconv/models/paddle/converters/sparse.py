@@ -65,7 +65,7 @@ def to_dense(op: Call) -> ir.Value:
     return typed(y, dtype_of(x.features))
 
 
-@converts("sparse_coalesce/coalesce_sp", "x", "out")
+@converts("/coalesce_sp", "x", "out")
 def coalesce(op: Call) -> Sparse:
     return _coalesced(op.b, op.sparse("x"))
 
@@ -76,7 +76,7 @@ def relu(op: Call) -> Sparse:
     return dataclasses.replace(x, features=op.b.Relu(x.features))
 
 
-@converts("sparse_leaky_relu/leaky_relu_coo_sp", "x", "out")
+@converts("/leaky_relu_coo_sp", "x", "out")
 def leaky_relu(op: Call) -> Sparse:
     x = op.sparse("x")
     return dataclasses.replace(x, features=op.b.LeakyRelu(x.features, alpha=float(op.number("alpha"))))
@@ -145,7 +145,7 @@ def convolution(op: Call) -> Sparse:
     return dataclasses.replace(out, features=typed(y, dtype_of(x.features)))
 
 
-@converts("sparse_maxpool/maxpool_sp /maxpool_coo_sp", "x", "out")
+@converts("/maxpool_sp", "x", "out")
 def max_pool(op: Call) -> Sparse:
     x = _coalesced(op.b, op.sparse("x"))
     table, out = _step(op, x, op.integers("kernel_sizes", lengths=[len(_extent(x)) - 1], least=1), subm=False)

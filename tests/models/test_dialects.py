@@ -1,5 +1,7 @@
 """Each maker's spelling of one layer, against torchvision or dense PyTorch."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -12,29 +14,37 @@ from tests.models.graphs import assert_gives, floats, save
 WEIGHTS = floats(1, w=(6, 4, 3, 3), b=(6,))
 DCNV2 = "stride = 1, padding = 1, dilation = 1"
 WINDOW = "stride = [2, 1], padding = [1, 2], dilation = [1, 2]"
+UNEVEN = "strides = [2, 1], dilations = [1, 2]"
+GROUPS = "deformable_groups = 2"
+INFO = json.dumps(json.dumps({"stride": [1, 1], "padding": [1, 1], "deformable_groups": 2}))
 SPELLINGS = [  # the node, its opset, and whether it has the uneven window above
-    ("DeformConv<strides = [2, 1], pads = [1, 2, 1, 2], dilations = [1, 2], offset_group = 2>(x, w, offset, b, mask)", 19, 1),
-    ("DeformableConv2D<strides = [2, 1], pads = [1, 2], dilations = [1, 2], deformable_groups = 2>(x, w, planes, b)", 9, 1),
-    ('DeformableConv2D<strides = [1], pads = [1], deformable_groups = 2, data_format = "NHWC">(x, w, planes, b)', 16, 0),
+    (f"DeformConv<{UNEVEN}, pads = [1, 2, 1, 2], offset_group = 2>(x, w, offset, b, mask)", 19, True),
+    (f"DeformableConv2D<{UNEVEN}, pads = [1, 2], {GROUPS}>(x, w, planes, b)", 9, True),
+    (f'DeformableConv2D<strides = [1], pads = [1], {GROUPS}, data_format = "NHWC">(x, w, planes, b)', 16, False),
     (
         "npu.NPUDeformableConv2d<strides = [1, 1, 2, 1], paddings = [1, 1, 2, 2], dilations = [1, 1, 1, 2], "
-        "deformable_groups = 2, kernel_sizes = [3, 3]>(x, w, planes, b)",
+        f"{GROUPS}, kernel_sizes = [3, 3]>(x, w, planes, b)",
         11,
-        1,
+        True,
     ),
-    (f"mmcv.MMCVModulatedDeformConv2d<{WINDOW}, groups = 1, deform_groups = 2>(x, offset, mask, w, b)", 11, 1),
-    ("mmdeploy.MMCVDeformConv2d<stride = [2, 1], padding = [1, 1, 2, 2], dilation = [1, 2], deform_groups = 2>(x, offset, w)", 13, 1),
+    (f"mmcv.MMCVModulatedDeformConv2d<{WINDOW}, groups = 1, deform_groups = 2>(x, offset, mask, w, b)", 11, True),
+    (
+        "mmdeploy.MMCVDeformConv2d<stride = [2, 1], padding = [1, 1, 2, 2], dilation = [1, 2], deform_groups = 2>"
+        "(x, offset, w)",
+        13,
+        True,
+    ),
     (
         "ModulatedDeformConv2d<stride = [1, 2], padding = [2, 1], dilation = [2, 1], group = 1, deformable_group = 2>"
         "(x, offset, mask, w, b)",
         17,
-        1,
+        True,
     ),
-    ("DCNv2<deformable_group = 2>(x, offset, mask, w, b)", 9, 0),
-    (f"DCNv2_2<{DCNV2}, deformable_groups = 2>(x, offset, mask, w, b)", 11, 0),
-    (f"DCNv2_TRT<{WINDOW}, deformable_groups = 2>(x, packed, w, b)", 11, 1),
-    (r'Plugin<name = "DCNv2", info = "{\"stride\": [1, 1], \"padding\": [1, 1], \"deformable_groups\": 2}">(x, packed, w, b)', 11, 0),
-]  # fmt: skip
+    ("DCNv2<deformable_group = 2>(x, offset, mask, w, b)", 9, False),
+    (f"DCNv2_2<{DCNV2}, {GROUPS}>(x, offset, mask, w, b)", 11, False),
+    (f"DCNv2_TRT<{WINDOW}, {GROUPS}>(x, packed, w, b)", 11, True),
+    (f'Plugin<name = "DCNv2", info = {INFO}>(x, packed, w, b)', 11, False),
+]
 
 
 def one_node(folder, node, opset, inputs, weights=WEIGHTS):
@@ -87,7 +97,8 @@ def test_dcnv3(tmp_path):
 
 def test_three_axes(tmp_path):
     inputs, weights = floats(x=(1, 2, 3, 4, 5), offset=(1, 24, 2, 3, 4)), floats(w=(3, 2, 2, 2, 2))
-    text = "(float[1, 2, 3, 4, 5] x, float[1, 24, 2, 3, 4] offset) => (float[1, 3, 2, 3, 4] y) { y = DeformConv(x, w, offset) }"
+    text = """(float[1, 2, 3, 4, 5] x, float[1, 24, 2, 3, 4] offset) => (float[1, 3, 2, 3, 4] y)
+        { y = DeformConv(x, w, offset) }"""
     assert_gives(save(tmp_path, text, 22, weights), inputs, oddconv.deform_conv3d(*inputs.values(), weights["w"]))
 
 
@@ -96,7 +107,6 @@ def test_three_axes(tmp_path):
     [
         ("strides = [1], pads = [1], modulated = 0", "modulated"),
         ("pads = [1]", "strides"),
-        ("strides = [1], pads = [1], flavour = 3", "flavour"),
         ("strides = [0], pads = [1]", "stride"),
     ],
 )
@@ -106,6 +116,12 @@ def test_an_attribute_is_honoured_or_refused(attributes, message, tmp_path):
     )
     with pytest.raises(ValueError, match=message):
         oddconv.load(path).run(inputs)
+
+
+def test_an_attribute_that_no_source_defines_is_pointed_out(tmp_path):
+    node = "DeformableConv2D<strides = [1], pads = [1], im2col_step = 64, flavour = 3>(x, w, planes)"
+    with pytest.warns(UserWarning, match=r"\['flavour'\]"):
+        oddconv.load(one_node(tmp_path, node, 11, floats(x=(1, 4, 3, 3), planes=(1, 27, 3, 3)))[0])
 
 
 @pytest.fixture
@@ -147,11 +163,14 @@ def test_nvidias_sparse_graph(voxels, tmp_path):
 @pytest.mark.parametrize(
     ("pairs", "layer"),
     [
-        ("sites, pairs, mask, order, m = autoware.GetIndicePairsImplicitGemm", "ImplicitGemm<is_subm = 1>(f, w, pairs, mask, order)"),
+        (
+            "sites, pairs, mask, order, m = autoware.GetIndicePairsImplicitGemm",
+            "ImplicitGemm<is_subm = 1>(f, w, pairs, mask, order)",
+        ),
         ("sites, pairs, counts, m = autoware.GetIndicePairs", "IndiceConv<is_subm = 1>(f, w, pairs, counts, m)"),
     ],
     ids=["implicit", "native"],
-)  # fmt: skip
+)
 def test_autowares_sparse_graphs(pairs, layer, voxels, tmp_path):
     features, indices, weight, dense = voxels
     text = f"""(float[n, 4] f, int32[n, 4] indices) => (float[n, 6] y, int32[n, 4] sites) {{

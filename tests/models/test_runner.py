@@ -87,12 +87,13 @@ def test_transposed_padding_rules(attributes, expected, tmp_path):
 
 def test_vendor_nodes_in_a_branch_a_loop_and_a_function(tmp_path):
     inputs, vendor = floats(x=(1, 4, 5, 6), offset=(1, 18, 5, 6)), "mmcv.MMCVDeformConv2d<padding = [1, 1]>"
-    text = f"""(float[1, 4, 5, 6] x, float[1, 18, 5, 6] offset, bool flag) => (float[1, 4, 5, 6] y) <int64 twice = {{2}}> {{
+    image = "float[1, 4, 5, 6]"
+    text = f"""({image} x, float[1, 18, 5, 6] offset, bool flag) => ({image} y) <int64 twice = {{2}}> {{
         a = local.Layer(x, offset, w)
         b = If(flag) <
-            then_branch = yes () => (float[1, 4, 5, 6] t) {{ t = {vendor}(a, offset, w) }},
-            else_branch = no () => (float[1, 4, 5, 6] e) {{ e = Identity(a) }}>
-        y = Loop(twice, "", b) <body = turn (int64 i, bool go, float[1, 4, 5, 6] old) => (bool on, float[1, 4, 5, 6] new) {{
+            then_branch = yes () => ({image} t) {{ t = {vendor}(a, offset, w) }},
+            else_branch = no () => ({image} e) {{ e = Identity(a) }}>
+        y = Loop(twice, "", b) <body = turn (int64 i, bool go, {image} old) => (bool on, {image} new) {{
             on = Identity(go)
             new = {vendor}(old, offset, w) }}>
     }}

@@ -47,7 +47,8 @@ def test_run(folder):
 
 
 def test_convert_for_plain_onnxruntime(folder):
-    assert main(["convert", str(folder), path := str(folder / "standard.onnx")]) == 0
+    path = str(folder / "standard.onnx")
+    assert main(["convert", str(folder), path]) == 0
     onnx.checker.check_model(path, full_check=True)
     session = onnxruntime.InferenceSession(path)
     check(lambda inputs: session.run(None, inputs), folder)

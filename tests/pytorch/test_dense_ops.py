@@ -146,7 +146,7 @@ def test_bad_input():
     x, offset, weight, bias, mask = deformable()
     with pytest.raises(ValueError, match=r"mask must have shape \(2, 18, 5, 6\)"):
         deform(x, offset, weight, bias, mask[:, :, :4])
-    with pytest.raises(TypeError, match="weight is torch.float32"):
+    with pytest.raises(TypeError, match=r"weight is torch\.float32"):
         deform(x, offset, weight.float(), bias, mask)
     with pytest.raises(TypeError, match="offset must be a tensor"):
         deform(x, offset.detach().numpy(), weight, bias, mask)

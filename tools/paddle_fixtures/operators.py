@@ -29,12 +29,13 @@ class Activations(OnImage):
         x = x[:, :, :2] * 3
         positive, small = x.abs() + 0.1, x.tanh() * 0.9
         return [
-            F.relu6(x), F.leaky_relu(x, 0.2), F.elu(x, 0.7), F.selu(x), F.gelu(x), F.gelu(x, True), F.silu(x), F.swish(x),
-            F.mish(x), F.hardswish(x), F.hardsigmoid(x, 0.2, 0.4), F.hardtanh(x, -1, 2), F.softplus(x, 2, 3),
-            F.softsign(x), F.softmax(x, 1), F.log_softmax(x), F.dropout(x, 0.3, training=False, mode="downscale_in_infer"),
-            self.prelu(x), x.exp(), x.erf(), x.floor(), x.ceil(), x.round(), x.sign(), x.square(), x.sin(), x.cos(),
-            x.sinh(), x.cosh(), x.atan(), small.tan(), small.asin(), small.acos(), positive.log(), positive.log2(),
-            positive.log10(), positive.sqrt(), positive.rsqrt(), positive.reciprocal(),
+            F.relu6(x), F.leaky_relu(x, 0.2), F.elu(x, 0.7), F.selu(x), F.gelu(x), F.gelu(x, True), F.silu(x),
+            F.swish(x), F.mish(x), F.hardswish(x), F.hardsigmoid(x, 0.2, 0.4), F.hardtanh(x, -1, 2),
+            F.softplus(x, 2, 3), F.softsign(x), F.softmax(x, 1), F.log_softmax(x),
+            F.dropout(x, 0.3, training=False, mode="downscale_in_infer"), self.prelu(x), x.exp(), x.erf(), x.floor(),
+            x.ceil(), x.round(), x.sign(), x.square(), x.sin(), x.cos(), x.sinh(), x.cosh(), x.atan(), small.tan(),
+            small.asin(), small.acos(), positive.log(), positive.log2(), positive.log10(), positive.sqrt(),
+            positive.rsqrt(), positive.reciprocal(),
         ]  # fmt: skip
 
 
@@ -49,21 +50,22 @@ class Arithmetic(OnImage):
         above, below = x > 0, x <= y
         return [
             x - y, x * y, x / y, y**x, x**2, 2 - x, paddle.maximum(x, y), paddle.minimum(x, y), x % y, whole % 4,
-            whole.abs() // 4, whole * 2 + 1, paddle.add_n([x, x, x]), x.clip(-0.5, 1), x.clip(min=0), whole == 1, whole != 1,
-            x >= y, x < y, paddle.logical_and(above, below), paddle.logical_or(above, below), paddle.logical_not(above),
-            paddle.logical_xor(above, below), above & below, paddle.where(above, x, x * y), x.log().isnan(),
-            x.log().isfinite(), paddle.matmul(x, x, transpose_y=True), paddle.bmm(x[0], x[0].transpose([0, 2, 1])),
-            self.linear(x.transpose([0, 2, 3, 1])), paddle.scale(x, 2, 3, bias_after_scale=False),
+            whole.abs() // 4, whole * 2 + 1, paddle.add_n([x, x, x]), x.clip(-0.5, 1), x.clip(min=0), whole == 1,
+            whole != 1, x >= y, x < y, paddle.logical_and(above, below), paddle.logical_or(above, below),
+            paddle.logical_not(above), paddle.logical_xor(above, below), above & below, paddle.where(above, x, x * y),
+            x.log().isnan(), x.log().isfinite(), paddle.matmul(x, x, transpose_y=True),
+            paddle.bmm(x[0], x[0].transpose([0, 2, 1])), self.linear(x.transpose([0, 2, 3, 1])),
+            paddle.scale(x, 2, 3, bias_after_scale=False),
         ]  # fmt: skip
 
 
 class Reductions(OnImage):
     def forward(self, x: Tensor) -> list[Tensor]:
         return [
-            x.sum(), x.sum([1, 3]), x.mean(), x.mean([2, 3], keepdim=True), x.max(1), x.min(-1, keepdim=True), x.prod(1),
-            (x > 1).any(1), (x > -1).all(2), (x > 0).sum(1), x.argmax(1), x.argmin(2, keepdim=True), x.argmax(),
-            x.cumsum(2), x.argsort(1, descending=True), *x.topk(3), *x.topk(2, 1, largest=False), F.normalize(x),
-            paddle.norm(x, 1, 2), paddle.numel(x),
+            x.sum(), x.sum([1, 3]), x.mean(), x.mean([2, 3], keepdim=True), x.max(1), x.min(-1, keepdim=True),
+            x.prod(1), (x > 1).any(1), (x > -1).all(2), (x > 0).sum(1), x.argmax(1), x.argmin(2, keepdim=True),
+            x.argmax(), x.cumsum(2), x.argsort(1, descending=True), *x.topk(3), *x.topk(2, 1, largest=False),
+            F.normalize(x), paddle.norm(x, 1, 2), paddle.numel(x),
         ]  # fmt: skip
 
 
@@ -75,10 +77,11 @@ class Shapes(OnImage):
         return [
             x.reshape([0, 2, -1]), x.reshape([shape[0], height * width, 4]), x.flatten(1, 2), x.unsqueeze([0, 3]),
             x[:, :1].squeeze(1), paddle.stack([x, x], -1), *paddle.split(x, [1, -1], 1), *paddle.split(x, 2, 1),
-            *paddle.unbind(x, 1), paddle.unstack(x, 1)[2], x[:, :1].tile([1, 2, 1, 1]), x[:, :1].expand([-1, 2, -1, -1]),
-            x[:, :1].expand_as(x), x.flip([1, 3]), x.roll([1, -2], [2, 3]), F.pixel_shuffle(x, 2), F.pad(x, [1, 0, 2, 1]),
-            F.pad(x, [1, 2, 0, 1], "reflect"), F.pad(x, [1, 2, 0, 1], "replicate"), F.pad(x, [0, 0, 1, 0, 0, 0, 0, 2], value=3),
-            rows, columns, paddle.full([height, 2], 1.5), paddle.ones_like(x, "int32"), paddle.linspace(0, 1, width),
+            *paddle.unbind(x, 1), paddle.unstack(x, 1)[2], x[:, :1].tile([1, 2, 1, 1]),
+            x[:, :1].expand([-1, 2, -1, -1]), x[:, :1].expand_as(x), x.flip([1, 3]), x.roll([1, -2], [2, 3]),
+            F.pixel_shuffle(x, 2), F.pad(x, [1, 0, 2, 1]), F.pad(x, [1, 2, 0, 1], "reflect"),
+            F.pad(x, [1, 2, 0, 1], "replicate"), F.pad(x, [0, 0, 1, 0, 0, 0, 0, 2], value=3), rows, columns,
+            paddle.full([height, 2], 1.5), paddle.ones_like(x, "int32"), paddle.linspace(0, 1, width),
             x + paddle.to_tensor([1.0, 2.0, 3.0, 4.0]).reshape([4, 1, 1]), paddle.concat([x, x[:, :, :1]], 2), shape,
         ]  # fmt: skip
 

@@ -17,7 +17,7 @@ def active() -> bool:
     """Whether `torch.onnx.export` is tracing the caller."""
     if torch.compiler.is_exporting():
         return torch.onnx.is_in_onnx_export()
-    if not torch.compiler.is_compiling() and torch._C._is_tracing() and torch.onnx.is_in_onnx_export():  # type: ignore[attr-defined]
+    if not torch.compiler.is_compiling() and torch._C._is_tracing() and torch.onnx.is_in_onnx_export():
         raise ValueError("dynamo=False selects the old ONNX exporter, which oddconv does not serve; leave it out")
     return False
 

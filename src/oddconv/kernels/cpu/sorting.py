@@ -18,14 +18,14 @@ class _Job(NamedTuple):
     spare_keys: Int64s
     rows: Int32s  # null if repeated keys are to be dropped instead
     spare_rows: Int32s
-    count: int
+    size: int
     distinct: Int64s  # [1]
 
 
 def _sort(v: Variant, job: _Job, index: int, scratch: int) -> None:
     keys, next_keys, rows, next_rows, places = job.keys, job.spare_keys, job.rows, job.spare_rows, int32s_at(scratch)
     varying = 0
-    for i in range(job.count):
+    for i in range(job.size):
         varying |= keys[i] ^ keys[0]
         if address(rows):
             rows[i] = i
@@ -33,11 +33,11 @@ def _sort(v: Variant, job: _Job, index: int, scratch: int) -> None:
         shift, start = lowest_bit(varying), 0
         for digit in range(_VALUES):
             places[digit] = 0
-        for i in range(job.count):
+        for i in range(job.size):
             places[keys[i] >> shift & _VALUES - 1] += 1
         for digit in range(_VALUES):
             places[digit], start = start, start + places[digit]
-        for i in range(job.count):
+        for i in range(job.size):
             key = keys[i]
             place = places[key >> shift & _VALUES - 1]
             places[key >> shift & _VALUES - 1], next_keys[place] = place + 1, key
@@ -46,7 +46,7 @@ def _sort(v: Variant, job: _Job, index: int, scratch: int) -> None:
         keys, next_keys, rows, next_rows = next_keys, keys, next_rows, rows
         varying &= ~(_VALUES - 1 << shift)
     distinct, previous = 0, -1
-    for i in range(job.count):
+    for i in range(job.size):
         key = keys[i]
         if address(rows):
             job.keys[i], job.rows[i] = key, rows[i]

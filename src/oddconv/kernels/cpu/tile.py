@@ -28,14 +28,14 @@ class Panels(NamedTuple):
 
 
 @functools.cache
-def plain(machine: Machine, dtype: str, **constants: int) -> Variant:
+def plain(machine: Machine, dtype: str, **constants: Any) -> Variant:
     """The variant of a kernel with no tile product. Half precision is computed in float32."""
     v = Variant("float64" if dtype == "float64" else "float32", **constants)
     return v._replace(lanes=machine.vector_bytes // v.itemsize)
 
 
 @functools.cache
-def tiled(machine: Machine, dtype: str, columns: int, **constants: int) -> Variant:
+def tiled(machine: Machine, dtype: str, columns: int, **constants: Any) -> Variant:
     """The widest tile that the registers hold and `columns` can fill without much waste."""
     v = plain(machine, dtype, **constants)
     vectors, needed = machine.registers // 8, -(-columns // v.lanes)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from oddconv.models import graphs, validation
 from oddconv.models.builder import Builder
-from oddconv.models.dialects import autoware, deformable, nvidia, standard
+from oddconv.models.dialects import autoware, deformable, fields, nvidia, standard
 
 Result: TypeAlias = ir.Value | Sequence[ir.Value | None] | None
 Translation: TypeAlias = Callable[[Builder, ir.Node], Result]
@@ -90,6 +90,7 @@ def _rewrite(node: ir.Node, function: Translation) -> bool:
         for added in b.added:
             if graphs.is_ours(added):
                 validation.check_node(added)
+        fields.warn_of_unread(node)
         graphs.replace(node, values)
     for added in b.added:
         added.meta["source"] = node.meta.get("source", node.op_type)

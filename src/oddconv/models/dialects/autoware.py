@@ -22,14 +22,15 @@ def _pairs(b: Builder, node: ir.Node, tables: int) -> Sequence[ir.Value]:
     f.only("transpose", 0)
     grid = f.ints("spatial_shape")
     rank, subm = len(grid), f.only("subm", 0, 1)
+    strides, pads = f.per_axis("stride", 1, rank), f.per_axis("padding", 0, rank) * 2
     table, coords, _ = b.ours(
         nodes.RULEBOOK,
         *inputs(node, "indices"),
         [f.integer("batch_size"), *grid],
         kind="submanifold" if subm else "strided",
         kernel_shape=f.per_axis("ksize", rank=rank),
-        strides=None if subm else f.per_axis("stride", 1, rank),
-        pads=None if subm else f.per_axis("padding", 0, rank) * 2,
+        strides=None if subm else strides,
+        pads=None if subm else pads,
         dilations=f.per_axis("dilation", 1, rank),
     )
     count = b.Cast(b.ours(nodes.COUNT, coords)[0], to=int(node.outputs[-1].dtype or ir.DataType.INT32))

@@ -149,7 +149,5 @@ def dcnv3(b: Builder, node: ir.Node) -> ir.Value:
     if graphs.size(x, 3) not in (None, group * channels):
         raise ValueError(f"x has {graphs.size(x, 3)} channels, not group {group} times group_channels {channels}")
     window = {"kernel_shape": kernel, "strides": strides, "pads": pads * 2, "dilations": dilations}
-    scale = float(f.get("offset_scale"))
-    return b.ours(nodes.DEFORM_AGGREGATE, x, offset, mask, group=group, offset_scale=scale, channels_last=1, **window)[
-        0
-    ]
+    options = {"group": group, "offset_scale": float(f.get("offset_scale")), "channels_last": 1}
+    return b.ours(nodes.DEFORM_AGGREGATE, x, offset, mask, **options, **window)[0]

@@ -1,5 +1,6 @@
 """Reading a foreign node's inputs and attributes, with errors in the foreign names."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,14 @@ from oddconv.models.builder import Builder
 from oddconv.ops.checks import Shape, integers
 
 REQUIRED: Any = object()
+
+# Attributes that change no float result: they repeat a shape, size a buffer, or serve int8, training or a plug-in.
+_WITHOUT_EFFECT = """
+    bias im2col_step data_format kernel_size kernel_sizes kernel_shape in_channels out_channels ndim
+    output_bound output_spatial_shape output_padding out_padding algo is_train is_subm act_beta act_alpha precision
+    output_precision output_scale output_add_scale plugin_version plugin_namespace version namespace
+    name input_shape output_shape
+""".split()  # noqa: SIM905
 
 
 def inputs(node: ir.Node, *names: str) -> list[Any]:
@@ -31,11 +40,13 @@ class Fields:
 
     def __init__(self, source: ir.Node | Mapping[str, Any]) -> None:
         self._values = graphs.attributes(source) if isinstance(source, ir.Node) else source
+        self._read: set[str] = source.meta.setdefault("read", set()) if isinstance(source, ir.Node) else set()
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
 
     def get(self, name: str, default: Any = REQUIRED) -> Any:
+        self._read.add(name)
         value = self._values.get(name, default)
         if value is REQUIRED:
             raise ValueError(f"the attribute {name} is required")
@@ -61,6 +72,17 @@ class Fields:
         if value not in supported:
             raise ValueError(f"{name}={value!r} is not supported, only {' or '.join(map(repr, supported))}")
         return value
+
+
+def warn_of_unread(node: ir.Node) -> None:
+    """No specification bounds a vendor's attributes, and exporters add harmless ones, so this does not refuse."""
+    known = {*node.meta.get("read", node.attributes), *_WITHOUT_EFFECT}
+    if unread := sorted(name for name in node.attributes if name not in known and "dynamic_range" not in name):
+        warnings.warn(
+            f"{node.op_type} has the attributes {unread}, which its dialect does not define. They are not applied; "
+            "if they matter, translate the node with oddconv.register_dialect",
+            stacklevel=1,
+        )
 
 
 def sparse_weight(b: Builder, weight: ir.Value) -> ir.Value:

@@ -73,6 +73,8 @@ def _rulebook(b: Builder, f: Fields, sites: _Sites, coords: ir.Value) -> Any:
     """Layers of equal geometry on equal sites come to share one, whatever their `rulebook` names."""
     extent, name = [1, *f.ints("input_spatial_shape")], f.get("rulebook", "")
     rank = len(extent) - 1
+    for implied in ("stride", "padding", "dilation", "subm"):  # by the layer's kind, or by its partner
+        f.get(implied, None)
     if f.only("inverse", 0, 1):
         if name not in sites.partners:
             raise ValueError(f"it inverts the rulebook {name!r}, but strided layers made only {list(sites.partners)}")

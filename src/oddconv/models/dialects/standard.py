@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from oddconv.models import graphs, nodes
 from oddconv.models.builder import Builder
-from oddconv.models.dialects.fields import Fields, inputs
+from oddconv.models.dialects.fields import inputs
 
 
 def deform_conv(b: Builder, node: ir.Node) -> ir.Value:
@@ -16,7 +16,7 @@ def deform_conv(b: Builder, node: ir.Node) -> ir.Value:
 def conv_transpose(b: Builder, node: ir.Node) -> ir.Value | None:
     """Only the depthwise kind, in one or two axes."""
     x, weight, bias = inputs(node, "X", "W", "B?")
-    group, shape = Fields(node).integer("group", 1), graphs.dims(weight) or ()
+    group, shape = graphs.attributes(node).get("group", 1), graphs.dims(weight) or ()
     if len(shape) not in (3, 4) or group not in (shape[0], graphs.size(x, 1)):
         return None
     names = ("kernel_shape", "strides", "pads", "dilations", "output_padding", "output_shape", "auto_pad")

@@ -86,7 +86,7 @@ def test_convert_checks_on_a_sample_and_spares_its_source(command, make_model):
 def test_doctor_checks_every_kernel(command):
     printed = command("doctor")
     assert all(word in printed for word in ("processor", "vectors", "threads", "GPU", "cache folder", "extra ray"))
-    assert len(re.findall(r" cpu +\w+ +ok", printed)) == 14
+    assert len(re.findall(r" cpu +\w+ +ok", printed)) == 16
 
 
 def test_doctor_notices_a_wrong_kernel(command, monkeypatch):

@@ -104,6 +104,15 @@ def test_aggregation_is_grid_sampling():
     assert_close(oddconv.deform_aggregate2d(x, offset, mask, 3, padding=1, offset_scale=scale), expected, 1000)
 
 
+def test_infinity_stays_in_its_own_group():
+    arrays, _ = operands(0, channels=8, outputs=8, groups=4)
+    expected = oddconv.deform_conv2d(**arrays)
+    arrays["x"][:, :2] = np.inf
+    assert_close(oddconv.deform_conv2d(**arrays)[:, 2:], expected[:, 2:], 100)
+    expected[:, :2] = np.inf
+    assert np.isfinite(oddconv.deform_conv2d_grad(expected, **arrays, wrt="x").x[:, 2:]).all()
+
+
 def test_an_empty_batch():
     arrays, _ = operands(0, batch=0)
     out = oddconv.deform_conv2d(**arrays)

@@ -4,8 +4,8 @@ from oddconv.dispatch.registry import defer
 from oddconv.kernels import keys
 
 _CPU_MODULES: dict[keys.Key, list[str]] = {
-    keys.DEFORM: ["deform_forward", "deform_depthwise"],
-    keys.DEFORM_GRAD: ["deform_backward"],
+    keys.DEFORM: ["deform_forward", "deform_depthwise", "deform_bundled"],
+    keys.DEFORM_GRAD: ["deform_backward", "deform_bundled"],
     keys.AGGREGATE: ["deform_depthwise"],
     keys.AGGREGATE_GRAD: ["deform_backward"],
     keys.TRANSPOSED: ["transposed_channels_last", "transposed_planar"],

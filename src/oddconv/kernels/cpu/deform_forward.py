@@ -32,6 +32,7 @@ class _Tiling(NamedTuple):
     out_channels: int  # in a group
     taps: int  # sampled side by side
     tile: int
+    part: int  # output channels in a task
     samples_step: int
     sums_step: int
     cached: int
@@ -46,9 +47,11 @@ class _Job(NamedTuple):
 
 def _convolve(v: Variant, job: _Job, index: int, scratch: int) -> None:
     s, g, z = job.sampler, job.sampler.geometry, job.tiling
-    tiles, panels = -(-g.outputs // z.tile), -(-z.out_channels // v.width)
-    image, group, first = index // tiles // z.groups, index // tiles % z.groups, index % tiles * z.tile
-    count, place = min(z.tile, g.outputs - first), (image, first, group * z.out_channels)
+    index, tile = divmod(index, -(-g.outputs // z.tile))
+    index, part = divmod(index, -(-z.out_channels // z.part))
+    image, group, first, column = index // z.groups, index % z.groups, tile * z.tile, part * z.part
+    count, columns = min(z.tile, g.outputs - first), min(z.part, z.out_channels - column)
+    place, panels = (image, first, group * z.out_channels + column), -(-columns // v.width)
     table, scratch = open_table(v, g, scratch, first, count)
     samples = floats_at(v, scratch)
     sums = samples + z.tile * z.samples_step
@@ -58,9 +61,9 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: int) -> None:
     list_rows(v, sum_rows, sums, z.sums_step, count)
     for i in range(count, count + v.rows):  # stale memory could hold denormals, which are slow
         sample_rows[i] = sample_rows[0]
-    begin_sums(v, job.epilogue, place, sums, z.sums_step, count, z.out_channels)
+    begin_sums(v, job.epilogue, place, sums, z.sums_step, count, columns)
     panel_size, depth = g.taps * z.channels * v.width, 0
-    weights = job.weights + group * panels * panel_size
+    weights = job.weights + (group * -(-z.out_channels // v.width) + column // v.width) * panel_size
     for tap in range(g.taps):
         channel, end = group * z.channels, (group + 1) * z.channels
         while channel < end:
@@ -72,7 +75,7 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: int) -> None:
         if depth == z.taps * z.channels or tap == g.taps - 1:
             multiply(v, sample_rows, 1, Panels(weights, v.width, panel_size, panels), depth, sum_rows, count, z.cached)
             weights, depth = weights + depth * v.width, 0
-    end_sums(v, job.epilogue, place, sums, z.sums_step, count, z.out_channels)
+    end_sums(v, job.epilogue, place, sums, z.sums_step, count, columns)
 
 
 @functools.lru_cache(256)
@@ -85,10 +88,13 @@ def _layout(p: DeformProblem, machine: Machine, threads: int) -> tuple[Variant, 
     taps = -(-g.taps // -(-g.taps // taps))
     samples_step, sums_step = row_step(v, taps * channels + v.lanes), row_step(v, out_channels)
     largest = min(max(machine.l2_bytes // 2 // ((samples_step + sums_step) * v.itemsize), 48), 96)
-    tiles, rest = -(-g.outputs // largest), max(p.batch * p.groups, 1)
-    tiles = -(-round_up(tiles * rest, threads) // rest)
-    tile = round_up(-(-g.outputs // tiles), v.rows)
-    return v, g, _Tiling(p.groups, channels, out_channels, taps, tile, samples_step, sums_step, machine.l1_bytes // 2)
+    tiles, images, panels = -(-g.outputs // largest), max(p.batch * p.groups, 1), -(-out_channels // v.width)
+    # Each tile reads all its weights. So threads that lack a tile share out the weights before tiles get shorter.
+    part = -(-panels // max(threads // (tiles * images), 1)) * v.width
+    rest = images * -(-out_channels // part)
+    tile = round_up(-(-g.outputs // -(-round_up(tiles * rest, threads) // rest)), v.rows)
+    sizes = p.groups, channels, out_channels, taps, tile, part
+    return v, g, _Tiling(*sizes, samples_step, sums_step, machine.l1_bytes // 2)
 
 
 def _packed(v: Variant, p: DeformProblem, weight: Array) -> Array:
@@ -130,7 +136,7 @@ class Tiled(Kernel):
             z,
         )
         buffers = z.tile * (z.samples_step + z.sums_step) * v.itemsize + 16 * (z.tile + v.rows)
-        tasks = p.batch * p.groups * -(-g.outputs // z.tile)
+        tasks = p.batch * p.groups * -(-z.out_channels // z.part) * -(-g.outputs // z.tile)
         launch(_convolve, v, job, tasks, p.work + sampling.work(p, g), sampling.table_bytes(v, z.tile) + buffers)
         return out.astype(p.dtype, copy=False)
 

@@ -26,7 +26,10 @@ def _unobserved(args: Sequence[Any]) -> bool:
     if c._is_tracing() or c._autograd._profiler_enabled() or c._are_functorch_transforms_active():
         return False
     for x in args:
-        if isinstance(x, Tensor) and not (type(x) in _PLAIN and (x.is_cpu or x.is_cuda) and c._has_storage(x)):
+        if type(x) in _PLAIN:
+            if not ((x.is_cpu or x.is_cuda) and c._has_storage(x)) or x.is_neg():
+                return False
+        elif isinstance(x, Tensor):
             return False
     return True
 

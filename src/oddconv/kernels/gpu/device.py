@@ -1,13 +1,12 @@
 """Which device a call is for, and whether Triton can run there.
 
-A problem names no device, so `using` holds it for the kernels that are asked for a score.
+A problem names no device, so `run_on` holds it for the kernels that are asked for a score.
 """
 
 import functools
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -30,16 +29,20 @@ def shared_by(operands: Mapping[str, Any]) -> torch.device:
     return device
 
 
-@contextmanager
-def using(device: torch.device) -> Iterator[None]:
-    """Make `device` current, since Triton launches on the current one, and leave dtypes to the kernels."""
-    with ExitStack() as stack:
-        stack.callback(_current.reset, _current.set(device))
-        if device.type == "cuda" and device.index != torch.cuda.current_device():
-            stack.enter_context(torch.cuda.device(device))
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        yield
+def run_on(device: torch.device, function: Callable[[], Any]) -> Any:
+    """Call with `device` current, since Triton launches on the current one, and with no autograd or autocast."""
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return run_on(device, function)
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        with torch.autocast(device.type, enabled=False):
+            return run_on(device, function)
+    token = _current.set(device)
+    try:
+        with torch.set_grad_enabled(False):
+            return function()
+    finally:
+        _current.reset(token)
 
 
 def current() -> torch.device:

@@ -2,16 +2,14 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 from onnx_ir import DataType
 
 from oddconv.models.paddle.program import DTYPES, Op, VarType
+from oddconv.models.paddle.scope import Scope
 from oddconv.models.paddle.values import SMALL, Item, Sparse, as_dtype, constant, is_array
-
-if TYPE_CHECKING:
-    from oddconv.models.paddle.translate import Scope
 
 T = TypeVar("T")
 
@@ -30,7 +28,7 @@ class Call:
     formats. So a getter takes several names: the first that is a filled input wins, then the first attribute.
     """
 
-    def __init__(self, scope: "Scope", op: Op, operands: Sequence[str], results: list[list[str]]) -> None:
+    def __init__(self, scope: Scope, op: Op, operands: Sequence[str], results: list[list[str]]) -> None:
         self.scope, self.b, self.op = scope, scope.b, op
         self.legacy = scope.program.format == "legacy"
         self.results = results  # the variables of each output slot, in the converter's order

@@ -1,6 +1,5 @@
 """Turns a program into an ONNX model, op by op."""
 
-from collections import ChainMap
 from collections.abc import Mapping
 
 import onnx_ir as ir
@@ -9,8 +8,9 @@ from oddconv.models.builder import new_model
 from oddconv.models.paddle import converters  # noqa: F401  (fills the table)
 from oddconv.models.paddle.call import Call
 from oddconv.models.paddle.program import Op, Program, VarType, walk
+from oddconv.models.paddle.scope import Scope
 from oddconv.models.paddle.table import CONVERTERS, Converter
-from oddconv.models.paddle.values import Item, TypedBuilder, declare, declared_dims, is_array
+from oddconv.models.paddle.values import Item, TypedBuilder, declared_dims, is_array
 from oddconv.ops.checks import Array
 
 _DIALECTS = {"0": "builtin.", "1": "", "2": "cf."}
@@ -20,94 +20,62 @@ class _Failed(ValueError):
     """Raised on reading the result of an op whose problem is already recorded."""
 
 
-class Scope:
-    """The variables of one block. What a nested block writes stays in its own scope."""
+def _run(scope: Scope, ops: list[Op]) -> None:
+    """Convert each op. A refusal is recorded and the rest are still tried, so that one error lists them all."""
+    for op in ops:
+        try:
+            if op.type not in CONVERTERS:
+                raise _Failed
+            _convert(scope, op, CONVERTERS[op.type])
+        except ValueError as error:
+            if not isinstance(error, _Failed):
+                scope.problems.append(f"{_title(op)}: {error}")
+            for names in op.outputs.values():
+                _stand_in(scope, names)
 
-    def __init__(self, program: Program, b: TypedBuilder, outer: "Scope | None" = None) -> None:
-        self.program, self.b = program, b
-        # An error stands for a variable that cannot be read.
-        self.variables: ChainMap[str, Item | ValueError] = outer.variables.new_child() if outer else ChainMap()
-        self.problems: list[str] = outer.problems if outer else []
 
-    def nested(self, b: TypedBuilder) -> "Scope":
-        return Scope(self.program, b, self)
+def _convert(scope: Scope, op: Op, converter: Converter) -> None:
+    if "0" in op.outputs:
+        slots = list(op.outputs.values())
+    else:
+        slots = [[n for slot in either.split("|") for n in op.outputs.get(slot, [])] for either in converter.outputs]
+    if slots and not slots[0]:
+        raise ValueError("it has no output")
+    scope.b.label = _title(op)
+    call = Call(scope, op, converter.operands, slots)
+    result = converter.function(call)
+    call.check_all_used()
 
-    def declared(self, name: str) -> VarType:
-        return self.program.types.get(name, VarType())
-
-    def has(self, name: str) -> bool:
-        """A legacy tensor array exists, empty, before anything is written to it."""
-        return name in self.variables or (self.program.format == "legacy" and self.declared(name).kind == "array")
-
-    def read(self, name: str) -> Item:
-        if name not in self.variables and self.has(name) and (dtype := self.declared(name).dtype) is not None:
-            return self.b.empty_array(dtype)
-        item = self.variables.get(name, ValueError(f"variable {name!r} is read before anything writes it"))
-        if isinstance(item, ValueError):
-            raise item
-        return item
-
-    def write(self, name: str, item: Item) -> None:
-        if isinstance(item, ir.Value) and self.declared(name).kind == "dense":
-            declare(item, self.declared(name).dims)
-        self.variables[name] = item
-
-    def run(self, ops: list[Op]) -> None:
-        """Convert each op. A refusal is recorded and the rest are still tried, so that one error lists them all."""
-        for op in ops:
-            try:
-                if op.type not in CONVERTERS:
-                    raise _Failed
-                self._convert(op, CONVERTERS[op.type])
-            except ValueError as error:
-                if not isinstance(error, _Failed):
-                    self.problems.append(f"{_title(op)}: {error}")
-                for names in op.outputs.values():
-                    self._stand_in(names)
-
-    def _convert(self, op: Op, converter: Converter) -> None:
-        if "0" in op.outputs:
-            slots = list(op.outputs.values())
-        else:
-            slots = [
-                [n for slot in either.split("|") for n in op.outputs.get(slot, [])] for either in converter.outputs
-            ]
-        if slots and not slots[0]:
-            raise ValueError("it has no output")
-        self.b.label = _title(op)
-        call = Call(self, op, converter.operands, slots)
-        result = converter.function(call)
-        call.check_all_used()
-
-        made: dict[str, Item] = {}
-        for names, item in zip(slots, result if isinstance(result, tuple) else (result,), strict=False):
-            if names and item is not None:
-                spread = isinstance(item, list) and self.declared(names[0]).kind != "list"
-                items = item if spread and isinstance(item, list) else [item]
-                if len(items) != len(names):
-                    raise ValueError(f"it makes {len(items)} tensors, but the file names {len(names)}")
-                made.update(zip(names, items, strict=True))
-        inputs = {name for names in op.inputs.values() for name in names}
-        for slot, names in op.outputs.items():
-            for name in names:
-                if name in made:
-                    self.write(name, made[name])
-                elif name not in inputs and slots:
-                    self.variables[name] = ValueError(f"it reads output {slot} of {_title(op)}, which is not supported")
-
-    def _stand_in(self, names: list[str]) -> None:
+    made: dict[str, Item] = {}
+    for names, item in zip(slots, result if isinstance(result, tuple) else (result,), strict=False):
+        if names and item is not None:
+            spread = isinstance(item, list) and scope.declared(names[0]).kind != "list"
+            items = item if spread and isinstance(item, list) else [item]
+            if len(items) != len(names):
+                raise ValueError(f"it makes {len(items)} tensors, but the file names {len(names)}")
+            made.update(zip(names, items, strict=True))
+    inputs = {name for names in op.inputs.values() for name in names}
+    for slot, names in op.outputs.items():
         for name in names:
-            declared = self.declared(name)
-            if declared.kind == "dense" and declared.dtype is not None:
-                self.write(name, ir.Value(name=name, type=ir.TensorType(declared.dtype)))
-            else:
-                self.variables[name] = _Failed()
+            if name in made:
+                scope.write(name, made[name])
+            elif name not in inputs and slots:
+                scope.variables[name] = ValueError(f"it reads output {slot} of {_title(op)}, which is not supported")
+
+
+def _stand_in(scope: Scope, names: list[str]) -> None:
+    for name in names:
+        declared = scope.declared(name)
+        if declared.kind == "dense" and declared.dtype is not None:
+            scope.write(name, ir.Value(name=name, type=ir.TensorType(declared.dtype)))
+        else:
+            scope.variables[name] = _Failed()
 
 
 def translate(program: Program, weights: Mapping[str, Array]) -> ir.Model:
     model = new_model()
     model.metadata_props["oddconv.source"] = f"paddle ({program.format})"
-    scope = Scope(program, TypedBuilder(model.graph))
+    scope = Scope(program, TypedBuilder(model.graph), _run)
     taken: set[str] = set()
     for name, variable in program.feeds:
         if not name or name in taken:

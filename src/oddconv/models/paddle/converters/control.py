@@ -1,7 +1,6 @@
 """Loops, branches, tensor arrays, and the ops that only move values between variables."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 from onnx_ir import DataType
@@ -9,11 +8,9 @@ from onnx_ir import DataType
 from oddconv.models.paddle.call import Call
 from oddconv.models.paddle.pir import COPY
 from oddconv.models.paddle.program import Op, walk
+from oddconv.models.paddle.scope import Scope
 from oddconv.models.paddle.table import Result, converts
 from oddconv.models.paddle.values import Item, TypedBuilder, dtype_of, typed
-
-if TYPE_CHECKING:
-    from oddconv.models.paddle.translate import Scope
 
 
 @converts("assign share_data/share_data_ /assign_out_ memcpy memcpy_d2h memcpy_h2d", "X output")
@@ -70,7 +67,7 @@ def _escaping(op: Call, blocks: Sequence[int]) -> list[str]:
     return sorted(name for name in written & read if name in listed or op.scope.has(name))
 
 
-def _current(scope: "Scope", name: str) -> ir.Value | None:
+def _current(scope: Scope, name: str) -> ir.Value | None:
     if not scope.has(name):
         return None
     if not isinstance(item := scope.read(name), ir.Value):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oddconv.dispatch.kernel import Declined, Kernel, Score
+from oddconv.dispatch.kernel import Constants, Declined, Kernel, Score
 from oddconv.dispatch.registry import register_kernel
 from oddconv.kernels import keys
 from oddconv.kernels.buffers import aligned
@@ -206,17 +206,20 @@ class Phased(Kernel):
             return Declined(f"needs a stride of at most {_SUMS} along the width, got {problem.window.stride}")
         return Score.SPECIALISED
 
+    def prepare(self, problem: TransposedProblem, constants: Constants) -> tuple[Variant, _Tiling, int]:
+        return _layout(problem, host())
+
     def run(
         self,
         p: TransposedProblem,
-        state: None,
+        state: tuple[Variant, _Tiling, int],
         /,
         x: Array,
         weight: Array,
         bias: Array | None = None,
         residual: Array | None = None,
     ) -> Array:
-        v, z, scratch = _layout(p, host())
+        v, z, scratch = state
         out = aligned(p.out_shape, v.dtype)
         added = None if residual is None else in_order(v, residual, channels_last=False)
         x = in_order(v, x, channels_last=False)

@@ -20,11 +20,12 @@ def _chart(tables: list[Table]) -> None:
 
     figure = Figure((9, 4.2), layout="constrained")
     axes, titles = figure.subplots(), [table.title for table in tables]
-    bars = axes.barh(titles, [(table.mean or 1) - 1 for table in tables], left=1, color="#42a0f5", label="measured")
-    axes.bar_label(bars, [f"{table.mean:.1f}x" for table in tables], padding=10)
+    axes.barh(titles, [(table.mean or 1) - 1 for table in tables], left=1, color="#42a0f5", label="measured")
+    for place, table in enumerate(tables):
+        axes.text(1.06 * max(table.mean or 1, table.target or 1), place, f"{table.mean:.2f}x", va="center")
     axes.scatter([table.target or 1 for table in tables], titles, marker="|", s=300, color="black", label="target")
     axes.set_xscale("log")
-    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50, 100], [f"{tick}x" for tick in ticks])
+    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50], [f"{tick}x" for tick in ticks])
     axes.set_xlabel("speed-up over the best peer (geometric mean over shapes)")
     axes.invert_yaxis()
     axes.legend(loc="lower right")

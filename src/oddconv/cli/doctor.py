@@ -29,7 +29,7 @@ _EXTRAS = {
 
 def doctor(
     warm: Annotated[
-        bool, typer.Option("--warm", help="Compile the float32 kernels for every channel count, as for an image.")
+        bool, typer.Option("--warm", help="Compile the float32 kernels, narrow and wide, as for an image.")
     ] = False,
 ) -> None:
     """Describe this machine, and check every kernel against its reference."""
@@ -52,7 +52,7 @@ def doctor(
     if warm and not writable:
         raise ValueError(f"--warm needs a cache folder that it can write, not {folder}; set ODDCONV_CACHE_DIR")
     lanes = host.vector_bytes // 4
-    widths = [lanes << n for n in range((host.registers // 8).bit_length())] if warm else [4 * lanes]
+    widths = [4 << n for n in range((lanes * host.registers // 32).bit_length())] if warm else [4 * lanes]
     rows = [*_checked("cpu", widths), *(_checked("gpu", [32]) if usable else ())]
     print_table(["operator", "device", "kernel", "result"], rows)
     if any(row[-1] != "ok" for row in rows):

@@ -16,7 +16,7 @@ from oddconv.kernels.cpu import sampling
 from oddconv.kernels.cpu.arrays import contiguous, epilogue, new_image
 from oddconv.kernels.cpu.machine import Machine, host
 from oddconv.kernels.cpu.matrix import Epilogue, at, begin_sums, end_sums
-from oddconv.kernels.cpu.native import Floats, Variant, floats_at
+from oddconv.kernels.cpu.native import Floats, Variant, floats_at, for_rows
 from oddconv.kernels.cpu.sampling import Geometry, Sampler, Sampling, blend, locate, open_table
 from oddconv.kernels.cpu.threads import launch
 from oddconv.kernels.cpu.tile import plain, row_step
@@ -46,13 +46,13 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: int) -> None:
         for tap in range(g.taps):
             locate(v, s, table, image, group, tap, first, count)
             plane, weights = at(s.image, image, 0, channel), job.weights + (tap * job.channels + channel)
-            blend(v, s, table, plane, g.offset_channels, count, sums + channel, job.sums_step, weights)
+            blend(for_rows(v), s, table, plane, g.offset_channels, count, sums + channel, job.sums_step, weights)
     end_sums(v, job.epilogue, place, sums, job.sums_step, count, job.channels)
 
 
 @functools.lru_cache(256)
 def _layout(p: Sampling, machine: Machine) -> tuple[Variant, Geometry, int, int]:
-    v = plain(machine, p.dtype, rank=p.window.rank, depthwise=1)
+    v = sampling.fitted(plain(machine, p.dtype, rank=p.window.rank, depthwise=1), p.channels // p.offset_groups)
     tile = min(max(machine.l1_bytes // 2 // (p.channels // p.offset_groups * v.itemsize) // 16, 1), 4) * 16
     return v, sampling.geometry(v, p), tile, row_step(v, p.channels + v.lanes)
 

@@ -16,7 +16,7 @@ from oddconv.kernels.cpu import sampling
 from oddconv.kernels.cpu.arrays import epilogue, new_image, pack
 from oddconv.kernels.cpu.machine import Machine, host
 from oddconv.kernels.cpu.matrix import Epilogue, at, begin_sums, end_sums
-from oddconv.kernels.cpu.native import Floats, Variant, address, floats_at, int64s_at
+from oddconv.kernels.cpu.native import Floats, Variant, address, floats_at, for_rows, int64s_at
 from oddconv.kernels.cpu.sampling import Geometry, Sampler, blend, locate, open_table
 from oddconv.kernels.cpu.threads import launch
 from oddconv.kernels.cpu.tile import Panels, list_rows, multiply, round_up, row_step, tiled
@@ -70,7 +70,8 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: int) -> None:
             offset_group = channel // g.offset_channels
             run = min(end, (offset_group + 1) * g.offset_channels) - channel
             locate(v, s, table, image, offset_group, tap, first, count)
-            blend(v, s, table, at(s.image, image, 0, channel), run, count, samples + depth, z.samples_step, weights)
+            plane = at(s.image, image, 0, channel)
+            blend(for_rows(v), s, table, plane, run, count, samples + depth, z.samples_step, weights)
             channel, depth = channel + run, depth + run
         if depth == z.taps * z.channels or tap == g.taps - 1:
             multiply(v, sample_rows, 1, Panels(weights, v.width, panel_size, panels), depth, sum_rows, count, z.cached)
@@ -84,6 +85,7 @@ def _layout(p: DeformProblem, machine: Machine, threads: int) -> tuple[Variant, 
     channels, out_channels = p.channels // p.groups, p.out_channels // p.groups
     v = tiled(machine, p.dtype, out_channels, rank=p.window.rank)
     g = sampling.geometry(v, p)
+    v = sampling.fitted(v, min(channels, g.offset_channels))
     taps = min(max(_DEPTH // channels, 1), g.taps)
     taps = -(-g.taps // -(-g.taps // taps))
     samples_step, sums_step = row_step(v, taps * channels + v.lanes), row_step(v, out_channels)

@@ -34,6 +34,7 @@ class Variant(NamedTuple):
     rank: int = 0  # spatial axes
     depthwise: int = 0
     phases: int = 0
+    row_lanes: int = 0  # of the vectors that read a short row; 0 if those are whole registers
     window: tuple[Any, ...] = ()  # for kernels that unroll their taps
 
     @property
@@ -100,6 +101,13 @@ class _Constants(templates.AttributeTemplate):  # type: ignore[misc]
 
 
 extending.lower_getattr_generic(VariantType)(lambda context, builder, v, value, name: I64(getattr(v.variant, name)))
+
+
+@intrinsic
+def for_rows(v: Any) -> Any:
+    """The same variant, with vectors of `v.row_lanes`."""
+    narrow = v.variant._replace(lanes=v.variant.row_lanes or v.variant.lanes)
+    return VariantType(narrow), lambda builder, value: value
 
 
 class Pointer(types.CPointer):  # type: ignore[misc]

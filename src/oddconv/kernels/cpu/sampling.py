@@ -67,6 +67,12 @@ def too_large(p: Sampling) -> Declined | None:
     return None
 
 
+def fitted(v: Variant, channels: int) -> Variant:
+    """Blend few channels with a short vector. A masked long one would straddle two cache lines at every corner."""
+    lanes = max(1 << (channels - 1).bit_length(), 16 // v.itemsize)
+    return v._replace(row_lanes=lanes) if lanes < v.lanes else v
+
+
 def geometry(v: Variant, p: Sampling) -> Geometry:
     if isinstance(p, AggregateProblem):
         spread, scale, edge = p.spread(), p.offset_scale, False

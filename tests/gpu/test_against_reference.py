@@ -10,10 +10,8 @@ import torch
 from oddconv.dispatch import registry
 from oddconv.dispatch.kernel import Declined
 from oddconv.kernels import gpu, keys
-from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.transposed import TransposedProblem
-from tests.kernels.cases import answer, case
-from tests.support import assert_close
+from tests.kernels.cases import answer, assert_answers, case, parts
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 KERNELS = [
@@ -48,12 +46,6 @@ def as_tensor(array, device):
     return torch.from_numpy(array.copy("K")).to(device) if isinstance(array, np.ndarray) else array
 
 
-def parts(result):
-    if isinstance(result, Rulebook):
-        return result._asdict()
-    return result if isinstance(result, dict) else {"out": result}
-
-
 def run(key, kernel, problem, operands, device):
     tensors = {name: as_tensor(operand, device) for name, operand in operands.items()}
     return parts(gpu.run(key, problem, kernel=kernel.name, **tensors))
@@ -61,18 +53,11 @@ def run(key, kernel, problem, operands, device):
 
 def check(key, kernel, device, chosen):
     for problem, operands in chosen:
-        actual, expected = run(key, kernel, problem, operands, device), parts(answer(key, problem, operands))
-        assert actual.keys() == expected.keys(), problem
-        for name, tensor in actual.items():
-            value = tensor.cpu().numpy()
-            if key == keys.RULEBOOK:
-                np.testing.assert_array_equal(value, expected[name], str(problem), strict=True)
-                continue
-            terms = max(problem.work // max(value.size, 1), 16)
-            assert_close(value, expected[name], terms, problem.dtype, f"{name} of {problem}")
-            if name in ("out", "x", "features"):
-                assert value.dtype == problem.dtype
-                assert (tensor.movedim(1, -1) if getattr(problem, "channels_last", 0) else tensor).is_contiguous()
+        tensors = run(key, kernel, problem, operands, device)
+        assert_answers(key, problem, operands, {name: tensor.cpu().numpy() for name, tensor in tensors.items()})
+        for name in tensors.keys() & {"out", "x", "features"}:
+            tensor = tensors[name]
+            assert (tensor.movedim(1, -1) if getattr(problem, "channels_last", 0) else tensor).is_contiguous()
 
 
 @pytest.mark.parametrize(("key", "kernel"), KERNELS)

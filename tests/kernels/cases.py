@@ -12,11 +12,12 @@ from oddconv.kernels import keys
 from oddconv.ops.aggregate import AggregateProblem
 from oddconv.ops.deform import DeformProblem
 from oddconv.ops.memory import channels_to_end, channels_to_front
-from oddconv.ops.rulebook import RulebookProblem
+from oddconv.ops.rulebook import Rulebook, RulebookProblem
 from oddconv.ops.sparse_conv import SparseConvProblem
 from oddconv.ops.sparse_pool import SparsePoolProblem
 from oddconv.ops.transposed import TransposedProblem
 from oddconv.ops.window import Window
+from tests.support import assert_close
 
 
 def guarded(array):
@@ -233,3 +234,23 @@ def answer(key, problem, operands):
     """The reference's result, in float64."""
     exact = problem if key == keys.RULEBOOK else dataclasses.replace(problem, dtype="float64")
     return run(key, exact, kernel="reference", **operands)
+
+
+def parts(result):
+    if isinstance(result, Rulebook):
+        return result._asdict()
+    return result if isinstance(result, dict) else {"out": result}
+
+
+def assert_answers(key, problem, operands, actual):
+    """`actual` holds the parts of a kernel's result, as arrays."""
+    expected = parts(answer(key, problem, operands))
+    assert actual.keys() == expected.keys(), problem
+    for name, value in actual.items():
+        if key == keys.RULEBOOK:
+            np.testing.assert_array_equal(value, expected[name], str(problem), strict=True)
+            continue
+        terms = max(problem.work // max(value.size, 1), 16)
+        assert_close(value, expected[name], terms, problem.dtype, f"{name} of {problem}")
+        if name in ("out", "x", "features"):
+            assert value.dtype == problem.dtype

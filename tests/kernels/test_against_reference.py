@@ -10,9 +10,7 @@ from oddconv.dispatch.plan import run
 from oddconv.kernels import buffers, keys
 from oddconv.kernels.cpu import machine, threads, transposed_planar
 from oddconv.ops.memory import channels_to_end
-from oddconv.ops.rulebook import Rulebook
-from tests.kernels.cases import KEYS, answer, case
-from tests.support import assert_close
+from tests.kernels.cases import KEYS, assert_answers, case, parts
 
 KERNELS = [
     pytest.param(key, entry.kernel, id=f"{key.op}-{name}")
@@ -47,26 +45,13 @@ def accepted(key, kernel, count, dtype="float32", **options):
     return [next(cases) for _ in range(count)]
 
 
-def parts(result):
-    if isinstance(result, Rulebook):
-        return result._asdict()
-    return result if isinstance(result, dict) else {"out": result}
-
-
 def check(key, kernel, cases):
     for problem, operands in cases:
         actual = parts(run(key, problem, kernel=kernel.name, **operands))
-        expected = parts(answer(key, problem, operands))
-        assert actual.keys() == expected.keys(), problem
-        for name, value in actual.items():
-            if key == keys.RULEBOOK:
-                np.testing.assert_array_equal(value, expected[name], str(problem), strict=True)
-                continue
-            terms = max(problem.work // max(value.size, 1), 16)
-            assert_close(value, expected[name], terms, problem.dtype, f"{name} of {problem}")
-            if name in ("out", "x", "features"):
-                assert value.dtype == problem.dtype
-                assert (channels_to_end(value) if getattr(problem, "channels_last", 0) else value).flags.c_contiguous
+        assert_answers(key, problem, operands, actual)
+        for name in actual.keys() & {"out", "x", "features"}:
+            value = actual[name]
+            assert (channels_to_end(value) if getattr(problem, "channels_last", 0) else value).flags.c_contiguous
 
 
 @pytest.mark.parametrize(("key", "kernel"), KERNELS)

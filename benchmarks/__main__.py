@@ -13,7 +13,7 @@ import torch
 from benchmarks import deformable, detector, gpu, limits, peak, report, sparse, transposed, workloads
 from benchmarks.tables import Facts, Table, summary
 from oddconv.dispatch.options import thread_count
-from oddconv.kernels.cpu import machine
+from oddconv.kernels.cpu.runtime import machine
 
 _PACKAGES = ["oddconv", "numpy", "numba", "torch", "torchvision", "onnxruntime", "openvino", "spconv", "spconv-triton"]
 

@@ -17,7 +17,7 @@ from benchmarks.tables import Facts
 from benchmarks.timing import Call, race
 from benchmarks.workloads import Deformable, Transposed, Voxels
 from oddconv import sparse
-from oddconv.kernels import buffers
+from oddconv.kernels.cpu.runtime import buffers
 
 _FIRST_CALLS = {
     "deformable": "oddconv.deform_conv2d(f(1, 64, 32, 32), f(1, 18, 32, 32), f(64, 64, 3, 3), padding=1)",

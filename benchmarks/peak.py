@@ -11,11 +11,12 @@ from benchmarks.tables import Facts
 from benchmarks.timing import Call, race
 from benchmarks.workloads import DEFORMABLE, SPARSE_CHANNELS, TRANSPOSED, Voxels
 from oddconv import sparse
-from oddconv.kernels.cpu.machine import host
-from oddconv.kernels.cpu.native import Floats, Variant, registers
-from oddconv.kernels.cpu.threads import launch
-from oddconv.kernels.cpu.tile import plain
-from oddconv.kernels.cpu.vector import fma, load, store
+from oddconv.dispatch.options import team
+from oddconv.kernels.cpu.compiler.native import Floats, Variant, registers
+from oddconv.kernels.cpu.runtime.launch import Launch
+from oddconv.kernels.cpu.runtime.machine import host
+from oddconv.kernels.cpu.simd.tile import plain
+from oddconv.kernels.cpu.simd.vector import fma, load, store
 
 _CHAINS, _STEPS, _TASKS = 12, 1 << 15, 64
 
@@ -24,7 +25,7 @@ class _Job(NamedTuple):
     values: Floats
 
 
-def _multiply_add(v: Variant, job: _Job, index: int, scratch: int) -> None:
+def _multiply_add(v: Variant, job: _Job, index: int) -> None:
     """Enough independent sums, all in registers, to keep every multiplier busy."""
     values = job.values + index * _CHAINS * v.lanes
     factor = load(v, values)
@@ -41,7 +42,8 @@ def _multiply_add(v: Variant, job: _Job, index: int, scratch: int) -> None:
 def _against_multipliers(label: str, call: Call, multiply_adds: int) -> list[str]:
     v = plain(host(), "float32")
     job, most = _Job(np.zeros(_TASKS * _CHAINS * v.lanes, np.float32)), _TASKS * _STEPS * _CHAINS * v.lanes
-    times = race({"kernel": call, "peak": lambda: launch(_multiply_add, v, job, _TASKS, most)})
+    loop = Launch(_multiply_add, v, job)
+    times = race({"kernel": call, "peak": lambda: loop.run(team(None), tasks=_TASKS, work=most)})
     rate, peak = 2e-9 * multiply_adds / times["kernel"], 2e-9 * most / times["peak"]
     return [label, f"{rate:.0f} GFLOP/s", f"{peak:.0f} GFLOP/s", f"{rate / peak:.0%}"]
 

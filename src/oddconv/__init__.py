@@ -22,8 +22,8 @@ from oddconv.ops.signatures import signature
 
 if TYPE_CHECKING:
     from oddconv import sparse
+    from oddconv.by_name import call
     from oddconv.models import load, register_dialect
-    from oddconv.operators import call
 
 __version__ = "0.1.0"
 __all__ = [
@@ -56,7 +56,7 @@ __all__ = [
     "view_shape_grad",
 ]
 
-_LAZY = {"call": "oddconv.operators", "load": "oddconv.models", "register_dialect": "oddconv.models"}
+_LAZY = {"call": "oddconv.by_name", "load": "oddconv.models", "register_dialect": "oddconv.models"}
 
 
 def __getattr__(name: str) -> Any:

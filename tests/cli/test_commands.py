@@ -11,7 +11,7 @@ from PIL import Image
 
 from oddconv.cli.demo.ground import MODEL
 from oddconv.io import read_cloud, simulate_scan
-from oddconv.kernels.cpu import transposed_planar
+from oddconv.kernels.cpu.transposed import planar
 from tests.support import SHARED, needs_shared
 
 VENDOR = """(float[1, 1, H, W] x, float[1, 3, H, W] offsets) => (float[1, 1, H, W] y) <float[1, 1, 1, 1] w = {2}>
@@ -90,7 +90,7 @@ def test_doctor_checks_every_kernel(command):
 
 
 def test_doctor_notices_a_wrong_kernel(command, monkeypatch):
-    monkeypatch.setattr(transposed_planar.Phased, "run", lambda self, p, state, **operands: np.zeros(p.out_shape))
+    monkeypatch.setattr(planar.Phased, "reshape", lambda self, call: lambda _: np.zeros(call.problem.out_shape))
     assert re.search(r"phased +FAILED", command("doctor", status=1))
 
 

@@ -1,4 +1,4 @@
-"""Scores, registration, plans and options."""
+"""Scores, registration, prepared kernels and options."""
 
 import os
 
@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import oddconv
-from oddconv.dispatch import plan
+from oddconv.dispatch import caller
 from oddconv.dispatch.options import thread_count
-from oddconv.kernels import keys
-from oddconv.ops.transposed import TransposedProblem
+from oddconv.ops.transposed import TRANSPOSED
 
 OP = "depthwise_conv2d_transpose"
 X, WEIGHT = np.ones((1, 2, 3, 3), np.float32), np.ones((2, 1, 2, 2), np.float32)
@@ -59,10 +58,11 @@ def test_explain_gives_each_reason(sevens, x, reason):
     assert "reference: score 0" in str(explanation)
 
 
-def test_a_plan_prepares_once_for_each_shape(sevens):
-    with plan.Plan(keys.TRANSPOSED, {"weight": WEIGHT}) as held:
-        for x in (X, X, X[:, :, :2], X[:, :, :2]):
-            held.run(TransposedProblem.of(x.shape, WEIGHT.shape, dtype="float32"), x=x)
+def test_a_model_prepares_once_for_each_shape(sevens):
+    node = caller.Caller(TRANSPOSED, constants={"weight": WEIGHT})
+    for x in (X, X, X[:, :, :2], X[:, :, :2]):
+        node({"x": x, "weight": WEIGHT}, {})
+    del node
     prepared = [("prepare", size, ["weight"]) for size in ((3, 3), (2, 3))]
     assert sevens.events == [*prepared, ("release", (3, 3)), ("release", (2, 3))]
 
@@ -77,8 +77,8 @@ def test_registration_errors(sevens):
 
 
 def test_a_large_problem_on_the_reference_warns_once(monkeypatch, recwarn):
-    monkeypatch.setattr(plan, "_SLOW_WORK", 0)
-    monkeypatch.setattr(plan, "_warned", set())
+    monkeypatch.setattr(caller, "_SLOW_WORK", 0)
+    monkeypatch.setattr(caller, "_warned", set())
     withdrawn = [oddconv.unregister_kernel(OP, name) for name in ("channels_last", "phased")]
     try:
         assert [oddconv.depthwise_conv_transpose2d(x, WEIGHT).max() for x in (X, X[:, :, :2])] == [4, 4]

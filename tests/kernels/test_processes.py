@@ -11,8 +11,8 @@ import pytest
 
 import oddconv
 from oddconv import sparse
-from oddconv.kernels import buffers
-from oddconv.ops.memory import memory_limit
+from oddconv.kernels.cpu.runtime import buffers
+from oddconv.ops.memory import address_of, memory_limit
 
 FIRST_CALL = """
 import logging, numpy, oddconv
@@ -43,17 +43,17 @@ def test_after_a_fork():
 
 def test_memory_is_reused_only_once_every_view_is_gone():
     buffers.release()
-    first = buffers.aligned((512, 512), np.float32)
+    first = buffers.empty((512, 512), np.float32)
     place, view = first.ctypes.data, first[3:].T
-    assert buffers.address_of(first) == place
+    assert address_of(first) == place
     del first
-    assert not np.shares_memory(view, buffers.aligned((512, 512), np.float32))
+    assert not np.shares_memory(view, buffers.empty((512, 512), np.float32))
     del view
-    assert buffers.aligned((500, 512), np.float32).ctypes.data == place
+    assert buffers.empty((500, 512), np.float32).ctypes.data == place
 
 
 def test_kept_memory_is_bounded():
-    held = [buffers.aligned((40 << 20,), np.uint8) for _ in range(10)]
+    held = [buffers.empty((40 << 20,), np.uint8) for _ in range(10)]
     held.clear()
     assert 0 < sum(block.size for block in buffers._free) <= 256 << 20
 

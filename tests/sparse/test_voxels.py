@@ -5,7 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from oddconv import sparse
-from oddconv.ops.voxels import assign_voxels, cell_positions
+from oddconv.dispatch.caller import Caller
+from oddconv.ops.voxels import VOXELS
 from tests.sparse.tensors import assert_is_gradient
 from tests.support import SHARED, needs_shared
 
@@ -47,12 +48,13 @@ def test_voxels_are_sorted_means(points, cap):
 @pytest.mark.parametrize("cap", [None, 17])
 def test_assignment_in_order_of_first_appearance(points, cap):
     expected = members(points, cap)
-    found = assign_voxels(cell_positions(points[:, :3], BOUNDS[:3], SIZE), (5, 8, 3), cap)
-    assert list(map(tuple, found.cells.tolist())) == list(expected)
+    grid = {"origin": BOUNDS[:3], "voxel_size": SIZE, "grid": (5, 8, 3), "max_voxels": cap, "places": True}
+    cells, _, voxel_of_point, place = Caller(VOXELS)({"positions": points[:, :3]}, grid)
+    assert list(map(tuple, cells.tolist())) == list(expected)
     for row, indices in enumerate(expected.values()):
-        assert_array_equal(np.flatnonzero(found.voxel_of_point == row), indices)
-        assert_array_equal(found.place[indices], range(len(indices)))
-    assert_array_equal(found.place < 0, found.voxel_of_point < 0)
+        assert_array_equal(np.flatnonzero(voxel_of_point == row), indices)
+        assert_array_equal(place[indices], range(len(indices)))
+    assert_array_equal(place < 0, voxel_of_point < 0)
 
 
 def test_without_bounds_every_finite_point_is_kept():

@@ -6,18 +6,18 @@ import os
 import platform
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
 
 import oddconv
-from oddconv.cli import selfcheck
 from oddconv.cli.terminal import describe, print_table
-from oddconv.dispatch import registry
-from oddconv.dispatch.kernel import Declined
 from oddconv.dispatch.options import thread_count
+from oddconv.kernels.cases import Case, tuned_kernels, usual_cases
+from oddconv.ops.checks import Array
 
+_TOLERANCE = 1e-4  # of the largest value: far above float32's rounding here, and far below any wrong term
 _CORE = ("numpy", "numba", "onnx", "onnx-ir", "onnxruntime")
 _EXTRAS = {
     "torch": ("torch", "triton"),
@@ -33,7 +33,8 @@ def doctor(
     ] = False,
 ) -> None:
     """Describe this machine, and check every kernel against its reference."""
-    from oddconv.kernels.cpu import cache, machine
+    from oddconv.kernels.cpu.compiler import cache
+    from oddconv.kernels.cpu.runtime import machine
 
     host, folder, (gpu, usable) = machine.host(), cache.folder(), _gpu()
     writable = folder is not None and _can_write(folder)
@@ -90,34 +91,31 @@ def _gpu() -> tuple[str, bool]:
 
 
 def _checked(device: str, widths: list[int]) -> Iterator[list[str]]:
-    """A row for each kernel that accepts some sample problem."""
-    results: dict[tuple[str, str], str] = {}
-    kernels = registry.registered(device)
-    for case in selfcheck.cases(widths):
-        expected = case.run("reference")
-        for name, entry in kernels[case.key._replace(device=device)].items():
-            accepts = name != "reference" and not isinstance(entry.kernel.score(case.problem), Declined)
-            if accepts and results.get((case.key.op, name), "ok") == "ok":
-                results[case.key.op, name] = _verdict(case, name, device, expected)
-    return ([op, device, name, result] for (op, name), result in results.items())
+    """A row for each kernel that accepts some usual case."""
+    for operator, kernel in tuned_kernels(device):
+        verdicts = [_verdict(case, kernel.name, device) for case in usual_cases(operator, widths) if case.suits(kernel)]
+        if verdicts:
+            yield [operator.name, device, kernel.name, next((text for text in verdicts if text != "ok"), "ok")]
 
 
-def _verdict(case: selfcheck.Case, kernel: str, device: str, expected: Any) -> str:
+def _verdict(case: Case, kernel: str, device: str) -> str:
     try:
         result = case.run(kernel) if device == "cpu" else _on_gpu(case, kernel)
     except Exception as error:  # a compiler may fail in any way, and the other kernels still get their turn
         return f"FAILED: {describe(error)}"
-    return "ok" if selfcheck.agrees(result, expected) else "FAILED: differs from the reference"
+    agree = all(_agrees(result[name], expected) for name, expected in case.answer().items())
+    return "ok" if agree else "FAILED: differs from the reference"
 
 
-def _on_gpu(case: selfcheck.Case, kernel: str) -> Any:
+def _agrees(result: Array, expected: Array) -> bool:
+    allowed = _TOLERANCE * np.abs(expected).max(initial=0) if expected.dtype.kind == "f" else 0
+    return bool(result.shape == expected.shape and (np.abs(result - expected) <= allowed).all())
+
+
+def _on_gpu(case: Case, kernel: str) -> dict[str, Array]:
     import torch
 
-    from oddconv.kernels import gpu
+    from oddconv.torch.bridge import TensorCaller
 
-    place = gpu.device.current()
-    tensors = {k: torch.tensor(v, device=place) if isinstance(v, np.ndarray) else v for k, v in case.operands.items()}
-    result = gpu.run(case.key, case.problem, kernel=kernel, **tensors)
-    if isinstance(result, dict):
-        return {name: value.numpy(force=True) for name, value in result.items()}
-    return tuple(part.numpy(force=True) for part in result) if isinstance(result, tuple) else result.numpy(force=True)
+    tensors = {name: torch.tensor(x.copy("K"), device="cuda") for name, x in case.operands.items() if x is not None}
+    return {name: x.numpy(force=True) for name, x in case._replace(operands=tensors).run(kernel, TensorCaller).items()}

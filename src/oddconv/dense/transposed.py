@@ -1,19 +1,15 @@
 """Depthwise transposed convolution."""
 
-import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from oddconv.dense.common import backward, forward, hashable, optional
-from oddconv.kernels import keys
-from oddconv.ops.checks import Array, Ints, float_dtype, shape_of
-from oddconv.ops.memory import is_channels_last
-from oddconv.ops.transposed import TransposedProblem
+from oddconv.dense.common import Differentiable, arrays, window
+from oddconv.ops.checks import Array, Ints
+from oddconv.ops.transposed import TRANSPOSED
 
-_problem = functools.lru_cache(256)(TransposedProblem.of)
+_transposed = Differentiable(TRANSPOSED)
 
 
 class TransposedGrads(NamedTuple):
@@ -22,32 +18,6 @@ class TransposedGrads(NamedTuple):
     x: Array | None = None
     weight: Array | None = None
     bias: Array | None = None
-
-
-def describe(
-    x: ArrayLike,
-    weight: ArrayLike,
-    bias: ArrayLike | None,
-    stride: Ints,
-    padding: Ints,
-    output_padding: Ints,
-    dilation: Ints,
-) -> tuple[TransposedProblem, dict[str, Any]]:
-    """The validated problem and the operands of a call."""
-    x, weight = np.asarray(x), np.asarray(weight)
-    operands = {"x": x, "weight": weight, "bias": optional(bias)}
-    problem = _problem(
-        x.shape,
-        weight.shape,
-        shape_of(operands["bias"]),
-        stride=hashable("stride", stride),
-        padding=hashable("padding", padding),
-        output_padding=hashable("output_padding", output_padding),
-        dilation=hashable("dilation", dilation),
-        dtype=float_dtype(**operands),
-        channels_last=is_channels_last(x),
-    )
-    return problem, operands
 
 
 def depthwise_conv_transpose2d(
@@ -64,7 +34,8 @@ def depthwise_conv_transpose2d(
 
     `output_padding` extends the far edges, and then `padding` crops.
     """
-    return forward(keys.TRANSPOSED, *describe(x, weight, bias, stride, padding, output_padding, dilation))
+    attributes = window(stride=stride, padding=padding, output_padding=output_padding, dilation=dilation)
+    return _transposed(arrays(x=x, weight=weight, bias=bias), attributes)
 
 
 def depthwise_conv_transpose2d_grad(
@@ -80,5 +51,5 @@ def depthwise_conv_transpose2d_grad(
     wrt: str | Iterable[str] | None = None,
 ) -> TransposedGrads:
     """The gradients of `depthwise_conv_transpose2d`'s inputs. `wrt` names those wanted."""
-    problem, operands = describe(x, weight, bias, stride, padding, output_padding, dilation)
-    return TransposedGrads(**backward(keys.TRANSPOSED_GRAD, problem, grad, operands, wrt))
+    attributes = window(stride=stride, padding=padding, output_padding=output_padding, dilation=dilation)
+    return TransposedGrads(**_transposed.backward(grad, arrays(x=x, weight=weight, bias=bias), attributes, wrt))

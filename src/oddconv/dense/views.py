@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from oddconv.kernels.plain.launch import launch
+from oddconv.kernels.plain.rows import run_row
 from oddconv.ops.checks import Array, Ints, expect_shape
 from oddconv.ops.signatures import signature
 from oddconv.ops.tensor import check_sole_input
@@ -14,7 +14,7 @@ from oddconv.ops.views import ViewProblem, dtype_view, shape_view, strided_view
 
 
 def _run(op: str, problem: ViewProblem, **operands: Any) -> Array:
-    out: Array = launch(signature(op), problem, **operands)
+    out: Array = run_row(signature(op), problem, **operands)
     return out
 
 

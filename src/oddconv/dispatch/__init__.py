@@ -1,1 +1,1 @@
-"""The kernel registry, scores, options and plans. Nothing here knows any one operator."""
+"""The kernel registry, scores, options and binding. Nothing here knows any one operator."""

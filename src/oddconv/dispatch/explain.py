@@ -18,6 +18,7 @@ class Explanation(list[Choice]):
 
 
 _watchers: ContextVar[tuple[Explanation, ...]] = ContextVar("oddconv_watchers", default=())
+watchers = _watchers.get
 
 
 @contextmanager

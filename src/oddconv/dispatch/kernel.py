@@ -4,20 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Protocol
-
-
-class Problem(Protocol):
-    """A frozen, validated description of one call. Equal problems share a plan."""
-
-    @property
-    def dtype(self) -> str: ...
-
-    @property
-    def work(self) -> int:
-        """Roughly the number of multiply-adds."""
-
-    def __hash__(self) -> int: ...
+from typing import Any
 
 
 class Score(IntEnum):
@@ -36,8 +23,12 @@ class Declined:
     reason: str
 
 
+class Withdrawn(Exception):
+    """A kernel has found that it cannot run a call after all, and will decline it when asked again."""
+
+
 class Constants(dict[str, Any]):
-    """The operands of a plan that never change, by name."""
+    """The operands of a loaded model's node that never change, by name."""
 
     _latest: tuple[Hashable, Any] | None = None
 
@@ -70,3 +61,17 @@ class Kernel(ABC):
 
     def release(self, state: Any) -> None:  # noqa: B027
         """Free whatever the garbage collector would not."""
+
+
+class Builtin(Kernel):
+    """A kernel of ours. Its score depends on the problem's spec and the target alone, so one choice serves all sizes.
+
+    It takes the whole epilogue, and index arrays in their holders, where it may keep what it derives from them.
+    """
+
+    def score_spec(self, spec: Any, target: Any) -> float | Declined:
+        """`target` is None on a CPU, and for whichever GPU is current."""
+        return Score.TUNED
+
+    def score(self, problem: Any) -> float | Declined:
+        return self.score_spec(problem.spec, None)

@@ -1,14 +1,13 @@
 """Settings that hold for a block of code, in the thread or task that enters it."""
 
 import functools
-import math
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 from typing import NamedTuple
 
+from oddconv.ops import cgroups
 from oddconv.ops.checks import integers
 
 MAX_THREADS = 1024
@@ -18,7 +17,15 @@ class Options(NamedTuple):
     threads: int | None = None
     affinity: tuple[int, ...] | None = None
     use_stride_kernel: bool = True
-    host_threads: int | None = None  # the size of the calling framework's OpenMP team
+    requested: tuple[str, str] | None = None  # an operator, and the kernel that it gets instead of the best
+
+
+class Team(NamedTuple):
+    """The threads that a CPU kernel may use."""
+
+    size: int
+    lent: bool  # whether they are the calling framework's own
+    affinity: tuple[int, ...] | None
 
 
 _current: ContextVar[Options] = ContextVar("oddconv_options", default=Options())  # noqa: B039
@@ -44,6 +51,17 @@ def options(
         settings = settings._replace(affinity=_checked_affinity(affinity))
     if use_stride_kernel is not None:
         settings = settings._replace(use_stride_kernel=bool(use_stride_kernel))
+    with _in_force(settings):
+        yield
+
+
+def requesting(op: str, kernel: str | None) -> AbstractContextManager[None]:
+    """In a `with` block, give one operator to the kernel of that name. The others still get their best."""
+    return _in_force(current()._replace(requested=None if kernel is None else (op, kernel)))
+
+
+@contextmanager
+def _in_force(settings: Options) -> Iterator[None]:
     token = _current.set(settings)
     try:
         yield
@@ -51,23 +69,16 @@ def options(
         _current.reset(token)
 
 
-class hosted:
-    """Run CPU kernels on the calling framework's own threads, of which it has `threads`."""
-
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-
-    def __enter__(self) -> None:
-        self._token = _current.set(Options(*current()[:-1], self._threads))
-
-    def __exit__(self, *error: object) -> None:
-        _current.reset(self._token)
+def team(host_threads: int | None) -> Team:
+    """For a framework with an OpenMP team of `host_threads`, or with none."""
+    size = thread_count(host_threads)
+    return Team(size, size <= (host_threads or 0), current().affinity)
 
 
-def thread_count() -> int:
+def thread_count(host_threads: int | None = None) -> int:
     """The first that is set of: `threads`, `affinity`, the host's count, ODDCONV_THREADS, the processors."""
     settings = current()
-    if count := settings.threads or len(settings.affinity or ()) or settings.host_threads:
+    if count := settings.threads or len(settings.affinity or ()) or host_threads:
         return count
     if text := os.environ.get("ODDCONV_THREADS"):
         return _checked_threads("ODDCONV_THREADS", int(text) if text.strip().isdecimal() else text)
@@ -77,11 +88,7 @@ def thread_count() -> int:
 
 @functools.cache
 def _container_quota() -> int:
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    except (OSError, ValueError):  # no such controller, or "max"
-        return MAX_THREADS
+    return min([MAX_THREADS, *cgroups.processor_limits()])
 
 
 def _checked_threads(name: str, value: object) -> int:

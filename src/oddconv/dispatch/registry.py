@@ -3,13 +3,16 @@
 Devices are "cpu", whose operands are NumPy arrays, and "gpu", whose operands are PyTorch tensors.
 """
 
-import importlib
 import threading
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
-from oddconv.dispatch.kernel import Declined, Kernel, Problem
+from oddconv.dispatch.kernel import Builtin, Declined, Kernel
+from oddconv.dispatch.options import current
+from oddconv.ops.operator import Problem
+
+T = TypeVar("T")
 
 DEVICES = ("cpu", "gpu")
 LAYOUTS = ("dense", "strided", "coo", "csr")
@@ -34,14 +37,14 @@ class Candidate(NamedTuple):
     reason: str | None
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     """The kernel that gets a problem, and what every candidate said."""
 
     key: Key
-    problem: Problem
+    problem: Any
     kernel: Kernel
     candidates: tuple[Candidate, ...]
+    by_spec: bool  # whether it holds for all sizes, as it does unless a user's kernel was asked
 
     def __str__(self) -> str:
         lines = [f"{self.key.op} ({self.key.device}, {self.key.layout}, {self.problem.dtype})"]
@@ -52,10 +55,42 @@ class Choice:
 
 
 _entries: dict[Key, dict[str, Entry]] = {}  # the inner dicts are replaced, never changed
-_deferred: dict[tuple[str, str], list[str]] = {}
 _loaded: set[tuple[str, str]] = set()
 _lock = threading.Lock()
-revision = 0  # grows with every change, so that plans know when to choose again
+loaders: list[Callable[[str, str], None]] = []  # each registers the built-in kernels of an operator on a device
+
+_CACHED = 1024  # entries in each cache
+
+
+class _Cache(dict[Hashable, Any]):
+    """A dictionary that can be referred to weakly."""
+
+
+_caches: weakref.WeakValueDictionary[int, _Cache] = weakref.WeakValueDictionary()
+
+
+def cache() -> dict[Hashable, Any]:
+    """A dictionary for what follows from choices, which `forget` empties."""
+    made = _Cache()
+    _caches[id(made)] = made
+    return made
+
+
+def remember(kept: dict[Hashable, T], key: Hashable, value: T) -> T:
+    if len(kept) >= _CACHED:
+        kept.clear()
+    kept[key] = value
+    return value
+
+
+def forget() -> None:
+    """Choose and bind again from now on, since the kernels or what they can run on have changed."""
+    for reference in _caches.valuerefs():
+        if (kept := reference()) is not None:
+            kept.clear()
+
+
+_choices: dict[Hashable, Choice] = cache()
 
 
 def register_kernel(
@@ -67,12 +102,11 @@ def register_kernel(
     dtypes: Iterable[str] | None = None,
 ) -> None:
     """Offer `kernel` for the operator `op`. `dtypes` names those it accepts; None is all of them."""
-    global revision
     if not isinstance(kernel, Kernel) or not isinstance(getattr(kernel, "name", None), str):
         raise TypeError(f"kernel must be an instance of an oddconv.Kernel subclass with a name, got {kernel!r}")
     if device not in DEVICES or layout not in LAYOUTS:
         raise ValueError(f"device must be in {DEVICES} and layout in {LAYOUTS}, got {device!r} and {layout!r}")
-    if not type(kernel).__module__.startswith("oddconv."):
+    if not isinstance(kernel, Builtin):
         _load(op, device)  # so that a clash with a built-in name is reported here
     key = Key(op, device, layout)
     accepted = None if dtypes is None else frozenset([dtypes] if isinstance(dtypes, str) else dtypes)
@@ -80,12 +114,12 @@ def register_kernel(
         if kernel.name in _entries.get(key, {}):
             raise ValueError(f"{op} already has a kernel named {kernel.name!r}; unregister it or rename yours")
         _entries[key] = {**_entries.get(key, {}), kernel.name: Entry(kernel, accepted)}
-        revision += 1
+    if (op, device) in _loaded:
+        forget()
 
 
 def unregister_kernel(op: str, name: str, *, device: str = "cpu", layout: str = "dense") -> Kernel:
     """Withdraw the kernel called `name`, and return it."""
-    global revision
     key = Key(op, device, layout)
     _load(op, device)
     with _lock:
@@ -94,51 +128,48 @@ def unregister_kernel(op: str, name: str, *, device: str = "cpu", layout: str = 
             raise ValueError(f"{op} ({device}, {layout}) has no kernel named {name!r}, only {list(remaining)}")
         kernel = remaining.pop(name).kernel
         _entries[key] = remaining
-        revision += 1
+    forget()
     return kernel
-
-
-def defer(op: str, device: str, *modules: str) -> None:
-    """Import `modules`, which register kernels, when `op` is first wanted on `device`."""
-    _deferred.setdefault((op, device), []).extend(modules)
-    _loaded.discard((op, device))
 
 
 def _load(op: str, device: str) -> None:
     if (op, device) not in _loaded:
-        for module in _deferred.get((op, device), ()):
-            importlib.import_module(module)
+        for loader in loaders:
+            loader(op, device)
         _loaded.add((op, device))
 
 
-def registered(device: str = "cpu") -> dict[Key, dict[str, Entry]]:
-    """Every kernel of a device, by name."""
-    for op, where in list(_deferred):
-        if where == device:
-            _load(op, device)
-    return {key: dict(entries) for key, entries in _entries.items() if key.device == device and entries}
-
-
-def choose(key: Key, problem: Problem, name: str | None = None) -> Choice:
-    """The best kernel for a problem, or the one called `name`. On a tie, the later registration wins."""
+def registered(key: Key) -> dict[str, Entry]:
+    """An operator's kernels on a device, by name."""
     _load(key.op, key.device)
-    entries = _entries.get(key, {})
+    return _entries.get(key, {})
+
+
+def choose(key: Key, problem: Problem, target: Hashable = None) -> Choice:
+    """The best kernel for a problem, or the one that was requested. On a tie, the later registration wins."""
+    entries, settings = registered(key), current()
+    by_spec = all(isinstance(entry.kernel, Builtin) for entry in entries.values())
+    name = settings.requested[1] if settings.requested and settings.requested[0] == key.op else None
+    question = key, problem.spec if by_spec else problem, target, name, settings.use_stride_kernel
+    if (choice := _choices.get(question)) is not None:
+        return Choice(key, problem, choice.kernel, choice.candidates, by_spec)
     if name is not None and name not in entries:
         raise ValueError(f"kernel {name!r} is not registered for {key.op}; choose from {list(entries)}")
-    candidates = tuple(_ask(entry, problem) for entry in reversed(entries.values()))
+    candidates = tuple(_ask(entry, problem, target) for entry in reversed(entries.values()))
     asked = [candidate for candidate in candidates if name in (None, candidate.name)]
     scores = {candidate.name: candidate.score for candidate in asked if candidate.score is not None}
     if not scores:
         reasons = "; ".join(f"{candidate.name} declined: {candidate.reason}" for candidate in asked)
         raise ValueError(f"no kernel can run {key.op} ({key.device}, {key.layout}): {reasons or 'none exists'}")
-    return Choice(key, problem, entries[max(scores, key=scores.__getitem__)].kernel, candidates)
+    best = entries[max(scores, key=scores.__getitem__)].kernel
+    return remember(_choices, question, Choice(key, problem, best, candidates, by_spec))
 
 
-def _ask(entry: Entry, problem: Problem) -> Candidate:
-    name = entry.kernel.name
+def _ask(entry: Entry, problem: Problem, target: Hashable) -> Candidate:
+    kernel = entry.kernel
     if entry.dtypes is not None and problem.dtype not in entry.dtypes:
-        return Candidate(name, None, f"takes {', '.join(sorted(entry.dtypes))}, not {problem.dtype}")
-    answer = entry.kernel.score(problem)
+        return Candidate(kernel.name, None, f"takes {', '.join(sorted(entry.dtypes))}, not {problem.dtype}")
+    answer = kernel.score_spec(problem.spec, target) if isinstance(kernel, Builtin) else kernel.score(problem)
     if isinstance(answer, Declined):
-        return Candidate(name, None, answer.reason)
-    return Candidate(name, float(answer), None)
+        return Candidate(kernel.name, None, answer.reason)
+    return Candidate(kernel.name, float(answer), None)

@@ -1,22 +1,35 @@
-"""Arithmetic on validated problems. Importing this package lists the kernels; each loads on first use."""
+"""Arithmetic on validated problems. An operator's kernels are imported, and so registered, on first use."""
 
-from oddconv.dispatch.registry import defer
-from oddconv.kernels import keys
+import importlib
+import importlib.util
+import os
+import pkgutil
 
-_CPU_MODULES: dict[keys.Key, list[str]] = {
-    keys.DEFORM: ["deform_forward", "deform_depthwise", "deform_bundled"],
-    keys.DEFORM_GRAD: ["deform_backward", "deform_bundled"],
-    keys.AGGREGATE: ["deform_depthwise"],
-    keys.AGGREGATE_GRAD: ["deform_backward"],
-    keys.TRANSPOSED: ["transposed_channels_last", "transposed_planar"],
-    keys.TRANSPOSED_GRAD: ["transposed_channels_last"],
-    keys.RULEBOOK: ["rulebook"],
-    keys.SPARSE_CONV: ["sparse_forward"],
-    keys.SPARSE_CONV_GRAD: ["sparse_backward"],
-    keys.SPARSE_POOL: ["sparse_pool"],
-    keys.SPARSE_POOL_GRAD: ["sparse_pool"],
-}
+from oddconv.dispatch import registry
+from oddconv.kernels import reference
+from oddconv.ops.operator import definition
 
-for _key, _modules in _CPU_MODULES.items():
-    defer(_key.op, "cpu", f"{__name__}.reference", *(f"{__name__}.cpu.{name}" for name in _modules))
-    defer(_key.op, "gpu", f"{__name__}.gpu")
+forked = False  # here, since the runtime that needs to know may first be imported after the fork
+
+
+def _load(op: str, device: str) -> None:
+    """Import the module that the definition names under the device's package, and any modules inside it."""
+    if (operator := definition(op)) is None:
+        return
+    if device == "cpu":
+        reference.register(operator)
+    if spec := importlib.util.find_spec(f"{__name__}.{device}.{operator.kernels}"):
+        importlib.import_module(spec.name)
+        if device == "cpu":
+            for module in pkgutil.iter_modules(spec.submodule_search_locations or ()):
+                importlib.import_module(f"{spec.name}.{module.name}")
+
+
+def _after_fork() -> None:
+    global forked
+    forked = True
+
+
+registry.loaders.append(_load)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,35 +1,39 @@
-"""The float64 references, registered as the kernels of last resort."""
+"""Each definition's float64 reference, as the kernel of last resort."""
 
-from collections.abc import Callable
+import threading
 from typing import Any
 
 import numpy as np
 
-from oddconv.dispatch.kernel import Kernel, Score
+from oddconv.dispatch.kernel import Builtin, Score
 from oddconv.dispatch.registry import register_kernel
-from oddconv.kernels import keys
-from oddconv.ops import aggregate, deform, rulebook, sparse_conv, sparse_pool, transposed
-from oddconv.ops.checks import FLOATS, Array
+from oddconv.ops.checks import Array
+from oddconv.ops.indices import bare
 from oddconv.ops.memory import empty_image
+from oddconv.ops.operator import Operator
+
+_registered: set[Operator] = set()
+_lock = threading.Lock()
 
 
-class _Reference(Kernel):
+class _Reference(Builtin):
     name = "reference"
 
-    def __init__(self, formula: Callable[..., Any]) -> None:
-        self._formula = formula
+    def __init__(self, operator: Operator) -> None:
+        self._operator = operator
 
-    def score(self, problem: Any) -> float:
+    def score_spec(self, spec: Any, target: None) -> float:
         return Score.REFERENCE
 
     def run(self, problem: Any, state: None, /, wrt: frozenset[str] = frozenset(), **operands: Any) -> Any:
-        result = self._formula(problem, **{name: _widened(value) for name, value in operands.items()})
-        if isinstance(result, dict):
-            return {name: _stored(problem, result[name]) if name in _MAIN else result[name] for name in wrt}
-        return _stored(problem, result) if isinstance(result, np.ndarray) else result
-
-
-_MAIN = ("x", "features")
+        operator = self._operator
+        result = operator.reference(problem, **{name: _widened(bare(x)) for name, x in operands.items()})
+        if operator.forward is not None:
+            first = operator.operands[0].name
+            return {name: _stored(problem, result[name]) if name == first else result[name] for name in wrt}
+        if len(operator.outputs) == 1:
+            return _stored(problem, result) if result.dtype.kind == "f" else result
+        return tuple(_stored(problem, part) if part.dtype.kind == "f" else part for part in result)
 
 
 def _widened(operand: Array | None) -> Array | None:
@@ -42,18 +46,9 @@ def _stored(problem: Any, values: Array) -> Array:
     return out
 
 
-_FORMULAS: dict[keys.Key, Callable[..., Any]] = {
-    keys.DEFORM: deform.forward,
-    keys.DEFORM_GRAD: deform.backward,
-    keys.AGGREGATE: aggregate.forward,
-    keys.AGGREGATE_GRAD: aggregate.backward,
-    keys.TRANSPOSED: transposed.forward,
-    keys.TRANSPOSED_GRAD: transposed.backward,
-    keys.SPARSE_CONV: sparse_conv.forward,
-    keys.SPARSE_CONV_GRAD: sparse_conv.backward,
-    keys.SPARSE_POOL: sparse_pool.forward,
-    keys.SPARSE_POOL_GRAD: sparse_pool.backward,
-}
-for _key, _formula in _FORMULAS.items():
-    register_kernel(_key.op, _Reference(_formula), layout=_key.layout, dtypes=FLOATS)
-register_kernel(keys.RULEBOOK.op, _Reference(rulebook.build), layout=keys.RULEBOOK.layout)
+def register(operator: Operator) -> None:
+    """Threads may make an operator's first call together."""
+    with _lock:
+        if operator not in _registered:
+            register_kernel(operator.name, _Reference(operator), layout=operator.layout)
+            _registered.add(operator)

@@ -1,1 +1,1 @@
-"""What each operator means: a frozen, validated problem and a float64 reference."""
+"""What each operator means, one definition to a module; and sites and rulebooks as data."""

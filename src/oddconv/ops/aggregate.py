@@ -8,17 +8,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 
 from oddconv.ops.checks import Array, Ints, Shape, expect_shape
-from oddconv.ops.sampling import origins, sample, sample_grad
+from oddconv.ops.drawing import Draw, Sample
+from oddconv.ops.images import ImageProblem
+from oddconv.ops.operator import Operand, Operator
+from oddconv.ops.sampling import Border, origins, sample, sample_grad
 from oddconv.ops.window import Window
 
 
 @dataclass(frozen=True)
-class AggregateProblem:
+class AggregateProblem(ImageProblem):
     """A point reads `o * stride + centre + (spread[point] + offset) * offset_scale`."""
 
     batch: int
@@ -30,6 +32,7 @@ class AggregateProblem:
     remove_center: bool
     dtype: str
     channels_last: bool = False
+    border: Border = "zeros"
 
     @classmethod
     def of(
@@ -46,7 +49,8 @@ class AggregateProblem:
         remove_center: bool = False,
         dtype: str,
         channels_last: bool = False,
-    ) -> Self:
+        border: Border = "zeros",
+    ) -> "AggregateProblem":
         """Validate the operands' shapes, and infer the group count from them."""
         if len(x) != 4 or 0 in x[1:]:
             raise ValueError(f"x must have a non-empty shape (N, C, H, W), got {x}")
@@ -61,7 +65,18 @@ class AggregateProblem:
         expect_shape("offset", offset, (x[0], groups * points * 2, *out_size), "twice the mask's channels")
         if x[1] % groups:
             raise ValueError(f"mask of shape {mask} has {groups} groups, which do not divide {x[1]} channels")
-        return cls(x[0], x[1], x[2:], groups, window, float(offset_scale), bool(remove_center), dtype, channels_last)
+        return cls(
+            batch=x[0],
+            channels=x[1],
+            size=x[2:],
+            offset_groups=groups,
+            window=window,
+            offset_scale=float(offset_scale),
+            remove_center=bool(remove_center),
+            dtype=dtype,
+            channels_last=channels_last,
+            border=border,
+        )
 
     @property
     def points(self) -> int:
@@ -104,7 +119,7 @@ def forward(p: AggregateProblem, x: Array, offset: Array, mask: Array) -> Array:
     image = x.reshape(p.batch, p.offset_groups, p.channels // p.offset_groups, *p.size)
     out = np.zeros(p.out_shape)
     for position, scale in _points(p, offset, mask):
-        out += (scale * sample(image, position)).reshape(p.out_shape)
+        out += (scale * sample(image, position, p.border)).reshape(p.out_shape)
     return out
 
 
@@ -114,12 +129,59 @@ def backward(p: AggregateProblem, grad: Array, x: Array, offset: Array, mask: Ar
     grad = grad.reshape(*image.shape[:3], math.prod(p.out_size))
     x_grad, offset_grads, mask_grads = np.zeros(image.shape), [], []
     for position, scale in _points(p, offset, mask):
-        image_grad, position_grad = sample_grad(scale * grad, image, position)
+        image_grad, position_grad = sample_grad(scale * grad, image, position, p.border)
         x_grad += image_grad
         offset_grads.append(position_grad[:, :, ::-1] * p.offset_scale)
-        mask_grads.append((grad * sample(image, position)).sum(2))
+        mask_grads.append((grad * sample(image, position, p.border)).sum(2))
     return {
         "x": x_grad.reshape(x.shape),
         "offset": np.stack(offset_grads, 2).reshape(offset.shape),
         "mask": np.stack(mask_grads, 2).reshape(mask.shape),
     }
+
+
+def _operands(draw: Draw, image: Shape, points: int, out: Shape) -> dict[str, Array | None]:
+    return {
+        "x": draw.floats(*image),
+        "offset": draw.floats(image[0], points * 2, *out, scale=draw.pick(0, 1, 1, 1)),
+        "mask": draw.floats(image[0], points, *out),
+    }
+
+
+def _sample(draw: Draw) -> Sample:
+    kernel, size, window = draw.window(2)
+    (channels, groups), batch = draw.pick((3, 1), (6, 6), (64, 4), (70, 2)), draw.pick(0, 1, 2, 2, 3)
+    taps, out = math.prod(kernel), Window.of(2, kernel, **window).output_size(size)
+    remove_center = taps in (3, 9) and draw.pick(False, True)
+    settings = {
+        "kernel_size": kernel,
+        "offset_scale": draw.pick(1.0, 2.0, 0.75),
+        "remove_center": remove_center,
+        "channels_last": draw.pick(False, True),
+        "border": draw.pick("zeros", "open"),
+    }
+    return Sample(_operands(draw, (batch, channels, *size), groups * (taps - remove_center), out), window | settings)
+
+
+def _usual(draw: Draw, width: int) -> Iterator[Sample]:
+    yield Sample(_operands(draw, (1, width, 5, 6), 9, (5, 6)), {"kernel_size": 3, "padding": 1})
+
+
+AGGREGATE = Operator(
+    name="deformable_aggregate",
+    kernels="aggregate",
+    operands=(Operand("x"), Operand("offset"), Operand("mask")),
+    attributes={
+        "kernel_size": "int[]",
+        "stride": "int[]",
+        "padding": "int[]",
+        "dilation": "int[]",
+        "offset_scale": "float",
+        "remove_center": "bool",
+    },
+    describe=AggregateProblem.of,
+    reference=forward,
+    gradients=backward,
+    sample=_sample,
+    usual=_usual,
+)

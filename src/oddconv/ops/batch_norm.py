@@ -9,9 +9,8 @@ stored statistic becomes momentum * stored + (1 - momentum) * the rows' own.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Self
 
 from oddconv.ops.checks import Shape
 
@@ -41,7 +40,7 @@ class BatchNormProblem:
         trainable_statistics: bool,
         fuse_with_relu: bool,
         dtype: str,
-    ) -> Self:
+    ) -> "BatchNormProblem":
         if len(features) != 2:
             raise ValueError(f"x must have values of shape (sites, channels), got {features}")
         if data_layout not in _CHANNELS_LAST:
@@ -59,3 +58,7 @@ class BatchNormProblem:
     @property
     def work(self) -> int:
         return self.rows * self.channels
+
+    @property
+    def spec(self) -> "BatchNormProblem":
+        return replace(self, rows=0)

@@ -22,9 +22,14 @@ def integers(name: str, value: Any) -> Shape:
     if type(value) is int:
         return (value,)
     try:
-        return tuple(map(operator.index, value if np.iterable(value) else (value,)))
+        return tuple(map(operator.index, value if type(value) is tuple or np.iterable(value) else (value,)))
     except TypeError:
         raise TypeError(f"{name} must be an integer or a sequence of integers, got {value!r}") from None
+
+
+def hashable(name: str, value: Ints) -> Ints:
+    """An attribute in a form under which its validated call can be remembered."""
+    return value if type(value) is int else integers(name, value)
 
 
 def per_axis(name: str, value: Ints, rank: int, minimum: int) -> Shape:

@@ -1,28 +1,31 @@
 """Deformable convolution, v1 and v2, in one to three spatial axes.
 
 Operands: x [N, C, *size]; weight [M, C / groups, *kernel]; bias [M]; mask [N, G * taps, *out];
-offset [N, G * taps * rank, *out], its channels running (offset group, tap, axis). Kernels also take the
-offset as a view of shape [N, G * taps, rank, *out], which lets an importer describe another channel order
-by strides alone. `residual` has the output's shape.
+offset [N, G * taps * rank, *out], its channels running (offset group, tap, axis). With `split_offset`, the
+offset is a view of shape [N, G * taps, rank, *out], which lets an importer describe another channel order
+by strides alone.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 
 from oddconv.ops.checks import Array, Ints, Shape, expect_shape
-from oddconv.ops.epilogue import finish
+from oddconv.ops.drawing import Draw, Sample
+from oddconv.ops.epilogue import BIAS, finish, fused, sample_epilogue
+from oddconv.ops.images import ImageProblem
+from oddconv.ops.operator import Operand, Operator
 from oddconv.ops.sampling import Border, origins, sample, sample_grad
 from oddconv.ops.window import Window
 
 
 @dataclass(frozen=True)
-class DeformProblem:
-    """`dtype` and `channels_last` describe the result. `border` and `relu` serve the forward pass only."""
+class DeformProblem(ImageProblem):
+    """`dtype` and `channels_last` describe the result. `relu` and `eps` belong to the epilogue."""
 
     batch: int
     channels: int
@@ -35,6 +38,7 @@ class DeformProblem:
     channels_last: bool = False
     border: Border = "zeros"
     relu: bool = False
+    eps: float = 0.0
 
     @classmethod
     def of(
@@ -52,9 +56,13 @@ class DeformProblem:
         channels_last: bool = False,
         border: Border = "zeros",
         relu: bool = False,
-    ) -> Self:
+        eps: float = 0.0,
+        split_offset: bool = False,
+    ) -> "DeformProblem":
         """Validate the operands' shapes, and infer both group counts from them."""
         rank = len(x) - 2
+        if split_offset:
+            offset = (offset[0], offset[1] * offset[2], *offset[3:])
         if not 1 <= rank <= 3 or 0 in x[1:]:
             raise ValueError(f"x must have shape (N, C, *size) with 1 to 3 non-empty spatial axes, got {x}")
         if len(weight) != len(x) or 0 in weight:
@@ -77,19 +85,19 @@ class DeformProblem:
             )
         expect_shape("mask", mask, (batch, points, *out_size), f"N, {meaning}, *output size")
         expect_shape("bias", bias, weight[:1], "one value per output channel")
-        groups = channels // weight[1]
         return cls(
-            batch,
-            channels,
-            x[2:],
-            weight[0],
-            groups,
-            offset_groups,
-            window,
-            dtype,
-            channels_last,
-            border,
-            relu,
+            batch=batch,
+            channels=channels,
+            size=x[2:],
+            out_channels=weight[0],
+            groups=channels // weight[1],
+            offset_groups=offset_groups,
+            window=window,
+            dtype=dtype,
+            channels_last=channels_last,
+            border=border,
+            relu=relu,
+            eps=eps,
         )
 
     @cached_property
@@ -132,8 +140,7 @@ def forward(
     offset: Array,
     weight: Array,
     mask: Array | None = None,
-    bias: Array | None = None,
-    residual: Array | None = None,
+    **epilogue: Array | None,
 ) -> Array:
     """out = sum over taps of weight[tap] @ (mask[tap] * x sampled at the tap's position + offset[tap])."""
     image, filters = _grouped(p, x, weight)
@@ -142,7 +149,7 @@ def forward(
     for tap, (position, scale) in enumerate(_taps(p, offset, mask)):
         rows = scale * sample(image, position, p.border)
         out += (filters[..., tap] @ rows.reshape(by_group)).reshape(p.out_shape)
-    return finish(out, bias, residual, p.relu)
+    return np.asarray(finish(out, p.relu, p.eps, **epilogue))
 
 
 def backward(
@@ -154,11 +161,11 @@ def backward(
     grad = grad.reshape(p.batch, p.groups, p.out_channels // p.groups, pixels)
     x_grad, weight_grad, offset_grads, mask_grads = np.zeros(image.shape), np.zeros(filters.shape), [], []
     for tap, (position, scale) in enumerate(_taps(p, offset, mask)):
-        samples = sample(image, position)
+        samples = sample(image, position, p.border)
         rows = (scale * samples).reshape(p.batch, p.groups, p.channels // p.groups, pixels)
         weight_grad[..., tap] = (grad @ rows.swapaxes(2, 3)).sum(0)
         rows_grad = (filters[..., tap].swapaxes(1, 2) @ grad).reshape(samples.shape)
-        image_grad, position_grad = sample_grad(scale * rows_grad, image, position)
+        image_grad, position_grad = sample_grad(scale * rows_grad, image, position, p.border)
         x_grad += image_grad
         offset_grads.append(position_grad)
         mask_grads.append((rows_grad * samples).sum(2))
@@ -169,3 +176,50 @@ def backward(
         "mask": np.stack(mask_grads, 2).reshape(p.batch, p.offset_groups * p.window.taps, *p.out_size),
         "bias": grad.sum((0, 3)).ravel(),
     }
+
+
+def sample_case(draw: Draw, rank: int = 2) -> Sample:
+    kernel, size, window = draw.window(rank)
+    channels, out_channels, groups, offset_groups = draw.pick(*_AWKWARD_CHANNELS)
+    batch, out = draw.pick(0, 1, 1, 2, 3, 3), Window.of(rank, kernel, **window).output_size(size)
+    points = offset_groups * math.prod(kernel)
+    operands = {
+        "x": draw.floats(batch, channels, *size),
+        "offset": draw.floats(batch, points * rank, *out, scale=draw.pick(0, 2, 2, 2)),
+        "weight": draw.floats(out_channels, channels // groups, *kernel),
+        "mask": draw.maybe(draw.floats(batch, points, *out)),
+    }
+    epilogue, settings = sample_epilogue(draw, (batch, out_channels, *out))
+    settings |= {"channels_last": draw.pick(False, True), "border": draw.pick("zeros", "zeros", "open", "edge")}
+    return Sample(operands | epilogue, window | settings)
+
+
+# Input channels, output channels, groups, offset groups.
+_AWKWARD_CHANNELS = (
+    *((3, 5, 1, 1), (14, 6, 2, 1), (12, 18, 3, 2), (32, 32, 1, 4), (70, 35, 1, 2), (150, 70, 2, 3), (4, 8, 4, 4)),
+    *((1, 1, 1, 1), (6, 6, 6, 6), (38, 38, 38, 2), (80, 80, 80, 1)),
+)
+
+
+def _usual(draw: Draw, width: int) -> Iterator[Sample]:
+    for per_group, channels_last in itertools.product((width, 1), (False, True)):
+        operands: dict[str, Array | None] = {
+            "x": draw.floats(1, width, 5, 6),
+            "offset": draw.floats(1, 18, 5, 6),
+            "weight": draw.floats(width, per_group, 3, 3),
+            "mask": draw.floats(1, 9, 5, 6),
+        }
+        yield Sample(operands, {"padding": 1, "channels_last": channels_last})
+
+
+DEFORM = Operator(
+    name="deformable_conv",
+    kernels="deform",
+    operands=(Operand("x"), Operand("offset"), Operand("weight"), BIAS, Operand("mask", optional=True), *fused()),
+    attributes={"stride": "int[]", "padding": "int[]", "dilation": "int[]"},
+    describe=DeformProblem.of,
+    reference=forward,
+    gradients=backward,
+    sample=sample_case,
+    usual=_usual,
+)

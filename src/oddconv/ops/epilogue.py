@@ -1,14 +1,60 @@
-"""Reference for what a convolution may do to its sums before storing them."""
+"""What every convolution may do to its sums before storing them.
 
-import numpy as np
+    out = relu((sums + bias - mean) / sqrt(variance + eps) * scale + shift + residual)
 
-from oddconv.ops.checks import Array
+Any of them may be left out. All but the residual have a value for each channel, so they amount to one scale and
+one shift. A batch norm's statistics come as they are, since they can be written to between any two calls.
+"""
+
+from typing import Any
+
+from oddconv.ops.checks import Array, Shape
+from oddconv.ops.drawing import Draw
+from oddconv.ops.operator import Operand, Role
+
+BIAS = Operand("bias", Role.ADDEND, optional=True)
+NORM = ("mean", "variance", "scale", "shift")
 
 
-def finish(out: Array, bias: Array | None, residual: Array | None = None, relu: bool = False) -> Array:
-    """Add the bias along axis 1, then the residual, then apply ReLU."""
+def fused(rows: str | None = None) -> tuple[Operand, ...]:
+    """The operands besides the bias. `rows` names the output's row count, if it has one."""
+    norm = (Operand(name, Role.FUSED, optional=True) for name in NORM)
+    return (*norm, Operand("residual", Role.FUSED, optional=True, rows=rows))
+
+
+def finish(
+    out: Any,
+    relu: bool,
+    eps: float,
+    bias: Any = None,
+    mean: Any = None,
+    variance: Any = None,
+    scale: Any = None,
+    shift: Any = None,
+    residual: Any = None,
+) -> Any:
+    """The formula, for arrays or tensors whose channels are axis 1."""
+    by_channel = (-1, *(1,) * (out.ndim - 2))
     if bias is not None:
-        out = out + bias.reshape(-1, *(1,) * (out.ndim - 2))
+        out = out + bias.reshape(by_channel)
+    if mean is not None:
+        out = out - mean.reshape(by_channel)
+    if variance is not None:
+        out = out / (variance.reshape(by_channel) + eps) ** 0.5
+    if scale is not None:
+        out = out * scale.reshape(by_channel)
+    if shift is not None:
+        out = out + shift.reshape(by_channel)
     if residual is not None:
         out = out + residual
-    return np.maximum(out, 0) if relu else out
+    return out.clip(min=0) if relu else out
+
+
+def sample_epilogue(draw: Draw, out_shape: Shape) -> tuple[dict[str, Array | None], dict[str, Any]]:
+    """Operands and attributes."""
+    channels = out_shape[1]
+    operands = {"bias": draw.maybe(draw.floats(channels)), "residual": draw.maybe(draw.floats(*out_shape))}
+    if draw.pick(False, False, True):
+        operands |= {name: draw.maybe(draw.floats(channels)) for name in ("mean", "scale", "shift")}
+        operands["variance"] = draw.maybe(draw.rng.uniform(0.5, 2, channels).astype(draw.dtype))
+    return operands, {"relu": draw.pick(False, False, True), "eps": 0.125}

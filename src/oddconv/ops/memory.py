@@ -1,31 +1,33 @@
 """Memory order, and the refusal of arrays that cannot fit."""
 
+import ctypes
 import functools
 import math
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from oddconv.ops import cgroups
 from oddconv.ops.checks import Array
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OBJECT_HEADER = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
+
+
+def address_of(array: Array) -> int:
+    """`array.ctypes.data`, five times faster: in NumPy's ABI, that pointer follows the object's header."""
+    return _word_at(id(array) + _OBJECT_HEADER).value
 
 
 @functools.cache
 def memory_limit() -> int:
     """Bytes of physical memory, or the container's limit if that is lower."""
-    limits = [sys.maxsize]
+    limits = [sys.maxsize, *cgroups.memory_limits()]
     if hasattr(os, "sysconf"):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in _CGROUP_LIMITS:
-        try:
-            limits.append(int(Path(path).read_text()))
-        except (OSError, ValueError):  # no such controller, or "max"
-            continue
     return min(limits)
 
 

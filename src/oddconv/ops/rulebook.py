@@ -1,34 +1,66 @@
 """Rulebooks: which input row each tap of each output row reads, in one to four spatial axes.
 
-Operands: `coords` [n, 1 + rank], int32 or int64, rows (batch, *position) in any order. The inverse kind
-also takes `targets`, the coordinates that its partner received.
+Operands: `coords` [n, 1 + rank], int32 or int64, rows (batch, *position) in any order; and for the last two kinds
+`targets`, likewise. Outputs: the new sites, in the same dtype, and the table [taps, outputs], int32, with taps in
+row-major order and -1 for a missing neighbour. The kinds that make no sites give none.
 
 | kind          | output sites                      | output o and tap k read the site at         |
 |---------------|-----------------------------------|---------------------------------------------|
 | `submanifold` | `coords`, in their order          | o + (k - kernel // 2) * dilation            |
 | `strided`     | wherever a tap meets one, sorted  | o * stride - padding + k * dilation         |
 | `transposed`  | wherever a tap meets one, sorted  | (o + padding - k * dilation) / stride       |
-| `inverse`     | `targets`, in their order         | the same                                    |
+| `inverse`     | `targets`, in their order         | as `transposed`                             |
+| `onto`        | `targets`, in their order         | as `strided`                                |
 """
 
 import math
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
 from oddconv.ops.checks import Array, Ints, Shape, integers, per_axis
+from oddconv.ops.drawing import Draw, Sample
+from oddconv.ops.indices import Indices
+from oddconv.ops.operator import Operand, Operator, Output, Role
 from oddconv.ops.window import Window
 
-Kind: TypeAlias = Literal["submanifold", "strided", "transposed", "inverse"]
+Kind: TypeAlias = Literal["submanifold", "strided", "transposed", "inverse", "onto"]
+MAKE_SITES = ("strided", "transposed")
 
 
-class Rulebook(NamedTuple):
-    """Arrays on a CPU, tensors on a GPU."""
+class Structure(NamedTuple):
+    """What the builder of a table knows about it. The default assumes nothing."""
 
-    coords: Any  # [m, 1 + rank], in the input's dtype: the output sites
-    table: Any  # [taps, m], int32, taps in row-major order: an input row, or -1
+    injective: bool = False  # no two outputs read the same row through the same tap
+    symmetric: bool = False  # the table with its taps reversed is its own reverse table
+
+
+class Rulebook(Indices):
+    """A table, what is known of it, and what kernels derive from it: pairs by tap, its reverse, a GPU's schedule."""
+
+    @property
+    def structure(self) -> Structure:
+        known: Structure = self.known.get("structure", Structure())
+        return known
+
+
+TABLE = Operand("table", Role.INDEX, rows="out_rows", rows_axis=1, holder=Rulebook)
+
+
+def held_outputs(outputs: tuple[Any, Any]) -> tuple[Indices, Rulebook]:
+    """A kernel's new sites and table. It gives them in holders only if it knows something about them."""
+    sites, table = outputs
+    sites = sites if isinstance(sites, Indices) else Indices(sites)
+    return sites, table if isinstance(table, Rulebook) else Rulebook(table)
+
+
+def check_row_count(rows: int) -> int:
+    if rows >= 2**31:
+        raise ValueError(f"a rulebook holds fewer than 2**31 sites, got {rows}; split the batch")
+    return rows
 
 
 @dataclass(frozen=True)
@@ -47,6 +79,7 @@ class RulebookProblem:
     window: Window
     dtype: str
     lenient: bool = False
+    target_rows: int = 0
 
     @classmethod
     def of(
@@ -61,11 +94,12 @@ class RulebookProblem:
         padding: Ints = 0,
         dilation: Ints = 1,
         output_padding: Ints = 0,
+        targets: Shape | None = None,
         target_size: Shape | None = None,
         dtype: str,
         lenient: bool = False,
-    ) -> Self:
-        """Validate the geometry. The inverse kind takes its partner's window, and its grid as `target_size`."""
+    ) -> "RulebookProblem":
+        """Validate the geometry. The inverse kind takes its partner's window; `target_size` is the targets' grid."""
         if kind not in get_args(Kind):
             raise ValueError(f"kind must be one of {get_args(Kind)}, got {kind!r}")
         size = integers("the spatial shape", size)
@@ -74,6 +108,8 @@ class RulebookProblem:
             raise ValueError(f"the grid needs 1 to 4 positive spatial sizes, got {size} with batch size {batch}")
         if len(coords) != 2 or coords[1] != rank + 1:
             raise ValueError(f"indices need {rank + 1} numbers per site (batch, then position), got {coords}")
+        if (targets is not None) != (kind in ("inverse", "onto")) or (targets or coords)[1:] != coords[1:]:
+            raise ValueError(f"only inverse layers take targets, with {rank + 1} columns; got {targets} for {kind!r}")
         if dtype not in ("int32", "int64"):
             raise TypeError(f"indices must be int32 or int64, got {dtype}")
         window = Window.of(rank, kernel_size, stride, padding, dilation)
@@ -86,15 +122,29 @@ class RulebookProblem:
             out_size = window.output_size(size)
         elif kind == "transposed":
             out_size = window.transposed_size(size, extra)
-        elif target_size is None or window.output_size(target_size) != size:
+        elif not target_size or (kind == "inverse" and window.output_size(target_size) != size):
             raise ValueError(f"an inverse layer cannot restore the grid {target_size} from the grid {size}")
         else:
             out_size = tuple(target_size)
         if out_size != size and max(out_size) > np.iinfo(dtype).max:
             raise ValueError(f"the output grid {out_size} does not fit {dtype} indices")
-        problem = cls(kind, coords[0], batch, size, out_size, window, dtype, lenient)
-        problem.check_key_range(batch, size if kind in ("submanifold", "strided") else out_size)
+        problem = cls(kind, coords[0], batch, size, out_size, window, dtype, lenient, targets[0] if targets else 0)
+        problem.check_key_range(batch, size if problem.reads_finer else out_size)
         return problem
+
+    @property
+    def reads_finer(self) -> bool:
+        """Whether an output reads `o * stride + tap`, rather than `(o - tap) / stride`."""
+        return self.kind in ("submanifold", "strided", "onto")
+
+    @property
+    def spec(self) -> tuple[Kind, Window, str]:
+        return self.kind, self.window, self.dtype
+
+    def rulebook(self, table: Any, distinct: bool) -> Rulebook:
+        """A kernel's table, with what follows from whether its output sites are `distinct`."""
+        mirrored = self.kind == "submanifold" and self.window.taps % 2 == 1
+        return Rulebook(table, {"structure": Structure(distinct, distinct and mirrored)})
 
     @property
     def work(self) -> int:
@@ -149,10 +199,10 @@ def _linked(p: RulebookProblem, site: Array, tap: Array, upwards: bool) -> tuple
     return None if rest.any() else (int(site[0]), *position.tolist())
 
 
-def build(p: RulebookProblem, coords: Array, targets: Array | None = None) -> Rulebook:
+def build(p: RulebookProblem, coords: Array, targets: Array | None = None) -> tuple[Array, Array]:
     """Look every tap of every output up in a dictionary of the sites."""
     check_sites(coords, p.batch, p.size, p.lenient)
-    taps, reads_finer = p.window.displacements(), p.kind in ("submanifold", "strided")
+    taps, reads_finer = p.window.displacements(), p.reads_finer
     if p.kind == "submanifold":
         sites = coords
     elif targets is not None:
@@ -171,4 +221,82 @@ def build(p: RulebookProblem, coords: Array, targets: Array | None = None) -> Ru
             table[k] = np.arange(len(sites))
         else:
             table[k] = [row_of.get(_linked(p, site, tap, reads_finer), -1) for site in sites]
-    return Rulebook(sites, table)
+    return sites if p.kind in MAKE_SITES else coords[:0].copy(), table
+
+
+def _sites(draw: Draw, grid: Shape, count: int, dtype: str, repeats: bool = False) -> Array:
+    chosen = draw.rng.choice(math.prod(grid), min(count, math.prod(grid)), replace=repeats)
+    return draw.arranged(np.stack(np.unravel_index(draw.pick(chosen, np.sort(chosen)), grid), 1).astype(dtype))
+
+
+def _case(draw: Draw, kind: Kind, grid: Shape, window: dict[str, Any], dtype: str, counts: Shape) -> Sample:
+    """`grid` is the finer side's."""
+    (batch, *fine), lenient = grid, draw.pick(False, True)
+    coarse = Window.of(len(fine), **window).output_size(tuple(fine))
+    size, target_size = (coarse, fine) if kind == "inverse" else (fine, coarse if kind == "onto" else ())
+    coords = _sites(draw, (batch, *size), draw.pick(*counts), dtype, lenient)
+    targets = _sites(draw, (batch, *target_size), draw.pick(*counts), dtype, lenient) if target_size else None
+    attributes = {"kind": kind, "batch": batch, "size": tuple(size), "target_size": tuple(target_size), **window}
+    attributes["kernel_size"], attributes["lenient"] = attributes.pop("kernel"), lenient
+    if kind == "transposed":
+        attributes["output_padding"] = tuple(int(draw.rng.integers(stride)) for stride in window["stride"])
+    return Sample({"coords": coords, "targets": targets}, attributes)
+
+
+def _sample(draw: Draw) -> Sample:
+    rank = draw.pick(1, 2, 3, 4)
+    window = {
+        "kernel": draw.ints(1, 3, rank),
+        "stride": draw.ints(1, 3, rank),
+        "padding": draw.ints(0, 2, 2 * rank),
+        "dilation": draw.ints(1, 2, rank),
+    }
+    grid = (draw.pick(1, 2, 3), *draw.ints(5, 7, rank))
+    return _case(draw, draw.pick(*get_args(Kind)), grid, window, draw.pick("int32", "int64"), (0, 1, 9, 30, 30))
+
+
+def _usual(draw: Draw, width: int) -> Iterator[Sample]:
+    for kind in get_args(Kind):
+        yield _case(draw, kind, (1, 5, 6, 7), {"kernel": 3, "stride": (2, 2, 2), "padding": 1}, "int32", (60,))
+
+
+def _sites_shape(p: RulebookProblem) -> tuple[int | None, int]:
+    return None if p.kind in MAKE_SITES else 0, p.window.rank + 1
+
+
+def _table_shape(p: RulebookProblem) -> tuple[int, int | None]:
+    return p.window.taps, None if p.kind in MAKE_SITES else p.rows if p.kind == "submanifold" else p.target_rows
+
+
+def _outline(kind: Kind, coords: Shape, targets: Shape | None, kernel_size: Ints, **rest: Any) -> RulebookProblem:
+    """A traced model's grid is not known yet, and the outputs' shapes do not depend on it."""
+    window = Window.of(coords[1] - 1, kernel_size)
+    return RulebookProblem(kind, coords[0], 0, (), (), window, rest["dtype"], target_rows=targets[0] if targets else 0)
+
+
+RULEBOOK = Operator(
+    name="rulebook_coo",
+    layout="coo",
+    kernels="rulebook",
+    operands=(
+        Operand("coords", Role.INDEX, rows="rows", holder=Indices),
+        Operand("targets", Role.INDEX, optional=True, rows="target_rows", holder=Indices),
+    ),
+    attributes={
+        "kind": "str",
+        "batch": "SymInt",
+        "size": "SymInt[]",
+        "target_size": "SymInt[]",
+        "kernel_size": "int[]",
+        "stride": "int[]",
+        "padding": "int[]",
+        "dilation": "int[]",
+        "output_padding": "int[]",
+    },
+    outputs=(Output("sites", _sites_shape), Output("table", _table_shape, "int32")),
+    describe=RulebookProblem.of,
+    outline=_outline,
+    reference=build,
+    sample=_sample,
+    usual=_usual,
+)

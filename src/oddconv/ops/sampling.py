@@ -13,8 +13,9 @@ import numpy as np
 
 from oddconv.ops.checks import Array, Shape
 
-# "edge" is OpenVINO's rule: zero outside [0, size), and inside it a corner past the end repeats the last.
-Border: TypeAlias = Literal["zeros", "edge"]
+# "open" is mmcv's and Paddle's rule: a position of exactly -1 is outside too, so it has no slope.
+# "edge" is OpenVINO's: zero outside [0, size), and inside it a corner past the end repeats the last.
+Border: TypeAlias = Literal["zeros", "open", "edge"]
 
 
 class _Corner(NamedTuple):
@@ -24,10 +25,11 @@ class _Corner(NamedTuple):
     slope: Array  # [N, G, rank, P], of the weight
 
 
-def _corners(image: Array, position: Array, border: Border = "zeros") -> Iterator[_Corner]:
+def _corners(image: Array, position: Array, border: Border) -> Iterator[_Corner]:
     size = np.array(image.shape[3:])[:, None]
     flat = image.reshape(*image.shape[:3], size.prod())
-    near = ((position >= (0 if border == "edge" else -1)) & (position < size)).all(2, keepdims=True)
+    past_start = position > -1 if border == "open" else position >= (0 if border == "edge" else -1)
+    near = (past_start & (position < size)).all(2, keepdims=True)
     position = np.where(near, position, 0)
     low = np.floor(position)
     for corner in itertools.product((0, 1), repeat=len(size)):
@@ -52,17 +54,17 @@ def origins(out_size: Shape, stride: Shape) -> Array:
     return np.asarray(np.indices(out_size).reshape(len(out_size), -1) * np.array(stride)[:, None])
 
 
-def sample(image: Array, position: Array, border: Border = "zeros") -> Array:
+def sample(image: Array, position: Array, border: Border) -> Array:
     """[N, G, c, P]: the multilinear blend of the corners around each position."""
     return np.asarray(sum(corner.weight * corner.value for corner in _corners(image, position, border)))
 
 
-def sample_grad(grad: Array, image: Array, position: Array) -> tuple[Array, Array]:
+def sample_grad(grad: Array, image: Array, position: Array, border: Border) -> tuple[Array, Array]:
     """The gradients of `sample` for the image and for the positions."""
     image_grad, position_grad = np.zeros(image.shape), np.zeros(position.shape)
     flat = image_grad.reshape(*image.shape[:3], np.prod(image.shape[3:]))
     n, g, c, _ = np.ix_(*map(np.arange, grad.shape))
-    for corner in _corners(image, position):
+    for corner in _corners(image, position, border):
         np.add.at(flat, (n, g, c, corner.pixel), grad * corner.weight)
         position_grad += corner.slope * (grad * corner.value).sum(2, keepdims=True)
     return image_grad, position_grad

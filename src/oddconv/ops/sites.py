@@ -1,121 +1,116 @@
-"""Numbering, sorting and merging the sites of a sparse tensor.
+"""Where a sparse tensor stores values, and the rulebooks of those places, for any framework and device.
 
-`coords` is [n, axes], whole numbers of any dtype and strides; `grid` has a size for each of those axes.
+Sites never change, so tensors share them and everything derived from them is made once. Nothing that sites
+keep refers back to them: a network's rulebooks are freed with its last tensor, not by the cycle collector.
 """
 
-import math
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
-from oddconv.ops.checks import Array, Shape
-
-_FEW_GROUPS = 32
+from oddconv.ops.checks import Ints, Shape, per_axis
+from oddconv.ops.indices import Indices
+from oddconv.ops.rulebook import Kind, Rulebook
+from oddconv.ops.window import Window
 
 
-@dataclass(frozen=True, eq=False)
-class Groups:
-    """Rows grouped by equal keys. Groups ascend by key, and a group's rows by their number."""
+class Geometry(NamedTuple):
+    """A rulebook's kind and window. Layers of equal geometry share rulebooks.
 
-    order: Array  # [n]: the rows, group by group
-    starts: Array  # [m]: where each group begins in `order`
+    Each field has a value for each axis, except that `padding` may list every beginning and then every end.
+    """
 
-    def __len__(self) -> int:
-        return len(self.starts)
+    kind: Kind
+    kernel_size: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    output_padding: Shape
 
-    @cached_property
-    def counts(self) -> Array:
-        """[m]: the number of rows in each group."""
-        counts = np.full(len(self), len(self.order))
-        counts[:-1] = self.starts[1:]
-        counts -= self.starts
-        return counts
+    @staticmethod
+    def of(kind: Kind, window: Window, output_padding: Ints = 0) -> "Geometry":
+        extra = per_axis("output_padding", output_padding, window.rank, 0)
+        if kind == "submanifold":
+            return submanifold(window.kernel, window.dilation)._replace(output_padding=extra)
+        return Geometry(kind, window.kernel, window.stride, window.pad_begin + window.pad_end, window.dilation, extra)
 
-    @cached_property
-    def first(self) -> Array:
-        """[m]: each group's first row."""
-        return self.order.take(self.starts)
+    def out_size(self, size: Sequence[int]) -> list[int]:
+        """The grid of a strided or transposed layer. It checks nothing, so it takes a traced model's symbols."""
+        sizes = []
+        for axis, n in enumerate(size):
+            span = self.dilation[axis] * (self.kernel_size[axis] - 1) + 1
+            padding = self.padding[axis] + self.padding[axis - len(size)]
+            if self.kind == "transposed":
+                sizes.append((n - 1) * self.stride[axis] - padding + span + self.output_padding[axis])
+            else:
+                sizes.append((n + padding - span) // self.stride[axis] + 1)
+        return sizes
 
-    @cached_property
-    def of_row(self) -> Array:
-        """[n]: each row's group."""
-        groups = np.empty(len(self.order), np.int64)
-        groups[self.order] = np.repeat(np.arange(len(self)), self.counts)
-        return groups
-
-    def sum(self, values: Array) -> Array:
-        """Sum `values` [n, ...] within each group.
-
-        Round k adds the k-th row of every group that has one. The last few, long groups are summed singly.
-        """
-        sums = values.take(self.first, axis=0)
-        if len(self) == len(values):
-            return sums
-        sums = sums.astype(summing_dtype(values.dtype), copy=False)
-        done, longer = 1, np.flatnonzero(self.counts > 1)
-        while len(longer) > _FEW_GROUPS:
-            sums[longer] += values.take(self.order[self.starts[longer] + done], axis=0)
-            done += 1
-            longer = longer[self.counts[longer] > done]
-        for group, start, count in zip(longer, self.starts[longer], self.counts[longer], strict=True):
-            sums[group : group + 1] += values[self.order[start + done : start + count]].sum(0, sums.dtype)
-        return sums.astype(values.dtype, copy=False)
+    def reversed(self) -> "Geometry":
+        """The geometry that leads from this one's outputs back onto its inputs, pair for pair."""
+        kind: Kind = "inverse" if self.kind == "strided" else "onto"
+        return Geometry(kind, self.kernel_size, self.stride, self.padding, self.dilation, (0,) * len(self.stride))
 
 
-def summing_dtype(dtype: np.dtype) -> np.dtype:
-    """float32 for float16, and otherwise the dtype itself."""
-    return np.dtype(np.float32) if dtype == np.float16 else dtype
+def submanifold(kernel_size: Sequence[int], dilation: Sequence[int]) -> Geometry:
+    ones, zeros = (1,) * len(kernel_size), (0,) * len(kernel_size)
+    return Geometry("submanifold", tuple(kernel_size), ones, zeros, tuple(dilation), zeros)
 
 
-def check_inside(coords: Array, grid: Shape) -> None:
-    """Name the first row that lies outside the grid."""
-    if not len(coords) or all(axis.min() >= 0 and axis.max() < size for axis, size in zip(coords.T, grid, strict=True)):
-        return
-    row = int(((coords < 0) | (coords >= np.array(grid))).any(1).argmax())
-    raise ValueError(
-        f"indices: row {row} is {tuple(coords[row].tolist())}, outside the grid {grid}; drop such sites or "
-        "enlarge the shape"
-    )
+# How a framework runs the rulebook operator: from sites, a geometry and any targets, the new sites and the table.
+Build: TypeAlias = Callable[["Sites", Geometry, "Sites | None"], tuple[Indices, Rulebook]]
 
 
-def site_keys(coords: Array, grid: Shape) -> Array:
-    """The row-major number of each site's cell, as int64."""
-    if math.prod(grid) >= 2**63:
-        raise ValueError(f"the grid {grid} is too large for 64-bit keys; use a smaller shape or larger voxels")
-    keys = coords[:, 0].astype(np.int64)
-    for axis, size in zip(coords.T[1:], grid[1:], strict=True):
-        keys *= size
-        np.add(keys, axis, out=keys, dtype=np.int64, casting="unsafe")
-    return keys
+class Link:
+    """A layer's rulebook, its output sites (None if they are the input's), and the rulebook that leads back."""
+
+    def __init__(self, rulebook: Rulebook, out: "Sites | None") -> None:
+        self.rulebook, self.out = rulebook, out
+        self.back: Rulebook | None = None
 
 
-def group_keys(keys: Array) -> Groups:
-    """Group rows by their non-negative int64 keys, which are overwritten."""
-    order, row_bits = np.arange(len(keys)), len(keys).bit_length()
-    if (keys[1:] < keys[:-1]).any():
-        if int(keys.max()).bit_length() + row_bits < 64:  # a plain sort is vectorised; a stable argsort is not
-            keys <<= row_bits
-            keys |= order
-            keys.sort()
-            np.bitwise_and(keys, (1 << row_bits) - 1, out=order)
-            keys >>= row_bits
-        else:
-            order = keys.argsort(kind="stable")
-            keys = keys[order]
-    begins = np.ones(len(keys), bool)
-    np.not_equal(keys[1:], keys[:-1], out=begins[1:])
-    return Groups(order, np.flatnonzero(begins))
+class Sites(Indices):
+    """Coordinates [n, len(grid)] on a `grid` whose first axis is the batch. Kernels keep the sorted keys here."""
+
+    def __init__(self, coords: Any, grid: Shape, known: dict[Hashable, Any] | None = None) -> None:
+        super().__init__(coords, known)
+        self.grid = grid
+        self._links: dict[tuple[Any, ...], Link] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sites, (self.array, self.grid)
+
+    def follow(self, geometry: Geometry, build: Build) -> tuple[Rulebook, "Sites"]:
+        """The rulebook and the output sites of a submanifold, strided or transposed layer."""
+        key = tuple(geometry)
+        link = self._links.get(key)
+        if link is None:
+            made, rulebook = build(self, geometry, None)
+            out = None
+            if geometry.kind != "submanifold":
+                out = Sites(made.array, (self.grid[0], *geometry.out_size(self.grid[1:])), made.known)
+            link = self._links[key] = Link(rulebook, out)
+        return link.rulebook, self if link.out is None else link.out
+
+    def back(self, geometry: Geometry, targets: "Sites", build: Build) -> Rulebook:
+        """The rulebook that undoes a layer of `geometry` that received `targets`. These sites are on its grid."""
+        link = targets._links.get(tuple(geometry))
+        if link is None or link.out is not self:
+            return build(self, geometry.reversed(), targets)[1]
+        if link.back is None:
+            link.back = build(self, geometry.reversed(), targets)[1]
+        return link.back
 
 
-def merge_sites(coords: Array, grid: Shape) -> tuple[Array, Groups]:
-    """The distinct sites in sorted order, and the rows behind each. A union is the merge of a concatenation."""
-    groups = group_keys(site_keys(coords, grid))
-    return coords.T.take(groups.first, axis=1).T, groups
-
-
-def find_sites(coords: Array, sorted_coords: Array, grid: Shape) -> Array:
-    """The row of each of `coords` among the distinct `sorted_coords`, or -1."""
-    keys, known = site_keys(coords, grid), site_keys(sorted_coords, grid)
-    rows = np.searchsorted(known, keys)
-    return np.where(np.append(known, -1)[rows] == keys, rows, -1)
+def rulebook_attributes(sites: Sites, geometry: Geometry, targets: Sites | None) -> dict[str, Any]:
+    """Those of the rulebook operator, in its order."""
+    return {
+        "kind": geometry.kind,
+        "batch": sites.grid[0],
+        "size": sites.grid[1:],
+        "target_size": () if targets is None else targets.grid[1:],
+        "kernel_size": geometry.kernel_size,
+        "stride": geometry.stride,
+        "padding": geometry.padding,
+        "dilation": geometry.dilation,
+        "output_padding": geometry.output_padding,
+    }

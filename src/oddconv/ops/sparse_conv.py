@@ -1,21 +1,24 @@
 """Sparse convolution: a pure function of features, weights and a rulebook's table.
 
-Operands: features [n, C]; weight [taps, C / groups, M], with any strides; table [taps, m]; bias [M];
-residual [m, M]. The kind of layer and the number of axes show only in the table.
+Operands: features [n, C]; weight [taps, C / groups, M], with any strides; table [taps, m]; bias [M].
+The kind of layer and the number of axes show only in the table.
 """
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from oddconv.ops.checks import Array, Shape, expect_shape
-from oddconv.ops.epilogue import finish
+from oddconv.ops.drawing import Draw, Sample
+from oddconv.ops.epilogue import BIAS, finish, fused, sample_epilogue
+from oddconv.ops.operator import Operand, Operator, Output
+from oddconv.ops.rulebook import TABLE
 
 
 @dataclass(frozen=True)
 class SparseConvProblem:
-    """`dtype` describes the result. `relu` serves the forward pass only."""
+    """`dtype` describes the result. `relu` and `eps` belong to the epilogue."""
 
     rows: int
     out_rows: int
@@ -25,6 +28,7 @@ class SparseConvProblem:
     groups: int
     dtype: str
     relu: bool = False
+    eps: float = 0.0
 
     @classmethod
     def of(
@@ -36,7 +40,8 @@ class SparseConvProblem:
         *,
         dtype: str,
         relu: bool = False,
-    ) -> Self:
+        eps: float = 0.0,
+    ) -> "SparseConvProblem":
         """Validate the operands' shapes, and infer the group count from them."""
         if len(features) != 2 or features[1] == 0:
             raise ValueError(f"features must have shape (sites, channels), got {features}")
@@ -51,11 +56,15 @@ class SparseConvProblem:
         if len(table) != 2 or table[0] != taps:
             raise ValueError(f"weight has {taps} taps, but the rulebook's table has shape {table}")
         expect_shape("bias", bias, (out_channels,), "one value per output channel")
-        return cls(rows, table[1], taps, channels, out_channels, channels // per_group, dtype, relu)
+        return cls(rows, table[1], taps, channels, out_channels, channels // per_group, dtype, relu, eps)
 
     @property
     def out_shape(self) -> Shape:
         return (self.out_rows, self.out_channels)
+
+    @property
+    def spec(self) -> "SparseConvProblem":
+        return replace(self, rows=0, out_rows=0)
 
     @property
     def work(self) -> int:
@@ -68,8 +77,7 @@ def forward(
     features: Array,
     weight: Array,
     table: Array,
-    bias: Array | None = None,
-    residual: Array | None = None,
+    **epilogue: Array | None,
 ) -> Array:
     """out[i] = sum over taps k of features[table[k, i]] @ weight[k]; -1 marks a missing neighbour."""
     features = features.reshape(p.rows, p.groups, p.channels // p.groups)
@@ -77,7 +85,7 @@ def forward(
     for filters, sources in zip(weight.reshape(p.taps, -1, *out.shape[1:]), table, strict=True):
         present = sources >= 0
         out[present] += np.einsum("ngc,cgm->ngm", features[sources[present]], filters, optimize=True)
-    return finish(out.reshape(p.out_shape), bias, residual, p.relu)
+    return np.asarray(finish(out.reshape(p.out_shape), p.relu, p.eps, **epilogue))
 
 
 def backward(p: SparseConvProblem, grad: Array, features: Array, weight: Array, table: Array) -> dict[str, Array]:
@@ -96,3 +104,37 @@ def backward(p: SparseConvProblem, grad: Array, features: Array, weight: Array, 
         "weight": weight_grad.reshape(weight.shape),
         "bias": grad.sum(0).ravel(),
     }
+
+
+def _sample(draw: Draw) -> Sample:
+    rows, table = draw.table()
+    channels, out_channels, groups = draw.pick((1, 1, 1), (5, 18, 1), (16, 16, 1), (20, 12, 4), (67, 70, 1), (6, 6, 6))
+    operands = {
+        "features": draw.floats(rows, channels),
+        "weight": draw.floats(len(table), channels // groups, out_channels),
+        "table": table,
+    }
+    epilogue, settings = sample_epilogue(draw, (table.shape[1], out_channels))
+    return Sample(operands | epilogue, settings)
+
+
+def _usual(draw: Draw, width: int) -> Iterator[Sample]:
+    table = draw.rng.integers(-1, 60, (27, 60), np.int32)
+    for per_group in (width, 1):
+        features, weight = draw.floats(60, width), draw.floats(27, per_group, width)
+        yield Sample({"features": features, "weight": weight, "table": table, "scale": draw.floats(width)}, {})
+
+
+SPARSE_CONV = Operator(
+    name="conv3d_coo",
+    layout="coo",
+    kernels="sparse_conv",
+    operands=(Operand("features", rows="rows"), Operand("weight"), TABLE, BIAS, *fused(TABLE.rows)),
+    attributes={},
+    outputs=(Output("out", rows=TABLE.rows),),
+    describe=SparseConvProblem.of,
+    reference=forward,
+    gradients=backward,
+    sample=_sample,
+    usual=_usual,
+)

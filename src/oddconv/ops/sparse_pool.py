@@ -3,12 +3,16 @@
 Operands: features [n, C]; table [taps, m].
 """
 
-from dataclasses import dataclass
-from typing import Literal, Self, TypeAlias
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from oddconv.ops.checks import Array, Shape
+from oddconv.ops.drawing import Draw, Sample
+from oddconv.ops.operator import Operand, Operator, Output
+from oddconv.ops.rulebook import TABLE
 
 Mode: TypeAlias = Literal["max", "average"]
 
@@ -23,7 +27,7 @@ class SparsePoolProblem:
     dtype: str
 
     @classmethod
-    def of(cls, mode: Mode, features: Shape, table: Shape, *, dtype: str) -> Self:
+    def of(cls, mode: Mode, features: Shape, table: Shape, *, dtype: str) -> "SparsePoolProblem":
         if mode not in ("max", "average"):
             raise ValueError(f"mode must be 'max' or 'average', got {mode!r}")
         if len(features) != 2:
@@ -35,6 +39,10 @@ class SparsePoolProblem:
     @property
     def out_shape(self) -> Shape:
         return (self.out_rows, self.channels)
+
+    @property
+    def spec(self) -> "SparsePoolProblem":
+        return replace(self, rows=0, out_rows=0)
 
     @property
     def work(self) -> int:
@@ -64,3 +72,31 @@ def backward(p: SparsePoolProblem, grad: Array, features: Array, table: Array) -
     features_grad = np.zeros((p.rows + 1, p.channels))
     np.add.at(features_grad, table, _shares(p, features, table)[1] * grad)
     return {"features": features_grad[:-1]}
+
+
+def _sample(draw: Draw) -> Sample:
+    rows, table = draw.table()
+    features = draw.floats(rows, draw.pick(1, 5, 16, 35))
+    with_ties = draw.pick(features, features.round())
+    return Sample({"features": with_ties, "table": table}, {"mode": draw.pick("max", "average")})
+
+
+def _usual(draw: Draw, width: int) -> Iterator[Sample]:
+    table = draw.rng.integers(-1, 60, (8, 20), np.int32)
+    for mode in ("max", "average"):
+        yield Sample({"features": draw.floats(60, width), "table": table}, {"mode": mode})
+
+
+SPARSE_POOL = Operator(
+    name="pool_coo",
+    layout="coo",
+    kernels="sparse_pool",
+    operands=(Operand("features", rows="rows"), TABLE),
+    attributes={"mode": "str"},
+    outputs=(Output("out", rows=TABLE.rows),),
+    describe=SparsePoolProblem.of,
+    reference=forward,
+    gradients=backward,
+    sample=_sample,
+    usual=_usual,
+)

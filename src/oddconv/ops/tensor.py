@@ -14,12 +14,16 @@ from oddconv.ops.checks import Shape, wanted
 
 
 class TensorProblem(NamedTuple):
-    """A sparse tensor of `shape` that stores `rows` sites of its first `sparse_dim` axes."""
+    """A sparse tensor of `shape` that stores `rows` sites of its first `sparse_dim` axes.
+
+    With `channels_first`, a dense result is best laid out in memory with its last axis after its first.
+    """
 
     shape: Shape
     sparse_dim: int
     rows: int
     dtype: str
+    channels_first: bool = False
 
     @property
     def grid(self) -> Shape:
@@ -32,6 +36,10 @@ class TensorProblem(NamedTuple):
     @property
     def work(self) -> int:
         return self.rows * math.prod(self.row_shape)
+
+    @property
+    def spec(self) -> str:
+        return self.dtype
 
 
 @functools.cache

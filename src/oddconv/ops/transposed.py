@@ -1,24 +1,27 @@
 """Depthwise transposed convolution in two spatial axes.
 
-Operands: x [N, C, H, W]; weight [C, multiplier, kh, kw]; bias [C * multiplier]. `residual` has the output's shape.
+Operands: x [N, C, H, W]; weight [C, multiplier, kh, kw]; bias [C * multiplier].
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 
 from oddconv.ops.checks import Array, Ints, Shape, expect_shape, per_axis
-from oddconv.ops.epilogue import finish
+from oddconv.ops.drawing import Draw, Sample
+from oddconv.ops.epilogue import BIAS, finish, fused, sample_epilogue
+from oddconv.ops.images import ImageProblem
+from oddconv.ops.operator import Operand, Operator
 from oddconv.ops.window import Window
 
 
 @dataclass(frozen=True)
-class TransposedProblem:
-    """`dtype` and `channels_last` describe the result. `relu` serves the forward pass only."""
+class TransposedProblem(ImageProblem):
+    """`dtype` and `channels_last` describe the result. `relu` and `eps` belong to the epilogue."""
 
     batch: int
     channels: int
@@ -29,6 +32,7 @@ class TransposedProblem:
     dtype: str
     channels_last: bool = False
     relu: bool = False
+    eps: float = 0.0
 
     @classmethod
     def of(
@@ -44,7 +48,8 @@ class TransposedProblem:
         dtype: str,
         channels_last: bool = False,
         relu: bool = False,
-    ) -> Self:
+        eps: float = 0.0,
+    ) -> "TransposedProblem":
         """Validate the operands' shapes."""
         if len(x) != 4 or 0 in x[1:]:
             raise ValueError(f"x must have a non-empty shape (N, C, H, W), got {x}")
@@ -54,7 +59,7 @@ class TransposedProblem:
         window = Window.of(2, weight[2:], stride, padding, dilation)
         extra = per_axis("output_padding", output_padding, 2, 0)
         window.transposed_size(x[2:], extra)
-        return cls(x[0], x[1], x[2:], weight[1], window, extra, dtype, channels_last, relu)
+        return cls(x[0], x[1], x[2:], weight[1], window, extra, dtype, channels_last, relu, eps)
 
     @cached_property
     def out_size(self) -> Shape:
@@ -84,14 +89,12 @@ def _taps(p: TransposedProblem, full: Array) -> Iterator[tuple[int, int, Array]]
         yield i, j, full[..., i * dy :: sy, j * dx :: sx][..., :height, :width]
 
 
-def forward(
-    p: TransposedProblem, x: Array, weight: Array, bias: Array | None = None, residual: Array | None = None
-) -> Array:
+def forward(p: TransposedProblem, x: Array, weight: Array, **epilogue: Array | None) -> Array:
     """out[i * stride - padding + tap * dilation] += x[i] * weight[tap], channel by channel."""
     full, out = _uncropped(p)
     for i, j, cells in _taps(p, full):
         cells += x[:, :, None] * weight[:, :, i, j, None, None]
-    return finish(out.reshape(p.out_shape), bias, residual, p.relu)
+    return np.asarray(finish(out.reshape(p.out_shape), p.relu, p.eps, **epilogue))
 
 
 def backward(p: TransposedProblem, grad: Array, x: Array, weight: Array) -> dict[str, Array]:
@@ -103,3 +106,37 @@ def backward(p: TransposedProblem, grad: Array, x: Array, weight: Array) -> dict
         x_grad += (cells * weight[:, :, i, j, None, None]).sum(2)
         weight_grad[:, :, i, j] = (cells * x[:, :, None]).sum((0, 3, 4))
     return {"x": x_grad, "weight": weight_grad, "bias": grad.sum((0, 2, 3))}
+
+
+def _sample(draw: Draw) -> Sample:
+    kernel, dilation = draw.ints(1, 6, 2), draw.pick((1, 1), (1, 1), (2, 3), (5, 2))
+    stride = draw.pick((1, 1), (2, 2), (2, 2), (4, 4), (2, 3), (16, 1), (1, 8), (3, 9))
+    size, padding = draw.pick(draw.ints(7, 40, 2), (300, 7)), draw.ints(0, 3, 4)
+    if draw.pick(False, False, False, True):
+        size, padding = draw.ints(1, 2, 2), (0,)
+    extra = tuple(int(draw.rng.integers(max(s, d))) for s, d in zip(stride, dilation, strict=True))
+    channels, multiplier = draw.pick((1, 1), (3, 2), (7, 1), (16, 1), (83, 1), (9, 3))
+    batch, out = draw.pick(0, 1, 1, 2, 2), Window.of(2, kernel, stride, padding, dilation).transposed_size(size, extra)
+    operands = {"x": draw.floats(batch, channels, *size), "weight": draw.floats(channels, multiplier, *kernel)}
+    epilogue, settings = sample_epilogue(draw, (batch, channels * multiplier, *out))
+    settings |= {"stride": stride, "padding": padding, "output_padding": extra, "dilation": dilation}
+    return Sample(operands | epilogue, settings | {"channels_last": draw.pick(False, False, True)})
+
+
+def _usual(draw: Draw, width: int) -> Iterator[Sample]:
+    for (stride, side), channels_last in itertools.product(((2, 4), (1, 3)), (False, True)):
+        x, weight = draw.floats(1, width, 5, 6), draw.floats(width, 1, side, side)
+        yield Sample({"x": x, "weight": weight}, {"stride": stride, "padding": 1, "channels_last": channels_last})
+
+
+TRANSPOSED = Operator(
+    name="depthwise_conv2d_transpose",
+    kernels="transposed",
+    operands=(Operand("x"), Operand("weight"), BIAS, *fused()),
+    attributes={"stride": "int[]", "padding": "int[]", "output_padding": "int[]", "dilation": "int[]"},
+    describe=TransposedProblem.of,
+    reference=forward,
+    gradients=backward,
+    sample=_sample,
+    usual=_usual,
+)

@@ -24,6 +24,10 @@ class ViewProblem(NamedTuple):
     def work(self) -> int:
         return math.prod(self.out_shape)
 
+    @property
+    def spec(self) -> str:
+        return self.dtype
+
 
 def shape_view(x: Array, shape: Ints) -> ViewProblem:
     """One size may be -1, which stands for whatever is left."""

@@ -3,7 +3,6 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
@@ -21,7 +20,7 @@ class Window:
     dilation: Shape
 
     @classmethod
-    def of(cls, rank: int, kernel: Ints, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1) -> Self:
+    def of(cls, rank: int, kernel: Ints, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1) -> "Window":
         """Validate a caller's arguments. `padding` may list all the beginnings and then all the ends."""
         count = len(integers("padding", padding))
         if count not in (1, rank, 2 * rank):

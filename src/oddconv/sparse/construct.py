@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oddconv.kernels.plain.launch import launch
+from oddconv.kernels.plain.rows import run_row
 from oddconv.ops.checks import Array, Ints, Shape, expect_shape, integers, wanted
 from oddconv.ops.signatures import signature
+from oddconv.ops.sites import Sites
 from oddconv.ops.tensor import TensorProblem, check_sole_input, dtype_name
-from oddconv.sparse.sites import Sites
 from oddconv.sparse.tensor import CooTensor, CsrTensor, SparseTensor, Tensor, grad_rows, numeric, row_for
 
 
@@ -62,7 +62,7 @@ def coo_tensor(indices: ArrayLike, values: ArrayLike, shape: Ints | None = None)
             f"shape must be {sparse_dim} sizes for the axes of indices, then the dense axes of values, "
             f"{values.shape[1:]}; got {problem.shape}"
         )
-    coords = launch(signature("sparse_sparse_coo_tensor"), problem, indices=indices)
+    coords = run_row(signature("sparse_sparse_coo_tensor"), problem, indices=indices)
     return CooTensor(Sites(coords, problem.grid), values)
 
 
@@ -88,7 +88,7 @@ def csr_tensor(crows: ArrayLike, cols: ArrayLike, values: ArrayLike, shape: Ints
         expect_shape("cols", cols.shape, (sum(counts),), "as many as crows counts")
     problem = TensorProblem(sizes, len(sizes), cols.size, dtype_name(values.dtype))
     cols = cols.astype(np.promote_types(crows.dtype, cols.dtype), copy=False).ravel()
-    coords = launch(signature("sparse_sparse_csr_tensor"), problem, crows=crows, cols=cols)
+    coords = run_row(signature("sparse_sparse_csr_tensor"), problem, crows=crows, cols=cols)
     return CsrTensor(Sites(coords, sizes), values.reshape(-1))
 
 
@@ -98,7 +98,7 @@ def _values_grad(
     rows = grad_rows(grad, out._sites, out.values.shape[1:])
     if not wanted(wrt, {"values": out}):
         return TensorGrads()
-    return TensorGrads(launch(signature(op), out._problem, grad=rows).reshape(shape))
+    return TensorGrads(run_row(signature(op), out._problem, grad=rows).reshape(shape))
 
 
 def coo_tensor_grad(
@@ -130,7 +130,7 @@ def csr_tensor_grad(
 
 def values(x: SparseTensor) -> Array:
     """`x.values`, as an operator."""
-    out: Array = launch(row_for("sparse_values", x=x), x._problem, features=x.values)
+    out: Array = run_row(row_for("sparse_values", x=x), x._problem, features=x.values)
     return out
 
 
@@ -138,12 +138,12 @@ def values_grad(grad: ArrayLike, x: Tensor, *, wrt: str | Iterable[str] | None =
     """`grad` on the sites of `x`."""
     row = row_for("sparse_values_grad", x=x)
     check_sole_input(wrt, "x")
-    return x._holding(launch(row, x._problem, grad=grad_rows(grad, x._sites, x.values.shape[1:])))
+    return x._holding(run_row(row, x._problem, grad=grad_rows(grad, x._sites, x.values.shape[1:])))
 
 
 def indices(x: CooTensor) -> Array:
     """`x.indices`, as an operator."""
-    out: Array = launch(row_for("sparse_indices", x=x), x._problem, coords=x._sites.coords)
+    out: Array = run_row(row_for("sparse_indices", x=x), x._problem, coords=x._sites.array)
     return out
 
 
@@ -152,4 +152,4 @@ def indices_grad(grad: ArrayLike, x: CooTensor, *, wrt: str | Iterable[str] | No
     row = row_for("sparse_indices_grad", x=x)
     check_sole_input(wrt, "x")
     expect_shape("grad", np.shape(grad), x.indices.shape, "that of the indices")
-    return x._holding(launch(row, x._problem, features=x.values))
+    return x._holding(run_row(row, x._problem, features=x.values))

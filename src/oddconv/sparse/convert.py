@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oddconv.kernels.plain.launch import launch
+from oddconv.kernels.plain.rows import run_row
 from oddconv.ops.checks import Array, expect_shape, integers
 from oddconv.ops.signatures import signature
+from oddconv.ops.sites import Sites
 from oddconv.ops.tensor import TensorProblem, check_sole_input, dtype_name
-from oddconv.sparse.sites import Sites
+from oddconv.sparse.sites import merged
 from oddconv.sparse.tensor import CooTensor, CsrTensor, SparseTensor, Tensor, grad_rows, numeric, row_for
 
 _CLASSES: dict[str, type[SparseTensor]] = {"coo": CooTensor, "csr": CsrTensor}
@@ -27,7 +28,7 @@ def to_dense_grad(grad: ArrayLike, x: Tensor, *, wrt: str | Iterable[str] | None
     row, grad = row_for("sparse_to_dense_grad", x=x), numeric("grad", grad)
     check_sole_input(wrt, "x")
     expect_shape("grad", grad.shape, x.shape, "that of the result")
-    return x._holding(launch(row, x._problem, coords=x._sites.coords, dense=grad))
+    return x._holding(run_row(row, x._problem, coords=x._sites.array, dense=grad))
 
 
 def _check_matrices(problem: TensorProblem) -> None:
@@ -61,7 +62,7 @@ def from_dense(x: ArrayLike, sparse_dim: int | None = None, *, layout: str = "co
     x = numeric("x", x)
     problem, sites = _occupied(x, sparse_dim, layout)
     row = signature(f"sparse_to_sparse_{layout}", x="dense")
-    return _CLASSES[layout](sites, launch(row, problem, coords=sites.coords, dense=x))
+    return _CLASSES[layout](sites, run_row(row, problem, coords=sites.array, dense=x))
 
 
 def from_dense_grad(
@@ -76,21 +77,21 @@ def from_dense_grad(
     check_sole_input(wrt, "x")
     problem, sites = _occupied(numeric("x", x), sparse_dim, layout)
     row = signature(f"sparse_to_sparse_{layout}_grad", x="dense")
-    dense: Array = launch(row, problem, coords=sites.coords, features=grad_rows(grad, sites, problem.row_shape))
+    dense: Array = run_row(row, problem, coords=sites.array, features=grad_rows(grad, sites, problem.row_shape))
     return dense
 
 
 def _merged(op: str, x: SparseTensor, result: type[Tensor]) -> Tensor:
     row = row_for(op, x=x)
-    sites, groups = x._sites.merged()
-    return result(sites, launch(row, x._problem, features=x.values, groups=groups), x._partners)
+    sites, groups = merged(x._sites)
+    return result(sites, run_row(row, x._problem, features=x.values, groups=groups), x._partners)
 
 
 def _merged_grad(op: str, grad: SparseTensor | ArrayLike, x: Tensor, wrt: str | Iterable[str] | None) -> Tensor:
     row = row_for(op, x=x)
     check_sole_input(wrt, "x")
-    sites, groups = x._sites.merged()
-    return x._holding(launch(row, x._problem, grad=grad_rows(grad, sites, x.values.shape[1:]), groups=groups))
+    sites, groups = merged(x._sites)
+    return x._holding(run_row(row, x._problem, grad=grad_rows(grad, sites, x.values.shape[1:]), groups=groups))
 
 
 def coalesce(x: Tensor) -> Tensor:
@@ -124,11 +125,11 @@ def to_csr_grad(grad: SparseTensor | ArrayLike, x: CooTensor, *, wrt: str | Iter
 def to_coo(x: CsrTensor) -> CooTensor:
     """A CSR tensor as COO, sharing its values."""
     _check_convertible(x, CsrTensor)
-    return CooTensor(x._sites, x._launch("sparse_to_sparse_coo", features=x.values))
+    return CooTensor(x._sites, x._run("sparse_to_sparse_coo", features=x.values))
 
 
 def to_coo_grad(grad: SparseTensor | ArrayLike, x: CsrTensor, *, wrt: str | Iterable[str] | None = None) -> CsrTensor:
     """`grad` on the sites of `x`."""
     _check_convertible(x, CsrTensor)
     check_sole_input(wrt, "x")
-    return x._holding(x._launch("sparse_to_sparse_coo_grad", grad=grad_rows(grad, x._sites, ())))
+    return x._holding(x._run("sparse_to_sparse_coo_grad", grad=grad_rows(grad, x._sites, ())))

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oddconv.kernels.plain.launch import launch
-from oddconv.ops.checks import Array, Ints, float_dtype, shape_of, wanted
-from oddconv.ops.memory import check_fits
+from oddconv.dense.common import Differentiable, arrays
+from oddconv.ops.checks import Array, Ints, float_dtype, wanted
 from oddconv.ops.rulebook import Kind
-from oddconv.ops.signatures import signature
-from oddconv.ops.sparse_conv import SparseConvProblem
+from oddconv.ops.sparse_conv import SPARSE_CONV
 from oddconv.sparse.layer import inverse_route, route, spatial_rank
 from oddconv.sparse.tensor import CooTensor, SparseTensor, grad_rows
+
+_convolution = Differentiable(SPARSE_CONV)
 
 
 class ConvGrads(NamedTuple):
@@ -28,36 +28,30 @@ class _Layer:
     """A validated call of any kind of convolution."""
 
     def __init__(self, kind: Kind, x: CooTensor, weight: ArrayLike, bias: ArrayLike | None, **settings: Any) -> None:
-        rank = spatial_rank("sparse_conv3d", x)
-        self.x, self.weight, self.bias = x, np.asarray(weight), None if bias is None else np.asarray(bias)
-        if self.weight.ndim != rank + 2 or not self.weight.size:
+        rank, weight = spatial_rank("sparse_conv3d", x), np.asarray(weight)
+        if weight.ndim != rank + 2 or not weight.size:
             raise ValueError(
                 f"weight must have {rank + 2} non-empty axes (*kernel size, C / groups, M) for x of shape "
-                f"{x.shape}, got {self.weight.shape}"
+                f"{x.shape}, got {weight.shape}"
             )
-        dtype = float_dtype(x=x.values, weight=self.weight, bias=self.bias)
-        size = self.weight.shape[:-2]
-        self.route = inverse_route(x, size, **settings) if kind == "inverse" else route(x, kind, size, **settings)
-        taps, table = self.weight.reshape(-1, *self.weight.shape[-2:]), self.route.table
-        self.problem = SparseConvProblem.of(x.values.shape, taps.shape, table.shape, shape_of(self.bias), dtype=dtype)
-        self.operands = {"features": x.values, "weight": taps, "table": table}
+        self._x, self._weight_shape, size = x, weight.shape, weight.shape[:-2]
+        self._operands = arrays(features=x.values, weight=weight.reshape(-1, *weight.shape[-2:]), bias=bias)
+        float_dtype(x=x.values, weight=weight, bias=self._operands["bias"])
+        self._route = inverse_route(x, size, **settings) if kind == "inverse" else route(x, kind, size, **settings)
+        self._operands["table"] = self._route.table
 
     def forward(self) -> CooTensor:
-        check_fits("the output", self.problem.out_shape, self.x.dtype.itemsize)
-        return self.route.tensor(launch(signature("sparse_conv3d"), self.problem, bias=self.bias, **self.operands))
+        return self._route.tensor(_convolution(self._operands, {}))
 
     def backward(self, grad: SparseTensor | ArrayLike, wrt: str | Iterable[str] | None) -> ConvGrads:
-        rows = grad_rows(grad, self.route.sites, (self.problem.out_channels,))
-        float_dtype(x=self.x.values, grad=rows)
-        names = wanted(wrt, {"x": self.x, "weight": self.weight, "bias": self.bias})
-        asked = frozenset("features" if name == "x" else name for name in names)
-        grads = launch(signature("sparse_conv3d_grad"), self.problem, grad=rows, wrt=asked, **self.operands)
-        if "features" in grads:
-            grads["x"] = self.x._holding(grads.pop("features"))
-        for name, operand in {"weight": self.weight, "bias": self.bias}.items():
-            if name in grads and operand is not None:
-                grads[name] = grads[name].astype(operand.dtype, copy=False).reshape(operand.shape)
-        return ConvGrads(**grads)
+        rows = grad_rows(grad, self._route.sites, self._weight_shape[-1:])
+        names = wanted(wrt, {"x": self._x, "weight": self._operands["weight"], "bias": self._operands["bias"]})
+        grads = _convolution.backward(rows, self._operands, {}, ["features" if name == "x" else name for name in names])
+        return ConvGrads(
+            x=self._x._holding(grads["features"]) if "features" in grads else None,
+            weight=grads["weight"].reshape(self._weight_shape) if "weight" in grads else None,
+            bias=grads.get("bias"),
+        )
 
 
 def conv(

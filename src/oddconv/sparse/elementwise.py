@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oddconv.kernels.plain.launch import launch
+from oddconv.kernels.plain.rows import run_row
 from oddconv.ops.checks import Array, wanted
-from oddconv.ops.sites import Groups, merge_sites
+from oddconv.ops.grouping import Groups, merge_sites
+from oddconv.ops.sites import Sites
 from oddconv.ops.tensor import check_sole_input
-from oddconv.sparse.sites import Sites
+from oddconv.sparse.sites import same_sites
 from oddconv.sparse.tensor import SparseTensor, Tensor, grad_rows, numeric, real, row_for
 
 
@@ -24,7 +25,7 @@ class AddGrads(NamedTuple):
 def relu(x: Tensor) -> Tensor:
     """max(value, 0) for every stored value. All sites are kept."""
     row = row_for("sparse_relu", x=x)
-    return x._holding(launch(row, x._problem, features=real("x", x.values)))
+    return x._holding(run_row(row, x._problem, features=real("x", x.values)))
 
 
 def relu_grad(grad: SparseTensor | ArrayLike, x: Tensor, *, wrt: str | Iterable[str] | None = None) -> Tensor:
@@ -32,7 +33,7 @@ def relu_grad(grad: SparseTensor | ArrayLike, x: Tensor, *, wrt: str | Iterable[
     row = row_for("sparse_relu_grad", x=x)
     check_sole_input(wrt, "x")
     rows = grad_rows(grad, x._sites, x.values.shape[1:])
-    return x._holding(launch(row, x._problem, grad=rows, features=real("x", x.values)))
+    return x._holding(run_row(row, x._problem, grad=rows, features=real("x", x.values)))
 
 
 def _union(x: SparseTensor, y: SparseTensor) -> tuple[Sites, Groups | None]:
@@ -43,10 +44,10 @@ def _union(x: SparseTensor, y: SparseTensor) -> tuple[Sites, Groups | None]:
         )
     if x.dtype != y.dtype:
         raise TypeError(f"y is {y.dtype} but x is {x.dtype}; use y.with_values(y.values.astype('{x.dtype}'))")
-    if x._sites.equals(y._sites):
+    if same_sites(x._sites, y._sites):
         return x._sites, None
     grid = x._sites.grid
-    coords, groups = merge_sites(np.concatenate([x._sites.coords.T, y._sites.coords.T], axis=1).T, grid)
+    coords, groups = merge_sites(np.concatenate([x._sites.array.T, y._sites.array.T], axis=1).T, grid)
     return Sites(coords, grid), groups
 
 
@@ -71,11 +72,11 @@ def add(x: Tensor, y: Tensor | ArrayLike) -> Tensor:
     """
     row = row_for("sparse_add", x=x, y=y)
     if not isinstance(y, SparseTensor):
-        values = launch(row, x._problem, coords=x._sites.coords, x=x.values, y=_addend(x, y))
+        values = run_row(row, x._problem, coords=x._sites.array, x=x.values, y=_addend(x, y))
         return x._holding(values)
     sites, groups = _union(x, y)
     return type(x)(
-        sites, launch(row, x._problem, x=x.values, y=y.values, groups=groups), {**y._partners, **x._partners}
+        sites, run_row(row, x._problem, x=x.values, y=y.values, groups=groups), {**y._partners, **x._partners}
     )
 
 
@@ -89,8 +90,8 @@ def add_grad(
         operands: dict[str, Any] = {"groups": groups}
     else:
         sites = x._sites
-        operands = {"coords": sites.coords, "y_shape": _addend(x, y).shape}
-    grads = launch(row, x._problem, grad=grad_rows(grad, sites, x.values.shape[1:]), wrt=names, **operands)
+        operands = {"coords": sites.array, "y_shape": _addend(x, y).shape}
+    grads = run_row(row, x._problem, grad=grad_rows(grad, sites, x.values.shape[1:]), wrt=names, **operands)
     if "x" in grads:
         grads["x"] = x._holding(grads["x"])
     if "y" in grads:

@@ -1,16 +1,19 @@
 """What convolution and pooling share: the route from a layer's input sites to its output sites."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from oddconv.ops.checks import Array, Ints
 from oddconv.ops.rulebook import Kind
-from oddconv.sparse.sites import Link, Partner, Rulebook, Sites
+from oddconv.ops.rulebook import Rulebook as Table
+from oddconv.ops.sites import Geometry, Sites
+from oddconv.ops.window import Window
+from oddconv.sparse.sites import Link, Partner, Rulebook, as_paddle, build
 from oddconv.sparse.tensor import CooTensor, row_for
 
 
 class Route(NamedTuple):
-    table: Array  # [taps, outputs]
+    table: Table
     sites: Sites
     partners: Mapping[str, Partner]
 
@@ -29,35 +32,44 @@ def spatial_rank(op: str, x: CooTensor) -> int:
     return x.sparse_dim - 1
 
 
-def _link(x: CooTensor, kind: Kind, kernel_size: Ints, **geometry: Any) -> Link:
-    return x._sites.link(x._sites.problem(kind, kernel_size, **geometry))
-
-
-def route(x: CooTensor, kind: Kind, kernel_size: Ints, key: str | None = None, **geometry: Any) -> Route:
+def route(
+    x: CooTensor,
+    kind: Kind,
+    kernel_size: Ints,
+    *,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    output_padding: Ints = 0,
+    key: str | None = None,
+) -> Route:
     """The route of a layer that finds its own output sites. A strided one becomes the partner named `key`."""
     if key is not None and not isinstance(key, str):
         raise TypeError(f"key must be a string or None, got {key!r}")
-    link, partners = _link(x, kind, kernel_size, **geometry), x._partners
+    if not 2 <= x.sparse_dim <= 5:
+        raise ValueError(f"the grid needs a batch axis and 1 to 4 spatial sizes, got {x._sites.grid}")
+    geometry = Geometry.of(kind, Window.of(x.sparse_dim - 1, kernel_size, stride, padding, dilation), output_padding)
+    (table, sites), partners = x._sites.follow(geometry, build), x._partners
     if key and kind == "strided":
-        partners = {**partners, key: Partner(x._sites, link)}
-    return Route(link.table, x._sites if link.out is None else link.out, partners)
+        partners = {**partners, key: Partner(x._sites, Link(geometry))}
+    return Route(table, sites, partners)
 
 
 def inverse_route(x: CooTensor, kernel_size: Ints, key: str) -> Route:
     """The route back to the sites that the strided layer named `key` received."""
-    partner = x._partners.get(key)
-    if partner is None:
+    if key not in x._partners:
         raise ValueError(
             f"key {key!r} names no strided layer that x has passed through, only {list(x._partners)}; give "
             "that key to the convolution or pooling to invert"
         )
-    strided = partner.link.problem
-    if kernel_size != strided.window.kernel or x._sites.grid != (strided.batch, *strided.out_size):
+    source, geometry = x._partners[key].source, x._partners[key].layer.geometry
+    grid = (source.grid[0], *geometry.out_size(source.grid[1:]))
+    if kernel_size != geometry.kernel_size or x._sites.grid != grid:
         raise ValueError(
-            f"key {key!r} names a layer with kernel size {strided.window.kernel} and output grid "
-            f"{(strided.batch, *strided.out_size)}, but weight has {kernel_size} and x has {x._sites.grid}"
+            f"key {key!r} names a layer with kernel size {geometry.kernel_size} and output grid {grid}, but weight "
+            f"has {kernel_size} and x has {x._sites.grid}"
         )
-    return Route(partner.inverse_table(x._sites), partner.source, x._partners)
+    return Route(x._sites.back(geometry, source, build), source, x._partners)
 
 
 def rulebook(
@@ -66,4 +78,6 @@ def rulebook(
     """The (tap, input row, output row) pairs of a layer on `x`. Later layers of this geometry reuse the work."""
     row_for("sparse_conv3d", x=x)
     kind: Kind = "submanifold" if subm else "strided"
-    return _link(x, kind, kernel_size, stride=stride, padding=padding, dilation=dilation).rulebook
+    return as_paddle(
+        route(x, kind, kernel_size, stride=stride, padding=padding, dilation=dilation).table, x.indices.dtype
+    )

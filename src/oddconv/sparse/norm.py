@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oddconv.kernels.plain.launch import launch
+from oddconv.kernels.plain.rows import run_row
 from oddconv.ops.batch_norm import BatchNormProblem
 from oddconv.ops.checks import Array, expect_shape, float_dtype, wanted
-from oddconv.ops.sites import summing_dtype
+from oddconv.ops.grouping import summing_dtype
 from oddconv.sparse.tensor import CooTensor, SparseTensor, grad_rows, real, row_for
 
 
@@ -74,7 +74,7 @@ def batch_norm(
         trainable_statistics=trainable_statistics,
         fuse_with_relu=fuse_with_relu,
     )
-    y, *others = launch(row, problem, features=x.values, **operands)
+    y, *others = run_row(row, problem, features=x.values, **operands)
     return BatchNormResult(x._holding(y), *others)
 
 
@@ -110,7 +110,7 @@ def batch_norm_grad(
     )
     rows, names = grad_rows(grad, x._sites, x.values.shape[1:]), wanted(wrt, {"x": x, "scale": scale, "bias": bias})
     float_dtype(x=x.values, grad=rows)
-    grads = launch(row, problem, grad=rows, features=x.values, wrt=names, **operands)
+    grads = run_row(row, problem, grad=rows, features=x.values, wrt=names, **operands)
     if "x" in grads:
         grads["x"] = x._holding(grads["x"].astype(x.dtype, copy=False))
     for name, vector in {"scale": scale, "bias": bias}.items():

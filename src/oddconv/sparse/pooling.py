@@ -5,14 +5,14 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from oddconv.kernels.plain.launch import launch
+from oddconv.dense.common import Differentiable
 from oddconv.ops.checks import Ints, float_dtype
-from oddconv.ops.memory import check_fits
-from oddconv.ops.signatures import signature
-from oddconv.ops.sparse_pool import Mode, SparsePoolProblem
+from oddconv.ops.sparse_pool import SPARSE_POOL, Mode
 from oddconv.ops.tensor import check_sole_input
 from oddconv.sparse.layer import route, spatial_rank
 from oddconv.sparse.tensor import CooTensor, SparseTensor, grad_rows
+
+_pooling = Differentiable(SPARSE_POOL)
 
 
 class _Pool:
@@ -20,22 +20,17 @@ class _Pool:
 
     def __init__(self, mode: Mode, x: CooTensor, kernel_size: Ints, stride: Ints | None, **settings: Any) -> None:
         spatial_rank("sparse_maxpool", x)
-        self.x, dtype = x, float_dtype(x=x.values)
-        self.route = route(x, "strided", kernel_size, stride=kernel_size if stride is None else stride, **settings)
-        self.problem = SparsePoolProblem.of(mode, x.values.shape, self.route.table.shape, dtype=dtype)
-        self.operands = {"features": x.values, "table": self.route.table}
+        float_dtype(x=x.values)
+        self._route = route(x, "strided", kernel_size, stride=kernel_size if stride is None else stride, **settings)
+        self._x, self._operands, self._mode = x, {"features": x.values, "table": self._route.table}, mode
 
     def forward(self) -> CooTensor:
-        check_fits("the output", self.problem.out_shape, self.x.dtype.itemsize)
-        return self.route.tensor(launch(signature("sparse_maxpool"), self.problem, **self.operands))
+        return self._route.tensor(_pooling(self._operands, {"mode": self._mode}))
 
     def backward(self, grad: SparseTensor | ArrayLike, wrt: str | Iterable[str] | None) -> CooTensor:
         check_sole_input(wrt, "x")
-        rows = grad_rows(grad, self.route.sites, (self.problem.channels,))
-        float_dtype(x=self.x.values, grad=rows)
-        row = signature("sparse_maxpool_grad")
-        grads = launch(row, self.problem, grad=rows, wrt=frozenset(["features"]), **self.operands)
-        return self.x._holding(grads["features"])
+        rows = grad_rows(grad, self._route.sites, self._x.values.shape[1:])
+        return self._x._holding(_pooling.backward(rows, self._operands, {"mode": self._mode}, None)["features"])
 
 
 def max_pool(

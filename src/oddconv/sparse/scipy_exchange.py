@@ -32,4 +32,4 @@ def to_scipy(x: SparseTensor) -> Any:
     if isinstance(x, CsrTensor) and len(x.shape) == 2:
         return scipy.sparse.csr_array((x.values, x.cols, x.crows), x.shape, copy=True)
     rows, *within = (axis.ravel() for axis in np.indices(x.values.shape))  # SciPy has no dense axes
-    return scipy.sparse.coo_array((x.values.flatten(), (*x._sites.coords.T[:, rows], *within)), x.shape)
+    return scipy.sparse.coo_array((x.values.flatten(), (*x._sites.array.T[:, rows], *within)), x.shape)

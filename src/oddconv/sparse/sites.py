@@ -1,21 +1,18 @@
-"""Where a sparse tensor stores values, and the rulebooks of those places.
+"""NumPy's side of `ops.sites`: read-only coordinates, their merging, and rulebooks in PaddlePaddle's form."""
 
-Sites never change, so tensors share them and everything derived from them is cached. Nothing that sites
-cache refers back to them: a network's rulebooks are freed with its last tensor, not by the cycle collector.
-"""
-
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from oddconv.dispatch.plan import run
-from oddconv.kernels import keys
-from oddconv.ops.checks import Array, Ints, Shape
-from oddconv.ops.memory import check_fits
-from oddconv.ops.rulebook import Kind, RulebookProblem
-from oddconv.ops.sites import Groups, merge_sites
-from oddconv.ops.tensor import dtype_name
+import oddconv.kernels  # noqa: F401 (which lists the kernels)
+from oddconv.dispatch.caller import Caller
+from oddconv.ops import rulebook
+from oddconv.ops.checks import Array
+from oddconv.ops.grouping import Groups, merge_sites
+from oddconv.ops.indices import Indices
+from oddconv.ops.sites import Geometry, Sites, rulebook_attributes
+
+_RULEBOOK = Caller(rulebook.RULEBOOK)
 
 
 def frozen(array: Array) -> Array:
@@ -26,55 +23,28 @@ def frozen(array: Array) -> Array:
     return array
 
 
-class Sites:
-    """`coords` [n, len(grid)] lie inside `grid`, and nobody else may write to them."""
+def build(
+    sites: Sites, geometry: Geometry, targets: Sites | None, lenient: bool = False
+) -> tuple[Indices, rulebook.Rulebook]:
+    attributes = {**rulebook_attributes(sites, geometry, targets), "lenient": lenient}
+    return rulebook.held_outputs(_RULEBOOK({"coords": sites, "targets": targets}, attributes))
 
-    def __init__(self, coords: Array, grid: Shape) -> None:
-        self.coords, self.grid = frozen(coords), grid
-        self._links: dict[RulebookProblem, Link] = {}
 
-    def __len__(self) -> int:
-        return len(self.coords)
+def same_sites(first: Sites, second: Sites) -> bool:
+    """Whether both list the same sites in the same order."""
+    return first is second or (first.grid == second.grid and np.array_equal(first.array, second.array))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Sites, (self.coords, self.grid)
 
-    def equals(self, other: "Sites") -> bool:
-        """Whether both list the same sites in the same order."""
-        return self is other or (self.grid == other.grid and np.array_equal(self.coords, other.coords))
+def merged(sites: Sites) -> tuple[Sites, Groups]:
+    """The distinct sites in sorted order, and the rows behind each."""
 
-    @cached_property
-    def _merge(self) -> "tuple[Sites | None, Groups]":
-        coords, groups = merge_sites(self.coords, self.grid)
-        unchanged = np.array_equal(groups.first, np.arange(len(self)))
-        return None if unchanged else Sites(coords, self.grid), groups
+    def make() -> tuple[Sites | None, Groups]:
+        coords, groups = merge_sites(sites.array, sites.grid)
+        unchanged = np.array_equal(groups.first, np.arange(len(sites.array)))
+        return None if unchanged else Sites(coords, sites.grid), groups
 
-    def merged(self) -> "tuple[Sites, Groups]":
-        """The distinct sites in sorted order, and the rows behind each."""
-        sites, groups = self._merge
-        return self if sites is None else sites, groups
-
-    def problem(self, kind: Kind, kernel_size: Ints, **geometry: Any) -> RulebookProblem:
-        """The rulebook's problem for a layer on these sites, whose first axis is the batch."""
-        dtype = dtype_name(self.coords.dtype)
-        return RulebookProblem.of(
-            kind, self.coords.shape, self.grid[0], self.grid[1:], kernel_size, dtype=dtype, **geometry
-        )
-
-    def link(self, problem: RulebookProblem) -> "Link":
-        """The rulebook of a submanifold, strided or transposed layer."""
-        link = self._links.get(problem)
-        if link is None:
-            coords, table = self.look_up(problem)
-            out = None if problem.kind == "submanifold" else Sites(coords, (problem.batch, *problem.out_size))
-            link = self._links.setdefault(problem, Link(problem, table, out))
-        return link
-
-    def look_up(self, problem: RulebookProblem, **operands: Any) -> tuple[Array, Array]:
-        """Run the rulebook kernel, with no cache."""
-        check_fits("the rulebook", (problem.window.taps, max(problem.rows, 1)), 4)
-        coords, table = run(keys.RULEBOOK, problem, coords=self.coords, **operands)
-        return coords, table
+    distinct, groups = sites.derived("merged", make)
+    return distinct or sites, groups
 
 
 class Rulebook(NamedTuple):
@@ -84,44 +54,31 @@ class Rulebook(NamedTuple):
     counter: Array  # [taps], int32: the number of pairs of each tap
 
 
-class Link:
-    """A layer's `table` [taps, outputs], and its output sites: None if they are the input's."""
-
-    def __init__(self, problem: RulebookProblem, table: Array, out: Sites | None) -> None:
-        self.problem, self.table, self.out = problem, table, out
-        self.inverse_table: Array | None = None
-
-    @cached_property
-    def rulebook(self) -> Rulebook:
+def as_paddle(book: rulebook.Rulebook, dtype: np.dtype) -> Rulebook:
+    def make() -> Rulebook:
         columns = []
-        for tap, sources in enumerate(self.table):
+        for tap, sources in enumerate(book.array):
             outputs = np.flatnonzero(sources >= 0)
             outputs = outputs[sources[outputs].argsort(kind="stable")]
-            columns.append(np.array([np.full(len(outputs), tap), sources[outputs], outputs], self.problem.dtype))
+            columns.append(np.array([np.full(len(outputs), tap), sources[outputs], outputs], dtype))
         counter = np.array([column.shape[1] for column in columns], np.int32)
         return Rulebook(frozen(np.concatenate(columns, axis=1)), frozen(counter))
+
+    return book.derived("pairs by tap", make)
 
 
 class Partner(NamedTuple):
     """A strided layer, as the inverse layer with its key needs to know it."""
 
     source: Sites
-    link: Link
+    layer: "Link"
 
-    def inverse_table(self, sites: Sites) -> Array:
-        """The table that leads from `sites`, on the layer's output grid, back to its input sites."""
-        link, window = self.link, self.link.problem.window
-        if sites is link.out and link.inverse_table is not None:
-            return link.inverse_table
-        problem = sites.problem(
-            "inverse",
-            window.kernel,
-            stride=window.stride,
-            padding=window.pad_begin + window.pad_end,
-            dilation=window.dilation,
-            target_size=link.problem.size,
-        )
-        table = sites.look_up(problem, targets=self.source.coords)[1]
-        if sites is link.out:
-            link.inverse_table = table
-        return table
+
+class Link:
+    """That layer's geometry. Pickled tensors name this class, and the first release stored its whole problem."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry = geometry
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.geometry = state.get("geometry") or Geometry.of("strided", state["problem"].window)

@@ -3,18 +3,21 @@
 import math
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, ClassVar, NoReturn, Self, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oddconv.kernels.plain.launch import launch
+from oddconv.kernels.plain.rows import run_row
 from oddconv.ops.checks import Array, Shape, expect_shape
+from oddconv.ops.grouping import find_sites, site_keys
 from oddconv.ops.memory import check_fits
 from oddconv.ops.signatures import Signature, signature
-from oddconv.ops.sites import find_sites, site_keys
+from oddconv.ops.sites import Sites
 from oddconv.ops.tensor import TensorProblem, dtype_name
-from oddconv.sparse.sites import Partner, Sites, frozen
+from oddconv.sparse.sites import Partner, frozen, merged, same_sites
+
+Tensor = TypeVar("Tensor", bound="SparseTensor")
 
 
 class SparseTensor:
@@ -23,6 +26,7 @@ class SparseTensor:
     layout: ClassVar[str]
 
     def __init__(self, sites: Sites, values: Array, partners: Mapping[str, Partner] | None = None) -> None:
+        frozen(sites.array)
         self._sites, self._values, self._partners = sites, values, partners or {}
 
     @property
@@ -48,7 +52,7 @@ class SparseTensor:
         """The number of leading axes that are sparse."""
         return len(self._sites.grid)
 
-    def with_values(self, values: ArrayLike) -> Self:
+    def with_values(self: Tensor, values: ArrayLike) -> Tensor:
         """Other values on the same sites, sharing their rulebooks and keys."""
         values = numeric("values", values)
         if values.shape[:1] != (self.nnz,) or (self.layout == "csr" and values.ndim != 1):
@@ -59,7 +63,7 @@ class SparseTensor:
         """The dense array. Duplicate sites are summed."""
         check_fits("the dense array", self.shape, self.dtype.itemsize)
         sites, values = self._distinct()
-        dense: Array = self._launch("sparse_to_dense", coords=sites.coords, features=values)
+        dense: Array = self._run("sparse_to_dense", coords=sites.array, features=values)
         return dense
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -71,21 +75,21 @@ class SparseTensor:
     def __repr__(self) -> str:
         return f"{type(self).__name__}(shape={self.shape}, nnz={self.nnz}, dtype={self.dtype})"
 
-    def _holding(self, values: Array) -> Self:
+    def _holding(self: Tensor, values: Array) -> Tensor:
         return type(self)(self._sites, values, self._partners)
 
     def _distinct(self) -> tuple[Sites, Array]:
         """The sites and values without duplicates, in any order."""
-        sites, groups = self._sites.merged()
-        return (self._sites, self._values) if len(sites) == self.nnz else (sites, groups.sum(self._values))
+        sites, groups = merged(self._sites)
+        return (self._sites, self._values) if len(sites.array) == self.nnz else (sites, groups.sum(self._values))
 
     @property
     def _problem(self) -> TensorProblem:
         return TensorProblem(self.shape, self.sparse_dim, self.nnz, dtype_name(self.dtype))
 
-    def _launch(self, op: str, /, **operands: Any) -> Any:
+    def _run(self, op: str, /, **operands: Any) -> Any:
         """Run the kernel of an operator whose only input is this tensor."""
-        return launch(signature(op, x=self.layout), self._problem, **operands)
+        return run_row(signature(op, x=self.layout), self._problem, **operands)
 
 
 class CooTensor(SparseTensor):
@@ -96,7 +100,7 @@ class CooTensor(SparseTensor):
     @property
     def indices(self) -> Array:
         """[sparse_dim, nnz], read-only."""
-        return self._sites.coords.T
+        return self._sites.array.T
 
 
 class CsrTensor(SparseTensor):
@@ -107,7 +111,7 @@ class CsrTensor(SparseTensor):
     @cached_property
     def crows(self) -> Array:
         """Where each row begins, read-only: rows + 1 numbers for each matrix, counting from 0 in each."""
-        coords, (*batch, rows, _) = self._sites.coords, self.shape
+        coords, (*batch, rows, _) = self._sites.array, self.shape
         matrices = math.prod(batch)
         check_fits("crows", (matrices, rows + 1), 8)
         lengths = np.bincount(site_keys(coords[:, :-1], self.shape[:-1]), minlength=matrices * rows)
@@ -118,10 +122,7 @@ class CsrTensor(SparseTensor):
     @property
     def cols(self) -> Array:
         """[nnz], read-only."""
-        return self._sites.coords[:, -1]
-
-
-Tensor = TypeVar("Tensor", bound=SparseTensor)
+        return self._sites.array[:, -1]
 
 
 def layout_of(operand: object) -> str:
@@ -154,12 +155,12 @@ def grad_rows(grad: "SparseTensor | ArrayLike", sites: Sites, row_shape: Shape) 
     """
     if not isinstance(grad, SparseTensor):
         rows = numeric("grad", grad)
-        expect_shape("grad", rows.shape, (len(sites), *row_shape), "that of the result's values")
+        expect_shape("grad", rows.shape, (len(sites.array), *row_shape), "that of the result's values")
         return rows
     expect_shape("grad", grad.shape, sites.grid + row_shape, "that of the result")
     expect_shape("the values of grad", grad.values.shape, (grad.nnz, *row_shape), "the result's dense axes")
-    if grad._sites.equals(sites):
+    if same_sites(grad._sites, sites):
         return grad.values
-    known, groups = grad._sites.merged()
+    known, groups = merged(grad._sites)
     padded = np.concatenate([groups.sum(grad.values), np.zeros((1, *row_shape), grad.dtype)])
-    return padded.take(find_sites(sites.coords, known.coords, sites.grid), axis=0)
+    return padded.take(find_sites(sites.array, known.array, sites.grid), axis=0)

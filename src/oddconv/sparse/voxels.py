@@ -6,11 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from oddconv.dispatch.caller import Caller
 from oddconv.ops.checks import Array, integers
+from oddconv.ops.sites import Sites
 from oddconv.ops.tensor import check_sole_input
-from oddconv.ops.voxels import assign_voxels, cell_positions
-from oddconv.sparse.sites import Sites
+from oddconv.ops.voxels import VOXELS, cell_positions
 from oddconv.sparse.tensor import CooTensor, SparseTensor, grad_rows, real
+
+_assign = Caller(VOXELS)
 
 
 class Voxels(NamedTuple):
@@ -30,26 +33,23 @@ def _finite(name: str, value: ArrayLike, counts: tuple[int, ...], meaning: str) 
     return numbers
 
 
-def _bounded(positions: Array, size: Array, bounds: ArrayLike) -> tuple[Array, Array, Array]:
-    """The origin, each point's cell and the grid, for a given range. A last voxel may be cut short."""
+def _bounded(size: Array, bounds: ArrayLike) -> tuple[Array, Array, Array]:
+    """The origin, the grid and the end of a given range. A last voxel may be cut short."""
     low, high = _finite("bounds", bounds, (6,), "(x0, y0, z0, x1, y1, z1)").reshape(2, 3)
     if (low >= high).any():
         raise ValueError(f"bounds must list the lowest corner (x, y, z) and then the highest, got {bounds!r}")
-    cells, ratio = cell_positions(positions, low, size), (high - low) / size
+    ratio = (high - low) / size
     whole = np.isclose(ratio, ratio.round(), rtol=1e-6, atol=0)  # as 70.4 / 0.05 is, in either precision
-    for axis in range(3):
-        np.putmask(cells[axis], positions[:, axis] >= high[axis].astype(cells.dtype), -1)
-    return low, cells, np.where(whole, ratio.round(), np.ceil(ratio))
+    return low, np.where(whole, ratio.round(), np.ceil(ratio)), high
 
 
-def _fitted(positions: Array, size: Array) -> tuple[Array, Array, Array]:
-    """The origin, each point's cell and the grid, for the smallest range that holds the finite points."""
-    axes = np.ascontiguousarray(positions.T)
+def _fitted(size: Array, positions: Array) -> tuple[Array, Array, Array]:
+    """The same for the smallest range that holds the finite points. Only its grid ends it."""
+    axes = positions.T
     usable = np.isfinite(axes).all(0)
     finite = axes if usable.all() else axes.compress(usable, axis=1)
     low, high = (finite.min(1), finite.max(1)) if finite.size else np.zeros((2, 3), axes.dtype)
-    grid = cell_positions(high[None], low, size)[:, 0].astype(np.float64) + 1
-    return low.astype(np.float64), cell_positions(axes.T, low, size), grid
+    return low.astype(np.float64), cell_positions(high[None], low, size)[:, 0].astype(np.float64) + 1, np.empty(0)
 
 
 def voxelize(
@@ -69,21 +69,32 @@ def voxelize(
         raise ValueError(f"voxel_size must be positive, got {voxel_size!r}")
     if max_voxels is not None and (np.ndim(max_voxels) or integers("max_voxels", max_voxels)[0] < 0):
         raise ValueError(f"max_voxels must be None or one integer, 0 or more, got {max_voxels!r}")
-    origin, cells, extent = _fitted(points[:, :3], size) if bounds is None else _bounded(points[:, :3], size, bounds)
+    positions = np.asfortranarray(points[:, :3], np.float32 if points.dtype in ("float16", "float32") else np.float64)
+    origin, extent, end = _fitted(size, positions) if bounds is None else _bounded(size, bounds)
     if not np.log2(extent).sum() < 62:
         raise ValueError(
             f"voxel_size {voxel_size!r} makes a grid of {' x '.join(f'{n:.3g}' for n in extent)} cells, too large "
             "for 64-bit keys; use larger voxels, or bounds that leave out far points"
         )
     grid = tuple(map(int, extent))
-    voxels = assign_voxels(cells, grid, max_voxels, sort=True)
-    indices = np.zeros((4, len(voxels.cells)), np.int32 if max(grid) < 2**31 else np.int64)
-    indices[1:] = voxels.cells.T
-    means = np.empty((len(voxels.cells), points.shape[1]), points.dtype if points.dtype.kind == "f" else np.float64)
-    bins = voxels.voxel_of_point + 1
+    cells, counts, voxel_of_point, _ = _assign(
+        {"positions": positions},
+        {
+            "origin": tuple(origin.tolist()),
+            "voxel_size": tuple(size.tolist()),
+            "grid": grid,
+            "end": tuple(end.tolist()),
+            "max_voxels": None if max_voxels is None else int(max_voxels),
+            "sort": True,
+        },
+    )
+    indices = np.zeros((4, len(cells)), np.int32 if max(grid) < 2**31 else np.int64)
+    indices[1:] = cells.T
+    means = np.empty((len(cells), points.shape[1]), points.dtype if points.dtype.kind == "f" else np.float64)
+    bins = voxel_of_point + 1
     for column, mean in zip(points.T, means.T, strict=True):
-        np.divide(np.bincount(bins, column, len(means) + 1)[1:], voxels.counts, out=mean)
-    return Voxels(CooTensor(Sites(indices.T, (1, *grid[::-1])), means), voxels.voxel_of_point, voxels.counts, origin)
+        np.divide(np.bincount(bins, column, len(means) + 1)[1:], counts, out=mean)
+    return Voxels(CooTensor(Sites(indices.T, (1, *grid[::-1])), means), voxel_of_point, counts, origin)
 
 
 def voxelize_grad(

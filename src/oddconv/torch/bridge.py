@@ -1,19 +1,24 @@
 """From tensors to a kernel and back.
 
-CPU tensors reach the CPU kernels as NumPy views, on PyTorch's own threads. All others go to the GPU kernels.
+CPU kernels read the tensors' own memory, on PyTorch's own threads. All other tensors go to the GPU kernels.
 """
 
-import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oddconv.dispatch import plan
-from oddconv.dispatch.options import hosted
-from oddconv.kernels.keys import Key
-from oddconv.ops.checks import ITEMSIZE, Array
-from oddconv.ops.memory import check_fits
+import oddconv.kernels  # noqa: F401 (which lists the kernels)
+from oddconv.dispatch.binding import Call, Operands, Run, Unbound
+from oddconv.dispatch.caller import Caller
+from oddconv.dispatch.frame import Frame
+from oddconv.kernels.gpu.frames import HALVES, DeviceFrame, TensorFrame
+from oddconv.ops.checks import Array
+from oddconv.ops.indices import Indices, bare
+from oddconv.ops.operator import Operator
+from oddconv.torch import private
+from oddconv.torch.fingerprints import Fingerprints
 
 
 def on_host(tensor: Tensor) -> bool:
@@ -21,25 +26,61 @@ def on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def run(key: Key, problem: Any, **operands: Any) -> Any:
-    """Run a kernel on tensors. Its result is a tensor, or a dict or tuple of them; bfloat16 may come back wider."""
-    for operand in operands.values():
-        if isinstance(operand, Tensor) and not on_host(operand):
-            from oddconv.kernels import gpu
+class _HostFrame(TensorFrame):
+    """NumPy has no bfloat16, so to the CPU kernels that is float32."""
 
-            return gpu.run(key, problem, **operands)
-    if problem.dtype == "bfloat16":
-        problem = dataclasses.replace(problem, dtype="float32")
-    if hasattr(problem, "out_shape"):
-        check_fits("the output", problem.out_shape, ITEMSIZE[problem.dtype])
-    arrays: dict[str, Any] = {name: as_array(x) if isinstance(x, Tensor) else x for name, x in operands.items()}
-    with hosted(torch.get_num_threads()):
-        result = plan.run(key, problem, **arrays)
-    if isinstance(result, dict):
-        return {name: torch.from_numpy(array) for name, array in result.items()}
-    return tuple(map(torch.from_numpy, result)) if isinstance(result, tuple) else torch.from_numpy(result)
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    def dtype(self, floats: Mapping[str, Any]) -> str:
+        name = super().dtype(floats)
+        return "float32" if name == "bfloat16" else name
+
+    def native(self, x: Tensor) -> Array:
+        return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+
+    def own(self, x: Array) -> Tensor:
+        return torch.from_numpy(x)
 
 
-def as_array(tensor: Tensor) -> Array:
-    """A view of a CPU tensor. NumPy has no bfloat16, so that is copied to float32."""
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+_HOST = _HostFrame()
+
+
+class TensorCaller(Caller):
+    """Calls one operator on tensors, with no autograd. Float results have the first operand's dtype."""
+
+    threads = staticmethod(torch.get_num_threads)
+
+    def __init__(self, operator: Operator) -> None:
+        super().__init__(operator)
+        self.fingerprint = Fingerprints(self._static).of  # type: ignore[method-assign]
+
+    def frame(self, operands: Operands) -> Frame:
+        (first, x), *others = ((name, bare(x)) for name, x in operands.items() if x is not None)
+        for name, other in others:
+            if other.device != x.device:
+                raise ValueError(
+                    f"{name} is on {other.device} but {first} is on {x.device}; move it with .to('{x.device}')"
+                )
+        return _HOST if on_host(x) else DeviceFrame(x.device)
+
+    def adapted(self, run: Run, call: Call, operands: Operands) -> Run:
+        frame, dtype = call.frame, bare(operands[self.operator.operands[0].name]).dtype
+        run = frame.guarded(run)
+
+        def owned(result: Any) -> Any:
+            """Autograd forbids writing to an op's result that it knows to be a view."""
+            if isinstance(result, Indices):
+                return type(result)(frame.own(result.array), result.known)
+            tensor = frame.own(result)
+            if tensor.dtype != dtype and tensor.is_floating_point():
+                return tensor.to(dtype)
+            return tensor.detach() if private.is_view(tensor) else tensor
+
+        if call.wrt is not None:
+            return lambda operands: {name: frame.own(grad) for name, grad in run(operands).items()}
+        if len(self.operator.outputs) > 1:
+            return lambda operands: tuple(map(owned, run(operands)))
+        if frame is _HOST and dtype not in HALVES and not isinstance(run, Unbound):
+            return lambda operands: torch.from_numpy(run(operands))
+        return lambda operands: owned(run(operands))

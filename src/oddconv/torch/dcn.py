@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from oddconv.ops.checks import per_axis
-from oddconv.torch.functional import deform_aggregate2d
+from oddconv.torch.functional import aggregate
 from oddconv.torch.layers import check_groups
 
 _ACTIVATIONS = {"GELU": nn.GELU, "ReLU": nn.ReLU, "SiLU": nn.SiLU}
@@ -46,15 +46,17 @@ class _Aggregating(nn.Module):
 
     def _aggregate(self, *operands: Tensor) -> Tensor:
         x, offset, mask = (operand.permute(0, 3, 1, 2) for operand in operands)
-        return deform_aggregate2d(
+        return aggregate(
             x,
             offset,
             mask,
-            self.kernel_size,
+            kernel_size=self.kernel_size,
+            stride=1,
             padding=self.pad,
             dilation=self.dilation,
             offset_scale=self.offset_scale,
             remove_center=self.remove_center,
+            border="open",
         ).permute(0, 2, 3, 1)
 
     def _blend(self, samples: Tensor, centre: Tensor, query: Tensor) -> Tensor:

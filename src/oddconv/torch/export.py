@@ -12,12 +12,14 @@ from oddconv.ops.deform import DeformProblem
 from oddconv.ops.transposed import TransposedProblem
 from oddconv.ops.window import Window
 
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
+
 
 def active() -> bool:
     """Whether `torch.onnx.export` is tracing the caller."""
-    if torch.compiler.is_exporting():
+    if _is_exporting():
         return torch.onnx.is_in_onnx_export()
-    if not torch.compiler.is_compiling() and torch._C._is_tracing() and torch.onnx.is_in_onnx_export():
+    if not torch.compiler.is_compiling() and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
         raise ValueError("dynamo=False selects the old ONNX exporter, which oddconv does not serve; leave it out")
     return False
 

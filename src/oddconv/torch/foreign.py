@@ -2,22 +2,38 @@
 
 import math
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-from torch import Tensor
-from torch.nn.modules.utils import _pair
+from torch import Tensor, nn
 
 from oddconv.ops.checks import Ints
-from oddconv.torch.functional import deform_conv2d
+from oddconv.torch.functional import deform_conv, deform_conv2d
 from oddconv.torch.layers import split_prediction
 from oddconv.torch.sparse import conv, pool
 from oddconv.torch.sparse.core import SparseConvTensor
-from oddconv.torch.sparse.geometry import geometry_of
+from oddconv.torch.sparse.geometry import Windowed, layer_of
 from oddconv.torch.sparse.ops import get_conv_output_size
 
 
-def torchvision_forward(layer: Any, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+class Deformable(Protocol):
+    """A deformable layer of torchvision's or mmcv's. The last two attributes are mmcv's."""
+
+    weight: Tensor
+    bias: Tensor | None
+    stride: Ints
+    padding: Ints
+    dilation: Ints
+    groups: int
+    deform_groups: int
+    conv_offset: nn.Module
+
+
+def _pair(value: Ints) -> Sequence[int]:
+    return (value, value) if isinstance(value, int) else value
+
+
+def torchvision_forward(layer: Deformable, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
     return deform_conv2d(input, offset, layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, mask)
 
 
@@ -45,7 +61,10 @@ def mmcv_modulated_deform_conv2d(
     offset = _as_mmcv_reads("offset", offset, [2 * points, *size])
     mask = None if mask is None else _as_mmcv_reads("mask", mask, [points, *size]).type_as(offset)
     bias = None if bias is None else bias.type_as(offset)
-    return deform_conv2d(input.type_as(offset), offset, weight.type_as(offset), bias, stride, padding, dilation, mask)
+    input, weight = input.type_as(offset), weight.type_as(offset)
+    return deform_conv(
+        input, offset, weight, bias, mask, stride=stride, padding=padding, dilation=dilation, border="open"
+    )
 
 
 def _as_mmcv_reads(name: str, values: Tensor, shape: list[int]) -> Tensor:
@@ -78,16 +97,16 @@ def mmcv_deform_conv2d(
     return mmcv_modulated_deform_conv2d(input, offset, None, weight, None, *window, groups, deform_groups)
 
 
-def mmcv_forward(layer: Any, x: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+def mmcv_forward(layer: Deformable, x: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
     options = layer.stride, layer.padding, layer.dilation, layer.groups, layer.deform_groups
     return mmcv_modulated_deform_conv2d(x, offset, mask, layer.weight, getattr(layer, "bias", None), *options)
 
 
-def mmcv_pack_forward(layer: Any, x: Tensor) -> Tensor:
+def mmcv_pack_forward(layer: Deformable, x: Tensor) -> Tensor:
     return mmcv_forward(layer, x, layer.conv_offset(x))
 
 
-def mmcv_modulated_pack_forward(layer: Any, x: Tensor) -> Tensor:
+def mmcv_modulated_pack_forward(layer: Deformable, x: Tensor) -> Tensor:
     return mmcv_forward(layer, x, *split_prediction(layer.conv_offset(x)))
 
 
@@ -104,18 +123,18 @@ def _handed_back(ours: SparseConvTensor, like: Any) -> Any:
     return theirs
 
 
-def spconv_forward(layer: Any, input: Any, add_input: Any = None) -> Any:
+def spconv_forward(layer: conv.Convolving, input: Any, add_input: Any = None) -> Any:
     added = None if add_input is None else _adopted(add_input)
     return _handed_back(conv.spconv_forward(layer, _adopted(input), added), input)
 
 
-def pool_forward(mode: str) -> Callable[[Any, Any], Any]:
-    return lambda layer, input: _handed_back(pool.pool(layer, _adopted(input), mode), input)
+def pool_forward(mode: str) -> Callable[[Windowed, Any], Any]:
+    return lambda layer, input: _handed_back(pool.pool(layer_of(layer), _adopted(input), mode), input)
 
 
-def mmcv_sparse_forward(layer: Any, input: Any) -> Any:
-    record = input.find_indice_pair(layer.indice_key)
-    if record is not None and not (layer.inverse or layer.conv1x1) and record.geometry != geometry_of(layer):
+def mmcv_sparse_forward(layer: conv.Convolving, input: Any) -> Any:
+    geometry, record = layer_of(layer).geometry, input.find_indice_pair(layer_of(layer).key)
+    if record is not None and geometry.kind != "inverse" and not layer.conv1x1 and record.geometry != geometry:
         warnings.warn(
             "layers with different kernels share an indice_key. mmcv gives them all the first one's pairs, and "
             "oddconv gives each its own, so a checkpoint trained with mmcv needs fine-tuning",

@@ -3,57 +3,86 @@
 import operator
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from oddconv.kernels import keys
-from oddconv.ops.aggregate import AggregateProblem
+from oddconv.ops.aggregate import AGGREGATE
 from oddconv.ops.checks import Ints, integers
-from oddconv.ops.deform import DeformProblem
-from oddconv.ops.transposed import TransposedProblem
+from oddconv.ops.deform import DEFORM
+from oddconv.ops.sampling import Border
+from oddconv.ops.transposed import TRANSPOSED
 from oddconv.torch import export
-from oddconv.torch.library import Operator
+from oddconv.torch.library import Op
 
-_DEFORM = Operator(
-    "deform_conv",
-    "Tensor x, Tensor offset, Tensor weight, Tensor? bias, Tensor? mask",
-    "int[] stride, int[] padding, int[] dilation",
-    DeformProblem.of,
-    (keys.DEFORM, keys.DEFORM_GRAD),
-    lowers=False,
-)
-_AGGREGATE = Operator(
-    "deform_aggregate2d",
-    "Tensor x, Tensor offset, Tensor mask",
-    "int[] kernel_size, int[] stride, int[] padding, int[] dilation, float offset_scale, bool remove_center",
-    AggregateProblem.of,
-    (keys.AGGREGATE, keys.AGGREGATE_GRAD),
-    lowers=False,
-)
-_TRANSPOSED = Operator(
-    "depthwise_conv_transpose2d",
-    "Tensor x, Tensor weight, Tensor? bias",
-    "int[] stride, int[] padding, int[] output_padding, int[] dilation",
-    TransposedProblem.of,
-    (keys.TRANSPOSED, keys.TRANSPOSED_GRAD),
-    lowers=True,
-)
+_OPEN = {"border": "open"}
+_DEFORM = {
+    "zeros": Op("deform_conv", DEFORM, exported=export.deform_conv),
+    "open": Op("deform_conv_open", DEFORM, fixed=_OPEN, exported=export.deform_conv),
+}
+_AGGREGATE = {
+    "zeros": Op("deform_aggregate2d", AGGREGATE, exported=export.deform_aggregate),
+    "open": Op("deform_aggregate2d_open", AGGREGATE, fixed=_OPEN, exported=export.deform_aggregate),
+}
+_TRANSPOSED = Op("depthwise_conv_transpose2d", TRANSPOSED, lowers=True, exported=export.conv_transpose)
 
 
 def _ints(name: str, value: Any) -> tuple[int, ...]:
     """`integers`, in a form that Dynamo can trace."""
     if isinstance(value, int):
         return (operator.index(value),)
-    if torch.compiler.is_compiling():
-        return tuple([operator.index(item) for item in value])
-    return integers(name, value)
+    return tuple([operator.index(item) for item in value]) if is_compiling() else integers(name, value)
 
 
-def _deform(rank: int, *operands: Any, stride: Ints, padding: Ints, dilation: Ints) -> Tensor:
-    if isinstance(operands[0], Tensor) and operands[0].dim() != rank + 2:
-        raise ValueError(f"input must have shape (N, C, {', '.join('DHW'[-rank:])}), got {tuple(operands[0].shape)}")
-    args = (*operands, _ints("stride", stride), _ints("padding", padding), _ints("dilation", dilation))
-    return export.deform_conv(_DEFORM.problem(args, traced=True), *operands) if export.active() else _DEFORM(*args)
+def deform_conv(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    *,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    rank: int = 2,
+    border: Border = "zeros",
+) -> Tensor:
+    """In any number of axes, and with torchvision's border rule or with mmcv's."""
+    if isinstance(input, Tensor) and input.dim() != rank + 2:
+        raise ValueError(f"input must have shape (N, C, {', '.join('DHW'[-rank:])}), got {tuple(input.shape)}")
+    out: Tensor = _DEFORM[border](
+        {"x": input, "offset": offset, "weight": weight, "bias": bias, "mask": mask},
+        {
+            "stride": _ints("stride", stride),
+            "padding": _ints("padding", padding),
+            "dilation": _ints("dilation", dilation),
+        },
+    )
+    return out
+
+
+def aggregate(
+    x: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    *,
+    kernel_size: Ints,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    offset_scale: float,
+    remove_center: bool,
+    border: Border,
+) -> Tensor:
+    attributes = {
+        "kernel_size": _ints("kernel_size", kernel_size),
+        "stride": _ints("stride", stride),
+        "padding": _ints("padding", padding),
+        "dilation": _ints("dilation", dilation),
+        "offset_scale": float(offset_scale),
+        "remove_center": bool(remove_center),
+    }
+    out: Tensor = _AGGREGATE[border]({"x": x, "offset": offset, "mask": mask}, attributes)
+    return out
 
 
 def deform_conv2d(
@@ -71,7 +100,7 @@ def deform_conv2d(
     The arguments are torchvision's. `offset` is [N, G * kh * kw * 2, oH, oW], its channels running (offset
     group, tap, [dy, dx]). `mask` is [N, G * kh * kw, oH, oW] and multiplies the samples.
     """
-    return _deform(2, input, offset, weight, bias, mask, stride=stride, padding=padding, dilation=dilation)
+    return deform_conv(input, offset, weight, bias, mask, stride=stride, padding=padding, dilation=dilation)
 
 
 def deform_conv1d(
@@ -85,7 +114,7 @@ def deform_conv1d(
     mask: Tensor | None = None,
 ) -> Tensor:
     """`deform_conv2d` for `input` [N, C, W], with one offset per tap."""
-    return _deform(1, input, offset, weight, bias, mask, stride=stride, padding=padding, dilation=dilation)
+    return deform_conv(input, offset, weight, bias, mask, stride=stride, padding=padding, dilation=dilation, rank=1)
 
 
 def deform_conv3d(
@@ -99,7 +128,7 @@ def deform_conv3d(
     mask: Tensor | None = None,
 ) -> Tensor:
     """`deform_conv2d` for `input` [N, C, D, H, W], with offsets (dz, dy, dx) for each tap."""
-    return _deform(3, input, offset, weight, bias, mask, stride=stride, padding=padding, dilation=dilation)
+    return deform_conv(input, offset, weight, bias, mask, stride=stride, padding=padding, dilation=dilation, rank=3)
 
 
 def deform_aggregate2d(
@@ -115,11 +144,18 @@ def deform_aggregate2d(
     remove_center: bool = False,
 ) -> Tensor:
     """The core of DCNv3 and DCNv4, as `oddconv.deform_aggregate2d`: a mask-weighted sum of moved samples."""
-    window = _ints("stride", stride), _ints("padding", padding), _ints("dilation", dilation)
-    args = (x, offset, mask, _ints("kernel_size", kernel_size), *window, float(offset_scale), bool(remove_center))
-    if export.active():
-        return export.deform_aggregate(_AGGREGATE.problem(args, traced=True), x, offset, mask)
-    return _AGGREGATE(*args)
+    return aggregate(
+        x,
+        offset,
+        mask,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        offset_scale=offset_scale,
+        remove_center=remove_center,
+        border="zeros",
+    )
 
 
 def depthwise_conv_transpose2d(
@@ -133,8 +169,11 @@ def depthwise_conv_transpose2d(
     dilation: Ints = 1,
 ) -> Tensor:
     """Transposed convolution of each channel of `x` [N, C, H, W] with `weight` [C, multiplier, kh, kw]."""
-    pads = _ints("padding", padding), _ints("output_padding", output_padding)
-    args = (x, weight, bias, _ints("stride", stride), *pads, _ints("dilation", dilation))
-    if export.active():
-        return export.conv_transpose(_TRANSPOSED.problem(args, traced=True), x, weight, bias)
-    return _TRANSPOSED(*args)
+    attributes = {
+        "stride": _ints("stride", stride),
+        "padding": _ints("padding", padding),
+        "output_padding": _ints("output_padding", output_padding),
+        "dilation": _ints("dilation", dilation),
+    }
+    out: Tensor = _TRANSPOSED({"x": x, "weight": weight, "bias": bias}, attributes)
+    return out

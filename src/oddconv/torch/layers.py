@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from oddconv.ops.checks import Ints, per_axis
-from oddconv.torch.functional import deform_conv2d, depthwise_conv_transpose2d
+from oddconv.ops.sampling import Border
+from oddconv.torch import private
+from oddconv.torch.functional import deform_conv, depthwise_conv_transpose2d
 
 
 def check_groups(in_channels: int, out_channels: int, groups: int) -> None:
@@ -18,6 +20,8 @@ def check_groups(in_channels: int, out_channels: int, groups: int) -> None:
 
 
 class _Deformable(nn.Module):
+    _border: Border = "zeros"
+
     def __init__(
         self,
         in_channels: int,
@@ -41,14 +45,26 @@ class _Deformable(nn.Module):
         self.dilation = per_axis("dilation", dilation, 2, 1)
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-        self.bias = nn.Parameter(torch.empty(out_channels, device=device, dtype=dtype)) if bias else None
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         initialise(self.weight, self.bias)
 
     def _convolve(self, x: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
-        return deform_conv2d(x, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask)
+        weight, bias = private.tensors(self, "weight", "bias")
+        return deform_conv(
+            x,
+            offset,
+            weight,
+            bias,
+            mask,
+            stride=self.stride,
+            padding=self.padding,
+            dilation=self.dilation,
+            border=self._border,
+        )
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups")
@@ -81,6 +97,7 @@ class _Pack(_Deformable):
     """A deformable layer with a convolution of its own that predicts the offsets, zero at the start."""
 
     _version = 2
+    _border = "open"
     _branch = "conv_offset"
     _modulated = True
 
@@ -148,15 +165,6 @@ class DCN(_Pack):
         super().__init__(in_channels, out_channels, *window, deform_groups=deformable_groups, **factory)
 
 
-def transposed_forward(layer: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-    """The `forward` of an `nn.ConvTranspose2d` whose groups equal its input channels."""
-    extra = layer._output_padding(input, output_size, layer.stride, layer.padding, layer.kernel_size, 2, layer.dilation)
-    window = {"stride": layer.stride, "padding": layer.padding, "output_padding": extra, "dilation": layer.dilation}
-    if input.dim() == 3:
-        return depthwise_conv_transpose2d(input[None], layer.weight, layer.bias, **window)[0]
-    return depthwise_conv_transpose2d(input, layer.weight, layer.bias, **window)
-
-
 class DepthwiseConvTranspose2d(nn.ConvTranspose2d):
     """`nn.ConvTranspose2d` with `groups` equal to `in_channels`, which is its default here."""
 
@@ -178,4 +186,13 @@ class DepthwiseConvTranspose2d(nn.ConvTranspose2d):
         super().__init__(in_channels, out_channels, *window, in_channels, *args, **kwargs)
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        return transposed_forward(self, input, output_size)
+        out = depthwise_conv_transpose2d(
+            input[None] if input.dim() == 3 else input,
+            self.weight,
+            self.bias,
+            stride=self.stride,
+            padding=self.padding,  # type: ignore[arg-type]
+            output_padding=private.output_padding(self, input, output_size) if output_size else self.output_padding,
+            dilation=self.dilation,
+        )
+        return out[0] if input.dim() == 3 else out

@@ -1,141 +1,255 @@
-"""Turns an operator's problem and kernel keys into `torch.library` custom ops."""
+"""An operator's definition as a `torch.library` op, with its gradient, fake tensors, autocast and ONNX export.
+
+A call that nothing is watching goes straight to the kernel, or to a plain autograd function around it.
+"""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from oddconv.kernels.keys import Key
-from oddconv.torch import bridge
-from oddconv.torch.registration import CustomOp
+from oddconv.dispatch.binding import Operands
+from oddconv.kernels.gpu.frames import HALVES, TensorFrame, empty_image
+from oddconv.ops.indices import Indices, bare
+from oddconv.ops.operator import Operator, Role
+from oddconv.torch import export, holders, private
+from oddconv.torch.bridge import TensorCaller
 
-FLOAT_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32", torch.float64: "float64"}
-_HALVES = (torch.float16, torch.bfloat16)
+_library = torch.library.Library("oddconv", "DEF")
+_TRACED = TensorFrame()
+
+
+def _schema(operator: Operator) -> str:
+    operands = [f"Tensor{'?' * o.optional} {o.name}" for o in operator.operands if o.role is not Role.FUSED]
+    return ", ".join([*operands, *(f"{kind} {name}" for name, kind in operator.attributes.items())])
+
+
+def _register(name: str, schema: str, results: int, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
+    _library.define(f"{name}({schema}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, private.untraced(kernel), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"oddconv::{name}", fake, lib=_library)
+    return getattr(torch.ops.oddconv, name).default
+
+
+def _function(name: str, vmap: bool = False, **methods: Callable[..., Any]) -> Any:
+    members = {name: staticmethod(method) for name, method in methods.items()}
+    return type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": vmap})
+
+
+def _result(parts: Sequence[Any]) -> Any:
+    return parts[0] if len(parts) == 1 else tuple(parts)
+
+
+def _parts(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+class Op:
+    """`torch.ops.oddconv.<name>`, and `<name>_backward` if the operator has a gradient. Call it with dicts by name.
+
+    `fixed` holds attributes that the schema lacks. Autocast lowers the first operand if `lowers` is set, and leaves
+    float32 weights to be read as they are. `exported(problem, **operands)` writes the ONNX node. A `schema` of one's
+    own, with `renamed` from its names to the definition's, makes an op with no gradient.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        operator: Operator,
+        *,
+        fixed: Mapping[str, Any] | None = None,
+        lowers: bool = False,
+        exported: Callable[..., Any] | None = None,
+        schema: str | None = None,
+        renamed: Mapping[str, str] | None = None,
+    ) -> None:
+        self.operator, self._fixed, self._lowers, self._exported = operator, dict(fixed or {}), lowers, exported
+        arguments = [argument.split() for argument in (schema or _schema(operator)).split(", ")]
+        self._names = [(renamed or {}).get(name, name) for _, name in arguments]
+        self._tensors = [name for name, (kind, _) in zip(self._names, arguments, strict=True) if "Tensor" in kind]
+        self._holders = {operand.name: operand.holder for operand in operator.operands if operand.holder}
+        self._caller = TensorCaller(operator)
+        self._untraced = private.untraced(self._caller)
+        self._op = _register(name, schema or _schema(operator), len(operator.outputs), self._kernel, self._fake)
+        for device, key in private.autocast_keys().items():
+            _library.impl(self._op, functools.partial(self._under_autocast, device, key), key)
+        self._gradient = _Gradient(name, self) if operator.gradients and schema is None else None
+
+    def __call__(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
+        """Results that are indices come in holders where the kernel knows something about them."""
+        if is_compiling() or private.watched() or not (fingerprint := self._caller.fingerprint(operands)):
+            return self._dispatched(operands, attributes)
+        if private.any_autocast() and torch.is_autocast_enabled(device := bare(operands[self._names[0]]).device.type):
+            operands, fingerprint = self._cast(torch.get_autocast_dtype(device), operands), None
+        if self._gradient is not None and torch.is_grad_enabled():
+            for x in operands.values():
+                if isinstance(x, Tensor) and x.requires_grad:
+                    return self._gradient.record(operands, attributes)
+        return self.run(operands, attributes, fingerprint)
+
+    def run(self, operands: Operands, attributes: Mapping[str, Any], fingerprint: Hashable = None) -> Any:
+        """The kernel alone, on plain tensors."""
+        caller = self._untraced if private.dynamo_may_watch() else self._caller
+        return caller(operands, {**attributes, **self._fixed} if self._fixed else attributes, None, fingerprint)
+
+    def problem(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
+        """For tensors whose sizes may be symbols."""
+        return self._caller.problem(operands, {**attributes, **self._fixed}, _TRACED, traced=True)
+
+    def flattened(self, operands: Operands, attributes: Mapping[str, Any]) -> list[Any]:
+        """A call's arguments in the schema's order."""
+        unwrap = bare if is_compiling() else lambda x: holders.release(x) if isinstance(x, Indices) else x
+        return [unwrap(operands.get(name)) if name in self._tensors else attributes[name] for name in self._names]
+
+    def named(self, args: Sequence[Any], held: bool = False) -> tuple[Operands, dict[str, Any]]:
+        """The reverse."""
+        operands, attributes = {}, {}
+        for name, value in zip(self._names, args, strict=True):
+            if name not in self._tensors:
+                attributes[name] = tuple(value) if isinstance(value, list) else value
+            elif held and name in self._holders and value is not None:
+                operands[name] = holders.hold(self._holders[name], value)
+            else:
+                operands[name] = value
+        return operands, attributes
+
+    def _dispatched(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
+        for name, x in operands.items():
+            if x is not None and not isinstance(x, (Tensor, Indices, torch.fx.Proxy)):
+                raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+        if self._exported is not None and export.active():
+            return self._exported(self.problem(operands, attributes), **operands)
+        args = self.flattened(operands, attributes)
+        # A bare op would refuse `torch.func`, and would drop a forward-mode tangent without a word.
+        if self._gradient is not None and not is_compiling() and private.transformed():
+            return self._gradient.transformable.apply(*args)
+        return self._op(*args)
+
+    def _kernel(self, *args: Any) -> Any:
+        parts = _parts(self.run(*self.named(args, held=True)))
+        return _result([holders.release(x, by_kernel=True) if isinstance(x, Indices) else x for x in parts])
+
+    def _fake(self, *args: Any) -> Any:
+        """Sizes that depend on the data share one symbol. It is at least 2, since BatchNorm1d asks if it is 0 or 1."""
+        problem, first, results = self.problem(*self.named(args)), args[0], []
+        found = functools.cache(lambda: torch.library.get_ctx().new_dynamic_size(min=2))
+        for output in self.operator.outputs:
+            shape = [found() if size is None else size for size in output.shape(problem)]
+            dtype = first.dtype if output.dtype is None else getattr(torch, output.dtype)
+            last = output.dtype is None and getattr(problem, "channels_last", False)
+            results.append(empty_image(shape, dtype, first.device, last))
+        return _result(results)
+
+    def _cast(self, dtype: torch.dtype, operands: Operands) -> Operands:
+        """A call's operands where autocast asks for `dtype`."""
+        first = operands[self._names[0]]
+        if self._lowers and first.dtype in (torch.float32, *HALVES):
+            first = first.to(dtype)
+        clashing = [half for half in HALVES if half != bare(first).dtype]
+        others = {name: x for name, x in operands.items() if name != self._names[0]}
+        widened = {name: x.float() for name, x in others.items() if isinstance(x, Tensor) and x.dtype in clashing}
+        return {self._names[0]: first, **others, **widened}
+
+    def _under_autocast(self, device: str, key: str, *args: Any) -> Any:
+        operands, attributes = self.named(args)
+        with private.without(key):
+            return self._op(*self.flattened(self._cast(torch.get_autocast_dtype(device), operands), attributes))
+
+
+def _save_nothing(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    pass
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
     raise RuntimeError("oddconv's operators have no second derivative; they cannot be differentiated twice")
 
 
-def is_channels_last(x: Tensor) -> bool:
-    """Whether channels are the innermost axis in memory. A tensor that is both counts as NCHW."""
-    if x.dim() < 3 or x.is_contiguous() or x.shape[1] == 1:
-        return False
-    return all(0 < x.stride(1) < x.stride(axis) for axis in range(2, x.dim()) if x.shape[axis] > 1)
+class _Gradient:
+    """An op's backward op, and the three ways in which autograd can come to call it."""
 
-
-def _empty(like: Tensor, shape: Sequence[int], problem: Any) -> Tensor:
-    """An uninitialised tensor in the memory order of the problem's result."""
-    axes = (0, *range(2, len(shape)), 1) if getattr(problem, "channels_last", False) else range(len(shape))
-    return torch.empty_permuted(shape, tuple(axes), dtype=like.dtype, device=like.device)
-
-
-def _owned(result: Tensor, dtype: torch.dtype) -> Tensor:
-    """A kernel's result in `dtype`. Autograd forbids writing to an op's result that it knows to be a view."""
-    if result.dtype != dtype:
-        return result.to(dtype)
-    return result.detach() if result._is_view() else result
-
-
-class Operator:
-    """A custom op and its `_backward`, with autograd, fake tensors and autocast.
-
-    `operands` and `attributes` are the two halves of the schema; their names are those that `describe`, the
-    problem's constructor, takes. The result has the dtype and memory order of the first operand. Autocast
-    lowers that operand if `lowers` is set, and leaves float32 weights to be read as they are.
-    """
-
-    def __init__(
-        self, name: str, operands: str, attributes: str, describe: Callable[..., Any], keys: Sequence[Key], lowers: bool
-    ) -> None:
-        self._operands, self._attributes = (
-            [argument.split()[1] for argument in text.split(",") if argument] for text in (operands, attributes)
+    def __init__(self, name: str, op: Op) -> None:
+        operator = op.operator.gradient
+        self._op, self._tensors, self._grads = op, op._tensors, list(operator.output_grads)
+        self._graded = [op.operator.outputs.index(output) for output in operator.output_grads.values()]
+        self._differentiable = op.operator.named(Role.DIFFERENTIABLE, Role.ADDEND)
+        self._caller = TensorCaller(operator)
+        self._untraced = private.untraced(self._caller)
+        schema = ", ".join([*(f"Tensor {grad}" for grad in self._grads), "bool[] wanted", _schema(op.operator)])
+        self._backward_op = _register(f"{name}_backward", schema, len(self._tensors), self._kernel, self._fake)
+        register = functools.partial(torch.library.register_autograd, lib=_library)
+        register(op._op, self._backward, setup_context=self._save)
+        register(self._backward_op, _refuse_second_derivative, setup_context=_save_nothing)
+        self._transformable_backward = _function(
+            f"{name}_backward",
+            vmap=True,
+            forward=lambda *args: self._backward_op(*args),
+            setup_context=_save_nothing,
+            backward=_refuse_second_derivative,
         )
-        self._count, self._describe, self._lowers = len(self._operands), describe, lowers
-        self._key, self._grad_key = keys
-        self._remembered = functools.lru_cache(256)(self._problem_of)
-        arguments = ", ".join(filter(None, (operands, attributes)))
-        self._call = CustomOp(name, f"({arguments}) -> Tensor", self._forward, self._fake_forward)
-        grads = ", ".join(["Tensor"] * self._count)
-        signature = f"(Tensor grad, bool[] wanted, {arguments}) -> ({grads})"
-        self._call_grad = CustomOp(f"{name}_backward", signature, self._gradients, self._fake_gradients)
-        self._call.register_autograd(self._save, self._backward)
-        self._call.register_autocast(self.autocast)
-        self._call_grad.register_autograd(lambda ctx, inputs, output: None, _refuse_second_derivative)
+        self.transformable = _function(
+            name, vmap=True, forward=lambda *args: op._op(*args), setup_context=self._save, backward=self._backward
+        )
+        self._recorded = _function(name, forward=self._run_and_save, backward=self._backward)
 
-    def __call__(self, *args: Any) -> Tensor:
-        for name, operand in zip(self._operands, args, strict=False):
-            if operand is not None and not isinstance(operand, Tensor):
-                raise TypeError(f"{name} must be a tensor, got {type(operand).__name__}")
-        out: Tensor = self._call(*args)
-        return out
+    def record(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
+        return self._recorded.apply(*[operands.get(name) for name in self._tensors], attributes)
 
-    def problem(self, args: Sequence[Any], traced: bool = False) -> Any:
-        """The validated problem of a call. The sizes of `traced` tensors may be symbols, which have no hash."""
-        shapes = tuple([None if operand is None else tuple(operand.shape) for operand in args[: self._count]])
-        attributes = tuple([tuple(value) if isinstance(value, list) else value for value in args[self._count :]])
-        make = self._problem_of if traced else self._remembered
-        return make(shapes, attributes, args[0].dtype, is_channels_last(args[0]))
+    def _run_and_save(self, ctx: Any, *args: Any) -> Any:
+        """Holders are no tensors to autograd, so they are kept beside the saved ones."""
+        *tensors, ctx.attributes = args
+        operands = dict(zip(self._tensors, tensors, strict=True))
+        ctx.holders = {name: x for name, x in operands.items() if isinstance(x, Indices)}
+        ctx.save_for_backward(*map(bare, tensors))
+        return self._op.run(operands, ctx.attributes)
 
-    def _problem_of(self, shapes: Any, attributes: Any, dtype: torch.dtype, channels_last: bool) -> Any:
-        if dtype not in FLOAT_NAMES:
-            raise TypeError(f"{self._operands[0]} must be float16, bfloat16, float32 or float64, got {dtype}")
-        named = dict(zip(self._operands + self._attributes, shapes + attributes, strict=True))
-        return self._describe(**named, dtype=FLOAT_NAMES[dtype], **({"channels_last": True} if channels_last else {}))
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        operands, ctx.attributes = self._op.named(inputs)
+        ctx.holders = {}
+        ctx.save_for_backward(*operands.values())
 
-    def operands(self, args: Sequence[Any]) -> dict[str, Tensor | None]:
-        """A call's operands by name. They share the first one's dtype, or are float32 beside a half type."""
-        named, dtype = dict(zip(self._operands, args, strict=False)), args[0].dtype
-        for name, operand in named.items():
-            if operand is None or operand.dtype == dtype or (operand.dtype == torch.float32 and dtype in _HALVES):
-                continue
-            expected = torch.int32 if name == "table" else dtype
-            if operand.dtype != expected:
-                raise TypeError(
-                    f"{name} is {operand.dtype} but {self._operands[0]} is {dtype}; use {name}.to({expected})"
-                )
-        return named
+    def _backward(self, ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        operands = dict(zip(self._tensors, ctx.saved_tensors, strict=True)) | ctx.holders
+        grads = {name: output_grads[place] for name, place in zip(self._grads, self._graded, strict=True)}
+        needed = zip(self._tensors, ctx.needs_input_grad, strict=False)
+        wanted = [bool(needs) and name in self._differentiable for name, needs in needed]
+        if torch.is_grad_enabled() or private.watched() or not private.are_plain([*operands.values(), *grads.values()]):
+            backward = self._transformable_backward.apply if private.transformed() else self._backward_op
+            results = _parts(backward(*grads.values(), wanted, *self._op.flattened(operands, ctx.attributes)))
+        else:
+            results = self._run(grads, wanted, operands, ctx.attributes)
+        kept = [grad if needs else None for grad, needs in zip(results, wanted, strict=True)]
+        return (*kept, *[None] * (len(ctx.needs_input_grad) - len(kept)))
 
-    def _forward(self, *args: Any) -> Tensor:
-        return _owned(bridge.run(self._key, self.problem(args), **self.operands(args)), args[0].dtype)
+    def _run(
+        self, grads: Operands, wanted: Sequence[bool], operands: Operands, attributes: Mapping[str, Any]
+    ) -> tuple[Tensor | None, ...]:
+        """Only the first operand's gradient keeps its memory order."""
+        wrt = frozenset(name for name, needs in zip(self._tensors, wanted, strict=True) if needs)
+        caller = self._untraced if private.dynamo_may_watch() else self._caller
+        found = caller(operands | grads, {**attributes, **self._op._fixed}, wrt)
+        for name, grad in found.items():
+            grad = (grad if name == self._tensors[0] else grad.contiguous()).to(operands[name].dtype)
+            found[name] = grad.detach() if private.is_view(grad) else grad
+        return tuple(found.get(name) for name in self._tensors)
 
-    def _fake_forward(self, *args: Any) -> Tensor:
-        problem = self.problem(args, traced=True)
-        self.operands(args)
-        return _empty(args[0], problem.out_shape, problem)
+    def _split(self, args: Sequence[Any]) -> tuple[Operands, Sequence[bool], Sequence[Any]]:
+        count = len(self._grads)
+        return dict(zip(self._grads, args, strict=False)), args[count], args[count + 1 :]
 
-    def _gradients(self, grad: Tensor, wanted: Sequence[bool], *args: Any) -> tuple[Tensor, ...]:
-        """A gradient for each operand; an op cannot return None, so those not wanted are empty."""
-        named = dict(zip(self._operands, args, strict=False))
-        inputs = {name: operand for name, operand in named.items() if name != "bias"}
-        wrt = frozenset(name for name, needed in zip(named, wanted, strict=True) if needed)
-        grads = bridge.run(self._grad_key, self.problem(args), grad=grad, wrt=wrt, **inputs)
-        for name in wrt:
-            value = grads[name] if name == self._operands[0] else grads[name].contiguous()
-            grads[name] = _owned(value, named[name].dtype)
-        return tuple(grads[name] if name in wrt else grad.new_empty(0) for name in named)
+    def _kernel(self, *args: Any) -> Any:
+        """An op cannot return None, so the gradients that are not wanted are empty."""
+        grads, wanted, rest = self._split(args)
+        results = self._run(grads, wanted, *self._op.named(rest, held=True))
+        return _result([args[0].new_empty(0) if grad is None else grad for grad in results])
 
-    def _fake_gradients(self, grad: Tensor, wanted: Sequence[bool], *args: Any) -> tuple[Tensor, ...]:
-        grads = [x.new_empty(x.shape) if needed else grad.new_empty(0) for x, needed in zip(args, wanted, strict=False)]
-        if wanted[0]:
-            grads[0] = _empty(args[0], args[0].shape, self.problem(args, traced=True))
-        return tuple(grads)
-
-    def _save(self, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[: self._count])
-        ctx.attributes = inputs[self._count :]
-
-    def _backward(self, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = list(ctx.needs_input_grad[: self._count])
-        grads = self._call_grad(grad, wanted, *ctx.saved_tensors, *ctx.attributes)
-        kept = [value if needed else None for value, needed in zip(grads, wanted, strict=True)]
-        return (*kept, *[None] * len(ctx.attributes))
-
-    def autocast(self, dtype: torch.dtype, first: Tensor, *rest: Any) -> tuple[Any, ...]:
-        """A call's arguments where autocast asks for `dtype`."""
-        if self._lowers and first.dtype in (torch.float32, *_HALVES):
-            first = first.to(dtype)
-        clashing = [half for half in _HALVES if half != first.dtype]
-        return first, *(x.float() if isinstance(x, Tensor) and x.dtype in clashing else x for x in rest)
+    def _fake(self, *args: Any) -> Any:
+        _, wanted, rest = self._split(args)
+        operands = zip(rest, wanted, strict=False)
+        results = [x.new_empty(x.shape) if needs else args[0].new_empty(0) for x, needs in operands]
+        if wanted[0] and getattr(self._op.problem(*self._op.named(rest)), "channels_last", False):
+            results[0] = empty_image(rest[0].shape, rest[0].dtype, rest[0].device, channels_last=True)
+        return _result(results)

@@ -12,8 +12,8 @@ from oddconv.cli.demo.layers import Layer, print_layers, title
 from oddconv.dispatch.explain import recording
 from oddconv.io import Cloud, VoxelSettings
 from oddconv.io.voxels import VoxelInputs
-from oddconv.kernels import keys
 from oddconv.ops.checks import Array, Ints
+from oddconv.ops.sparse_conv import SPARSE_CONV
 
 _VOXEL_SIZE, _BOUNDS, _SHAPE = (0.05, 0.05, 0.1), (0, -40, -3, 70.4, 40, 1), (1, 41, 1600, 1408, 4)
 
@@ -65,5 +65,5 @@ def _forward(voxels: VoxelInputs, weights: list[Array]) -> Iterator[Layer]:
             x, scale=one, bias=zero, mean=zero, variance=one, epsilon=1e-3, is_test=True, fuse_with_relu=True
         ).y
         seconds = time.perf_counter() - start
-        choice = next(choice for choice in choices if choice.key == keys.SPARSE_CONV)
+        choice = next(choice for choice in choices if choice.key.op == SPARSE_CONV.name)
         yield Layer(f"{conv.key}: {title(choice)}", x.nnz, choice.kernel.name, seconds)

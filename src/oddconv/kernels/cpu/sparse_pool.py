@@ -4,26 +4,22 @@ Forward, a task owns a tile of outputs and folds each tap's rows into it. Backwa
 tap won each channel (or how many took part), and then a task owns a tile of inputs and collects their shares.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from oddconv.dispatch.kernel import Kernel
-from oddconv.dispatch.registry import register_kernel
-from oddconv.kernels import keys
-from oddconv.kernels.buffers import aligned
-from oddconv.kernels.cpu.arrays import row_major
-from oddconv.kernels.cpu.compiler import inline
-from oddconv.kernels.cpu.machine import host
-from oddconv.kernels.cpu.matrix import Pixels, at, clear, copy_matrix
-from oddconv.kernels.cpu.native import Floats, Variant, address, floats_at, lowest_bit
-from oddconv.kernels.cpu.pairs import Pairs, Table, by_input, present, table_of
-from oddconv.kernels.cpu.threads import launch
-from oddconv.kernels.cpu.tile import plain, round_up
-from oddconv.kernels.cpu.vector import load, load_first, splat, store, where
-from oddconv.ops.checks import FLOATS, Array
-from oddconv.ops.sparse_pool import SparsePoolProblem
-
-_TILE_BITS = 6
-_TILE = 1 << _TILE_BITS  # one word of `present`
+from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
+from oddconv.kernels.cpu.compiler.native import Floats, Variant, address, lowest_bit
+from oddconv.kernels.cpu.compiler.translate import inline
+from oddconv.kernels.cpu.rulebook.pairs import TILE, Pairs, Table, by_input, entries, late_pairs, late_table, present
+from oddconv.kernels.cpu.runtime import buffers
+from oddconv.kernels.cpu.runtime.machine import host
+from oddconv.kernels.cpu.runtime.program import Program
+from oddconv.kernels.cpu.simd.matrix import Pixels, at, clear, copy_matrix
+from oddconv.kernels.cpu.simd.packing import pixels
+from oddconv.kernels.cpu.simd.tile import plain, round_up
+from oddconv.kernels.cpu.simd.vector import load, load_first, splat, store, where
+from oddconv.ops.checks import Array
+from oddconv.ops.rulebook import check_row_count
+from oddconv.ops.sparse_pool import SPARSE_POOL, SparsePoolProblem
 
 
 class _Pool(NamedTuple):
@@ -34,6 +30,11 @@ class _Pool(NamedTuple):
     step: int  # the channels, in whole vectors
     out: Floats  # [out_rows, channels], or null
     notes: Floats  # [out_rows, step], or null: the winning tap, or the number of taps
+
+
+class _Scratch(NamedTuple):
+    sums: Floats  # [TILE, step]
+    notes: Floats  # the same, for a job that keeps none
 
 
 @inline
@@ -49,18 +50,18 @@ def _fold(v: Variant, job: _Pool, row: Floats, tap: int, pooled: Floats, notes: 
         store(notes + j, note)
 
 
-def _pool(v: Variant, job: _Pool, index: int, scratch: int) -> None:
-    t, first, pooled = job.table, index * _TILE, floats_at(v, scratch)
-    count, seen = min(_TILE, t.out_rows - first), 0
-    notes = job.notes + first * job.step if address(job.notes) else pooled + _TILE * job.step
+def _pool(v: Variant, job: _Pool, index: int, scratch: _Scratch) -> None:
+    t, first, pooled = job.table, index * TILE, scratch.sums
+    count, seen = min(TILE, t.out_rows - first), 0
+    notes = job.notes + first * job.step if address(job.notes) else scratch.notes
     clear(v, pooled, count * job.step)
     clear(v, notes, count * job.step)
     for tap in range(t.taps):
-        entries = t.entries + (tap * t.out_rows + first)
-        left = found = present(v, entries, count, t.rows)
+        cells = t.entries + (tap * t.out_rows + first)
+        left = found = present(v, cells, count, t.rows)
         while left:
             i = lowest_bit(left)
-            row = at(job.features, 0, entries[i], 0)
+            row = at(job.features, 0, cells[i], 0)
             _fold(v, job, row, tap, pooled + i * job.step, notes + i * job.step, seen >> i & 1 == 0)
             left &= left - 1
         seen |= found
@@ -79,10 +80,10 @@ class _Spread(NamedTuple):
     features_grad: Floats
 
 
-def _spread(v: Variant, job: _Spread, tile: int, scratch: int) -> None:
+def _spread(v: Variant, job: _Spread, tile: int, scratch: _Scratch) -> None:
     t, p, step, channels = job.pool.table, job.pairs, job.pool.step, job.pool.channels
-    first, sums = tile * _TILE, floats_at(v, scratch)
-    clear(v, sums, _TILE * step)
+    first, sums = tile * TILE, scratch.sums
+    clear(v, sums, TILE * step)
     for tap in range(t.taps):
         starts = p.starts + (tap * (p.tiles + 2) + tile)
         for i in range(tap * t.out_rows + starts[0], tap * t.out_rows + starts[1]):
@@ -91,38 +92,56 @@ def _spread(v: Variant, job: _Spread, tile: int, scratch: int) -> None:
                 grad, note = load_first(v, at(job.grad, 0, p.outputs[i], j), channels - j), load(v, notes + j)
                 share = grad / note if job.pool.average else where(note != splat(v, tap), splat(v, 0), grad)
                 store(row + j, load(v, row + j) + share)
-    copy_matrix(v, sums, step, 1, job.features_grad + first * channels, channels, min(_TILE, t.rows - first), channels)
+    copy_matrix(v, sums, step, 1, job.features_grad + first * channels, channels, min(TILE, t.rows - first), channels)
 
 
-def _pooled(v: Variant, p: SparsePoolProblem, features: Array, table: Array, backward: bool) -> _Pool:
-    step = round_up(p.channels, v.lanes)
-    results = (None, aligned((p.out_rows, step), v.dtype)) if backward else (aligned(p.out_shape, v.dtype), None)
-    job = _Pool(table_of(table, p.rows), row_major(v, features), p.mode == "average", p.channels, step, *results)
-    launch(_pool, v, job, -(-p.out_rows // _TILE), p.work, 2 * _TILE * step * v.itemsize)
-    return job
-
-
-class Tiled(Kernel):
+class Tiled(Bound):
     name = "tiled"
 
-    def run(self, p: SparsePoolProblem, state: None, /, features: Array, table: Array) -> Any:
-        return _pooled(plain(host(), p.dtype), p, features, table, backward=False).out.astype(p.dtype, copy=False)
+    def __init__(self, spec: SparsePoolProblem, target: None) -> None:
+        self._v = plain(host(), spec.dtype)
+        self._step = round_up(spec.channels, self._v.lanes)
+
+    def reshape(self, call: Call) -> Run:
+        p, v, step, program, backward = call.problem, self._v, self._step, Program(call, self._v), call.wrt is not None
+        scratch, work = _Scratch(sums=TILE * step, notes=TILE * step), program.late("work")
+        pool = _Pool(
+            table=late_table(program),
+            features=pixels(program.operand("features", 2, unit_step=True)),
+            average=p.mode == "average",
+            channels=p.channels,
+            step=step,
+            out=None if backward else program.late("out"),
+            notes=program.late("notes") if backward else None,
+        )
+        program.launch(_pool, v, pool, tasks=program.late("out_tiles"), work=work, scratch=scratch)
+        if backward:
+            grad, pairs = pixels(program.operand("grad", 2, unit_step=True)), late_pairs(program)
+            spread = _Spread(pool=pool, pairs=pairs, grad=grad, features_grad=program.late("out"))
+            program.launch(_spread, v, spread, tasks=program.late("tiles"), work=work, scratch=scratch)
+
+        def run(operands: Operands) -> Array | dict[str, Array]:
+            table, rows = operands["table"], check_row_count(operands["features"].shape[0])
+            out_rows, for_gradient = table.array.shape[1], {}
+            if backward:
+                notes = buffers.empty((out_rows, step), v.dtype)
+                for_gradient = {**by_input(table, rows, call)._asdict(), "notes": notes}
+            out = buffers.empty((rows if backward else out_rows, p.channels), v.dtype)
+            program(
+                operands,
+                **for_gradient,
+                entries=entries(table, call.frame),
+                rows=rows,
+                out_rows=out_rows,
+                out=out,
+                out_tiles=-(-out_rows // TILE),
+                work=out_rows * p.taps * (p.channels + 16),
+            )
+            out = out.astype(p.dtype, copy=False)
+            return dict.fromkeys(call.wanted, out) if backward else out
+
+        return run
 
 
-class TiledGrad(Kernel):
-    name = "tiled"
-
-    def run(
-        self, p: SparsePoolProblem, state: None, /, wrt: frozenset[str], grad: Array, features: Array, table: Array
-    ) -> dict[str, Array]:
-        if not wrt:
-            return {}
-        v = plain(host(), p.dtype)
-        pool, out = _pooled(v, p, features, table, backward=True), aligned((p.rows, p.channels), v.dtype)
-        job = _Spread(pool, by_input(pool.table, _TILE_BITS), row_major(v, grad), out)
-        launch(_spread, v, job, job.pairs.tiles, p.work, _TILE * pool.step * v.itemsize)
-        return {"features": out.astype(p.dtype, copy=False)}
-
-
-register_kernel(keys.SPARSE_POOL.op, Tiled(), layout="coo", dtypes=FLOATS)
-register_kernel(keys.SPARSE_POOL_GRAD.op, TiledGrad(), layout="coo", dtypes=FLOATS)
+serve(SPARSE_POOL, Tiled)
+serve(SPARSE_POOL.gradient, Tiled)

@@ -1,16 +1,18 @@
 """Kernels in plain NumPy, for the rows of the signature table that only move or map memory.
 
-Importing this package lists them. Each is a function of its problem and its operands, which come by name.
+Each is a function of its problem and its operands, which come by name.
 """
 
-from oddconv.dispatch.registry import defer
-from oddconv.kernels import keys
+import importlib
+
+from oddconv.dispatch import registry
 from oddconv.ops.signatures import TABLE
 
-_COMPILED = {key.op for key in vars(keys).values() if isinstance(key, keys.Key)}
-_SPARSE_MODULES = ("containers", "elementwise", "batch_norm")
 
-for _row in TABLE:
-    if _row.kernel not in _COMPILED:
-        _modules = ("views",) if _row.layout == "strided" else _SPARSE_MODULES
-        defer(_row.kernel, "cpu", *(f"{__name__}.{name}" for name in _modules))
+def _load(op: str, device: str) -> None:
+    if device == "cpu" and any(row.kernel == op for row in TABLE):
+        for name in ("views", "containers", "elementwise", "batch_norm"):
+            importlib.import_module(f"{__name__}.{name}")
+
+
+registry.loaders.append(_load)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from oddconv.kernels.buffers import aligned
+from oddconv.kernels.cpu.runtime.buffers import empty
 from oddconv.kernels.plain.elementwise import masked
 from oddconv.kernels.plain.function import serves
 from oddconv.ops.batch_norm import BatchNormProblem
@@ -60,7 +60,7 @@ def _statistics(p: BatchNormProblem, features: Array, mean: Array, variance: Arr
 def _normalised(p: BatchNormProblem, features: Array, mean: Array, gain: Array, bias: Array) -> tuple[Array, Array]:
     """The result in the dtype of the computation, and the ReLU's mask."""
     blocks = _Blocks(p, mean.dtype)
-    out, mask = aligned(features.shape, mean.dtype), aligned(features.shape, bool) if p.relu else mean[:0].copy()
+    out, mask = empty(features.shape, mean.dtype), empty(features.shape, bool) if p.relu else mean[:0].copy()
     tiles = [blocks.tile(vector) for vector in (mean, gain, bias, 0)]
     for x, y, positive, centre, factor, shift, zero in blocks.over([features, out, mask], tiles):
         np.subtract(x, centre, out=y)
@@ -113,7 +113,7 @@ def batch_norm_grad(
     if "x" in wrt and (p.stored_statistics or not p.rows):
         grads["x"] = grad * gain
     elif "x" in wrt:  # every row also moved the batch's mean and variance
-        grads["x"] = aligned(features.shape, mean.dtype)
+        grads["x"] = empty(features.shape, mean.dtype)
         tiles = [means, *map(blocks.tile, (grads["scale"] * inverse / -p.rows, grads["bias"] / p.rows, gain))]
         for g, x, out, centre, slope, level, factor in blocks.over([grad, features, grads["x"]], tiles):
             np.subtract(x, centre, out=out)

@@ -4,7 +4,7 @@ import numpy as np
 
 from oddconv.kernels.plain.function import serves
 from oddconv.ops.checks import Array
-from oddconv.ops.sites import Groups, check_inside
+from oddconv.ops.grouping import Groups, check_inside
 from oddconv.ops.tensor import TensorProblem
 
 
@@ -59,8 +59,11 @@ def merge_grad(p: TensorProblem, grad: Array, groups: Groups) -> Array:
 
 @serves("coo_to_dense", "csr_to_dense", "dense_to_coo_grad", "dense_to_csr_grad")
 def scatter(p: TensorProblem, coords: Array, features: Array) -> Array:
-    """The dense array. The sites are distinct."""
-    dense = np.zeros(p.shape, features.dtype)
+    """The dense array. Of duplicate sites, the last is kept."""
+    if p.channels_first:
+        dense = np.moveaxis(np.zeros((p.shape[0], p.shape[-1], *p.shape[1:-1]), features.dtype), 1, -1)
+    else:
+        dense = np.zeros(p.shape, features.dtype)
     dense[tuple(coords.T)] = features
     return dense
 

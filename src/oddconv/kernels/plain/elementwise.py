@@ -4,7 +4,7 @@ import numpy as np
 
 from oddconv.kernels.plain.function import serves
 from oddconv.ops.checks import Array, Shape
-from oddconv.ops.sites import Groups, merge_sites, summing_dtype
+from oddconv.ops.grouping import Groups, merge_sites, summing_dtype
 from oddconv.ops.tensor import TensorProblem
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from oddconv.dispatch.kernel import Kernel, Score
+from oddconv.dispatch.kernel import Builtin, Declined, Score
 from oddconv.dispatch.registry import register_kernel
 from oddconv.ops.signatures import TABLE
 
@@ -11,13 +11,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _LAYOUTS = {row.kernel: row.layout for row in TABLE}
 
 
-class FunctionKernel(Kernel):
+class FunctionKernel(Builtin):
     name = "numpy"
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
 
-    def score(self, problem: Any) -> Any:
+    def score_spec(self, spec: Any, target: None) -> float | Declined:
         return Score.FALLBACK
 
     def run(self, problem: Any, state: None, /, **operands: Any) -> Any:

@@ -6,15 +6,15 @@ from oddconv.dispatch.kernel import Declined, Score
 from oddconv.dispatch.options import current
 from oddconv.kernels.plain.function import FunctionKernel, serves
 from oddconv.ops.checks import Array
+from oddconv.ops.grouping import summing_dtype
 from oddconv.ops.memory import check_fits
-from oddconv.ops.sites import summing_dtype
 from oddconv.ops.views import ViewProblem
 
 
 class _Strided(FunctionKernel):
     name = "strided"
 
-    def score(self, problem: ViewProblem) -> float | Declined:
+    def score_spec(self, spec: str, target: None) -> float | Declined:
         if not current().use_stride_kernel:
             return Declined("the option use_stride_kernel is False; set it to True to share memory")
         return Score.TUNED
@@ -33,15 +33,15 @@ def _not_viewable(x: Array, how: str) -> ValueError:
 
 @serves("view_shape", kind=_Strided)
 def view_shape(p: ViewProblem, x: Array) -> Array:
-    try:
-        return x.reshape(p.out_shape, copy=False)
-    except ValueError:
-        raise _not_viewable(x, f"in shape {p.out_shape}") from None
+    view = x.reshape(p.out_shape)
+    if x.size and not np.may_share_memory(view, x):
+        raise _not_viewable(x, f"in shape {p.out_shape}")
+    return view
 
 
 @serves("view_shape", kind=_Copy)
 def copy_shape(p: ViewProblem, x: Array) -> Array:
-    return x.reshape(p.out_shape, copy=True)
+    return x.copy().reshape(p.out_shape)
 
 
 @serves("view_shape_grad", kind=_Strided)
@@ -52,7 +52,7 @@ def view_shape_grad(p: ViewProblem, grad: Array) -> Array:
 
 @serves("view_shape_grad", kind=_Copy)
 def copy_shape_grad(p: ViewProblem, grad: Array) -> Array:
-    return grad.reshape(p.shape, copy=True)
+    return grad.copy().reshape(p.shape)
 
 
 @serves("view_dtype", kind=_Strided)

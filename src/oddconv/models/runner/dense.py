@@ -1,5 +1,6 @@
 """The steps for our nodes on dense tensors."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,14 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from oddconv.dense.views import view_dtype
-from oddconv.kernels import keys
 from oddconv.models import geometry, graphs, nodes
 from oddconv.models.runner.step import Convolution, NodeStep, expect_count
-from oddconv.ops.aggregate import AggregateProblem
-from oddconv.ops.checks import Array, Shape, shape_of
-from oddconv.ops.deform import DeformProblem
-from oddconv.ops.memory import channels_to_end, channels_to_front, is_channels_last
-from oddconv.ops.transposed import TransposedProblem
+from oddconv.ops.aggregate import AGGREGATE, AggregateProblem
+from oddconv.ops.checks import Array, Shape
+from oddconv.ops.deform import DEFORM, DeformProblem
+from oddconv.ops.memory import channels_to_end, channels_to_front
+from oddconv.ops.transposed import TRANSPOSED, TransposedProblem
 from oddconv.ops.window import Window
 
 
@@ -23,13 +23,28 @@ class _Image(Convolution):
 
     def __init__(self, node: ir.Node) -> None:
         super().__init__(node)
-        self._order = _wants_channels_last(node.outputs[0])
-        if self._order is None and not graphs.operands(node)["x"].is_graph_input():
-            self._order = False
+        order = _wants_channels_last(node.outputs[0])
+        # A result that only the caller reads keeps the order of the caller's input.
+        follows_input = order is None and graphs.operands(node)["x"].is_graph_input()
+        self._order = {} if follows_input else {"channels_last": bool(order)}
+        self._latest: tuple[object, dict[str, Any], Shape] = (None, {}, ())
 
-    def channels_last(self, x: Array) -> bool:
-        """A result that only the caller reads keeps the order of the caller's input."""
-        return is_channels_last(x) if self._order is None else self._order
+    def sized(self, x: Shape, weight: Shape) -> tuple[dict[str, Any], Shape]:
+        """The attributes and the result's shape, since padding may follow from the size."""
+        raise NotImplementedError
+
+    def _for_sizes(self, operands: dict[str, Any]) -> tuple[object, dict[str, Any], Shape]:
+        shapes, latest = (operands["x"].shape, operands["weight"].shape), self._latest
+        if latest[0] != shapes:
+            attributes, out_shape = self.sized(*shapes)
+            latest = self._latest = shapes, {**attributes, **self._order, "relu": bool(self.attrs["relu"])}, out_shape
+        return latest
+
+    def attributes(self, operands: dict[str, Any]) -> dict[str, Any]:
+        return self._for_sizes(operands)[1]
+
+    def out_shape(self, operands: dict[str, Any], attributes: dict[str, Any]) -> Shape:
+        return self._for_sizes(operands)[2]
 
 
 def _wants_channels_last(value: ir.Value) -> bool | None:
@@ -40,49 +55,39 @@ def _wants_channels_last(value: ir.Value) -> bool | None:
 
 
 class DeformConv(_Image):
-    key = keys.DEFORM
+    operator = DEFORM
 
-    def describe(self, operands: dict[str, Array], dtype: str, relu: bool) -> DeformProblem:
-        x, weight, attrs = operands["x"], operands["weight"], self.attrs
-        if x.ndim != weight.ndim or x.ndim < 3:
-            raise ValueError(f"x must be (N, C, *size) with as many axes as the weight {weight.shape}, got {x.shape}")
-        window = geometry.conv_window(attrs, weight.shape[2:], x.shape[2:])
-        offset, mask = self._unpacked_shapes(operands["offset"].shape, shape_of(operands.get("mask")), window)
-        problem = DeformProblem.of(
-            *(x.shape, offset, weight.shape, shape_of(operands.get("bias")), mask),
-            **geometry.keywords(window),
-            dtype=dtype,
-            channels_last=self.channels_last(x),
-            border=attrs["border"],
-            relu=relu,
-        )
-        expect_count("group", attrs["group"], problem.groups)
-        expect_count("offset_group", attrs["offset_group"], problem.offset_groups)
-        return problem
+    def sized(self, x: Shape, weight: Shape) -> tuple[dict[str, Any], Shape]:
+        if len(x) != len(weight) or len(x) < 3:
+            raise ValueError(f"x must be (N, C, *size) with as many axes as the weight {weight}, got {x}")
+        window = geometry.conv_window(self.attrs, weight[2:], x[2:])
+        settings = {"border": self.attrs["border"], "split_offset": self.attrs["offset_layout"] == "planes_mask"}
+        return geometry.keywords(window) | settings, (x[0], weight[0], *window.output_size(x[2:]))
 
-    def _unpacked_shapes(self, offset: Shape, mask: Shape | None, window: Window) -> tuple[Shape, Shape | None]:
-        if self.attrs["offset_layout"] == "pairs":
-            return offset, mask
-        points, rank = self.attrs["offset_group"] * window.taps, window.rank
-        if offset[1:2] != (points * (rank + 1),):
-            raise ValueError(
-                f"the offsets and the mask together must have {points * (rank + 1)} channels ({rank + 1} for each of "
-                f"{window.taps} taps in {self.attrs['offset_group']} offset groups), got the shape {offset}"
-            )
-        return (offset[0], points * rank, *offset[2:]), (offset[0], points, *offset[2:])
-
-    def arrange(self, operands: dict[str, Array]) -> dict[str, Array]:
-        layout = self.attrs["offset_layout"]
-        if layout != "pairs" and "offset" in operands:
-            batch, channels, *size = operands["offset"].shape
-            points = channels // (len(size) + 1)
-            offset, operands["mask"] = operands["offset"][:, :-points], operands["offset"][:, -points:]
-            if layout == "planes_mask":
-                offset = offset.reshape(batch, len(size), points, *size)[:, ::-1].swapaxes(1, 2)
-            operands["offset"] = offset
+    def attributes(self, operands: dict[str, Any]) -> dict[str, Any]:
+        attributes = super().attributes(operands)
+        if self.attrs["offset_layout"] != "pairs":
+            operands["offset"], operands["mask"] = self._unpacked(operands["offset"], operands["weight"].shape[2:])
         if self.attrs["mask_sigmoid"] and "mask" in operands:
             operands["mask"] = _sigmoid(operands["mask"])
-        return operands
+        return attributes
+
+    def _unpacked(self, packed: Array, kernel: Shape) -> tuple[Array, Array]:
+        groups, taps, rank = self.attrs["offset_group"], math.prod(kernel), len(kernel)
+        points = groups * taps
+        if packed.shape[1:2] != (points * (rank + 1),):
+            raise ValueError(
+                f"the offsets and the mask together must have {points * (rank + 1)} channels ({rank + 1} for each of "
+                f"{taps} taps in {groups} offset groups), got the shape {packed.shape}"
+            )
+        offset = packed[:, :-points]
+        if self.attrs["offset_layout"] == "planes_mask":
+            offset = offset.reshape(len(packed), rank, points, *packed.shape[2:])[:, ::-1].swapaxes(1, 2)
+        return offset, packed[:, -points:]
+
+    def check(self, problem: DeformProblem) -> None:
+        expect_count("group", self.attrs["group"], problem.groups)
+        expect_count("offset_group", self.attrs["offset_group"], problem.offset_groups)
 
 
 def _sigmoid(logits: Array) -> Array:
@@ -95,26 +100,27 @@ def _sigmoid(logits: Array) -> Array:
 
 
 class DeformAggregate(_Image):
-    key = keys.AGGREGATE
+    operator = AGGREGATE
 
-    def describe(self, operands: dict[str, Array], dtype: str, relu: bool) -> AggregateProblem:
-        attrs, arranged = self.attrs, self.arrange(operands)
-        problem = AggregateProblem.of(
-            *(arranged[name].shape for name in ("x", "offset", "mask")),
-            kernel_size=attrs["kernel_shape"],
+    def __init__(self, node: ir.Node) -> None:
+        super().__init__(node)
+        attrs = self.attrs
+        self._attributes = {
             **geometry.keywords(geometry.window(attrs, attrs["kernel_shape"])),
-            offset_scale=attrs["offset_scale"],
-            remove_center=bool(attrs["remove_center"]),
-            dtype=dtype,
-            channels_last=bool(attrs["channels_last"]) or self.channels_last(arranged["x"]),
-        )
-        expect_count("group", attrs["group"], problem.offset_groups)
-        return problem
+            **({"channels_last": True} if attrs["channels_last"] else self._order),
+            "kernel_size": tuple(attrs["kernel_shape"]),
+            "offset_scale": attrs["offset_scale"],
+            "remove_center": bool(attrs["remove_center"]),
+        }
 
-    def arrange(self, operands: dict[str, Array]) -> dict[str, Array]:
-        if not self.attrs["channels_last"]:
-            return operands
-        return {name: channels_to_front(array) if array.ndim == 4 else array for name, array in operands.items()}
+    def arranged(self, name: str, array: Array) -> Array:
+        return channels_to_front(array) if self.attrs["channels_last"] and array.ndim == 4 else array
+
+    def attributes(self, operands: dict[str, Any]) -> dict[str, Any]:
+        return self._attributes
+
+    def check(self, problem: AggregateProblem) -> None:
+        expect_count("group", self.attrs["group"], problem.offset_groups)
 
     def result(self, y: Array) -> Array:
         return channels_to_end(y) if self.attrs["channels_last"] else y
@@ -123,42 +129,31 @@ class DeformAggregate(_Image):
 class DepthwiseConvTranspose(_Image):
     """One spatial axis runs as two, the first of length 1."""
 
-    key = keys.TRANSPOSED
+    operator = TRANSPOSED
 
     def __init__(self, node: ir.Node) -> None:
-        self._flat = len(graphs.dims(graphs.operands(node)["weight"]) or ()) == 3
+        self._axes = 3 if len(graphs.dims(graphs.operands(node)["weight"]) or ()) == 3 else 4
         super().__init__(node)
 
-    def describe(self, operands: dict[str, Array], dtype: str, relu: bool) -> TransposedProblem:
-        x, weight = operands["x"], operands["weight"]
-        if not x.ndim == weight.ndim == 4 - self._flat:
-            raise ValueError(f"x and weight must both have {4 - self._flat} axes, got {x.shape} and {weight.shape}")
-        w, extra = geometry.transposed_window(self.attrs, weight.shape[2:], x.shape[2:])
-        if self._flat:
-            w = Window((1, *w.kernel), (1, *w.stride), (0, *w.pad_begin), (0, *w.pad_end), (1, *w.dilation))
-            x, weight, extra = x[:, :, None], weight[:, :, None], (0, *extra)
-        problem = TransposedProblem.of(
-            *(x.shape, weight.shape, shape_of(operands.get("bias"))),
-            **geometry.keywords(w),
-            output_padding=extra,
-            dtype=dtype,
-            channels_last=self.channels_last(x),
-            relu=relu,
-        )
-        expect_count("group", self.attrs["group"], problem.channels)
-        return problem
+    def arranged(self, name: str, array: Array) -> Array:
+        if name in ("x", "weight") and array.ndim != self._axes:
+            raise ValueError(f"x and weight must both have {self._axes} axes, but {name} has the shape {array.shape}")
+        return array[:, :, None] if self._axes == array.ndim == 3 else array
 
-    def arrange(self, operands: dict[str, Array]) -> dict[str, Array]:
-        if not self._flat:
-            return operands
-        return {name: array if name == "bias" else array[:, :, None] for name, array in operands.items()}
+    def sized(self, x: Shape, weight: Shape) -> tuple[dict[str, Any], Shape]:
+        rank = self._axes - 2
+        w, extra = geometry.transposed_window(self.attrs, weight[-rank:], x[-rank:])
+        if rank == 1:
+            w = Window((1, *w.kernel), (1, *w.stride), (0, *w.pad_begin), (0, *w.pad_end), (1, *w.dilation))
+            extra = (0, *extra)
+        out_shape = (x[0], weight[0] * weight[1], *w.transposed_size(x[2:], extra))
+        return {**geometry.keywords(w), "output_padding": extra}, out_shape
+
+    def check(self, problem: TransposedProblem) -> None:
+        expect_count("group", self.attrs["group"], problem.channels)
 
     def result(self, y: Array) -> Array:
-        return y[:, :, 0] if self._flat else y
-
-    def out_shape(self, problem: Any) -> Shape:
-        shape: Shape = problem.out_shape
-        return shape[:2] + shape[3:] if self._flat else shape
+        return y[:, :, 0] if self._axes == 3 else y
 
 
 class ViewDtype(NodeStep):

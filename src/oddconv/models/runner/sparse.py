@@ -1,21 +1,25 @@
 """The steps for our nodes on sparse tensors."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.dispatch.plan import Plan
-from oddconv.kernels import keys
+from oddconv import sparse
+from oddconv.kernels.plain.rows import run_row
 from oddconv.models import geometry, graphs, nodes
 from oddconv.models.runner.step import Convolution, NodeStep, expect_count
-from oddconv.ops.checks import Array, shape_of
+from oddconv.ops import rulebook
+from oddconv.ops.checks import Array, Shape
+from oddconv.ops.grouping import check_inside
 from oddconv.ops.memory import check_fits
-from oddconv.ops.rulebook import RulebookProblem
-from oddconv.ops.sites import check_inside, merge_sites, site_keys
-from oddconv.ops.sparse_conv import SparseConvProblem
-from oddconv.ops.sparse_pool import SparsePoolProblem
+from oddconv.ops.signatures import signature
+from oddconv.ops.sites import Geometry, Sites
+from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
+from oddconv.ops.sparse_pool import SPARSE_POOL
+from oddconv.ops.tensor import TensorProblem, dtype_name
+from oddconv.sparse.sites import build
 
 
 def _check_sites(coords: Array, features: Array | None = None) -> None:
@@ -36,29 +40,23 @@ class Rulebook(NodeStep):
 
     def __init__(self, node: ir.Node) -> None:
         super().__init__(node)
-        self._plan = Plan(keys.RULEBOOK)
-        self._window = geometry.window(self.attrs, self.attrs["kernel_shape"])
+        window = geometry.window(self.attrs, self.attrs["kernel_shape"])
+        self._geometry = Geometry.of(self.attrs["kind"], window, self.attrs["output_padding"] or 0)
 
     def run(self, *arrays: Array) -> Sequence[Array]:
-        attrs, window = self.attrs, self._window
-        operands = dict(zip(("coords", "targets"), arrays[0::2], strict=False))
-        for sites in operands.values():
-            _check_sites(sites)
-        coords = operands["coords"]
-        (batch, grid), *target = (geometry.split_extent(extent, window.rank) for extent in arrays[1::2])
-        if target and operands["targets"].shape[1] != coords.shape[1]:
-            raise ValueError(f"targets must have {coords.shape[1]} columns, got the shape {operands['targets'].shape}")
-        problem = RulebookProblem.of(
-            *(attrs["kind"], coords.shape, _batch(batch, *operands.values()), grid, window.kernel),
-            **geometry.keywords(window),
-            output_padding=attrs["output_padding"] or 0,
-            target_size=target[0][1] if target else None,
-            dtype="int32" if coords.dtype == np.int32 else "int64",
-            lenient=bool(attrs["lenient"]),
+        for coords in arrays[0::2]:
+            _check_sites(coords)
+        extents = [geometry.split_extent(extent, len(self._geometry.kernel_size)) for extent in arrays[1::2]]
+        declared = extents[0][0]
+        batch = _batch(declared, *arrays[0::2])
+        sites, *targets = (
+            Sites(coords, (batch, *grid)) for coords, (_, grid) in zip(arrays[0::2], extents, strict=True)
         )
-        check_fits("the rulebook", (window.taps, max(problem.rows, 1)), 4)
-        out_coords, table = self._plan.run(problem, **operands)
-        return table, out_coords, np.array([batch, *problem.out_size], np.int64)
+        made, book = build(sites, self._geometry, targets[0] if targets else None, bool(self.attrs["lenient"]))
+        if self._geometry.kind in rulebook.MAKE_SITES:
+            return book.array, made.array, np.array([declared, *self._geometry.out_size(sites.grid[1:])], np.int64)
+        out = targets[0] if targets else sites
+        return book.array, out.array, np.array([declared, *out.grid[1:]], np.int64)
 
 
 class _Layer(Convolution):
@@ -66,10 +64,13 @@ class _Layer(Convolution):
 
     def __init__(self, node: ir.Node) -> None:
         super().__init__(node)
-        rulebook = graphs.operands(node)["table"].producer()
-        if rulebook is None or not graphs.is_ours(rulebook, nodes.RULEBOOK):
+        producer = graphs.operands(node)["table"].producer()
+        if producer is None or not graphs.is_ours(producer, nodes.RULEBOOK):
             raise ValueError(f"{self.label}: its table must come straight from a Rulebook node")
-        self.reads = [*self.reads, graphs.operands(rulebook)["coords"]]
+        self.reads = [*self.reads, graphs.operands(producer)["coords"]]
+
+    def arranged(self, name: str, array: Array) -> Any:
+        return rulebook.Rulebook(array) if name == "table" else array
 
     def run(self, *arrays: Array) -> Sequence[Array]:
         _check_sites(arrays[-1], arrays[0])
@@ -77,63 +78,60 @@ class _Layer(Convolution):
 
 
 class SparseConv(_Layer):
-    key = keys.SPARSE_CONV
+    operator = SPARSE_CONV
 
-    def describe(self, operands: dict[str, Array], dtype: str, relu: bool) -> SparseConvProblem:
-        features, weight, table = (operands[name].shape for name in ("features", "weight", "table"))
-        problem = SparseConvProblem.of(features, weight, table, shape_of(operands.get("bias")), dtype=dtype, relu=relu)
+    def attributes(self, operands: dict[str, Any]) -> dict[str, Any]:
+        return {"relu": bool(self.attrs["relu"])}
+
+    def check(self, problem: SparseConvProblem) -> None:
         expect_count("group", self.attrs["group"], problem.groups)
-        return problem
+
+    def out_shape(self, operands: dict[str, Any], attributes: dict[str, Any]) -> Shape:
+        return operands["table"].array.shape[1], operands["weight"].shape[-1]
 
 
 class SparsePool(_Layer):
-    key = keys.SPARSE_POOL
+    operator = SPARSE_POOL
 
-    def describe(self, operands: dict[str, Array], dtype: str, relu: bool) -> SparsePoolProblem:
-        return SparsePoolProblem.of(
-            self.attrs["mode"], operands["features"].shape, operands["table"].shape, dtype=dtype
-        )
+    def attributes(self, operands: dict[str, Any]) -> dict[str, Any]:
+        return {"mode": self.attrs["mode"]}
 
 
-def _coalesced(coords: Array, features: Array) -> tuple[Array, Array]:
-    grid = tuple(int(axis.max(initial=0)) + 1 for axis in coords.T)
-    check_inside(coords, grid)
-    sites, groups = merge_sites(coords, grid)
-    return sites, groups.sum(features)
+def _tensors(*arrays: Array) -> list[sparse.CooTensor]:
+    """Pairs of coordinates and features, on the smallest grid that holds them all and in the first one's dtypes."""
+    pairs = list(zip(arrays[0::2], arrays[1::2], strict=True))
+    for coords, features in pairs:
+        _check_sites(coords, features)
+    widths = [(coords.shape[1], features.shape[1]) for coords, features in pairs]
+    if len(set(widths)) > 1:
+        raise ValueError(f"both tensors need the same (axes, channels), got {list(widths[0])} and {list(widths[1])}")
+    grid = np.max([[axis.max(initial=0) for axis in coords.T] for coords, _ in pairs], 0).astype(np.int64) + 1
+    shape, index, dtype = (*grid.tolist(), widths[0][1]), arrays[0].dtype, arrays[1].dtype
+    return [sparse.coo_tensor(np.asarray(at.T, index), np.asarray(values, dtype), shape) for at, values in pairs]
 
 
 class Coalesce(NodeStep):
     def run(self, *arrays: Array) -> Sequence[Array]:
-        _check_sites(*arrays)
-        return _coalesced(*arrays)
+        out = sparse.coalesce(*_tensors(*arrays))
+        return out.indices.T.copy(), out.values
 
 
 class SparseAdd(NodeStep):
     def run(self, *arrays: Array) -> Sequence[Array]:
-        coords, features, other_coords, other_features = arrays
-        _check_sites(coords, features)
-        _check_sites(other_coords, other_features)
-        widths = [array.shape[1] for array in arrays]
-        if widths[:2] != widths[2:]:
-            raise ValueError(f"both tensors need the same (axes, channels), got {widths[:2]} and {widths[2:]}")
-        if np.array_equal(coords, other_coords):
-            return coords.copy(), np.add(features, other_features, dtype=features.dtype)
-        return _coalesced(*(np.concatenate(pair, dtype=pair[0].dtype) for pair in (arrays[0::2], arrays[1::2])))
+        out = sparse.add(*_tensors(*arrays))
+        return out.indices.T.copy(), out.values
 
 
 class ToDense(NodeStep):
     def run(self, *arrays: Array) -> Sequence[Array]:
         coords, features, extent = arrays
         _check_sites(coords, features)
-        batch, grid = geometry.split_extent(extent, coords.shape[1] - 1)
-        batch, channels, cells = _batch(batch, coords), features.shape[1], math.prod(grid)
-        if self.attrs["lenient"] and not (inside := (coords[:, 1:] < grid).all(1)).all():
+        batch, size = geometry.split_extent(extent, coords.shape[1] - 1)
+        grid, first = (_batch(batch, coords), *size), not self.attrs["channels_last"]
+        if self.attrs["lenient"] and not (inside := (coords[:, 1:] < size).all(1)).all():
             coords, features = coords[inside], features[inside]
-        check_inside(coords, (batch, *grid))
-        last = self.attrs["channels_last"]
-        shape = (batch, *grid, channels) if last else (batch, channels, *grid)
-        check_fits("the dense tensor", shape, features.itemsize)
-        y = np.zeros(shape, features.dtype)
-        by_cell = y.reshape(batch, cells, channels) if last else y.reshape(batch, channels, cells).swapaxes(1, 2)
-        by_cell[coords[:, 0], site_keys(coords[:, 1:], grid)] = features
-        return (y,)
+        check_inside(coords, grid)
+        problem = TensorProblem((*grid, features.shape[1]), len(grid), len(coords), dtype_name(features.dtype), first)
+        check_fits("the dense tensor", problem.shape, features.itemsize)
+        y = run_row(signature("sparse_to_dense", x="coo"), problem, coords=coords, features=features)
+        return (np.moveaxis(y, -1, 1) if first else y,)

@@ -1,16 +1,17 @@
 """What the runner asks of a step, and what the steps for our nodes share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.dispatch.plan import Plan
-from oddconv.dispatch.registry import Key
+import oddconv.kernels  # noqa: F401 (which lists the kernels)
+from oddconv.dispatch.caller import Caller
+from oddconv.dispatch.frame import Frame
 from oddconv.models import graphs
-from oddconv.ops.checks import ITEMSIZE, Array, float_dtype
-from oddconv.ops.memory import check_fits
+from oddconv.ops.checks import Array, Shape
+from oddconv.ops.operator import Operator
 
 
 class Step:
@@ -36,58 +37,62 @@ class NodeStep(Step):
         self.reads, self.writes = list(graphs.operands(node).values()), node.outputs
 
 
-class Convolution(NodeStep):
-    """Keeps a plan with packed weights, and the problem for the latest shapes."""
+class _NodeCaller(Caller):
+    def __init__(self, operator: Operator, constants: Mapping[str, Array], check: Callable[[Any], None]) -> None:
+        super().__init__(operator, constants)
+        self._check = check
 
-    key: ClassVar[Key]
+    def problem(
+        self, operands: dict[str, Any], attributes: Mapping[str, Any], frame: Frame, traced: bool = False
+    ) -> Any:
+        problem = super().problem(operands, attributes, frame)
+        self._check(problem)
+        return problem
+
+
+class Convolution(NodeStep):
+    """Gives a node's operands to its operator, whose kernel may keep the constant ones packed."""
+
+    operator: ClassVar[Operator]
 
     def __init__(self, node: ir.Node) -> None:
         super().__init__(node)
         given = graphs.operands(node)
         known = {name: graphs.constant(given.get(name)) for name in ("weight", "bias")}
-        self._constants = {name: array for name, array in known.items() if array is not None}
+        self._constants = {name: self.arranged(name, array) for name, array in known.items() if array is not None}
         self._names = [name for name in given if name not in self._constants]
         self.reads = [given[name] for name in self._names]
-        self._plan = Plan(self.key, self.arrange(dict(self._constants)))
-        self._latest: tuple[Any, Any, bool] = (None, None, True)
+        self._call = _NodeCaller(self.operator, self._constants, self.check)
 
-    def describe(self, operands: dict[str, Array], dtype: str, relu: bool) -> Any:
-        """Validate the node's operands, and return their problem."""
+    def arranged(self, name: str, array: Array) -> Any:
+        """One of the node's operands as the operator's."""
+        return array
+
+    def attributes(self, operands: dict[str, Any]) -> dict[str, Any]:
+        """The operator's attributes. This may also unpack operands."""
         raise NotImplementedError
 
-    def arrange(self, operands: dict[str, Array]) -> dict[str, Array]:
-        """Turn some of the node's operands into the kernel's."""
-        return operands
+    def check(self, problem: Any) -> None:
+        """Compare the node's own counts with those that the shapes imply."""
 
     def result(self, y: Array) -> Array:
-        """Turn the kernel's result into the node's."""
+        """The operator's result as the node's."""
         return y
 
-    def out_shape(self, problem: Any) -> tuple[int, ...]:
-        return tuple(problem.out_shape)
+    def out_shape(self, operands: dict[str, Any], attributes: dict[str, Any]) -> Shape:
+        raise NotImplementedError
 
     def run(self, *arrays: Array) -> Sequence[Array]:
-        operands = dict(zip(self._names, arrays, strict=True))
-        signature, problem, fused = self._latest
-        if signature != (found := [(array.shape, array.strides) for array in arrays]):
-            problem, fused = self._examine({**operands, **self._constants})
-            self._latest = (found, problem, fused)
-        residual = None if fused else operands.pop("residual")
-        y = self.result(self._plan.run(problem, **self.arrange(operands)))
+        given = dict(zip(self._names, arrays, strict=True))
+        operands = {**{name: self.arranged(name, array) for name, array in given.items()}, **self._constants}
+        attributes, residual = self.attributes(operands), operands.pop("residual", None)
         if residual is None:
-            return (y,)
-        y = np.ascontiguousarray(y + residual, y.dtype)
-        return (np.maximum(y, 0, out=y) if self.attrs["relu"] else y,)
-
-    def _examine(self, operands: dict[str, Array]) -> tuple[Any, bool]:
-        """The problem, and whether the kernel can do the whole epilogue: not if the residual is broadcast."""
-        order = ("x", "features", "offset", "weight", "mask", "bias", "residual")
-        dtype = float_dtype(**{name: operands[name] for name in order if name in operands})
-        problem = self.describe(operands, dtype, bool(self.attrs.get("relu")))
-        check_fits("the output", problem.out_shape, ITEMSIZE[dtype])
-        if "residual" not in operands or operands["residual"].shape == self.out_shape(problem):
-            return problem, True
-        return self.describe(operands, dtype, False), False
+            return (self.result(self._call(operands, attributes)),)
+        if residual.shape == self.out_shape(operands, attributes):
+            return (self.result(self._call({**operands, "residual": residual}, attributes)),)
+        y = self.result(self._call(operands, {**attributes, "relu": False}))  # the residual is broadcast
+        y = np.ascontiguousarray(y + given["residual"], y.dtype)
+        return (np.maximum(y, 0, out=y) if attributes["relu"] else y,)
 
 
 def expect_count(name: str, declared: int, found: int) -> None:

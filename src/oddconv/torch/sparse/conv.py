@@ -1,51 +1,97 @@
 """Sparse convolutions, with the arguments and the checkpoints of spconv 2.3."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from oddconv.ops.checks import Ints, per_axis
+from oddconv.torch import private
 from oddconv.torch.layers import check_groups, initialise
-from oddconv.torch.sparse import export, ops
+from oddconv.torch.sparse import custom_ops, export
 from oddconv.torch.sparse.core import SparseConvTensor
+from oddconv.torch.sparse.geometry import Layer, Windowed, layer_of
 from oddconv.torch.sparse.layer import WindowLayer, check_input, step
 from oddconv.torch.sparse.options import Activation, ConvAlgo
 
 
-def _check_features(layer: Any, x: SparseConvTensor) -> None:
+class Convolving(Windowed, Protocol):
+    """A sparse convolution of ours, of spconv or of mmcv. The last two attributes are spconv's."""
+
+    in_channels: int
+    out_channels: int
+    conv1x1: bool
+
+    @property
+    def weight(self) -> Tensor: ...
+    @property
+    def bias(self) -> Tensor | None: ...
+    @property
+    def act_type(self) -> Activation: ...
+    @property
+    def act_alpha(self) -> float: ...
+
+
+def _checked_layer(module: Convolving, x: SparseConvTensor) -> Layer:
+    layer = layer_of(module)
     check_input(layer, x)
-    if x.features.shape[-1] != layer.in_channels:
-        raise ValueError(f"features of shape {tuple(x.features.shape)} must have in_channels={layer.in_channels}")
+    if x.features.shape[-1] != module.in_channels:
+        raise ValueError(f"features of shape {tuple(x.features.shape)} must have in_channels={module.in_channels}")
+    return layer
 
 
-def convolve(layer: Any, x: SparseConvTensor, filters: Tensor) -> SparseConvTensor:
-    """Run a layer, ours or another library's, whose weight reads as `filters` [taps, C / groups, M]."""
-    _check_features(layer, x)
-    if layer.conv1x1:
+def convolve(module: Convolving, x: SparseConvTensor, filters: Tensor) -> SparseConvTensor:
+    """Run a convolution whose weight reads as `filters` [taps, C / groups, M]."""
+    layer = _checked_layer(module, x)
+    if module.conv1x1:
         x._check_rows()
-        return x.replace_feature(functional.linear(x.features, filters[0].t(), layer.bias))
+        return x.replace_feature(functional.linear(x.features, filters[0].t(), module.bias))
     table, sites, indice_dict = step(layer, x)
     if export.active():
-        features = export.sparse_conv(x.features, filters, table, layer.bias, sites.coords.shape[0])
+        features = export.sparse_conv(x.features, filters, table.array, module.bias, sites.sites.array.shape[0])
     else:
-        features = ops.sparse_conv(x.features, filters, table, layer.bias)
+        operands = {"features": x.features, "weight": filters, "table": table, "bias": module.bias}
+        features = custom_ops.sparse_conv(operands, {})
     return x._on(sites, features, indice_dict)
 
 
-def filters_of(layer: Any) -> Tensor:
+def _by_tap(weight: Tensor) -> Tensor:
     """View a weight in spconv 2's layout as [taps, C / groups, M]."""
-    weight: Tensor = layer.weight
-    if layer.conv1x1:  # spconv reads this weight's memory as (in, out), whatever its shape says
-        return weight.reshape(1, layer.in_channels, layer.out_channels)
     return weight.flatten(1, -2).permute(1, 2, 0)
 
 
-def spconv_forward(layer: Any, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
+class _KeptView:
+    """`_by_tap` of a CPU weight for inference, kept because making a view costs a tenth of a tiny call.
+
+    It would keep the memory of a weight that has moved, so none is kept for a GPU's, and none is pickled.
+    """
+
+    def __init__(self) -> None:
+        self._kept: tuple[Hashable, Tensor] | None = None
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()
+
+    def of(self, weight: Tensor) -> Tensor:
+        if type(weight) is not nn.Parameter or not (weight.is_cpu and weight.is_contiguous()):
+            self._kept = None
+            return _by_tap(weight)
+        mark, kept = (weight.data_ptr(), weight.shape, weight.dtype), self._kept
+        if kept is None or kept[0] != mark:
+            kept = self._kept = mark, _by_tap(weight.detach())
+        return kept[1]
+
+
+def spconv_forward(
+    layer: Convolving, input: SparseConvTensor, add_input: SparseConvTensor | None = None
+) -> SparseConvTensor:
     """Convolve, add the features of `add_input`, then apply the layer's `act_type`."""
-    out = convolve(layer, input, filters_of(layer))
+    if layer.conv1x1:  # spconv reads this weight's memory as (in, out), whatever its shape says
+        out = convolve(layer, input, layer.weight.reshape(1, layer.in_channels, layer.out_channels))
+    else:
+        out = convolve(layer, input, _by_tap(layer.weight))
     if add_input is not None:
         out = out + add_input
     match layer.act_type.name:
@@ -66,6 +112,7 @@ class SparseConvolution(WindowLayer):
     """
 
     act_type = Activation.None_
+    _view: _KeptView | None = None
 
     def __init__(
         self,
@@ -109,7 +156,8 @@ class SparseConvolution(WindowLayer):
         self.conv1x1 = max(self.kernel_size) == 1 and keeps_sites and groups == 1
         self.weight_shape = [out_channels, *self.kernel_size, in_channels // groups]
         self.weight = nn.Parameter(torch.empty(self.weight_shape, device=device, dtype=dtype))
-        self.bias = nn.Parameter(torch.empty(out_channels, device=device, dtype=dtype)) if bias else None
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", nn.Parameter(self.weight.new_empty(out_channels)) if bias else None)
         self.reset_parameters()
         if device is not None:
             self.to(device)
@@ -125,12 +173,15 @@ class SparseConvolution(WindowLayer):
 
     def _infer(self, x: SparseConvTensor, norm: nn.BatchNorm1d | None, relu: bool) -> SparseConvTensor:
         """`forward`, a batch norm in eval mode and a ReLU as one kernel, which has no gradient."""
-        _check_features(self, x)
-        table, sites, indice_dict = step(self, x)
-        statistics: tuple[Any, ...] = (None, None, None, None, 0.0)
+        table, sites, indice_dict = step(_checked_layer(self, x), x)
+        weight, bias = private.tensors(self, "weight", "bias")
+        if self._view is None:
+            self._view = _KeptView()
+        operands = {"features": x.features, "weight": self._view.of(weight), "table": table, "bias": bias}
         if norm is not None:
-            statistics = norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps
-        features = ops.sparse_conv_inference(x.features, filters_of(self), table, self.bias, relu, *statistics)
+            operands["mean"], operands["variance"] = private.tensors(norm, "running_mean", "running_var")
+            operands["scale"], operands["shift"] = private.tensors(norm, "weight", "bias")
+        features = custom_ops.sparse_conv_inference(operands, {"relu": relu, "eps": 0.0 if norm is None else norm.eps})
         return x._on(sites, features, indice_dict)
 
     def extra_repr(self) -> str:

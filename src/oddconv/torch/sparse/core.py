@@ -7,19 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from oddconv.ops.memory import check_fits
-from oddconv.torch import bridge
+from oddconv.ops.sites import Geometry, submanifold
+from oddconv.torch import bridge, private
 from oddconv.torch.sparse import export
-from oddconv.torch.sparse.geometry import Geometry, submanifold
 from oddconv.torch.sparse.options import ConvAlgo
-from oddconv.torch.sparse.sites import Sites, same_values
+from oddconv.torch.sparse.sites import Placement, same_values
 
 
 class IndiceData:
     """What a layer leaves under its `indice_key`: its geometry, and the sites on both sides of it."""
 
-    def __init__(self, geometry: Geometry, sites: Sites, out_sites: Sites) -> None:
+    def __init__(self, geometry: Geometry, sites: Placement, out_sites: Placement) -> None:
         self.geometry, self.sites, self.out_sites = geometry, sites, out_sites
         self.indices, self.spatial_shape = sites.indices, sites.size
         self.out_indices, self.out_spatial_shape = out_sites.indices, out_sites.size
@@ -32,7 +33,7 @@ def _size(name: str, value: Any) -> int:
         value = value.item()
     if isinstance(value, (int, torch.SymInt)):
         return value  # type: ignore[return-value]
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return operator.index(value)
     try:
         if int(value) == value:
@@ -70,7 +71,7 @@ class SparseConvTensor:
         self.spatial_shape, self.batch_size = self._extent()
         self.grid, self.voxel_num = grid, voxel_num
         self.indice_dict = {} if indice_dict is None else indice_dict
-        self._sites: Sites | None = None
+        self._sites: Placement | None = None
         if export.active() and isinstance(indices.shape[0], int):
             self.indices, self.features = export.any_rows(indices, features)
 
@@ -94,42 +95,61 @@ class SparseConvTensor:
 
     def _check_rows(self) -> None:
         rows, sites = self.features.shape[0], self.indices.shape[0]
-        if torch.compiler.is_compiling():
+        if is_compiling():
             if not export.active():
-                torch._check(rows == sites)
+                private.expect(rows == sites)
         elif rows != sites:
             raise ValueError(f"features has {rows} rows but indices has {sites}; each site needs one row of features")
 
-    def _current_sites(self, key: Hashable = None) -> Sites:
+    def _current_sites(self, key: Hashable = None) -> Placement:
         """The sites as the attributes give them now, with the rulebooks that are still valid for them."""
+        sites, features, size, batch = self._sites, self.features, self.spatial_shape, self.batch_size
+        usual = type(size) is list and type(batch) is int and type(features) is Tensor
+        if sites is not None and usual and not is_compiling() and features.dim() == 2:
+            if not sites.describes(self.indices, size, batch):
+                sites = None
+            elif features.shape[0] == self.indices.shape[0]:
+                return sites
         size, batch = self._extent()
         self._check_rows()
-        sites = self._sites
-        if sites is None and isinstance(record := self.find_indice_pair(key), IndiceData):
+        if self._sites is None and isinstance(record := self.find_indice_pair(key), IndiceData):
             sites = record.out_sites
         if sites is not None and sites.describes(self.indices, size, batch):
             return sites
-        return Sites.of(self.indices, size, batch)
+        return Placement.of(self.indices, size, batch)
 
-    def _checked_sites(self) -> Sites:
+    def _checked_sites(self) -> Placement:
         """The same, after a rulebook has refused any index outside the grid."""
         sites = self._current_sites()
-        if sites is not self._sites and not torch.compiler.is_compiling():
+        if sites is not self._sites and not is_compiling():
             sites.follow(submanifold([1] * len(sites.size), [1] * len(sites.size)))
         return sites
 
-    def _on(self, sites: Sites, features: Tensor, indice_dict: dict[Hashable, IndiceData]) -> "SparseConvTensor":
-        out = SparseConvTensor(features, sites.indices, sites.size, sites.batch, self.grid, self.voxel_num, indice_dict)
+    def _on(self, sites: Placement, features: Tensor, indice_dict: dict[Hashable, IndiceData]) -> "SparseConvTensor":
+        return self._like(features, sites.indices, sites.size, sites.batch, indice_dict, sites)
+
+    def _like(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        size: Any,
+        batch: Any,
+        indice_dict: dict[Hashable, IndiceData],
+        sites: Placement | None,
+    ) -> "SparseConvTensor":
+        """Attributes in their usual forms skip the constructor's checks, which the next layer makes anyway."""
+        if is_compiling() or type(size) is not list or type(features) is not Tensor or features.dim() != 2:
+            out = SparseConvTensor(features, indices, size, batch, self.grid, self.voxel_num, indice_dict)
+        else:
+            out = SparseConvTensor.__new__(SparseConvTensor)
+            out.features, out.indices, out.spatial_shape, out.batch_size = features, indices, size.copy(), batch
+            out.grid, out.voxel_num, out.indice_dict = self.grid, self.voxel_num, indice_dict
         out._sites = sites
         return out
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
         """A new tensor with these features, on the same sites and with the same keys."""
-        out = SparseConvTensor(
-            feature, self.indices, self.spatial_shape, self.batch_size, self.grid, self.voxel_num, self.indice_dict
-        )
-        out._sites = self._sites
-        return out
+        return self._like(feature, self.indices, self.spatial_shape, self.batch_size, self.indice_dict, self._sites)
 
     def shadow_copy(self) -> "SparseConvTensor":
         return self.replace_feature(self.features)
@@ -156,9 +176,9 @@ class SparseConvTensor:
         """Contiguous [N, C, *grid], or [N, *grid, C]. Of duplicate rows, the last is kept."""
         sites, channels = self._checked_sites(), self.features.shape[1]
         if export.active():
-            return export.to_dense(sites.coords, self.features, sites.batch, sites.size, channels_first)
+            return export.to_dense(sites.sites.array, self.features, sites.batch, sites.size, channels_first)
         shape = (sites.batch, channels, *sites.size) if channels_first else (sites.batch, *sites.size, channels)
-        if not torch.compiler.is_compiling() and bridge.on_host(self.features):
+        if not is_compiling() and bridge.on_host(self.features):
             check_fits("the dense tensor", shape, self.features.element_size())
         return _scatter(sites, self.features, channels_first).view(shape)
 
@@ -170,7 +190,7 @@ class SparseConvTensor:
         if not isinstance(other, SparseConvTensor):
             return other
         mine, theirs = self.indices, other.indices
-        if mine is theirs or torch.compiler.is_compiling():
+        if mine is theirs or is_compiling():
             return other.features
         if mine.shape != theirs.shape or (bridge.on_host(mine) and not same_values(mine, theirs)):
             raise ValueError(
@@ -188,9 +208,9 @@ class SparseConvTensor:
         return f"SparseConvTensor[shape={self.features.shape}]"
 
 
-def _scatter(sites: Sites, features: Tensor, channels_first: bool) -> Tensor:
+def _scatter(sites: Placement, features: Tensor, channels_first: bool) -> Tensor:
     """The dense tensor, flat. Rows that lose their cell add zeros, so no count is needed."""
-    coords, cells = sites.coords.long(), math.prod(sites.size)
+    coords, cells = sites.sites.array.long(), math.prod(sites.size)
     batch, cell, inside = coords[:, 0], coords.new_zeros(()), torch.ones_like(coords[:, 0], dtype=torch.bool)
     for axis, size in enumerate(sites.size, 1):
         cell, inside = cell * size + coords[:, axis], inside & (coords[:, axis] < size)

@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 from oddconv.models import nodes
+from oddconv.ops.rulebook import MAKE_SITES
+from oddconv.ops.sites import Geometry, Sites
 from oddconv.ops.window import Window
+from oddconv.torch import private
 from oddconv.torch.export import active as active
 from oddconv.torch.export import alike, node, window_attributes
-from oddconv.torch.sparse.geometry import Geometry
 
 
 def _count(x: Tensor) -> int:
     """The number of rows that `x` will have when the model runs, as a symbol that the exporter cannot look into."""
     count = node(nodes.COUNT, [x], torch.int64, ()).item()
-    torch._check(count >= 2)  # BatchNorm1d asks; the check stays out of the file
+    private.expect(count >= 2)  # BatchNorm1d asks; the check stays out of the file
     return count  # type: ignore[return-value]
 
 
@@ -30,15 +32,18 @@ def _extent(batch: int, size: Sequence[int]) -> Tensor:
     return torch.stack([torch.scalar_tensor(value, dtype=torch.int64) for value in (batch, *size)])
 
 
-def rulebook(
-    geometry: Geometry, coords: Tensor, size: Sequence[int], targets: Tensor | None, target_size: Sequence[int]
-) -> tuple[Tensor, Tensor]:
+def rulebook(geometry: Geometry, source: Sites, targets: Sites | None) -> tuple[Tensor, Tensor]:
     """The output sites and the table. The batch size is left to the data."""
-    inputs = [coords, _extent(-1, size), *([] if targets is None else [targets, _extent(-1, target_size)])]
-    attrs = window_attributes(Window.of(len(size), *geometry[1:5]))
+    if geometry.kind == "onto":
+        raise ValueError("an inverse layer whose indice_key names a transposed layer cannot be exported to ONNX")
+    coords, inputs = source.array, [source.array, _extent(-1, source.grid[1:])]
+    if targets is not None:
+        inputs += targets.array, _extent(-1, targets.grid[1:])
+    window = Window.of(coords.shape[1] - 1, geometry.kernel_size, geometry.stride, geometry.padding, geometry.dilation)
+    attrs = window_attributes(window)
     attrs.update(kind=geometry.kind, output_padding=list(geometry.output_padding), lenient=1)
-    makes_sites = geometry.kind in ("strided", "transposed")
-    rows = _count(coords) if makes_sites else (coords if targets is None else targets).shape[0]
+    makes_sites = geometry.kind in MAKE_SITES
+    rows = _count(coords) if makes_sites else (targets or source).array.shape[0]
     table, sites, _ = torch.onnx.ops.symbolic_multi_out(
         nodes.RULEBOOK.symbol,
         inputs,

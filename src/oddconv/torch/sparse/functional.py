@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from oddconv.torch import private
 from oddconv.torch.sparse import export
 from oddconv.torch.sparse.core import SparseConvTensor
 
@@ -16,7 +17,7 @@ def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
     if any(shape != shapes[0] for shape in shapes):
         raise ValueError(f"the tensors must agree in batch size, spatial shape and channels, got {shapes}")
     merge = export.coalesce if export.active() else _coalesce
-    coords, features = merge(torch.cat([s.coords for s in sites]), torch.cat([x.features for x in tens]))
+    coords, features = merge(torch.cat([s.sites.array for s in sites]), torch.cat([x.features for x in tens]))
     keys = {key: record for x in reversed(tens) for key, record in x.indice_dict.items()}
     return SparseConvTensor(features, coords, sites[0].size, sites[0].batch, indice_dict=keys)
 
@@ -33,6 +34,6 @@ def _coalesce(coords: Tensor, features: Tensor) -> list[Tensor]:
         cells = cells * spans[axis] + coords[:, axis]
     distinct, site = torch.unique(cells, return_inverse=True)
     if torch.compiler.is_compiling():
-        torch._check(distinct.shape[0] >= 2)  # BatchNorm1d asks
+        private.expect(distinct.shape[0] >= 2)  # BatchNorm1d asks
     sites = coords.new_empty(distinct.shape[0], coords.shape[1]).index_put((site,), coords)
     return [sites, features.new_zeros(distinct.shape[0], features.shape[1]).index_add(0, site, features)]

@@ -1,33 +1,53 @@
-"""What decides a layer's output sites."""
+"""What a layer asks of the sites. This is the one place that reads that from spconv's attributes."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, Protocol
 
-from oddconv.ops.checks import Shape
-from oddconv.ops.rulebook import Kind
+from torch import Tensor
 
+from oddconv.ops.sites import Geometry as Geometry  # pickled tensors name it here
+from oddconv.ops.sites import submanifold
+from oddconv.torch import private
 
-class Geometry(NamedTuple):
-    """A rulebook's kind and window, with a value for each axis. Layers of equal geometry share rulebooks."""
-
-    kind: Kind
-    kernel_size: Shape
-    stride: Shape
-    padding: Shape
-    dilation: Shape
-    output_padding: Shape
+VOXEL_COUNT = "max_num_voxels_during_training"
 
 
-def submanifold(kernel_size: Sequence[int], dilation: Sequence[int]) -> Geometry:
-    ones, zeros = (1,) * len(kernel_size), (0,) * len(kernel_size)
-    return Geometry("submanifold", tuple(kernel_size), ones, zeros, tuple(dilation), zeros)
+class Windowed(Protocol):
+    """A convolution or pooling module of ours, of spconv or of mmcv. It may lack the other attributes that we read."""
+
+    ndim: int
+    subm: bool
+
+    @property
+    def kernel_size(self) -> Sequence[int]: ...
+    @property
+    def stride(self) -> Sequence[int]: ...
+    @property
+    def padding(self) -> Sequence[int]: ...
+    @property
+    def dilation(self) -> Sequence[int]: ...
 
 
-def geometry_of(layer: Any) -> Geometry:
-    """The geometry of a convolution or pooling layer, by the attributes that spconv and mmcv give it too."""
-    if layer.subm:
-        return submanifold(layer.kernel_size, layer.dilation)
-    window = tuple(layer.kernel_size), tuple(layer.stride), tuple(layer.padding), tuple(layer.dilation)
-    if getattr(layer, "transposed", False):
-        return Geometry("transposed", *window, tuple(layer.output_padding))
-    return Geometry("inverse" if getattr(layer, "inverse", False) else "strided", *window, (0,) * layer.ndim)
+class Layer(NamedTuple):
+    title: str
+    geometry: Geometry
+    key: Hashable
+    most_voxels: Tensor | None  # where it records its largest output
+
+
+def layer_of(module: Windowed) -> Layer:
+    state = module.__dict__  # a missing attribute of a module takes microseconds to miss
+    if module.subm:
+        geometry = submanifold(module.kernel_size, module.dilation)
+    else:
+        transposed = state.get("transposed", False)
+        geometry = Geometry(
+            kind="transposed" if transposed else "inverse" if state.get("inverse") else "strided",
+            kernel_size=tuple(module.kernel_size),
+            stride=tuple(module.stride),
+            padding=tuple(module.padding),
+            dilation=tuple(module.dilation),
+            output_padding=tuple(state["output_padding"]) if transposed else (0,) * module.ndim,
+        )
+    counter = private.buffers(module).get(VOXEL_COUNT)  # type: ignore[arg-type]
+    return Layer(type(module).__name__, geometry, state.get("indice_key"), counter)

@@ -6,8 +6,9 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
+from torch.compiler import is_compiling
 
+from oddconv.torch import private
 from oddconv.torch.sparse.conv import SparseConvolution
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.core import SparseModule as SparseModule
@@ -18,6 +19,10 @@ from oddconv.torch.sparse.norm import SparseSyncBatchNorm as SparseSyncBatchNorm
 
 class SparseReLU(OnFeatures, nn.ReLU):
     pass
+
+
+_RELUS = (nn.ReLU, SparseReLU)
+_NORMS = (nn.BatchNorm1d, SparseBatchNorm, SparseSyncBatchNorm, nn.SyncBatchNorm)
 
 
 class SparseIdentity(OnFeatures, nn.Identity):
@@ -68,58 +73,60 @@ class SparseSequential(SparseModule):
 
     def add(self, module: nn.Module, name: str | None = None) -> None:
         name = str(len(self)) if name is None else name
-        if name in self._modules:
+        if name in private.children(self):
             raise ValueError(f"the name {name!r} is taken; give the module another")
         self.add_module(name, module)
 
     def __getitem__(self, idx: int | slice) -> nn.Module:
         if isinstance(idx, slice):
-            return SparseSequential(OrderedDict(list(self._modules.items())[idx]))
+            return SparseSequential(OrderedDict(list(private.children(self).items())[idx]))
         return list(self)[idx]
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(private.children(self))
 
     def __iter__(self) -> Iterator[nn.Module]:
-        return iter(self._modules.values())  # type: ignore[arg-type]
+        return iter(private.children(self).values())
 
     def forward(self, input: Any) -> Any:
-        waiting, fuse = list(self._modules.values()), _may_fuse()
+        waiting, fuse = list(private.children(self).values()), _may_fuse()
         while waiting:
             module: Any = waiting.pop(0)
             if fuse and _is_plain_convolution(module):
                 norm: Any = waiting.pop(0) if waiting and _is_fixed_norm(waiting[0], module.out_channels) else None
-                relu = waiting.pop(0) if waiting and _is_plain(waiting[0], nn.ReLU, SparseReLU) else None
+                relu = waiting.pop(0) if waiting and _is_plain(waiting[0], _RELUS) else None
                 input = module._infer(input, norm, relu is not None)
             elif is_spconv_module(module) or not isinstance(input, SparseConvTensor):
                 input = module(input)
             # Other processes wait in a synchronised batch norm, so it runs even with no rows.
-            elif torch.compiler.is_compiling() or input.indices.shape[0] or isinstance(module, nn.SyncBatchNorm):
+            elif is_compiling() or input.indices.shape[0] or isinstance(module, nn.SyncBatchNorm):
                 input = input.replace_feature(module(input.features))
         return input
 
 
 def _may_fuse() -> bool:
     """Whether nothing is recording the separate calls: no autograd, no tracer, no hook on all modules."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0:
+    if is_compiling() or torch.is_grad_enabled() or private.tracing():
         return False
-    return not (every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+    return not (private.transformed() or private.all_are_hooked())
 
 
-def _is_plain(module: Any, *types: type) -> bool:
+def _is_plain(module: Any, types: tuple[type, ...]) -> bool:
     """Whether a module is of exactly one of these types, with no hook or patch that would miss its call."""
-    return type(module) in types and not (
-        module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    )
+    return type(module) in types and not private.is_hooked(module)
 
 
 def _is_plain_convolution(module: Any) -> TypeGuard[SparseConvolution]:
     if getattr(type(module), "forward", None) is not SparseConvolution.forward:
         return False
-    return _is_plain(module, type(module)) and not module.conv1x1 and module.act_type.name == "None_"
+    return not private.is_hooked(module) and not module.conv1x1 and module.act_type.name == "None_"
 
 
 def _is_fixed_norm(module: Any, channels: int) -> bool:
-    if not _is_plain(module, nn.BatchNorm1d, SparseBatchNorm, SparseSyncBatchNorm, nn.SyncBatchNorm):
+    if not _is_plain(module, _NORMS):
         return False
-    return not module.training and module.running_mean is not None and module.num_features == channels
+    return (
+        not module.training
+        and private.buffers(module).get("running_mean") is not None
+        and module.num_features == channels
+    )

@@ -1,25 +1,25 @@
 """Sparse pooling. Only stored sites take part, so a maximum can be negative."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from oddconv.ops.checks import Ints
-from oddconv.torch.sparse import export, ops
+from oddconv.torch.sparse import custom_ops, export
 from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
+from oddconv.torch.sparse.geometry import Layer, layer_of
 from oddconv.torch.sparse.layer import WindowLayer, check_input, step
 from oddconv.torch.sparse.options import ConvAlgo
 
 
-def pool(layer: Any, x: SparseConvTensor, mode: str) -> SparseConvTensor:
+def pool(layer: Layer, x: SparseConvTensor, mode: str) -> SparseConvTensor:
     """Run a pooling layer, ours or another library's."""
     check_input(layer, x)
     table, sites, indice_dict = step(layer, x)
     if export.active():
-        return x._on(sites, export.sparse_pool(x.features, table, mode, sites.coords.shape[0]), indice_dict)
-    return x._on(sites, ops.sparse_pool(x.features, table, mode), indice_dict)
+        return x._on(sites, export.sparse_pool(x.features, table.array, mode, sites.sites.array.shape[0]), indice_dict)
+    return x._on(sites, custom_ops.sparse_pool({"features": x.features, "table": table}, {"mode": mode}), indice_dict)
 
 
 class _Pool(WindowLayer):
@@ -44,7 +44,7 @@ class _Pool(WindowLayer):
         super().__init__(ndim, kernel_size, stride, padding, dilation, subm, indice_key, algo, record_voxel_count, name)
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        return pool(self, input, self.mode)
+        return pool(layer_of(self), input, self.mode)
 
 
 class SparseMaxPool(_Pool):
@@ -124,7 +124,7 @@ class SparseGlobalAvgPool(SparseModule):
 def _by_sample(x: SparseConvTensor) -> tuple[Tensor, Tensor, Tensor]:
     """Zeros [batch, C] to sum into, the number of sites [batch, 1], and each feature's sample [n, C]."""
     sites = x._checked_sites()
-    sample = sites.coords[:, :1].long()
+    sample = sites.sites.array[:, :1].long()
     zeros = x.features.new_zeros(
         sites.batch, x.features.shape[1], dtype=torch.promote_types(x.features.dtype, torch.float32)
     )

@@ -1,97 +1,113 @@
-"""A set of sites, and the rulebooks built on it.
+"""spconv's side of `ops.sites`: sites as a client sees them.
 
 Clients write to a tensor's `indices` in place, so rulebooks are built on a private copy, and a layer reuses
 them only after making sure that the indices it is handed still are that copy.
 """
 
+import ctypes
+import sys
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from oddconv.torch import bridge
-from oddconv.torch.sparse import export, ops
-from oddconv.torch.sparse.geometry import Geometry
+from oddconv.ops import sites as core
+from oddconv.ops.indices import Indices
+from oddconv.ops.rulebook import Rulebook, held_outputs
+from oddconv.torch import bridge, holders, private
+from oddconv.torch.sparse import custom_ops, export
+
+_libc = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(("memcmp", _libc))
 
 
 def _copy(indices: Tensor) -> Tensor:
     """A copy that counts the writes to it, which a tensor made in inference mode would not."""
-    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+    if is_compiling() or not torch.is_inference_mode_enabled():
         return indices.clone(memory_format=torch.contiguous_format)
     with torch.inference_mode(False):
         return _copy(indices)
 
 
+def _memory_of(indices: Tensor) -> tuple[torch.Size, torch.dtype] | None:
+    """What two CPU tensors must share for a comparison of their memory to be one of their values."""
+    return (indices.shape, indices.dtype) if indices.is_contiguous() else None
+
+
 def same_values(first: Tensor, second: Tensor) -> bool:
-    """`torch.equal` for CPU tensors. NumPy is several times faster, but cannot see through `torch.func`."""
-    if torch._C._are_functorch_transforms_active():
-        return torch.equal(first, second)
-    return np.array_equal(first.numpy(), second.numpy())
+    """`torch.equal` for CPU tensors, which takes ten times as long as comparing their memory."""
+    if private.are_plain((first, second)) and (memory := _memory_of(first)) and memory == _memory_of(second):
+        return not _memcmp(first.data_ptr(), second.data_ptr(), first.nbytes)
+    return torch.equal(first, second)
 
 
-class Sites:
-    """`coords` is private and never changes. `indices` is the same, as the client sees it."""
+def build(sites: core.Sites, geometry: core.Geometry, targets: core.Sites | None) -> tuple[Indices, Rulebook]:
+    if export.active():
+        return held_outputs(export.rulebook(geometry, sites, targets))
+    attributes = core.rulebook_attributes(sites, geometry, targets)
+    made, table = custom_ops.rulebook({"coords": sites, "targets": targets}, attributes)
+    if isinstance(table, Tensor) and not is_compiling():
+        return holders.hold(Indices, made, fresh=True), holders.hold(Rulebook, table, fresh=True)
+    return held_outputs((made, table))
 
-    def __init__(self, coords: Tensor, indices: Tensor, size: Sequence[int], batch: int, books: dict[Any, Any]) -> None:
-        self.coords, self.indices, self.size, self.batch, self._books = coords, indices, list(size), batch, books
-        self._version = None
-        if not (torch.compiler.is_compiling() or bridge.on_host(indices)):
-            if indices.is_inference():
-                self.indices = _copy(indices)
-            self._version = self.indices._version
+
+class Placement:
+    """`sites` hold private coordinates. `indices` are the same, as the client sees them."""
+
+    def __init__(self, sites: core.Sites, indices: Tensor | None = None) -> None:
+        self.sites, self.indices = sites, _copy(sites.array) if indices is None else indices
+        self.batch, self.size = sites.grid[0], list(sites.grid[1:])
+        self._memory = self._version = None
+        if is_compiling():
+            return
+        if not bridge.on_host(self.indices):
+            if self.indices.is_inference():
+                self.indices = _copy(self.indices)
+            self._version = private.version(self.indices)
+        elif private.are_plain((self.indices, sites)):
+            self._memory = _memory_of(sites.array)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy counts its writes afresh, so on a GPU it describes no tensor."""
+        self.__dict__.update(state, _memory=None, _version=-1)
 
     @staticmethod
-    def of(indices: Tensor, size: Sequence[int], batch: int) -> "Sites":
-        return Sites(_copy(indices), indices, size, batch, {})
+    def of(indices: Tensor, size: Sequence[int], batch: int) -> "Placement":
+        return Placement(core.Sites(_copy(indices), (batch, *size)), indices)
 
-    def describes(self, indices: Tensor, size: Sequence[int], batch: int) -> bool:
-        """Whether a tensor with these attributes is still on these sites. It never waits for a GPU."""
-        if indices is not self.indices or list(size) != self.size or batch != self.batch:
+    def describes(self, indices: Tensor, size: list[int], batch: int) -> bool:
+        """Whether a tensor with these attributes is still on these sites.
+
+        It never waits for a GPU, so there it goes by PyTorch's count of writes, which misses those through `.data`.
+        """
+        if indices is not self.indices or size != self.size or batch != self.batch:
             return False
-        if torch.compiler.is_compiling():
+        if is_compiling():
             if not export.active():
                 message = "indices were changed in place between compiled layers; assign a new tensor to .indices"
-                torch._assert_async((indices == self.coords).all(), message)
+                private.assert_on_device((indices == self.sites.array).all(), message)
             return True
-        return same_values(indices, self.coords) if bridge.on_host(indices) else indices._version == self._version
+        if self._memory is not None and self._memory == _memory_of(indices) and indices.is_cpu:
+            return not _memcmp(indices.data_ptr(), self.sites.array.data_ptr(), indices.nbytes)
+        if bridge.on_host(indices):
+            return same_values(indices, self.sites.array)
+        return private.version(indices) == self._version
 
-    def follow(self, geometry: Geometry) -> tuple["Sites", Tensor]:
-        """The output sites and the table of a submanifold, strided or transposed layer."""
-        key = tuple(geometry)
-        if key not in self._books:
-            self._books[key] = (*self._rulebook(geometry, None), {})
-        coords, table, books = self._books[key]
-        if geometry.kind == "submanifold":
-            return self, table
-        if geometry.kind == "strided":
-            size = ops.get_conv_output_size(self.size, *geometry[1:5])
-        else:
-            size = ops.get_deconv_output_size(self.size, *geometry[1:])
-        return Sites(coords, _copy(coords), size, self.batch, books), table
+    def follow(self, geometry: core.Geometry) -> tuple[Rulebook, "Placement"]:
+        """The rulebook and the output sites of a submanifold, strided or transposed layer."""
+        rulebook, sites = self.sites.follow(geometry, build)
+        return rulebook, self if sites is self.sites else Placement(sites)
 
-    def go_back(self, partner: Geometry, targets: "Sites") -> tuple["Sites", Tensor]:
+    def back(self, partner: core.Geometry, targets: "Placement") -> tuple[Rulebook, "Placement"]:
         """The same for an inverse layer, whose partner received `targets`."""
-        geometry = Geometry("inverse", *partner[1:5], (0,) * len(self.size))
-        if partner.kind == "strided":
-            table = self._rulebook(geometry, targets)[1]
-        else:
-            table = _reversed(targets._rulebook(geometry, self)[1], targets.coords.shape[0])
-        return Sites(targets.coords, _copy(targets.coords), targets.size, targets.batch, targets._books), table
-
-    def _rulebook(self, geometry: Geometry, targets: "Sites | None") -> tuple[Tensor, Tensor]:
-        coords, size = (None, []) if targets is None else (targets.coords, targets.size)
-        if export.active():
-            return export.rulebook(geometry, self.coords, self.size, coords, size)
-        sites, table = ops.rulebook(self.coords, coords, geometry.kind, self.batch, self.size, size, *geometry[1:])
-        return sites, table
+        return self.sites.back(partner, targets.sites, build), Placement(targets.sites)
 
 
-def _reversed(table: Tensor, rows: int) -> Tensor:
-    """The table with the same pairs, tap for tap, from its outputs back to its `rows` inputs."""
-    if export.active():
-        raise ValueError("an inverse layer whose indice_key names a transposed layer cannot be exported to ONNX")
-    outputs = torch.arange(table.shape[1], dtype=table.dtype, device=table.device).expand_as(table)
-    with_spare = table.new_full((table.shape[0], rows + 1), -1).scatter(1, table.long() + 1, outputs)
-    return with_spare[:, 1:].contiguous()
+class Sites(Placement):
+    """What the first release's pickled tensors name."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        sites = state.get("sites") or core.Sites(state["coords"], (state["batch"], *state["size"]))
+        super().__setstate__({name: state[name] for name in ("indices", "batch", "size")} | {"sites": sites})

@@ -1,11 +1,12 @@
 """Containers that branch a sparse tensor into a list, and merge a list into one."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import nn
 
+from oddconv.torch import private
 from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
 from oddconv.torch.sparse.functional import sparse_add
 
@@ -13,12 +14,12 @@ from oddconv.torch.sparse.functional import sparse_add
 class ConcatTable(SparseModule):
     """The list of each child's result on the same input."""
 
-    def add(self, module: nn.Module) -> Self:
-        self.add_module(str(len(self._modules)), module)
+    def add(self, module: nn.Module) -> "ConcatTable":
+        self.add_module(str(len(private.children(self))), module)
         return self
 
     def forward(self, input: Any) -> list[Any]:
-        return [module(input) for module in self._modules.values() if module is not None]
+        return [module(input) for module in private.children(self).values() if module is not None]
 
 
 class JoinTable(SparseModule):

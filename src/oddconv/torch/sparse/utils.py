@@ -9,8 +9,10 @@ from torch import Tensor
 
 from oddconv.ops.checks import per_axis
 from oddconv.ops.memory import check_fits
-from oddconv.ops.voxels import assign_voxels, cell_positions
+from oddconv.ops.voxels import VOXELS
 from oddconv.torch import bridge
+
+_assign = bridge.TensorCaller(VOXELS)
 
 
 class PointToVoxel:
@@ -66,28 +68,28 @@ class PointToVoxel:
             raise ValueError(f"pc must have shape (n, {self.num_point_features}), got {tuple(pc.shape)}")
         if pc.device.type != self.device.type:
             raise ValueError(f"pc is on {pc.device} but the generator was made for {self.device}; move it there")
-        grid = self.vsize[::-1], self.coors_range[: self.ndim][::-1], self.grid_size[::-1]
+        points, most = pc.detach(), self.max_num_points_per_voxel
+        attributes = {
+            "origin": tuple(self.coors_range[: self.ndim][::-1]),
+            "voxel_size": tuple(self.vsize[::-1]),
+            "grid": tuple(self.grid_size[::-1]),
+            "max_voxels": self.max_num_voxels,
+            "places": True,
+        }
+        exact = bridge.on_host(pc) and pc.dtype == torch.float64
+        positions = points[:, : self.ndim].to(torch.float64 if exact else torch.float32)
+        cells, counts, voxel_of_point, place = _assign({"positions": positions}, attributes)
+        slots = len(cells) * most
         if bridge.on_host(pc):
-            voxels, indices, counts, voxel_of_point = self._on_host(pc, *grid)
-        else:
-            from oddconv.kernels.gpu.voxels import voxelize
-
-            caps = self.max_num_voxels, self.max_num_points_per_voxel
-            voxels, indices, counts, voxel_of_point = voxelize(pc.detach().float(), *grid, *caps)
+            check_fits("the voxels", (len(cells), most, pc.shape[1]), 4)
+        # What is dropped goes to one spare row, so that no further size has to reach the host.
+        rows = points.new_zeros(slots + 1, pc.shape[1], dtype=torch.float32)
+        rows[torch.where((place >= 0) & (place < most), voxel_of_point * most + place, slots)] = points.float()
+        voxels, indices, counts = rows[:-1].view(-1, most, pc.shape[1]), cells.int(), counts.clamp(max=most).int()
         if empty_mean:
             filled = torch.arange(voxels.shape[1], device=voxels.device) < counts[:, None]
             voxels = torch.where(filled[..., None], voxels, voxels.sum(1, keepdim=True) / counts[:, None, None])
         return voxels, indices, counts, voxel_of_point
-
-    def _on_host(self, pc: Tensor, size: list[float], low: list[float], grid: list[int]) -> tuple[Tensor, ...]:
-        points, most = bridge.as_array(pc), self.max_num_points_per_voxel
-        found = assign_voxels(cell_positions(points[:, : self.ndim], low, size), tuple(grid), self.max_num_voxels)
-        shape = (len(found.cells), most, points.shape[1])
-        check_fits("the voxels", shape, 4)
-        voxels, kept = np.zeros(shape, np.float32), np.flatnonzero((found.place >= 0) & (found.place < most))
-        voxels[found.voxel_of_point[kept], found.place[kept]] = points[kept]
-        indices, counts = found.cells.astype(np.int32, order="C"), np.minimum(found.counts, most).astype(np.int32)
-        return tuple(map(torch.from_numpy, (voxels, indices, counts, found.voxel_of_point)))
 
 
 def gather_features_by_pc_voxel_id(seg_res_features: Tensor, pc_voxel_id: Tensor, invalid_value: float = 0) -> Tensor:

@@ -1,0 +1,160 @@
+"""From a chosen kernel to a function of operands, in XNNPACK's three steps: create, reshape, run.
+
+A built-in kernel is *bound* once for each spec, which is a problem without its sizes. It is *reshaped* for each
+arrangement of its operands in memory, and the function that this gives passes on only pointers and row counts.
+Any other kernel gets the whole problem in `prepare` and `run`.
+"""
+
+import dataclasses
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+from oddconv.dispatch import registry
+from oddconv.dispatch.frame import ARRAYS, Frame, Layout
+from oddconv.dispatch.kernel import Builtin, Constants, Declined, Kernel, Score
+from oddconv.dispatch.options import Team, team
+from oddconv.ops.epilogue import NORM, finish
+from oddconv.ops.indices import Indices, bare
+from oddconv.ops.operator import Operator, Role
+
+Operands: TypeAlias = dict[str, Any]  # by name; one that is left out is None or absent
+Run: TypeAlias = Callable[[Operands], Any]
+
+
+class Call(NamedTuple):
+    """All that a run may depend on, but for the operands' addresses and their row counts."""
+
+    operator: Operator
+    problem: Any
+    layouts: Mapping[str, Layout]  # of the operands that are given
+    wrt: frozenset[str] | None  # the gradients wanted, if the operator is one
+    frame: Frame
+    team: Team
+    constants: Constants | None  # the operands that will never change, which only a loaded model has
+
+    @property
+    def wanted(self) -> frozenset[str]:
+        return self.wrt or frozenset()
+
+    def native(self, operand: Any) -> Any:
+        """An operand as the device knows it. Index arrays stay in holders that share what is known of them."""
+        if not isinstance(operand, Indices):
+            return None if operand is None else self.frame.native(operand)
+        array = self.frame.native(operand.array)
+        return operand if array is operand.array else Indices(array, operand.known)
+
+    @staticmethod
+    def of(
+        operator: Operator,
+        problem: Any,
+        operands: Operands,
+        wrt: frozenset[str] | None,
+        frame: Frame,
+        constants: Constants | None = None,
+    ) -> "Call":
+        given = {operand.name: bare(operands.get(operand.name)) for operand in operator.operands}
+        layouts = {name: frame.layout(x) for name, x in given.items() if x is not None}
+        return Call(operator, problem, layouts, wrt, frame, team(frame.threads()), constants)
+
+
+class Bound(ABC):
+    """A built-in kernel for one spec and target. Its constructor chooses tiles. Threads may share it."""
+
+    name: ClassVar[str]
+
+    @staticmethod
+    def score(spec: Any, target: Any) -> float | Declined:
+        return Score.TUNED
+
+    @abstractmethod
+    def __init__(self, spec: Any, target: Any) -> None: ...
+
+    @abstractmethod
+    def reshape(self, call: Call) -> Run: ...
+
+
+class Bindable(Builtin):
+    """What the registry holds for a class of bound kernels."""
+
+    def __init__(self, operator: Operator, kind: type[Bound], frame: Callable[[Operands], Frame]) -> None:
+        self.name, self.kind, self._operator, self._frame = kind.name, kind, operator, frame
+        self._bound: dict[Hashable, Bound] = registry.cache()
+
+    def score_spec(self, spec: Any, target: Any) -> float | Declined:
+        return self.kind.score(spec, target)
+
+    def reshape(self, call: Call) -> Run:
+        key = call.problem.spec, call.frame.target
+        if (bound := self._bound.get(key)) is None:
+            bound = registry.remember(self._bound, key, self.kind(*key))
+        return bound.reshape(call)
+
+    def run(self, problem: Any, state: None, /, wrt: frozenset[str] | None = None, **operands: Any) -> Any:
+        """For a user's kernel that hands a problem on to this one."""
+        operands = held(self._operator, operands)
+        return self.reshape(Call.of(self._operator, problem, operands, wrt, self._frame(operands)))(operands)
+
+
+def serve(
+    operator: Operator,
+    kind: type[Bound],
+    dtypes: Iterable[str] | None = None,
+    frame: Callable[[Operands], Frame] = lambda operands: ARRAYS,
+    device: str = "cpu",
+) -> None:
+    """Register a class of bound kernels. `frame` gives that of operands in the device's own form."""
+    kernel = Bindable(operator, kind, frame)
+    registry.register_kernel(operator.name, kernel, device=device, layout=operator.layout, dtypes=dtypes)
+
+
+def held(operator: Operator, operands: Operands) -> Operands:
+    """The operands, with each bare index array in its holder."""
+    holders = {operand.name: operand.holder for operand in operator.operands if operand.holder}
+    return {
+        name: holders[name](x) if name in holders and x is not None and not isinstance(x, Indices) else x
+        for name, x in operands.items()
+    }
+
+
+class Unbound:
+    """Runs a kernel on the whole problem. With constants it keeps the prepared state for as long as it lives."""
+
+    def __init__(self, kernel: Kernel, call: Call) -> None:
+        self._foreign = not isinstance(kernel, Builtin)
+        self._problem = call.problem
+        self._normalises = self._foreign and any(name in call.layouts for name in NORM)
+        if self._normalises:  # a user's kernel knows only the bias, the residual and ReLU, which come in another order
+            self._problem = dataclasses.replace(call.problem, relu=False)
+        self.kernel, self.call = kernel, call
+        if call.constants is not None:
+            self._state = kernel.prepare(self._problem, call.constants)
+            weakref.finalize(self, kernel.release, self._state)
+
+    def __call__(self, operands: Operands) -> Any:
+        call, fused = self.call, self.call.operator.named(Role.FUSED)
+        arguments = {operand.name: call.native(operands.get(operand.name)) for operand in call.operator.operands}
+        if self._foreign:
+            arguments = {name: bare(x) for name, x in arguments.items()}
+        arguments = {name: x for name, x in arguments.items() if x is not None or name not in fused}
+        afterwards = {name: arguments.pop(name) for name in fused if self._normalises and name in arguments}
+        if call.wrt is not None:
+            arguments["wrt"] = call.wrt
+        result = self._run(arguments)
+        if afterwards:
+            result[...] = finish(result, call.problem.relu, call.problem.eps, **afterwards)
+        return result
+
+    def _run(self, arguments: Operands) -> Any:
+        if self.call.constants is not None:
+            return self.kernel.run(self._problem, self._state, **arguments)
+        return run_once(self.kernel, self._problem, arguments)
+
+
+def run_once(kernel: Kernel, problem: Any, operands: Operands) -> Any:
+    state = kernel.prepare(problem, Constants())
+    try:
+        return kernel.run(problem, state, **operands)
+    finally:
+        kernel.release(state)

@@ -1,0 +1,64 @@
+"""How a framework's arrays on one device reach a kernel. NumPy's way is here; PyTorch's are in `oddconv.torch`."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oddconv.ops.checks import Array, Shape, float_dtype
+from oddconv.ops.memory import address_of, empty_image, is_channels_last
+from oddconv.ops.tensor import dtype_name
+
+
+class Layout(NamedTuple):
+    """Strides count elements. The dtype is empty if the memory is misaligned or in another byte order."""
+
+    shape: Shape
+    strides: Shape
+    dtype: str
+
+
+class Frame:
+    device = "cpu"  # whose kernels run
+    target: Hashable = None  # which GPU, for those
+    address: Callable[[Any], int] = staticmethod(address_of)
+
+    def threads(self) -> int | None:
+        """The size of the framework's own OpenMP team, if it lends one."""
+        return None
+
+    def dtype(self, floats: Mapping[str, Any]) -> str:
+        """The problem's dtype for these operands, or a TypeError if they do not go together."""
+        return float_dtype(**floats)
+
+    def dtype_name(self, x: Any) -> str:
+        return dtype_name(x.dtype)
+
+    def is_channels_last(self, x: Any) -> bool:
+        return is_channels_last(x)
+
+    def layout(self, x: Any) -> Layout:
+        readable = x.flags.aligned and x.dtype.isnative and not any(stride % x.itemsize for stride in x.strides)
+        strides = tuple([stride // x.itemsize for stride in x.strides])
+        return Layout(x.shape, strides, dtype_name(x.dtype) if readable else "")
+
+    def guarded(self, run: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """A kernel's function of its operands, in whatever state the device needs for it."""
+        return run
+
+    def native(self, x: Any) -> Any:
+        """As the device's kernels know it: an array on a CPU, a tensor on a GPU."""
+        return x
+
+    def own(self, x: Any) -> Any:
+        """The reverse of `native`."""
+        return x
+
+    def dense(self, x: Any, dtype: str, channels_last: bool) -> Any:
+        """A copy with no gaps."""
+        copy: Array = empty_image(x.shape, dtype, channels_last)
+        np.copyto(copy, x, "unsafe")
+        return copy
+
+
+ARRAYS = Frame()

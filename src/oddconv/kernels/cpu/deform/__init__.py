@@ -1,0 +1,1 @@
+"""Deformable convolution, and the sampling that it shares with aggregation."""

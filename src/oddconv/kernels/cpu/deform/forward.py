@@ -1,0 +1,152 @@
+"""Deformable convolution, forward: blend a tile's samples into a small buffer, and multiply them at once.
+
+A task owns a tile of one image's outputs, for one group of channels. It samples a few taps side by side,
+enough to give the tile product a long inner loop, and adds their product with the packed weights to the
+tile's sums. Samples and sums stay in the second-level cache, and there is no column buffer.
+"""
+
+import math
+from typing import NamedTuple
+
+from oddconv.dispatch.binding import Bound, Call, Run, serve
+from oddconv.dispatch.kernel import Declined, Score
+from oddconv.kernels.cpu.compiler.native import Floats, Int64s, Variant, for_rows
+from oddconv.kernels.cpu.deform import sampling
+from oddconv.kernels.cpu.deform.sampling import Sampler, Table, blend, locate, open_table
+from oddconv.kernels.cpu.runtime.machine import host
+from oddconv.kernels.cpu.runtime.program import Program
+from oddconv.kernels.cpu.runtime.threads import THREAD_WORK
+from oddconv.kernels.cpu.runtime.views import View
+from oddconv.kernels.cpu.simd.epilogue import Epilogue, epilogue, store_sums
+from oddconv.kernels.cpu.simd.matrix import at, clear
+from oddconv.kernels.cpu.simd.packing import pack
+from oddconv.kernels.cpu.simd.tile import Panels, list_rows, multiply, round_up, row_step, tiled
+from oddconv.ops.deform import DEFORM, DeformProblem
+from oddconv.ops.images import ImageSpec
+
+_DEPTH = 256  # samples side by side, where the taps allow it
+
+
+class _Tiling(NamedTuple):
+    groups: int
+    channels: int  # in a group
+    out_channels: int  # in a group
+    taps: int  # sampled side by side
+    tile: int
+    part: int  # output channels in a task
+    samples_step: int
+    sums_step: int
+    cached: int
+
+
+class _Job(NamedTuple):
+    sampler: Sampler
+    weights: Floats
+    epilogue: Epilogue
+    tiling: _Tiling
+
+
+class _Scratch(NamedTuple):
+    table: Table
+    samples: Floats  # [tile, samples_step]
+    sums: Floats  # [tile, sums_step]
+    sample_rows: Int64s
+    sum_rows: Int64s
+
+
+def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
+    s, g, z = job.sampler, job.sampler.geometry, job.tiling
+    index, tile = divmod(index, -(-g.outputs // z.tile))
+    index, part = divmod(index, -(-z.out_channels // z.part))
+    image, group, first, column = index // z.groups, index % z.groups, tile * z.tile, part * z.part
+    count, columns = min(z.tile, g.outputs - first), min(z.part, z.out_channels - column)
+    place, panels = (image, first, group * z.out_channels + column), -(-columns // v.width)
+    table, samples, sums, sample_rows, sum_rows = scratch
+    open_table(v, g, table, first, count)
+    list_rows(v, sample_rows, samples, z.samples_step, count)
+    list_rows(v, sum_rows, sums, z.sums_step, count)
+    for i in range(count, count + v.rows):  # stale memory could hold denormals, which are slow
+        sample_rows[i] = sample_rows[0]
+    clear(v, sums, count * z.sums_step)
+    panel_size, depth = g.taps * z.channels * v.width, 0
+    weights = job.weights + (group * -(-z.out_channels // v.width) + column // v.width) * panel_size
+    for tap in range(g.taps):
+        channel, end = group * z.channels, (group + 1) * z.channels
+        while channel < end:
+            offset_group = channel // g.offset_channels
+            run = min(end, (offset_group + 1) * g.offset_channels) - channel
+            locate(v, s, table, image, offset_group, tap, first, count)
+            plane = at(s.image, image, 0, channel)
+            blend(for_rows(v), s, table, plane, run, count, samples + depth, z.samples_step, weights)
+            channel, depth = channel + run, depth + run
+        if depth == z.taps * z.channels or tap == g.taps - 1:
+            multiply(v, sample_rows, 1, Panels(weights, v.width, panel_size, panels), depth, sum_rows, count, z.cached)
+            weights, depth = weights + depth * v.width, 0
+    store_sums(v, job.epilogue, place, sums, z.sums_step, count, columns)
+
+
+class Tiled(Bound):
+    name = "tiled"
+
+    @staticmethod
+    def score(spec: ImageSpec, target: None) -> float | Declined:
+        return sampling.too_large(spec) or Score.TUNED
+
+    def __init__(self, spec: ImageSpec, target: None) -> None:
+        p, machine = spec.layer, host()
+        channels, out_channels = p.channels // p.groups, p.out_channels // p.groups
+        v = tiled(machine, p.dtype, out_channels, rank=p.window.rank)
+        g = self._geometry = sampling.geometry(v, p)
+        self._v = sampling.fitted(v, min(channels, g.offset_channels))
+        rounds = -(-g.taps // max(_DEPTH // channels, 1))
+        taps = -(-g.taps // rounds)
+        samples_step, sums_step = row_step(v, taps * channels + v.lanes), row_step(v, out_channels)
+        self._largest = _Tiling(
+            groups=p.groups,
+            channels=channels,
+            out_channels=out_channels,
+            taps=taps,
+            tile=min(max(machine.l2_bytes // 2 // ((samples_step + sums_step) * v.itemsize), 48), 96),
+            part=out_channels,
+            samples_step=samples_step,
+            sums_step=sums_step,
+            cached=machine.l1_bytes // 2,
+        )
+
+    def _tiling(self, p: DeformProblem, threads: int) -> _Tiling:
+        """No sum depends on where the tiles are cut, so they can be cut to suit the thread count."""
+        v, z, outputs = self._v, self._largest, math.prod(p.out_size)
+        tiles, images, panels = -(-outputs // z.tile), max(p.batch * z.groups, 1), -(-z.out_channels // v.width)
+        # Each tile reads all its weights. So threads that lack a tile share out the weights before tiles get shorter.
+        part = -(-panels // max(threads // (tiles * images), 1)) * v.width
+        rest = images * -(-z.out_channels // part)
+        tiles = -(-round_up(tiles * rest, threads) // rest)
+        return z._replace(tile=round_up(-(-outputs // tiles), v.rows), part=part)
+
+    def _pack(self, program: Program, packed: View) -> None:
+        pack(program, program.operand("weight", 3).split(0, self._largest.groups).transpose(0, 3, 2, 1), packed)
+
+    def reshape(self, call: Call) -> Run:
+        p, v, g, program = call.problem, self._v, self._geometry, Program(call, self._v)
+        work = p.work + sampling.work(p, g)
+        z = self._tiling(p, min(call.team.size, max(work // THREAD_WORK, 1)))
+        panels = (z.groups, -(-z.out_channels // v.width), g.taps, z.channels, v.width)
+        job = _Job(
+            sampler=sampling.sampler(program, g),
+            weights=program.derived("weight", Tiled, panels, self._pack),
+            epilogue=epilogue(program, program.output(p.out_shape, p.channels_last)),
+            tiling=z,
+        )
+        scratch = _Scratch(
+            table=sampling.table(v, z.tile),
+            samples=z.tile * z.samples_step,
+            sums=z.tile * z.sums_step,
+            sample_rows=z.tile + v.rows,
+            sum_rows=z.tile + v.rows,
+        )
+        tasks = p.batch * z.groups * -(-z.out_channels // z.part) * -(-math.prod(p.out_size) // z.tile)
+        program.launch(_convolve, v, job, tasks=tasks, work=work, scratch=scratch)
+        return program.result()
+
+
+serve(DEFORM, Tiled)

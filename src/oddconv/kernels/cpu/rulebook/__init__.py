@@ -1,0 +1,1 @@
+"""Building rulebooks, and what the sparse kernels derive from them."""

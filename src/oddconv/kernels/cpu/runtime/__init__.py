@@ -1,0 +1,1 @@
+"""Running compiled kernels: threads, memory, and what the processor offers."""

@@ -1,0 +1,104 @@
+"""Memory for outputs, temporaries and scratch. A freed block's pages are kept for the next one.
+
+The allocator hands large blocks back to the operating system, and faulting them in again can take longer than
+the kernel that fills them. Every list operation here is atomic, so threads and finalisers need no lock.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from oddconv.ops.checks import Array, Shape
+from oddconv.ops.memory import address_of, check_fits
+
+_UNALIGNED = 4 << 10  # bytes, below which aligning an array takes longer than it saves
+_SMALLEST = 120 << 10  # the allocator reuses smaller blocks by itself
+_KEPT_BYTES, _KEPT_BLOCKS = 256 << 20, 64
+
+
+class Block:
+    """Memory that starts on a cache line, as NumPy's own does not."""
+
+    __slots__ = ("memory", "size", "start")
+
+    def __init__(self, size: int) -> None:
+        self.size, self.memory = size, np.empty(size + 64, np.uint8)
+        self.start = address_of(self.memory) + 63 & -64
+
+
+_free: list[Block] = []  # the latest, and so the warmest, at the end
+_spare: list[Block] = []  # of the smallest size; at most one for each thread that has called
+
+
+class Lease:
+    """A kept block, until the lease dies. As the base of an array, it lives as long as any view of that."""
+
+    __slots__ = ("__array_interface__", "_block", "start")
+
+    def __init__(self, block: Block) -> None:
+        self._block, self.start = block, block.start
+
+    def __del__(self, free: list[Block] = _free, limit: int = _KEPT_BYTES, most: int = _KEPT_BLOCKS) -> None:
+        """Its globals are bound ahead, since it may run while the interpreter shuts down."""
+        if self._block.size <= limit:
+            free.append(self._block)
+        while len(free) > most or sum([block.size for block in free]) > limit:
+            del free[:1]
+
+
+def take(size: int) -> Block | Lease:
+    """`size` bytes from the result's `start` on, for as long as the result lives."""
+    if size < _SMALLEST:
+        return Block(size)
+    for block in _free[::-1]:
+        if size <= block.size <= size + size // 4:
+            try:
+                _free.remove(block)
+            except ValueError:  # another thread was faster
+                continue
+            return Lease(block)
+    check_fits("the working memory", (size,), 1)
+    step = 1 << size.bit_length() - 4  # so that the next scan, with a few more points, fits too
+    return Lease(Block(-(-size // step) * step))
+
+
+def borrow(size: int) -> Block | Lease:
+    """`take` for one call's working memory. A small block comes at once, if one was given back."""
+    if size >= _SMALLEST:
+        return take(size)
+    try:
+        return _spare.pop()
+    except IndexError:
+        return Block(_SMALLEST)
+
+
+def give_back(memory: Block | Lease) -> None:
+    if isinstance(memory, Block):
+        _spare.append(memory)
+
+
+def release() -> None:
+    """Hand the kept blocks back to the allocator."""
+    _free.clear()
+    _spare.clear()
+
+
+def empty(shape: Shape, dtype: DTypeLike) -> Array:
+    """An uninitialised array. Unless it is tiny, it starts on a cache line."""
+    kind = np.dtype(dtype)
+    size = math.prod(shape) * kind.itemsize
+    if size < _UNALIGNED:
+        return np.empty(shape, kind)
+    check_fits("the output", shape, kind.itemsize)
+    taken = take(size)
+    if isinstance(taken, Block):
+        return np.ndarray(shape, kind, taken.memory, taken.start - address_of(taken.memory))
+    taken.__array_interface__ = {"data": (taken.start, False), "shape": shape, "typestr": kind.str, "version": 3}
+    return np.asarray(taken)
+
+
+def zeros(shape: Shape, dtype: DTypeLike) -> Array:
+    array = empty(shape, dtype)
+    array.fill(0)
+    return array

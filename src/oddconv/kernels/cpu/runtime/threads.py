@@ -1,0 +1,72 @@
+"""Sharing a launch's tasks among threads: PyTorch's own where it lends them, and otherwise ours.
+
+Tasks write disjoint memory, and no sum depends on who ran what, so results do not depend on the thread count.
+"""
+
+import array
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from oddconv import kernels
+from oddconv.dispatch.options import Team
+from oddconv.kernels.cpu.compiler.jit import CFunction
+from oddconv.kernels.cpu.compiler.tasks import CLAIMED, COUNT, FIRST, LINE, NUMBER, SCRATCH, SCRATCH_STEP, THREADS
+from oddconv.kernels.cpu.runtime import buffers, workers
+
+THREAD_WORK = 1 << 19  # multiply-adds that pay for one more thread
+_WAVE_WORK = 1 << 34  # multiply-adds for each thread between two chances for Python to see Ctrl-C
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+
+
+def share(function: CFunction, block: "array.array[int]", tasks: int, work: int, scratch: int, team: Team) -> None:
+    """Run the tasks of the job in `block`, which cost `work` multiply-adds and need `scratch` bytes a thread."""
+    threads = max(min(tasks, work // THREAD_WORK, team.size), 1)
+    memory, counts = buffers.take(scratch * threads), array.array("q", bytes(8 * LINE * (threads + 1)))
+    wave = max(tasks * _WAVE_WORK // max(work, 1), 4) * threads
+    for first in range(0, tasks, wave):
+        words = block + counts
+        address = words.buffer_info()[0]
+        words[FIRST], words[COUNT], words[THREADS] = first, min(wave, tasks - first), threads
+        words[SCRATCH], words[SCRATCH_STEP], words[CLAIMED] = memory.start, scratch, address + 8 * (len(block) + LINE)
+        _run(function, words, address, team, threads)
+
+
+def _run(function: CFunction, block: "array.array[int]", address: int, team: Team, threads: int) -> None:
+    if team.affinity is not None:
+        before = os.sched_getaffinity(0)
+        try:
+            os.sched_setaffinity(0, team.affinity)
+            workers.run(function, address, threads)
+        finally:
+            os.sched_setaffinity(0, before)
+    elif threads == 1:
+        function.call(address, 0)
+    elif team.lent and not kernels.forked and (openmp := _openmp()):
+        start, block[NUMBER] = openmp
+        start(function.address, address, threads, 0)
+    else:
+        workers.run(function, address, threads)
+
+
+@functools.cache
+def _openmp() -> tuple[Callable[[int, int, int, int], None], int] | None:
+    """`GOMP_parallel` and the address of `omp_get_thread_num`, if PyTorch links to a runtime with them.
+
+    Its idle workers spin on the cores, so work goes to them rather than to threads beside them. A forked child has
+    none of those workers, and would wait for them for ever.
+    """
+    with suppress(OSError):
+        if int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
+            return None
+    library = getattr(sys.modules.get("torch._C"), "__file__", None)
+    runtime = ctypes.CDLL(library) if library else None
+    start, number = (getattr(runtime, name, None) for name in ("GOMP_parallel", "omp_get_thread_num"))
+    if start is None or number is None:
+        return None
+    start.argtypes, start.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+    return start, ctypes.cast(number, ctypes.c_void_p).value or 0

@@ -1,0 +1,115 @@
+"""The one tile product of the CPU kernels: C += A @ B, with `v.rows` by `v.width` sums held in registers.
+
+A and C are given row by row, as lists of addresses. That is what lets a sparse layer multiply straight from
+the feature rows, and add straight into the rows that want them. A list is padded to whole tiles with a row
+that may be read (A) or overwritten (C). B is cut into panels of `v.width` columns.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+from numba import types
+
+from oddconv.kernels.cpu.compiler.native import (
+    I64,
+    Floats,
+    Int64s,
+    Variant,
+    address,
+    emit_loop,
+    emit_variable,
+    intrinsic,
+    llvm_type,
+)
+from oddconv.kernels.cpu.compiler.translate import inline, routine
+from oddconv.kernels.cpu.runtime.machine import Machine
+from oddconv.kernels.cpu.simd.vector import Vector, emit_fma, emit_load, emit_splat, emit_store
+
+_MAX_ROWS = 8  # each row's address takes a general register
+
+
+class Panels(NamedTuple):
+    """B's element [k, column] is at `data[column // v.width * panel_step + k * step + column % v.width]`."""
+
+    data: Floats
+    step: int
+    panel_step: int
+    count: int  # type: ignore[assignment]
+
+
+@functools.cache
+def plain(machine: Machine, dtype: str, **constants: Any) -> Variant:
+    """The variant of a kernel with no tile product. Half precision is computed in float32."""
+    v = Variant("float64" if dtype == "float64" else "float32", **constants)
+    return v._replace(lanes=machine.vector_bytes // v.itemsize)
+
+
+@functools.cache
+def tiled(machine: Machine, dtype: str, columns: int, **constants: Any) -> Variant:
+    """The widest tile that the registers hold and `columns` can fill without much waste."""
+    v = plain(machine, dtype, **constants)
+    vectors, needed = machine.registers // 8, -(-columns // v.lanes)
+    while vectors > 1 and 4 * round_up(needed, vectors) > 5 * needed:
+        vectors //= 2
+    return v._replace(vectors=vectors, rows=min((machine.registers - vectors - 1) // vectors, _MAX_ROWS))
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def row_step(v: Variant, count: int) -> int:
+    """A buffer's row length: whole tiles, and an odd number of cache lines so that rows spread over the sets."""
+    lines = -(-round_up(count, v.width) // v.line)
+    return (lines | 1) * v.line
+
+
+@intrinsic
+def _product(v: Any, a_rows: Any, a_step: Any, b: Any, b_step: Any, depth: Any, c_rows: Any, column: Any) -> Any:
+    lanes, rows, vectors = v.variant.lanes, range(v.variant.rows), range(v.variant.vectors)
+    kind = llvm_type(Vector(v.dtype, lanes))
+
+    def emit(builder: Any, _: Any, a_rows: Any, a_step: Any, b: Any, b_step: Any, depth: Any, *c: Any) -> None:
+        def row(addresses: Any, i: int) -> Any:
+            return builder.inttoptr(builder.load(builder.gep(addresses, [I64(i)])), b.type)
+
+        a = [row(a_rows, i) for i in rows]
+        sums = [[emit_variable(builder, kind(None)) for _ in vectors] for _ in rows]
+        with emit_loop(builder, depth) as k:
+            b_row, a_column = builder.gep(b, [builder.mul(k.index, b_step)]), builder.mul(k.index, a_step)
+            weights = [emit_load(builder, builder.gep(b_row, [I64(j * lanes)]), kind) for j in vectors]
+            for i in rows:
+                value = emit_splat(builder, builder.load(builder.gep(a[i], [a_column])), lanes)
+                for weight, cell in zip(weights, sums[i], strict=True):
+                    builder.store(emit_fma(builder, value, weight, builder.load(cell)), cell)
+        for i in rows:  # one row at a time, since a row of C may be listed twice
+            start = builder.gep(row(c[0], i), [c[1]])
+            for j in vectors:
+                target = builder.gep(start, [I64(j * lanes)])
+                emit_store(builder, target, builder.fadd(emit_load(builder, target, kind), builder.load(sums[i][j])))
+
+    return types.none, emit
+
+
+@inline
+def multiply(
+    v: Variant, a_rows: Int64s, a_step: int, b: Panels, depth: int, c_rows: Int64s, count: int, cached: int
+) -> None:
+    """Add A @ B to `count` rows of C. All rows pass over each run of panels that fits in `cached` bytes."""
+    run = max(cached // (depth * v.width * v.itemsize), 1)
+    first = 0
+    while first < b.count:
+        last = min(first + run, b.count)
+        for i in range(0, count, v.rows):
+            for panel in range(first, last):
+                _product(
+                    v, a_rows + i, a_step, b.data + panel * b.panel_step, b.step, depth, c_rows + i, panel * v.width
+                )
+        first = last
+
+
+@routine
+def list_rows(v: Variant, addresses: Int64s, start: Floats, step: int, count: int) -> None:
+    """List evenly spaced rows, to the end of their last tile. The buffer must reach that far."""
+    for i in range(count + v.rows - 1):
+        addresses[i] = address(start + i * step)

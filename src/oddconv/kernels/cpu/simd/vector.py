@@ -1,0 +1,287 @@
+"""The one vector type of the CPU kernels: an LLVM vector of `v.lanes` floats, integers or booleans.
+
+LLVM lowers it to the registers of whatever processor compiles it. The usual operators work lane by lane on
+two vectors of one type. Loads and stores need no alignment. Arithmetic is never reordered, so NaN and
+infinity behave as they do in NumPy.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import extending, types
+from numba.extending import models
+
+from oddconv.kernels.cpu.compiler.native import I32, I64, Variant, call_llvm, intrinsic, llvm_type
+from oddconv.kernels.cpu.compiler.translate import inline
+
+LOOK_AHEAD = 8
+
+
+class Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        self.is_float = isinstance(dtype, types.Float)
+        super().__init__(f"oddconv.Vector({dtype}, {lanes})")
+
+
+@extending.register_model(Vector)
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager[vector.dtype].get_value_type(), vector.lanes))
+
+
+# Emitters: these take an IR builder and LLVM values.
+
+
+def _suffix(kind: Any) -> str:
+    return f"v{kind.count}{kind.element.intrinsic_name}"
+
+
+def _constants(values: Any) -> Any:
+    return ir.VectorType(I32, len(values))(list(values))
+
+
+def emit_shuffle(builder: Any, a: Any, b: Any, picks: Any) -> Any:
+    return builder.shuffle_vector(a, b, _constants(picks))
+
+
+def emit_splat(builder: Any, scalar: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(scalar.type, lanes)(ir.Undefined), scalar, I32(0))
+    return emit_shuffle(builder, first, first, [0] * lanes)
+
+
+def emit_load(builder: Any, pointer: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=4, typ=kind)
+
+
+def emit_store(builder: Any, pointer: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=4)
+
+
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call_llvm(builder, f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, c)
+
+
+def emit_interleave(builder: Any, values: list[Any]) -> Any:
+    lanes, count = values[0].type.count, len(values)
+    parts = values + values[-1:] * ((1 << (count - 1).bit_length()) - count)
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [emit_shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return emit_shuffle(builder, parts[0], parts[0], [i * lanes + lane for lane in range(lanes) for i in range(count)])
+
+
+def _emit_first(builder: Any, count: Any, lanes: int) -> Any:
+    return builder.icmp_signed("<", _constants(range(lanes)), emit_splat(builder, builder.trunc(count, I32), lanes))
+
+
+def _emit_convert(builder: Any, scalar: Any, target: Any) -> Any:
+    if scalar.type == target:
+        return scalar
+    if isinstance(scalar.type, ir.IntType):
+        return builder.trunc(scalar, target) if isinstance(target, ir.IntType) else builder.sitofp(scalar, target)
+    return builder.fpext(scalar, target) if isinstance(target, ir.DoubleType) else builder.fptrunc(scalar, target)
+
+
+# Operations: these are called from kernels.
+
+
+@intrinsic
+def load(v: Any, pointer: Any) -> Any:
+    vector = Vector(pointer.dtype, v.variant.lanes)
+    return vector, lambda builder, _, pointer: emit_load(builder, pointer, llvm_type(vector))
+
+
+@intrinsic
+def store(pointer: Any, value: Any) -> Any:
+    return types.none, emit_store
+
+
+@intrinsic
+def load_first(v: Any, pointer: Any, count: Any) -> Any:
+    """The first `count` lanes, and zeros after them. Memory past them is not touched."""
+    vector = Vector(pointer.dtype, v.variant.lanes)
+    kind = llvm_type(vector)
+
+    def emit(builder: Any, _: Any, pointer: Any, count: Any) -> Any:
+        source, mask = builder.bitcast(pointer, kind.as_pointer()), _emit_first(builder, count, vector.lanes)
+        return call_llvm(builder, f"llvm.masked.load.{_suffix(kind)}.p0", kind, source, I32(4), mask, kind(None))
+
+    return vector, emit
+
+
+@intrinsic
+def store_first(pointer: Any, value: Any, count: Any) -> Any:
+    """Store the first `count` lanes. Slow on some processors: keep it to tails."""
+
+    def emit(builder: Any, pointer: Any, value: Any, count: Any) -> None:
+        target, mask = builder.bitcast(pointer, value.type.as_pointer()), _emit_first(builder, count, value.type.count)
+        call_llvm(builder, f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), value, target, I32(4), mask)
+
+    return types.none, emit
+
+
+@inline
+def load_part(v: Variant, pointer: Any, count: int) -> Any:
+    """A whole vector, or its first `count` lanes if that is fewer."""
+    return load(v, pointer) if count >= v.lanes else load_first(v, pointer, count)
+
+
+@inline
+def store_part(v: Variant, pointer: Any, value: Any, count: int) -> None:
+    if count >= v.lanes:
+        store(pointer, value)
+    else:
+        store_first(pointer, value, count)
+
+
+@intrinsic
+def store_interleaved(v: Any, pointer: Any, vectors: Any) -> Any:
+    """Store lane 0 of each of `v.phases` vectors, then lane 1 of each, and so on."""
+
+    def emit(builder: Any, _: Any, pointer: Any, vectors: Any) -> None:
+        values = [builder.load(builder.gep(vectors, [I64(i)])) for i in range(v.variant.phases)]
+        emit_store(builder, pointer, emit_interleave(builder, values))
+
+    return types.none, emit
+
+
+def _splat(dtype: Any, lanes: int) -> Any:
+    def emit(builder: Any, _: Any, scalar: Any) -> Any:
+        return emit_splat(builder, _emit_convert(builder, scalar, llvm_type(dtype)), lanes)
+
+    return Vector(dtype, lanes), emit
+
+
+@intrinsic
+def splat(v: Any, scalar: Any) -> Any:
+    """A number in every lane, as a float of the variant's dtype."""
+    return _splat(v.dtype, v.variant.lanes)
+
+
+@intrinsic
+def splat_int(v: Any, scalar: Any) -> Any:
+    """An integer in every lane, as int32."""
+    return _splat(types.int32, v.variant.lanes)
+
+
+@intrinsic
+def fma(a: Any, b: Any, c: Any) -> Any:
+    """a * b + c."""
+    return a, emit_fma
+
+
+@intrinsic
+def where(condition: Any, a: Any, b: Any) -> Any:
+    return a, lambda builder, condition, a, b: builder.select(condition, a, b)
+
+
+@inline
+def rectify(v: Variant, a: Any) -> Any:
+    """ReLU. NaN stays NaN."""
+    return where(a < splat(v, 0), splat(v, 0), a)
+
+
+@intrinsic
+def floor(a: Any) -> Any:
+    return a, lambda builder, a: call_llvm(builder, f"llvm.floor.{_suffix(a.type)}", a.type, a)
+
+
+@intrinsic
+def to_int(a: Any) -> Any:
+    """Floats as int32. They must be in its range."""
+    vector = Vector(types.int32, a.lanes)
+    return vector, lambda builder, a: builder.fptosi(a, llvm_type(vector))
+
+
+@intrinsic
+def total(a: Any) -> Any:
+    """The sum of the lanes, by halves."""
+
+    def emit(builder: Any, value: Any) -> Any:
+        while (half := value.type.count // 2) > 0:
+            low, high = (emit_shuffle(builder, value, value, range(i, i + half)) for i in (0, half))
+            value = builder.fadd(low, high)
+        return builder.extract_element(value, I32(0))
+
+    return a.dtype, emit
+
+
+@intrinsic
+def bits(condition: Any) -> Any:
+    """Booleans as an integer, lane 0 in the lowest bit."""
+    return types.int64, lambda builder, value: builder.zext(builder.bitcast(value, ir.IntType(condition.lanes)), I64)
+
+
+@intrinsic
+def count_below(keys: Any, key: Any) -> Any:
+    """How many of the next `LOOK_AHEAD` 64-bit keys are below `key`."""
+
+    def emit(builder: Any, keys: Any, key: Any) -> Any:
+        values = emit_load(builder, keys, ir.VectorType(I64, LOOK_AHEAD))
+        below = builder.icmp_signed("<", values, emit_splat(builder, key, LOOK_AHEAD))
+        return builder.ctpop(builder.zext(builder.bitcast(below, ir.IntType(LOOK_AHEAD)), I64))
+
+    return types.int64, emit
+
+
+def _emit_zip(builder: Any, rows: list[Any], unit: int, span: int) -> list[Any]:
+    """Transpose the runs of `unit` lanes inside each `span` lanes, by as many perfect shuffles as that takes."""
+    lanes, half = rows[0].type.count, len(rows) // 2
+
+    def picks(start: int) -> list[int]:
+        runs = [base + start + run for base in range(0, lanes, span) for run in range(0, span // 2, unit)]
+        return [source + run + lane for run in runs for source in (0, lanes) for lane in range(unit)]
+
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [emit_shuffle(builder, a, b, picks(start)) for a, b in pairs for start in (0, span // 2)]
+    return rows
+
+
+@intrinsic
+def transpose_square(v: Any, source: Any, source_step: Any, target: Any, target_step: Any) -> Any:
+    """Transpose a block of `v.square` rows: first inside 128-bit lanes, where shuffles are cheapest."""
+    side = v.variant.square
+    kind, inner = llvm_type(Vector(v.dtype, side)), min(16 // v.variant.itemsize, side)
+
+    def emit(builder: Any, _: Any, source: Any, source_step: Any, target: Any, target_step: Any) -> None:
+        rows = [emit_load(builder, builder.gep(source, [builder.mul(source_step, I64(i))]), kind) for i in range(side)]
+        for i in range(0, side, inner):
+            rows[i : i + inner] = _emit_zip(builder, rows[i : i + inner], 1, inner)
+        for i in range(inner):
+            rows[i::inner] = _emit_zip(builder, rows[i::inner], inner, side)
+        for i, row in enumerate(rows):
+            emit_store(builder, builder.gep(target, [builder.mul(target_step, I64(i))]), row)
+
+    return types.none, emit
+
+
+def _define(symbol: Any, emit: Callable[[Any, Vector, Any, Any], Any], compares: bool = False) -> None:
+    def typer(a: Any, b: Any) -> Vector | None:
+        if not isinstance(a, Vector) or a != b:
+            return None
+        return Vector(types.boolean, a.lanes) if compares else a
+
+    extending.type_callable(symbol)(lambda context: typer)
+    extending.lower_builtin(symbol, Vector, Vector)(
+        lambda context, builder, signature, values: emit(builder, signature.args[0], *values)
+    )
+
+
+def _arithmetic(name: str) -> Callable[..., Any]:
+    return lambda builder, kind, a, b: getattr(builder, "f" * kind.is_float + name)(a, b)
+
+
+def _comparison(sign: str) -> Callable[..., Any]:
+    return lambda builder, kind, a, b: (builder.fcmp_ordered if kind.is_float else builder.icmp_signed)(sign, a, b)
+
+
+for _name in ("add", "sub", "mul", "and_", "or_"):
+    _define(getattr(operator, _name), _arithmetic(_name))
+_define(operator.truediv, _arithmetic("div"))
+_define(operator.ne, lambda builder, kind, a, b: builder.fcmp_unordered("!=", a, b), compares=True)
+for _symbol, _sign in ((operator.lt, "<"), (operator.ge, ">=")):
+    _define(_symbol, _comparison(_sign), compares=True)

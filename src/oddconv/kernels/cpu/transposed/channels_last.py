@@ -1,0 +1,326 @@
+"""Depthwise transposed convolution with channels innermost, forward and backward.
+
+It is a gather: lists made ahead give, for each output row and column, the inputs and taps that reach it.
+A vector runs along the channels, and each output is stored once. Away from the borders, several places share
+each load of the weights. Backward, a task owns a band of input rows;
+one load of the output's gradient serves the input's gradient and the band's part of the weights'.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
+from oddconv.dispatch.frame import ARRAYS
+from oddconv.kernels.cpu.compiler.native import (
+    Floats,
+    Int64s,
+    Variant,
+    address,
+    registers,
+)
+from oddconv.kernels.cpu.compiler.translate import inline
+from oddconv.kernels.cpu.runtime import buffers
+from oddconv.kernels.cpu.runtime.machine import host
+from oddconv.kernels.cpu.runtime.program import Program
+from oddconv.kernels.cpu.runtime.views import Slot, View
+from oddconv.kernels.cpu.simd.epilogue import finish_run, scale_and_shift
+from oddconv.kernels.cpu.simd.matrix import clear
+from oddconv.kernels.cpu.simd.packing import COPY_WORK, channel_sums, in_order, reorder
+from oddconv.kernels.cpu.simd.tile import plain
+from oddconv.kernels.cpu.simd.vector import (
+    fma,
+    load,
+    load_part,
+    splat,
+    store,
+    store_part,
+)
+from oddconv.kernels.cpu.transposed.weights import channels_innermost
+from oddconv.ops.checks import Array, Shape
+from oddconv.ops.images import ImageSpec
+from oddconv.ops.memory import channels_to_end
+from oddconv.ops.transposed import TRANSPOSED, TransposedProblem
+
+_BANDS = 32  # parts of the weights' gradient
+_TASK_SIZE = 8192  # outputs
+
+
+class _Links(NamedTuple):
+    """Along one axis: for each place, its links to the other side. Offsets are in elements.
+
+    From `begin` to `end`, a place has the links of the place one `period` back, moved on by `shift`.
+    """
+
+    starts: Int64s  # [places + 1]
+    others: Int64s
+    taps: Int64s
+    places: int
+    begin: int
+    end: int
+    period: int
+    shift: int
+
+
+class _Job(NamedTuple):
+    rows: _Links
+    columns: _Links
+    source: Floats  # forward, x; backward, the output's gradient
+    image_size: int
+    weights: Floats  # [taps, padded channels]
+    channels: int
+    target: Floats  # forward, the output; backward, x's gradient or null
+    band: int  # rows in a task
+    all_rows: int
+    bias: Floats = None  # these three are for the forward pass, and the rest for the backward pass
+    residual: Floats = None
+    relu: int = 0
+    x: Floats = None
+    weight_grad: Floats = None  # [bands, taps, padded channels]
+    weights_size: int = 0
+
+
+class _Place(NamedTuple):
+    source: Floats  # at this image
+    partial: Floats
+    y: int
+    x: int
+    cell: int  # of the target
+
+
+@inline
+def _gather(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: int, left: int) -> None:
+    """`repeats` and `vectors` are constants once this is inlined, and so is `left` for all but the last channels."""
+    sums, columns = registers(splat(v, 0)), job.columns
+    for u in range(vectors):
+        for r in range(repeats):
+            sums[r * vectors + u] = load_part(v, job.bias + (c + u * v.lanes), left)
+    for i in range(job.rows.starts[at.y], job.rows.starts[at.y + 1]):
+        row, row_weights = at.source + (job.rows.others[i] + c), job.weights + (job.rows.taps[i] + c)
+        for j in range(columns.starts[at.x], columns.starts[at.x + 1]):
+            pixel, weights = row + columns.others[j], row_weights + columns.taps[j]
+            for u in range(vectors):
+                weight = load(v, weights + u * v.lanes)
+                for r in range(repeats):
+                    value = load_part(v, pixel + (r * columns.shift + u * v.lanes), left)
+                    sums[r * vectors + u] = fma(value, weight, sums[r * vectors + u])
+    for r in range(repeats):
+        for u in range(vectors):
+            cell = at.cell + r * columns.period * job.channels + c + u * v.lanes
+            store_part(v, job.target + cell, sums[r * vectors + u], left)
+
+
+@inline
+def _collect(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: int, left: int) -> None:
+    sums, inputs, columns, first = registers(splat(v, 0)), registers(splat(v, 0)), job.columns, at.cell + c
+    for r in range(repeats):
+        for u in range(vectors):
+            sums[r * vectors + u] = splat(v, 0)
+            inputs[r * vectors + u] = load_part(v, job.x + (first + r * job.channels + u * v.lanes), left)
+    for i in range(job.rows.starts[at.y], job.rows.starts[at.y + 1]):
+        for j in range(columns.starts[at.x], columns.starts[at.x + 1]):
+            pixel, tap = at.source + (job.rows.others[i] + columns.others[j] + c), job.rows.taps[i] + columns.taps[j]
+            for u in range(vectors):
+                weight, product = load(v, job.weights + (tap + c + u * v.lanes)), splat(v, 0)
+                for r in range(repeats):
+                    value = load_part(v, pixel + (r * columns.shift + u * v.lanes), left)
+                    sums[r * vectors + u] = fma(value, weight, sums[r * vectors + u])
+                    product = fma(value, inputs[r * vectors + u], product)
+                store(at.partial + (tap + c + u * v.lanes), load(v, at.partial + (tap + c + u * v.lanes)) + product)
+    if address(job.target):
+        for r in range(repeats):
+            for u in range(vectors):
+                store_part(v, job.target + (first + r * job.channels + u * v.lanes), sums[r * vectors + u], left)
+
+
+def _sweep(block: Callable[..., None]) -> Callable[..., None]:
+    """A function that runs `block` over a band of rows: on `v.rows` places of one phase at a time, where it can."""
+
+    @inline
+    def all_channels(v: Variant, job: _Job, at: _Place, repeats: int) -> None:
+        c = 0
+        while c + v.width <= job.channels:
+            block(v, job, at, c, repeats, v.vectors, v.lanes)
+            c += v.width
+        while c < job.channels:
+            block(v, job, at, c, repeats, 1, job.channels - c)
+            c += v.lanes
+
+    @inline
+    def sweep(v: Variant, job: _Job, band: int, partial: Floats) -> None:
+        columns, run = job.columns, v.rows * job.columns.period
+        for row in range(band * job.band, min((band + 1) * job.band, job.all_rows)):
+            image, y = divmod(row, job.rows.places)
+            source, x = job.source + image * job.image_size, 0
+            while x < columns.places:
+                if x >= columns.begin and x + run <= columns.end:
+                    for phase in range(x, x + columns.period):
+                        cell = (row * columns.places + phase) * job.channels
+                        all_channels(v, job, _Place(source, partial, y, phase, cell), v.rows)
+                    x += run
+                else:
+                    all_channels(v, job, _Place(source, partial, y, x, (row * columns.places + x) * job.channels), 1)
+                    x += 1
+
+    return sweep
+
+
+_gather_band, _collect_band = _sweep(_gather), _sweep(_collect)
+
+
+def _forward(v: Variant, job: _Job, index: int) -> None:
+    _gather_band(v, job, index, job.weight_grad)
+    first, row_size = index * job.band, job.columns.places * job.channels
+    finish_run(v, job.target, job.residual, first * row_size, min(job.band, job.all_rows - first) * row_size, job.relu)
+
+
+def _backward(v: Variant, job: _Job, index: int) -> None:
+    partial = job.weight_grad + index * job.weights_size
+    clear(v, partial, job.weights_size)
+    _collect_band(v, job, index, partial)
+
+
+def _variant(spec: ImageSpec, vectors: int) -> Variant:
+    """Four places by `vectors` registers of channels, or as many as there are."""
+    p = spec.layer
+    filled = p.channels * p.multiplier // plain(host(), p.dtype).lanes
+    return plain(host(), p.dtype, rows=4, vectors=max(min(vectors, filled), 1))
+
+
+def _links(p: TransposedProblem, padded: int, backward: bool) -> tuple[_Links, _Links]:
+    w, channels = p.window, p.channels * p.multiplier
+    own, other = (p.size, p.out_size) if backward else (p.out_size, p.size)
+
+    def along(axis: int, step: int, tap_step: int) -> _Links:
+        stride, pad, reach = w.stride[axis], w.pad_begin[axis], w.span[axis] - 1
+        inputs, taps = np.indices((p.size[axis], w.kernel[axis]), np.int64).reshape(2, -1)
+        outputs = inputs * stride - pad + taps * w.dilation[axis]
+        places, others = (inputs, outputs) if backward else (outputs, inputs)
+        kept = np.flatnonzero((outputs >= 0) & (outputs < p.out_size[axis]))
+        kept = kept[places[kept].argsort(kind="stable")]
+        starts = places[kept].searchsorted(np.arange(own[axis] + 1)).astype(np.int64)
+        if backward:  # the places none of whose taps falls outside the other side
+            begin, end, period, shift = -(-pad // stride), -((reach - pad - other[axis]) // stride), 1, stride * step
+        else:
+            begin, end, period, shift = reach - pad - stride + 1, other[axis] * stride - pad, stride, step
+        return _Links(
+            starts=starts,
+            others=others[kept] * step,
+            taps=taps[kept] * tap_step,
+            places=own[axis],
+            begin=begin,
+            end=min(end, own[axis]),
+            period=period,
+            shift=shift,
+        )
+
+    return along(0, other[1] * channels, w.kernel[1] * padded), along(1, channels, padded)
+
+
+def _image(program: Program) -> View | Slot:
+    """x, channels-last, with each channel once for each of its outputs. `_repeated` makes any copy for that."""
+    return program.late("x") if program.call.problem.multiplier > 1 else in_order(program, "x", channels_last=True)
+
+
+def _repeated(call: Call, operands: Operands, v: Variant) -> dict[str, Array]:
+    if call.problem.multiplier == 1:
+        return {}
+    x = channels_to_end(call.frame.native(operands["x"]))
+    return {"x": np.ascontiguousarray(x, v.dtype).repeat(call.problem.multiplier, 3)}
+
+
+class Gather(Bound):
+    name = "channels_last"
+
+    def __init__(self, spec: ImageSpec, target: None) -> None:
+        self._v = _variant(spec, host().registers // 8)
+
+    def reshape(self, call: Call) -> Run:
+        p, v, program = call.problem, self._v, Program(call, self._v)
+        channels, (scale, shift) = p.out_shape[1], scale_and_shift(program)
+        weights = channels_innermost(program, scale)
+        out = sums = program.output(p.out_shape, p.channels_last)
+        if not p.channels_last:
+            sums = program.temporary(out.shape, channels_last=True)
+        rows, columns = _links(p, weights.shape[1], backward=False)
+        job = _Job(
+            rows=rows,
+            columns=columns,
+            source=_image(program),
+            image_size=math.prod(p.size) * channels,
+            weights=weights,
+            channels=channels,
+            target=sums,
+            band=-(-_TASK_SIZE // (p.out_size[1] * channels)),
+            all_rows=p.batch * p.out_size[0],
+            bias=np.zeros(channels, v.dtype) if shift is None else shift,
+            residual=in_order(program, "residual", channels_last=True) if "residual" in call.layouts else None,
+            relu=p.relu,
+        )
+        work = 2 * p.work + math.prod(out.shape) * COPY_WORK
+        program.launch(_forward, v, job, tasks=-(-job.all_rows // job.band), work=work)
+        if sums is not out:
+            reorder(program, sums, out)
+        return lambda operands: program(operands, **_repeated(call, operands, v))[0].astype(p.dtype, copy=False)
+
+
+class GatherGrad(Bound):
+    name = "channels_last"
+
+    def __init__(self, spec: ImageSpec, target: None) -> None:
+        self._v = _variant(spec, host().registers // 16)
+
+    def _program(self, call: Call) -> tuple[Program, Shape]:
+        """It returns the repeated x's gradient if that is wanted, and fills parts of the weight's, of this shape."""
+        p, v, program = call.problem, self._v, Program(call, self._v)
+        channels, weights = p.out_shape[1], channels_innermost(program, None)
+        x_grad = sums = program.output((p.batch, channels, *p.size), p.channels_last) if "x" in call.wanted else None
+        if x_grad is not None and not p.channels_last:
+            sums = program.temporary(x_grad.shape, channels_last=True)
+        rows, columns = _links(p, weights.shape[1], backward=True)
+        job = _Job(
+            rows=rows,
+            columns=columns,
+            source=in_order(program, "grad", channels_last=True),
+            image_size=math.prod(p.out_size) * channels,
+            weights=weights,
+            channels=channels,
+            target=sums,
+            band=max(-(-p.batch * p.size[0] // _BANDS), -(-128 // p.size[1])),
+            all_rows=p.batch * p.size[0],
+            x=_image(program),
+            weight_grad=program.late("parts"),
+            weights_size=math.prod(weights.shape),
+        )
+        bands = -(-job.all_rows // job.band)
+        program.launch(_backward, v, job, tasks=bands, work=4 * p.work + math.prod(p.out_shape) * COPY_WORK)
+        if x_grad is not None and sums is not None and sums is not x_grad:
+            reorder(program, sums, x_grad)
+        return program, (bands, *weights.shape)
+
+    def reshape(self, call: Call) -> Run:
+        p, v, (program, parts_shape) = call.problem, self._v, self._program(call)
+
+        def run(operands: Operands) -> dict[str, Array]:
+            grads, parts, images = {}, buffers.empty(parts_shape, v.dtype), []
+            if call.wanted - {"bias"}:
+                images = program(operands, parts=parts, **_repeated(call, operands, v))
+            if images and p.multiplier > 1:
+                copies = images[0].reshape(p.batch, p.channels, p.multiplier, *p.size)
+                grads["x"] = ARRAYS.dense(copies.sum(2), p.dtype, p.channels_last)
+            elif images:
+                grads["x"] = images[0].astype(p.dtype, copy=False)
+            if "weight" in call.wanted:
+                by_tap = parts.sum(0)[:, : p.out_shape[1]]
+                grads["weight"] = np.ascontiguousarray(by_tap.T).reshape(call.layouts["weight"].shape)
+            if "bias" in call.wanted:
+                grads["bias"] = channel_sums(call.frame.native(operands["grad"]), v.dtype)
+            return grads
+
+        return run
+
+
+serve(TRANSPOSED, Gather)
+serve(TRANSPOSED.gradient, GatherGrad)

@@ -1,5 +1,0 @@
-"""Calling any row of the signature table by name, with PaddlePaddle's inputs and attributes."""
-
-from oddconv.operators.binding import call
-
-__all__ = ["call"]

@@ -1,0 +1,152 @@
+"""Every use of PyTorch's private names.
+
+They let a call that nothing is watching skip PyTorch's dispatcher, where an op written in Python costs more than a
+small layer takes. Each is probed for. If one is missing, every call counts as watched and takes the registered op.
+"""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oddconv.ops.indices import Indices
+
+_PLAIN = (Tensor, nn.Parameter)
+_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
+
+
+def _probe(path: str, otherwise: Any) -> Any:
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return otherwise
+
+
+def _yes() -> bool:
+    return True
+
+
+def _dynamo_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+_dispatch_modes: Callable[[], bool] = _probe("_C._len_torch_dispatch_stack", _yes)
+_function_modes: Callable[[], bool] = _probe("_C._is_torch_function_mode_enabled", _yes)
+_profiling: Callable[[], bool] = _probe("_C._autograd._profiler_enabled", _yes)
+_functorch: Callable[[], bool] = _probe("_C._are_functorch_transforms_active", _yes)
+_has_storage = _probe("_C._has_storage", lambda tensor: False)
+tracing: Callable[[], bool] = _probe("_C._is_tracing", torch.jit.is_tracing)
+_Guards = _probe("_C._dynamo.guards.TensorGuards", None)
+_forward_ad = torch.autograd.forward_ad
+_hooks = nn.modules.module
+
+any_autocast: Callable[[], bool] = _probe("_C._is_any_autocast_enabled", _yes)
+dynamo_may_watch: Callable[[], object] = _probe("_C._dynamo.eval_frame.get_eval_frame_callback", _dynamo_is_loaded)
+
+
+def transformed() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work."""
+    return _functorch() or getattr(_forward_ad, "_current_level", 0) >= 0
+
+
+def watched() -> bool:
+    """Whether PyTorch's dispatcher would do more for a call on plain tensors than autograd and autocast."""
+    return _dispatch_modes() or _function_modes() or tracing() or _profiling() or transformed()
+
+
+def are_plain(operands: Iterable[Any]) -> bool:
+    """Whether each operand is None, or a tensor of no subclass whose memory holds its values."""
+    for x in operands:
+        if x is not None:
+            if type(x) not in _PLAIN and not (isinstance(x, Indices) and type(x := x.array) in _PLAIN):
+                return False
+            if not _has_storage(x) or x.is_neg() or not (x.is_cpu or x.is_cuda):
+                return False
+    return True
+
+
+def guard(
+    tensors: Sequence[Tensor], sizes: list[list[int | None]], strides: list[list[int | None]]
+) -> Callable[..., bool] | None:
+    """A test of whether other tensors have the classes, devices, dtypes and flags of these, and this layout."""
+    try:
+        check: Callable[..., bool] = _Guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    except TypeError:
+        return None
+    return check
+
+
+def version(tensor: Tensor) -> int | None:
+    """How often a tensor has been written to; None for one that does not count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that Dynamo must not trace. Importing Dynamo just to say so would take a second."""
+    disabled = functools.cache(lambda: torch.compiler.disable(function))
+    return lambda *args: (disabled() if _dynamo_is_loaded() else function)(*args)
+
+
+def autocast_keys() -> dict[str, str]:
+    """The dispatch key of each device type that this PyTorch has autocast for."""
+    return {device: key for device, key in _AUTOCAST_KEYS.items() if hasattr(torch._C.DispatchKey, key)}
+
+
+def without(key: str) -> AbstractContextManager[None]:
+    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+    guard: AbstractContextManager[None] = torch._C._ExcludeDispatchKeyGuard(keys)
+    return guard
+
+
+def expect(condition: Any) -> None:
+    """Tell a compiler what holds for its symbolic sizes."""
+    torch._check(condition)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether a hook or a patch would miss this module's call."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+
+
+def all_are_hooked() -> bool:
+    return bool(_hooks._global_forward_hooks or _hooks._global_forward_pre_hooks)
+
+
+def tensors(module: nn.Module, first: str, second: str) -> tuple[Any, Any]:
+    """Two of a module's parameters or buffers. Reading them as attributes takes five times as long."""
+    for own in (module._parameters, module._buffers):
+        if first in own and second in own:
+            return own[first], own[second]
+    return getattr(module, first), getattr(module, second)
+
+
+def buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
+    return module._buffers
+
+
+def children(module: nn.Module) -> Mapping[str, Any]:
+    """By name, with a module that was added twice listed twice."""
+    return module._modules
+
+
+def before_loading(module: nn.Module, hook: Callable[..., None]) -> None:
+    module._register_load_state_dict_pre_hook(hook)  # type: ignore[no-untyped-call]
+
+
+def output_padding(layer: nn.ConvTranspose2d, x: Tensor, output_size: list[int]) -> list[int]:
+    """What gives a transposed layer's result this size."""
+    sizes: Any = layer.stride, layer.padding, layer.kernel_size, 2, layer.dilation
+    return layer._output_padding(x, output_size, *sizes)

@@ -1,0 +1,18 @@
+"""The ops beneath the sparse layers: rulebooks, and arithmetic on features and a table."""
+
+from oddconv.ops.rulebook import RULEBOOK
+from oddconv.ops.sparse_conv import SPARSE_CONV
+from oddconv.ops.sparse_pool import SPARSE_POOL
+from oddconv.torch.library import Op
+
+rulebook = Op("rulebook", RULEBOOK, fixed={"lenient": True})
+sparse_conv = Op("sparse_conv", SPARSE_CONV, lowers=True)
+sparse_pool = Op("sparse_pool", SPARSE_POOL)
+sparse_conv_inference = Op(
+    "sparse_conv_inference",
+    SPARSE_CONV,
+    lowers=True,
+    schema="Tensor features, Tensor weight, Tensor table, Tensor? bias, bool relu, "
+    "Tensor? mean, Tensor? var, Tensor? scale, Tensor? shift, float eps",
+    renamed={"var": "variance"},
+)

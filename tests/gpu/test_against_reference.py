@@ -1,110 +1,124 @@
-"""Every registered GPU kernel on the CPU kernels' awkward problems."""
+"""Both families of GPU kernels against the float64 reference."""
 
-import dataclasses
 import itertools
 
 import numpy as np
 import pytest
 import torch
 
-from oddconv.dispatch import registry
-from oddconv.dispatch.kernel import Declined
-from oddconv.kernels import gpu, keys
-from oddconv.ops.transposed import TransposedProblem
-from tests.kernels.cases import answer, assert_answers, case, parts
+import oddconv
+from oddconv.dispatch import binding
+from oddconv.kernels.cases import tuned_kernels
+from oddconv.ops.deform import DEFORM
+from oddconv.ops.rulebook import RULEBOOK, Rulebook
+from tests.gpu import cases
+from tests.gpu.cases import CASES, Case
+from tests.kernels import cases as awkward
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
-KERNELS = [
-    pytest.param(key._replace(device="cpu"), entry.kernel, id=f"{key.op}-{name}")
-    for key, entries in registry.registered("gpu").items()
-    for name, entry in entries.items()
-]
-ON_FLOATS = [row for row in KERNELS if row.values[0] != keys.RULEBOOK]
+ON_FLOATS = [name for name, case in CASES.items() if case.call.operator is not RULEBOOK]
+KERNELS = [pytest.param(op, kernel.name, id=f"{op.name}-{kernel.name}") for op, kernel in tuned_kernels("gpu")]
 
 
-def cases(key, kernel, device, count, dtype="float32", first=0, **options):
-    """The interpreter takes milliseconds for each step of each program, so it gets only the small problems."""
-    if kernel.name == "triton":
-        pytest.importorskip("triton")
-    interpreted = kernel.name == "triton" and device.type == "cpu"
-
-    def suitable(problem, operands):
-        largest = max(operand.size for operand in operands.values() if isinstance(operand, np.ndarray))
-        small = largest < 12_000 and problem.work < 400_000
-        if isinstance(problem, TransposedProblem) and not problem.channels_last:  # a program for each plane and phase
-            small &= problem.batch * problem.out_shape[1] * problem.window.stride[0] * problem.window.taps < 400
-        return not isinstance(kernel.score(problem), Declined) and (small or not interpreted)
-
-    found = (case(key, seed, dtype, **options) for seed in range(first, first + 2000))
-    chosen = list(itertools.islice((pair for pair in found if suitable(*pair)), count if interpreted else 2 * count))
-    assert len(chosen) >= count
-    return chosen
+def as_array(tensor):
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
-def as_tensor(array, device):
-    """With the array's memory order, as far as a tensor can have it."""
-    return torch.from_numpy(array.copy("K")).to(device) if isinstance(array, np.ndarray) else array
+def check(case, kernel, device, dtype=None):
+    tensors, seen = case.run(kernel, device, dtype), case.on("cpu", dtype)
+    actual = {name: as_array(x) for name, x in tensors.items()}
+    call = seen._replace(operands={name: as_array(x) for name, x in seen.operands.items()})
+    if dtype == "bfloat16":
+        expected = call.answer()
+        assert actual.keys() == expected.keys()
+        for name, value in expected.items():
+            tolerance = torch.finfo(torch.bfloat16).eps * np.abs(value).max(initial=0)
+            np.testing.assert_allclose(actual[name], value, rtol=0, atol=tolerance, err_msg=name)
+    else:
+        awkward.assert_answers(call, actual)
+    for name in tensors.keys() & {"out", "x", "features"}:
+        last = getattr(call.problem, "channels_last", False)
+        assert (tensors[name].movedim(1, -1) if last else tensors[name]).is_contiguous()
 
 
-def run(key, kernel, problem, operands, device):
-    tensors = {name: as_tensor(operand, device) for name, operand in operands.items()}
-    return parts(gpu.run(key, problem, kernel=kernel.name, **tensors))
+@pytest.mark.parametrize("name", CASES)
+def test_float32(name, family, device):
+    check(CASES[name], family, device)
 
 
-def check(key, kernel, device, chosen):
-    for problem, operands in chosen:
-        tensors = run(key, kernel, problem, operands, device)
-        assert_answers(key, problem, operands, {name: tensor.cpu().numpy() for name, tensor in tensors.items()})
-        for name in tensors.keys() & {"out", "x", "features"}:
-            tensor = tensors[name]
-            assert (tensor.movedim(1, -1) if getattr(problem, "channels_last", 0) else tensor).is_contiguous()
-
-
-@pytest.mark.parametrize(("key", "kernel"), KERNELS)
-def test_matches_the_reference(key, kernel, device):
-    check(key, kernel, device, cases(key, kernel, device, 60 if key == keys.RULEBOOK else 20))
-
-
-@pytest.mark.parametrize(("key", "kernel"), ON_FLOATS)
-def test_float16(key, kernel, device):
-    check(key, kernel, device, cases(key, kernel, device, 6, "float16", first=2000))
-
-
-@pytest.mark.parametrize(("key", "kernel"), ON_FLOATS)
-def test_bfloat16(key, kernel, device):
-    if kernel.name == "triton" and device.type == "cpu":
+@pytest.mark.parametrize("name", ON_FLOATS)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision(dtype, name, family, device):
+    if family == "triton" and device.type == "cpu" and dtype == "bfloat16":
         pytest.skip("Triton's interpreter has no bfloat16 arithmetic")
-    for problem, operands in cases(key, kernel, device, 4, first=4000):
-        tensors = {name: as_tensor(operand, device) for name, operand in operands.items()}
-        floats = [name for name, x in tensors.items() if isinstance(x, torch.Tensor) and x.is_floating_point()]
-        tensors |= {name: tensors[name].bfloat16() for name in floats}
-        expected = parts(
-            answer(key, problem, operands | {name: tensors[name].float().cpu().numpy() for name in floats})
-        )
-        actual = parts(gpu.run(key, dataclasses.replace(problem, dtype="bfloat16"), kernel=kernel.name, **tensors))
-        for name, value in actual.items():
-            tolerance = torch.finfo(torch.bfloat16).eps * np.abs(expected[name]).max(initial=0)
-            np.testing.assert_allclose(value.double().cpu().numpy(), expected[name], rtol=0, atol=tolerance)
+    check(CASES[name], family, device, dtype)
+
+
+def sampled(operator, dtype="float32", **options):
+    """The definition's random problems, with their odd strides. Empty ones, which prove little, are left out."""
+    calls = (awkward.case(operator, seed, dtype, **options) for seed in itertools.count())
+    return (Case(call) for call in calls if call.problem.work > 0)
+
+
+@pytest.mark.parametrize(("operator", "kernel"), KERNELS)
+def test_random_problems(operator, kernel, device):
+    problems, count = sampled(operator), 20
+    if kernel == "triton":
+        pytest.importorskip("triton")
+        problems, count = (case for case in problems if case.call.attributes.get("border") != "edge"), 6
+    if device.type == "cpu":  # the interpreter takes milliseconds for each step of each program
+        most, count = (5000, 2) if kernel == "triton" else (500_000, 20)
+        problems = (case for case in problems if case.call.problem.work < most)
+    for case in itertools.islice(problems, count):
+        check(case, kernel, device)
 
 
 @pytest.mark.parametrize(("dtype", "rank"), [("float64", 2), ("float32", 1), ("float32", 3)])
-@pytest.mark.parametrize("key", [keys.DEFORM, keys.DEFORM_GRAD])
-def test_the_fallback_takes_what_triton_declines(key, dtype, rank, device):
-    gpu_key = key._replace(device="gpu")
-    kernel = registry.registered("gpu")[gpu_key]["torch"].kernel
-    chosen = cases(key, kernel, device, 4, dtype, rank=rank)
-    assert registry.choose(gpu_key, chosen[0][0]).kernel is kernel
-    check(key, kernel, device, chosen)
+@pytest.mark.parametrize("operator", [DEFORM, DEFORM.gradient], ids=lambda operator: operator.name)
+def test_the_fallback_takes_what_triton_declines(operator, dtype, rank, device):
+    for case in itertools.islice(sampled(operator, dtype, rank=rank), 4):
+        assert [choice.kernel.name for choice in oddconv.explain(case.run, None, device)] == ["torch"]
+        check(case, None, device)
 
 
-@pytest.mark.parametrize(("key", "kernel"), [row for row in KERNELS if row.values[0].op.endswith("_grad")])
-def test_deterministic_mode_repeats_its_bits(key, kernel, device):
-    chosen = cases(key, kernel, device, 5, first=6000)
-    torch.use_deterministic_algorithms(True)
-    try:
-        check(key, kernel, device, chosen)
-        for problem, operands in chosen:
-            first, second = (run(key, kernel, problem, operands, device) for _ in range(2))
-            assert all(torch.equal(first[name], second[name]) for name in first)
-    finally:
-        torch.use_deterministic_algorithms(False)
+def test_the_fallback_takes_the_edge_rule(device):
+    check(cases.deform((2, 6, 4, 7), 12, (2, 3), padding=1, border="edge"), None, device)
+
+
+@pytest.mark.parametrize(
+    "name", ["deform-depthwise", "aggregate-groups-grad", "conv-wide", "pool-max-grad", "rulebook-strided"]
+)
+def test_a_caller_reuses_nothing_that_depends_on_a_size_or_a_stride(name, family, device):
+    call = CASES[name].on(device)
+    caller, images = cases.DeviceCaller(call.operator), not any(operand.rows for operand in call.operator.operands)
+    expected = call.run(family, lambda operator: caller)
+    if images:
+        turned = {name: x.mT.contiguous().mT if x.dim() > 1 else x for name, x in call.operands.items()}
+        torch.testing.assert_close(call._replace(operands=turned).run(family, lambda operator: caller), expected)
+    else:
+        fewer = {
+            each.name: each.rows_axis for each in call.operator.operands if each.rows and each.name in call.operands
+        }
+        operands = call.operands | {
+            name: call.operands[name].narrow(axis, 0, 9).clone() for name, axis in fewer.items()
+        }
+        if "table" in operands:
+            operands["table"].clamp_(max=8)
+        smaller = call._replace(operands=operands)
+        for each in (smaller, call):
+            held = each._replace(operands=binding.held(call.operator, each.operands))
+            torch.testing.assert_close(held.run(family, lambda operator: caller), each.run(family, cases.DeviceCaller))
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.deterministic])
+def test_deterministic_mode_repeats_its_bits(name, family, device):
+    first, second = (CASES[name].run(family, device) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_a_schedule_puts_rows_with_the_same_taps_together(device):
+    """Any order gives the right sums, so only this notices a poor one."""
+    tables = pytest.importorskip("oddconv.kernels.gpu.rulebook.tables")
+    table = torch.full((5, 5 * tables.TILE), -1, dtype=torch.int32)
+    outputs = torch.arange(table.shape[1])
+    table[outputs % 5, outputs] = 0
+    assert tables.schedule(Rulebook(table.to(device)), 1).counts.tolist() == [1] * 5

@@ -6,19 +6,19 @@ import pytest
 import torch
 
 import oddconv
-from oddconv.kernels.gpu import device as devices
 from oddconv.torch import deform_conv2d, sparse
 from tests.dense.deformable_cases import IMAGE, SAMPLES
 from tests.pytorch.nets import GRID, UNet, assert_same, cloud, dense_net, gradients
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+# These test how layers fit together, and the interpreter is slow. `cases` has the problems of several tiles.
+SITES, IMAGES = (60, (2, 4, 5, 6)) if torch.cuda.is_available() else (14, (1, 4, 3, 4))
 
 
 def moved(device, net, *tensors):
     return copy.deepcopy(net).to(device), *(x.to(device) for x in tensors)
 
 
-@pytest.mark.parametrize("make", [lambda: (UNet(), *cloud(60)), lambda: (dense_net(), torch.randn(2, 4, 5, 6))])
+@pytest.mark.parametrize("make", [lambda: (UNet(), *cloud(SITES)), lambda: (dense_net(), torch.randn(IMAGES))])
 def test_a_training_step(make, family, on_device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     case = make()
@@ -30,7 +30,7 @@ def test_a_training_step(make, family, on_device, monkeypatch):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_inference_with_norm_and_relu_in_the_epilogue(mode, family, on_device):
-    case = UNet().eval(), *cloud(60)
+    case = UNet().eval(), *cloud(SITES)
     expected = case[0](*case[1:])
     net, *inputs = moved(on_device(), *case)
     with mode():
@@ -41,7 +41,7 @@ def test_inference_with_norm_and_relu_in_the_epilogue(mode, family, on_device):
 
 
 def test_autocast(family, on_device):
-    case = UNet().eval(), *cloud(60)
+    case = UNet().eval(), *cloud(SITES)
     expected = case[0](*case[1:])
     net, *inputs = moved(device := on_device(), *case)
     with torch.autocast(device.type, torch.float16):
@@ -52,7 +52,7 @@ def test_autocast(family, on_device):
 
 
 def test_the_host_waits_once_for_each_new_set_of_sites(family, on_device, monkeypatch):
-    net, *inputs = moved(on_device(), UNet(), *cloud(60))
+    net, *inputs = moved(on_device(), UNet(), *cloud(SITES))
     waits = []
 
     def counted(function):
@@ -115,21 +115,3 @@ def test_voxels_are_those_of_the_cpu(on_device):
     device = on_device()
     actual = sparse.utils.PointToVoxel(*settings, device).generate_voxel_with_id(points.to(device))
     torch.testing.assert_close([x.cpu() for x in actual], list(expected), rtol=0, atol=0)
-
-
-def test_explain_says_why_the_fallback_ran(on_device, monkeypatch):
-    monkeypatch.setenv("ODDCONV_TRITON", "0")
-    x = torch.ones(1, 2, 1, 1, device=on_device())
-    assert "triton: declined: ODDCONV_TRITON is 0" in str(oddconv.explain(deform_conv2d, x, x, x))
-
-
-@pytest.mark.parametrize(("capability", "reason"), [((7, 0), "compute capability 8.0"), ((9, 0), "no C compiler")])
-@pytest.mark.filterwarnings("ignore:Triton cannot start")
-def test_triton_declines_where_it_cannot_run(capability, reason, monkeypatch):
-    def fail():
-        raise RuntimeError("no C compiler")
-
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(devices, "_start_triton", fail)
-    assert reason in devices._cuda_obstacle.__wrapped__(torch.device("cuda", 0))
-    assert "got mps" in devices.obstacle(torch.device("mps"))

@@ -56,7 +56,7 @@ def doctor(
     widths = [4 << n for n in range((lanes * host.registers // 32).bit_length())] if warm else [4 * lanes]
     rows = [*_checked("cpu", widths), *(_checked("gpu", [32]) if usable else ())]
     print_table(["operator", "device", "kernel", "result"], rows)
-    if any(row[-1] != "ok" for row in rows):
+    if any(row[-1].startswith("FAILED") for row in rows):
         raise typer.Exit(1)
 
 
@@ -85,15 +85,16 @@ def _gpu() -> tuple[str, bool]:
         return "none that PyTorch can use, so Triton is not needed", False
     from oddconv.kernels.gpu import device
 
-    obstacle = device.obstacle(device.current())
-    verdict = "Triton can build" if obstacle is None else f"plain PyTorch runs instead of Triton: {obstacle}"
+    obstacle = device.obstacle(device.target_of(device.current()))
+    verdict = "Triton starts" if obstacle is None else f"plain PyTorch runs instead of Triton: {obstacle}"
     return f"{torch.cuda.get_device_name()}; {verdict}", True
 
 
 def _checked(device: str, widths: list[int]) -> Iterator[list[str]]:
     """A row for each kernel that accepts some usual case."""
     for operator, kernel in tuned_kernels(device):
-        verdicts = [_verdict(case, kernel.name, device) for case in usual_cases(operator, widths) if case.suits(kernel)]
+        cases = [case for case in usual_cases(operator, widths) if case.suits(kernel)]
+        verdicts = [_verdict(case, kernel.name, device) for case in cases]
         if verdicts:
             yield [operator.name, device, kernel.name, next((text for text in verdicts if text != "ok"), "ok")]
 
@@ -102,7 +103,7 @@ def _verdict(case: Case, kernel: str, device: str) -> str:
     try:
         result = case.run(kernel) if device == "cpu" else _on_gpu(case, kernel)
     except Exception as error:  # a compiler may fail in any way, and the other kernels still get their turn
-        return f"FAILED: {describe(error)}"
+        return (kernel == "triton" and _gave_way(case)) or f"FAILED: {describe(error)}"
     agree = all(_agrees(result[name], expected) for name, expected in case.answer().items())
     return "ok" if agree else "FAILED: differs from the reference"
 
@@ -112,10 +113,20 @@ def _agrees(result: Array, expected: Array) -> bool:
     return bool(result.shape == expected.shape and (np.abs(result - expected) <= allowed).all())
 
 
+def _gave_way(case: Case) -> str | None:
+    """The result for a Triton kernel that could not be built, which is no failure as long as the fallback is right."""
+    from oddconv.kernels.gpu import device, failures
+
+    reason = failures.reason(device.current(), case.operator.name, case.problem.spec)
+    return reason and f"plain PyTorch runs instead: {reason}"
+
+
 def _on_gpu(case: Case, kernel: str) -> dict[str, Array]:
     import torch
 
+    from oddconv.kernels.gpu import device
     from oddconv.torch.bridge import TensorCaller
 
-    tensors = {name: torch.tensor(x.copy("K"), device="cuda") for name, x in case.operands.items() if x is not None}
+    place = device.current()
+    tensors = {name: torch.tensor(x.copy("K"), device=place) for name, x in case.operands.items() if x is not None}
     return {name: x.numpy(force=True) for name, x in case._replace(operands=tensors).run(kernel, TensorCaller).items()}

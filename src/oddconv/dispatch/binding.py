@@ -78,35 +78,32 @@ class Bound(ABC):
 class Bindable(Builtin):
     """What the registry holds for a class of bound kernels."""
 
-    def __init__(self, operator: Operator, kind: type[Bound], frame: Callable[[Operands], Frame]) -> None:
-        self.name, self.kind, self._operator, self._frame = kind.name, kind, operator, frame
+    def __init__(
+        self, operator: Operator, name: str, load: Callable[[], type[Bound]], frame: Callable[[Operands], Frame]
+    ) -> None:
+        """`load` gives the class, and `frame` the frame of operands that are in the device's own form."""
+        self.operator, self.name, self._load, self._frame = operator, name, load, frame
         self._bound: dict[Hashable, Bound] = registry.cache()
 
     def score_spec(self, spec: Any, target: Any) -> float | Declined:
-        return self.kind.score(spec, target)
+        return self._load().score(spec, target)
 
     def reshape(self, call: Call) -> Run:
         key = call.problem.spec, call.frame.target
         if (bound := self._bound.get(key)) is None:
-            bound = registry.remember(self._bound, key, self.kind(*key))
+            bound = registry.remember(self._bound, key, self._load()(*key))
         return bound.reshape(call)
 
     def run(self, problem: Any, state: None, /, wrt: frozenset[str] | None = None, **operands: Any) -> Any:
         """For a user's kernel that hands a problem on to this one."""
-        operands = held(self._operator, operands)
-        return self.reshape(Call.of(self._operator, problem, operands, wrt, self._frame(operands)))(operands)
+        operands = held(self.operator, operands)
+        return self.reshape(Call.of(self.operator, problem, operands, wrt, self._frame(operands)))(operands)
 
 
-def serve(
-    operator: Operator,
-    kind: type[Bound],
-    dtypes: Iterable[str] | None = None,
-    frame: Callable[[Operands], Frame] = lambda operands: ARRAYS,
-    device: str = "cpu",
-) -> None:
-    """Register a class of bound kernels. `frame` gives that of operands in the device's own form."""
-    kernel = Bindable(operator, kind, frame)
-    registry.register_kernel(operator.name, kernel, device=device, layout=operator.layout, dtypes=dtypes)
+def serve(operator: Operator, kind: type[Bound], dtypes: Iterable[str] | None = None) -> None:
+    """Register a class of bound CPU kernels."""
+    kernel = Bindable(operator, kind.name, lambda: kind, lambda operands: ARRAYS)
+    registry.register_kernel(operator.name, kernel, layout=operator.layout, dtypes=dtypes)
 
 
 def held(operator: Operator, operands: Operands) -> Operands:

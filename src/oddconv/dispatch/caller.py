@@ -103,19 +103,23 @@ class Caller:
         given, operands = operands, held(operator, operands)
         problem = self.problem(operands, attributes, frame)
         choice = registry.choose(Key(operator.name, frame.device, operator.layout), problem, frame.target)
-        report(choice)
-        if (run := self._runs.get(key)) is not None:
-            return run(operands)
-        if frame.device == "cpu" and hasattr(problem, "out_shape"):
-            check_fits("the output", problem.out_shape, ITEMSIZE[problem.dtype])
-        call = Call.of(operator, problem, operands, wrt, frame, self._constants)
-        if not isinstance(choice.kernel, Bindable):
-            _warn_if_slow(choice)
-            return self.adapted(self._unbound(choice, call), call, operands)(operands)
-        run = self.adapted(choice.kernel.reshape(call), call, operands)
-        if key[0] and (choice.by_spec or not self._counted) and all(given[name] is operands[name] for name in given):
-            registry.remember(self._runs, key, run)
-        return run(operands)
+        run = self._runs.get(key)
+        if run is None:
+            run = self._prepared(choice, Call.of(operator, problem, operands, wrt, frame, self._constants), operands)
+            reusable = isinstance(choice.kernel, Bindable) and (choice.by_spec or not self._counted)
+            if reusable and key[0] and all(given[name] is operands[name] for name in given):
+                registry.remember(self._runs, key, run)
+        result = run(operands)
+        report(choice)  # only now, since the kernel might have withdrawn
+        return result
+
+    def _prepared(self, choice: Choice, call: Call, operands: Operands) -> Run:
+        if call.frame.device == "cpu" and hasattr(call.problem, "out_shape"):
+            check_fits("the output", call.problem.out_shape, ITEMSIZE[call.problem.dtype])
+        if isinstance(choice.kernel, Bindable):
+            return self.adapted(choice.kernel.reshape(call), call, operands)
+        _warn_if_slow(choice)
+        return self.adapted(self._unbound(choice, call), call, operands)
 
     def _unbound(self, choice: Choice, call: Call) -> Unbound:
         """A model keeps its prepared kernel until the problem changes."""

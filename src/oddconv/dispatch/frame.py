@@ -1,6 +1,6 @@
 """How a framework's arrays on one device reach a kernel. NumPy's way is here; PyTorch's are in `oddconv.torch`."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ class Layout(NamedTuple):
 
 class Frame:
     device = "cpu"  # whose kernels run
-    target: Hashable = None  # which GPU, for those
+    target: Any = None  # which GPU, for those
     address: Callable[[Any], int] = staticmethod(address_of)
 
     def threads(self) -> int | None:

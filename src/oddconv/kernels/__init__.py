@@ -16,13 +16,15 @@ def _load(op: str, device: str) -> None:
     """Import the module that the definition names under the device's package, and any modules inside it."""
     if (operator := definition(op)) is None:
         return
+    spec = importlib.util.find_spec(f"{__name__}.{device}.{operator.kernels}")
     if device == "cpu":
         reference.register(operator)
-    if spec := importlib.util.find_spec(f"{__name__}.{device}.{operator.kernels}"):
+    if spec and device == "cpu":
         importlib.import_module(spec.name)
-        if device == "cpu":
-            for module in pkgutil.iter_modules(spec.submodule_search_locations or ()):
-                importlib.import_module(f"{spec.name}.{module.name}")
+        for module in pkgutil.iter_modules(spec.submodule_search_locations or ()):
+            importlib.import_module(f"{spec.name}.{module.name}")
+    elif spec:
+        importlib.import_module(f"{__name__}.gpu.registration").register(operator)
 
 
 def _after_fork() -> None:

@@ -31,6 +31,11 @@ Kind: TypeAlias = Literal["submanifold", "strided", "transposed", "inverse", "on
 MAKE_SITES = ("strided", "transposed")
 
 
+def reads_finer(kind: Kind) -> bool:
+    """Whether an output reads `o * stride + tap`, rather than `(o - tap) / stride`."""
+    return kind in ("submanifold", "strided", "onto")
+
+
 class Structure(NamedTuple):
     """What the builder of a table knows about it. The default assumes nothing."""
 
@@ -134,8 +139,7 @@ class RulebookProblem:
 
     @property
     def reads_finer(self) -> bool:
-        """Whether an output reads `o * stride + tap`, rather than `(o - tap) / stride`."""
-        return self.kind in ("submanifold", "strided", "onto")
+        return reads_finer(self.kind)
 
     @property
     def spec(self) -> tuple[Kind, Window, str]:
@@ -202,14 +206,14 @@ def _linked(p: RulebookProblem, site: Array, tap: Array, upwards: bool) -> tuple
 def build(p: RulebookProblem, coords: Array, targets: Array | None = None) -> tuple[Array, Array]:
     """Look every tap of every output up in a dictionary of the sites."""
     check_sites(coords, p.batch, p.size, p.lenient)
-    taps, reads_finer = p.window.displacements(), p.reads_finer
+    taps, upwards = p.window.displacements(), p.reads_finer
     if p.kind == "submanifold":
         sites = coords
     elif targets is not None:
         check_sites(targets, p.batch, p.out_size, p.lenient)
         sites = targets
     else:
-        reached = {_linked(p, site, tap, not reads_finer) for site in coords for tap in taps}
+        reached = {_linked(p, site, tap, not upwards) for site in coords for tap in taps}
         inside = [s for s in reached if s and all(0 <= i < n for i, n in zip(s[1:], p.out_size, strict=True))]
         sites = np.array(sorted(inside), coords.dtype).reshape(-1, coords.shape[1])
     row_of: dict[tuple[int, ...] | None, int] = {}
@@ -220,7 +224,7 @@ def build(p: RulebookProblem, coords: Array, targets: Array | None = None) -> tu
         if p.kind == "submanifold" and not tap.any():
             table[k] = np.arange(len(sites))
         else:
-            table[k] = [row_of.get(_linked(p, site, tap, reads_finer), -1) for site in sites]
+            table[k] = [row_of.get(_linked(p, site, tap, upwards), -1) for site in sites]
     return sites if p.kind in MAKE_SITES else coords[:0].copy(), table
 
 

@@ -1,1 +1,6 @@
-"""Kernels on PyTorch tensors."""
+"""Kernels on PyTorch tensors, in a folder for each operator. `registration` finds them there.
+
+`kernels` has the Triton kernels, bound as the classes `Forward` and `Backward`. `fallback` has the functions `forward`
+and `backward` in plain PyTorch, and never imports Triton. A fallback takes any device, dtype and number of axes. It
+sums in at least float32, and works tap by tap, so that memory stays a small multiple of the operands'.
+"""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from oddconv.dispatch.binding import Operands, Run
 from oddconv.dispatch.frame import Frame, Layout
+from oddconv.kernels.gpu.device import Target, target_of
 
 HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (*HALVES, torch.float32, torch.float64)
@@ -56,21 +57,24 @@ class DeviceFrame(TensorFrame):
     device = "gpu"
 
     def __init__(self, place: torch.device) -> None:
-        self.target: torch.device = place
+        self.target: Target = target_of(place)
 
     def guarded(self, run: Run) -> Run:
         """With the device current, since Triton launches on the current one, and with no autograd or autocast."""
-        place = self.target
-        has_autocast = torch.amp.is_autocast_available(place.type)
+        place = self.target.device
+        kind, index = place.type, place.index
+        has_autocast = torch.amp.is_autocast_available(kind)
 
         def guarded(operands: Operands) -> Any:
-            if place.type == "cuda" and place.index != torch.cuda.current_device():
+            if kind == "cuda" and index != torch.cuda.current_device():
                 with torch.cuda.device(place):
                     return guarded(operands)
-            if has_autocast and torch.is_autocast_enabled(place.type):
-                with torch.autocast(place.type, enabled=False):
+            if has_autocast and torch.is_autocast_enabled(kind):
+                with torch.autocast(kind, enabled=False):
                     return guarded(operands)
-            with torch.set_grad_enabled(False):
-                return run(operands)
+            if torch.is_grad_enabled():
+                with torch.set_grad_enabled(False):
+                    return run(operands)
+            return run(operands)
 
         return guarded

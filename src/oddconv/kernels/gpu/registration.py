@@ -1,81 +1,69 @@
-"""Two kernels for every key, "triton" and "torch". Their modules, and so Triton, load on first use."""
+"""An operator's two GPU kernels, "triton" and "torch". Triton is imported only once it is known to start."""
 
 import importlib
-import math
-from collections.abc import Callable
-from functools import cached_property
+import importlib.util
 from typing import Any
 
-from oddconv.dispatch.kernel import Declined, Kernel, Score
+from oddconv.dispatch.binding import Bindable, Bound, Call, Operands, Run
+from oddconv.dispatch.kernel import Builtin, Declined, Score, Withdrawn
 from oddconv.dispatch.registry import register_kernel
-from oddconv.kernels import keys
-from oddconv.kernels.gpu import device
-from oddconv.ops.aggregate import AggregateProblem
-from oddconv.ops.deform import DeformProblem
-from oddconv.ops.transposed import TransposedProblem
+from oddconv.kernels.gpu import device, failures
+from oddconv.kernels.gpu.frames import DeviceFrame
+from oddconv.ops.indices import bare
+from oddconv.ops.operator import Operator
 
-# Each function is in both `jit` and `fallback`.
-_FUNCTIONS = {
-    keys.DEFORM: ("deform", "forward"),
-    keys.DEFORM_GRAD: ("deform", "backward"),
-    keys.AGGREGATE: ("aggregate", "forward"),
-    keys.AGGREGATE_GRAD: ("aggregate", "backward"),
-    keys.TRANSPOSED: ("transposed", "forward"),
-    keys.TRANSPOSED_GRAD: ("transposed", "backward"),
-    keys.RULEBOOK: ("rulebook", "build"),
-    keys.SPARSE_CONV: ("sparse_conv", "forward"),
-    keys.SPARSE_CONV_GRAD: ("sparse_conv", "backward"),
-    keys.SPARSE_POOL: ("sparse_pool", "forward"),
-    keys.SPARSE_POOL_GRAD: ("sparse_pool", "backward"),
-}
-_LARGEST_IMAGE = 2**30
+_TRITON_DTYPES = ("float16", "bfloat16", "float32", "int32", "int64")
 
 
-class _Lazy(Kernel):
-    package: str
+class _Fallback(Builtin):
+    name = "torch"
 
-    def __init__(self, module: str, function: str) -> None:
-        self._module, self._name = f"{__package__}.{self.package}.{module}", function
+    def __init__(self, operator: Operator, module: str) -> None:
+        self._function = getattr(importlib.import_module(module), "backward" if operator.forward else "forward")
 
-    @cached_property
-    def _function(self) -> Callable[..., Any]:
-        function: Callable[..., Any] = getattr(importlib.import_module(self._module), self._name)
-        return function
+    def score_spec(self, spec: Any, target: device.Target | None) -> float:
+        return Score.FALLBACK
 
     def run(self, problem: Any, state: None, /, **operands: Any) -> Any:
         return self._function(problem, **operands)
 
 
-class _Fallback(_Lazy):
-    name, package = "torch", "fallback"
+class _Triton(Bindable):
+    def __init__(self, operator: Operator, module: str) -> None:
+        def load() -> type[Bound]:
+            kind: type[Bound] = getattr(importlib.import_module(module), "Backward" if operator.forward else "Forward")
+            return kind
 
-    def score(self, problem: Any) -> float:
-        return Score.FALLBACK
+        def frame(operands: Operands) -> DeviceFrame:
+            return DeviceFrame(bare(operands[operator.operands[0].name]).device)
+
+        super().__init__(operator, "triton", load, frame)
+
+    def score_spec(self, spec: Any, target: device.Target | None) -> float | Declined:
+        target = target or device.target_of(device.current())
+        reason = device.obstacle(target) or failures.reason(target.device, self.operator.name, spec)
+        return super().score_spec(spec, target) if reason is None else Declined(reason)
+
+    def reshape(self, call: Call) -> Run:
+        run, place, spec = super().reshape(call), call.frame.target.device, call.problem.spec
+
+        def run_or_withdraw(operands: Operands) -> Any:
+            if device.triton_is_off():
+                raise Withdrawn(device.SWITCHED_OFF)
+            try:
+                return run(operands)
+            except failures.KernelFailure as failure:
+                failures.record(place, self.operator.name, spec, failure)
+                raise
+
+        return run_or_withdraw
 
 
-class _Triton(_Lazy):
-    name, package = "triton", "jit"
-
-    def score(self, problem: Any) -> float | Declined:
-        reason = device.obstacle(device.current())
-        if reason is None and isinstance(problem, DeformProblem | AggregateProblem | TransposedProblem):
-            reason = _image_obstacle(problem)
-        return Score.TUNED if reason is None else Declined(reason)
-
-
-def _image_obstacle(p: DeformProblem | AggregateProblem | TransposedProblem) -> str | None:
-    if p.window.rank != 2:
-        return f"needs 2 spatial axes, got {p.window.rank}"
-    if isinstance(p, DeformProblem) and p.border != "zeros":
-        return f"needs the border rule 'zeros', got {p.border!r}"
-    # A batch is addressed in 64 bits, but the inside of one image in 32, which saves registers.
-    reach = max(p.window.pad_begin) + max(p.window.span) + max(p.window.stride)
-    largest = max(p.channels * math.prod(p.size), math.prod(p.out_shape[1:]), p.channels * p.window.taps, reach)
-    return f"needs images of fewer than 2**30 elements, got {largest}" if largest >= _LARGEST_IMAGE else None
-
-
-def register_all() -> None:
-    for key, function in _FUNCTIONS.items():
-        dtypes = None if key == keys.RULEBOOK else ("float16", "bfloat16", "float32")
-        register_kernel(key.op, _Fallback(*function), device="gpu", layout=key.layout)
-        register_kernel(key.op, _Triton(*function), device="gpu", layout=key.layout, dtypes=dtypes)
+def register(operator: Operator) -> None:
+    """Whichever of the two the operator's folder has."""
+    folder, name, layout = f"{__package__}.{operator.kernels}", operator.name, operator.layout
+    if importlib.util.find_spec(f"{folder}.fallback"):
+        register_kernel(name, _Fallback(operator, f"{folder}.fallback"), device="gpu", layout=layout)
+    if importlib.util.find_spec(f"{folder}.kernels"):
+        kernel = _Triton(operator, f"{folder}.kernels")
+        register_kernel(name, kernel, device="gpu", layout=layout, dtypes=_TRITON_DTYPES)

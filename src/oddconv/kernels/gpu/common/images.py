@@ -1,0 +1,32 @@
+"""Which problems on images the Triton kernels take, and the sizes that they are not compiled for."""
+
+from typing import NamedTuple
+
+from oddconv.dispatch.binding import Bound
+from oddconv.dispatch.kernel import Declined, Score
+from oddconv.kernels.gpu.device import Target
+from oddconv.ops.checks import Shape
+from oddconv.ops.images import ImageSpec
+
+
+class OnImages(Bound):
+    @staticmethod
+    def score(spec: ImageSpec, target: Target) -> float | Declined:
+        if spec.layer.window.rank != 2:
+            return Declined(f"needs 2 spatial axes, got {spec.layer.window.rank}")
+        if getattr(spec.layer, "border", None) == "edge":
+            return Declined("does not take the border rule 'edge'")
+        if spec.vast_elements:  # a batch is addressed in 64 bits, but one image in 32, which saves registers
+            return Declined("needs images of fewer than 2**30 elements")
+        return Score.TUNED
+
+
+class Sizes(NamedTuple):
+    height: int
+    width: int
+    out_height: int
+    out_width: int
+
+    @staticmethod
+    def of(size: Shape, out_size: Shape) -> "Sizes":
+        return Sizes(height=size[0], width=size[1], out_height=out_size[0], out_width=out_size[1])

@@ -1,0 +1,98 @@
+"""Rulebooks on the device: the steps that do not depend on who launches the kernels.
+
+A set of sites is indexed by its sorted 64-bit keys. The host waits for the device once for each new set: for
+a caller's coordinates to learn whether they are valid, and for a strided layer's to learn how many there are.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oddconv.ops.checks import Shape
+from oddconv.ops.indices import Indices
+from oddconv.ops.rulebook import Kind, Rulebook, RulebookProblem, check_sites, warn_past_the_end
+from oddconv.ops.window import Window
+
+NO_SITE = 2**63 - 1  # the key of a tap that leads nowhere; it sorts last
+
+
+class Index(NamedTuple):
+    keys: Tensor  # [n], sorted: each site's place in a row-major grid of (batch, *extent)
+    rows: Tensor | None  # [n]: the row of each key, the first duplicate first. None if the rows are sorted
+    extent: Shape
+    distinct: bool = True  # False if sites may repeat
+    past_the_end: bool = False
+
+
+class Steps(NamedTuple):
+    reach: Callable[[RulebookProblem, Tensor], Tensor]  # coords -> keys of the outputs, with repeats and NO_SITE
+    decode: Callable[[RulebookProblem, Tensor, torch.dtype], Tensor]  # keys of the outputs -> their coords
+    look_up: Callable[[RulebookProblem, Index, Tensor, Tensor | None], Tensor]  # outputs, their order -> table
+
+
+def centre_tap(kind: Kind, window: Window) -> int:
+    """The tap through which a row reads itself, even if its site repeats. Other kinds have none: -1."""
+    kernel = window.kernel
+    return int(np.ravel_multi_index([k // 2 for k in kernel], kernel)) if kind == "submanifold" else -1
+
+
+def build(p: RulebookProblem, coords: Indices, targets: Indices | None, steps: Steps) -> tuple[Indices, Rulebook]:
+    """The row counts in `p` are not read, so that it can stand for any sites on its grid."""
+    with torch.inference_mode(False):  # so that training can use the results too
+        index, made = _checked_index(p, coords, p.size), Indices(coords.array.new_empty(0, p.window.rank + 1))
+        if p.kind == "submanifold":
+            outputs, out_index = coords, index
+        elif targets is not None:
+            outputs, out_index = targets, _checked_index(p, targets, p.out_size)
+        else:
+            out_index = Index(torch.unique(steps.reach(p, coords.array))[:-1], None, p.out_size)
+            outputs = made = Indices(steps.decode(p, out_index.keys, coords.array.dtype))
+            made.known[_index_name(p, made, p.out_size)] = out_index
+        table = steps.look_up(p, index, outputs.array, out_index.rows)
+    return made, p.rulebook(table, out_index.distinct)
+
+
+def keys_of(coords: Tensor, extent: Shape) -> Tensor:
+    """[n]: each row's place in a row-major grid whose axes after the first have the sizes `extent`."""
+    keys, *axes = coords.long().unbind(1)
+    for position, size in zip(axes, extent, strict=True):
+        keys = torch.add(position, keys, alpha=size)
+    return keys
+
+
+def _index_name(p: RulebookProblem, sites: Indices, size: Shape) -> Hashable:
+    """Each stream makes its own, as another's may not be written yet."""
+    stream = torch.cuda.current_stream(sites.array.device).cuda_stream if sites.array.is_cuda else None
+    return Index, p.batch, size, stream
+
+
+def _checked_index(p: RulebookProblem, sites: Indices, size: Shape) -> Index:
+    index = sites.derived(_index_name(p, sites, size), lambda: _new_index(p, sites.array, size))
+    if not p.lenient and (index.past_the_end or not index.distinct):
+        check_sites(sites.array.cpu().numpy(), p.batch, size)
+    if index.past_the_end:
+        warn_past_the_end()
+    return index
+
+
+def _new_index(p: RulebookProblem, coords: Tensor, size: Shape) -> Index:
+    keys, rows = keys_of(coords, size).sort(stable=True)
+    if len(coords) == 0:
+        return Index(keys, rows, size)
+    low, high = coords.aminmax(dim=0)
+    repeats = (keys[1:] == keys[:-1]).any().to(coords.dtype)
+    repeated, *bounds = torch.cat([repeats[None], low, high]).tolist()  # the one synchronisation
+    lowest, (last_batch, *highest) = min(bounds[: len(low)]), bounds[len(low) :]
+    if lowest < 0 or last_batch >= p.batch:
+        check_sites(coords.cpu().numpy(), p.batch, size, p.lenient)
+    extent = tuple(max(n, last + 1) for n, last in zip(size, highest, strict=True))
+    if extent != size and p.lenient:
+        # The keys have wrapped. Equal sites still had equal keys, so `repeated` can only err towards caution.
+        p.check_key_range(p.batch, extent)
+        keys, rows = keys_of(coords, extent).sort(stable=True)
+    elif extent != size:
+        check_sites(coords.cpu().numpy(), p.batch, size)
+    return Index(keys, rows, extent, not repeated, extent != size)

@@ -1,0 +1,278 @@
+"""Sparse convolution as an implicit product: rows are gathered straight into the tensor cores, with no atomics.
+
+Forward, a program owns a tile of a `tables.Schedule` and a block of output channels. The features' gradient is
+the same kernel on the reverse table with the weights transposed. For the weight's gradient a program owns a block
+of one tap's weights and a share of that tap's `tables.Pairs`; the shares are added afterwards.
+
+Weights are read as [taps, groups, inputs, outputs] through their strides, so that no call has to repack them.
+`W` is that shape.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from oddconv.dispatch.binding import Bound, Call, Operands, Run
+from oddconv.kernels.gpu.common import groups
+from oddconv.kernels.gpu.common.epilogue import PER_CHANNEL, PerChannel, normalised, per_channel, relu
+from oddconv.kernels.gpu.device import Target
+from oddconv.kernels.gpu.launching import (
+    Size,
+    Tile,
+    blocks,
+    device_function,
+    kernel,
+    split,
+    tile,
+)
+from oddconv.kernels.gpu.precision import input_precision, sparse_allows_tf32
+from oddconv.kernels.gpu.rulebook import tables
+from oddconv.kernels.gpu.tensors import stored_dtype
+from oddconv.ops.checks import Shape
+from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.sparse_conv import SparseConvProblem
+
+_PROGRAMS = 2048  # several for each multiprocessor, since a centre tap has many more pairs than the others
+_CAST_IN_KERNEL = 64 * 64  # up to this many weights in a tap, casting them in every tile costs less than a launch
+_NO_EPILOGUE = PerChannel()
+
+
+@device_function
+def _gather(matrix: Tile, row: Tile, group: Tile, channel: Tile, GROUPS: tl.constexpr, WIDTH: tl.constexpr) -> Tile:
+    """[rows, channels] of one group of a dense matrix; zeros for the row -1."""
+    at = (row.to(tl.int64) * GROUPS + group)[:, None] * WIDTH + channel[None, :]
+    return tl.load(matrix + at, (row >= 0)[:, None] & (channel < WIDTH)[None, :], 0.0)
+
+
+@device_function
+def _multiply(
+    sums: Tile, features: Tile, source: Tile, weight: Tile, tap: Tile, group: Tile, channel: Tile, output: Tile,
+    W: tl.constexpr, STRIDES: tl.constexpr, PRECISION: tl.constexpr,
+) -> Tile:  # fmt: skip
+    rows = _gather(features, source, group, channel, W.groups, W.inputs)
+    weight += tap.to(tl.int64) * STRIDES[0] + group.to(tl.int64) * STRIDES[1]
+    at = channel.to(tl.int64)[:, None] * STRIDES[2] + output.to(tl.int64)[None, :] * STRIDES[3]
+    filters = tl.load(weight + at, (channel < W.inputs)[:, None] & (output < W.outputs)[None, :], 0.0)
+    return tl.dot(rows, filters.to(rows.dtype), sums, input_precision=PRECISION)
+
+
+@kernel(*PER_CHANNEL)
+def _convolve(
+    features: Tile, weight: Tile, out: Tile, order: Tile, counts: Tile, taps: Tile, sources: Tile, successors: Tile,
+    bias: Tile, residual: Tile, mean: Tile, variance: Tile, scale: Tile, shift: Tile, eps: Tile,
+    rows: Size, out_rows: Size,
+    W: tl.constexpr, STRIDES: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
+    BLOCK: tl.constexpr, PRECISION: tl.constexpr, FLIP: tl.constexpr, RELU: tl.constexpr,
+) -> None:  # fmt: skip
+    TAPS: tl.constexpr = W.taps
+    OUTPUTS: tl.constexpr = W.outputs
+    STEPS: tl.constexpr = (W.inputs + DEPTH - 1) // DEPTH
+    block, rest = split(tl.program_id(0), (OUTPUTS + BLOCK - 1) // BLOCK)
+    group, index = split(rest, W.groups)
+    row, lane, output = tl.arange(0, TILE), tl.arange(0, DEPTH), block * BLOCK + tl.arange(0, BLOCK)
+    count = tl.load(counts + index)
+    taps += index.to(tl.int64) * TAPS
+    sources += index.to(tl.int64) * (TAPS * TILE)
+
+    sums = tl.zeros((TILE, BLOCK), tl.float32)
+    for step in range(count * STEPS):  # one flat loop, which the compiler can pipeline
+        slot, channel = step // STEPS, step % STEPS * DEPTH + lane
+        tap, source = tl.load(taps + slot), tl.load(sources + slot * TILE + row)
+        tap = TAPS - 1 - tap if FLIP else tap
+        sums = _multiply(sums, features, source, weight, tap, group, channel, output, W, STRIDES, PRECISION)
+    if successors is not None:
+        for slot in range(count):
+            tap = tl.load(taps + slot)
+            chain = successors + tap.to(tl.int64) * rows
+            source = tl.load(sources + slot * TILE + row)
+            source = tl.load(chain + source, source >= 0, -1)
+            while tl.max(source, 0) >= 0:
+                for step in tl.range(STEPS, num_stages=1):
+                    channel = step * DEPTH + lane
+                    sums = _multiply(sums, features, source, weight, tap, group, channel, output, W, STRIDES, PRECISION)
+                source = tl.load(chain + source, source >= 0, -1)
+
+    column, exists = group * OUTPUTS + output, output < OUTPUTS
+    sums = normalised(sums, (column, exists), bias, mean, variance, scale, shift, eps)
+    live = index * TILE + row < out_rows
+    at = tl.load(order + index * TILE + row, live, 0)[:, None] * (W.groups * OUTPUTS) + column[None, :]
+    if residual is not None:
+        sums += tl.load(residual + at, live[:, None] & exists[None, :], 0.0).to(tl.float32)
+    tl.store(out + at, relu(sums) if RELU else sums, live[:, None] & exists[None, :])
+
+
+@kernel()
+def _weight_grad(
+    features: Tile, grad: Tile, counts: Tile, pairs: Tile, partials: Tile, parts: Size, chunks: Size,
+    W: tl.constexpr, CHUNK: tl.constexpr, DEPTH: tl.constexpr,
+    INPUT_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    INPUTS: tl.constexpr = W.inputs
+    OUTPUTS: tl.constexpr = W.outputs
+    output_block, rest = split(tl.program_id(0), (OUTPUTS + OUTPUT_BLOCK - 1) // OUTPUT_BLOCK)
+    input_block, matrix = split(rest, (INPUTS + INPUT_BLOCK - 1) // INPUT_BLOCK)
+    group, rest = split(matrix, W.groups)
+    tap, part = split(rest, W.taps)
+    channel = input_block * INPUT_BLOCK + tl.arange(0, INPUT_BLOCK)
+    output = output_block * OUTPUT_BLOCK + tl.arange(0, OUTPUT_BLOCK)
+
+    sums = tl.zeros((INPUT_BLOCK, OUTPUT_BLOCK), tl.float32)
+    for chunk in range(part, chunks, parts):
+        listed = tl.cast(chunk, tl.int64) * W.taps + tap
+        count, sources = tl.load(counts + listed), pairs + listed * (2 * CHUNK)
+        for first in range(0, count, DEPTH):
+            pair = first + tl.arange(0, DEPTH)
+            rows = _gather(features, tl.load(sources + pair, pair < count, -1), group, channel, W.groups, INPUTS)
+            grads = _gather(grad, tl.load(sources + CHUNK + pair, pair < count, -1), group, output, W.groups, OUTPUTS)
+            sums = tl.dot(tl.trans(rows), grads, sums, input_precision=PRECISION)
+
+    at = (matrix.to(tl.int64) * INPUTS + channel[:, None]) * OUTPUTS + output[None, :]
+    tl.store(partials + at, sums, (channel < INPUTS)[:, None] & (output < OUTPUTS)[None, :])
+
+
+class _Filters(NamedTuple):
+    """A weight, and the strides that read it as [taps, bundles, inputs, outputs]."""
+
+    weight: Tensor
+    strides: Shape
+
+    def transposed(self) -> "_Filters":
+        taps, bundles, inputs, outputs = self.strides
+        return _Filters(self.weight, (taps, bundles, outputs, inputs))
+
+
+def _filters_of(call: Call, shape: groups.Bundles) -> Callable[[Tensor], _Filters]:
+    """The weight stays where it lies, unless groups are merged or it is large and not in the product's dtype."""
+    p, layout = call.problem, call.layouts["weight"]
+    keeps_dtype = layout.dtype == p.dtype or shape.inputs * shape.outputs <= _CAST_IN_KERNEL
+    if keeps_dtype and shape.groups == p.groups:
+        tap, channel, output = layout.strides
+        strides = (tap, output * shape.outputs, channel, output)
+        return lambda weight: _Filters(weight, strides)
+
+    def copied(weight: Tensor) -> _Filters:
+        filters = groups.bundled(weight.reshape(p.taps, -1, p.groups, p.out_channels // p.groups).transpose(1, 2))
+        filters = filters if keeps_dtype else filters.to(stored_dtype(p))
+        return _Filters(filters, filters.stride())
+
+    return copied
+
+
+class _Product:
+    """Rows times a weight of `shape`, through a table."""
+
+    def __init__(self, shape: groups.Bundles, dtype: torch.dtype, rectify: bool = False, eps: float = 0.0) -> None:
+        depth, block = tile(shape.inputs, 16, 128 // dtype.itemsize), tile(shape.outputs, 16, 128)
+        self._programs = shape.groups * blocks(shape.outputs, block)  # for each tile
+        self._width, self._dtype = shape.groups * shape.outputs, dtype
+        self._kernel = _convolve.configure(
+            stages=3, eps=float(eps), W=shape, TILE=tables.TILE, DEPTH=depth, BLOCK=block, RELU=rectify
+        )
+
+    def __call__(
+        self,
+        features: Tensor,
+        filters: _Filters,
+        table: Rulebook,
+        *,
+        epilogue: PerChannel = _NO_EPILOGUE,
+        residual: Tensor | None = None,
+        successors: Tensor | None = None,
+        flip: bool = False,
+    ) -> Tensor:
+        rows, out_rows = features.shape[0], table.array.shape[1]
+        out = features.new_empty(out_rows, self._width)
+        self._kernel.enqueue(
+            blocks(out_rows, tables.TILE) * self._programs,
+            tables.schedule(table, rows),
+            epilogue,
+            features=features,
+            weight=filters.weight,
+            out=out,
+            successors=successors,
+            residual=None if residual is None else residual.contiguous(),
+            rows=rows,
+            out_rows=out_rows,
+            STRIDES=filters.strides,
+            PRECISION=input_precision(self._dtype, sparse_allows_tf32),
+            FLIP=flip,
+        )
+        return out
+
+
+class Forward(Bound):
+    def __init__(self, spec: SparseConvProblem, target: Target) -> None:
+        self._shape = groups.bundles_of(spec.taps, spec.groups, spec.channels, spec.out_channels)
+        self._product = _Product(self._shape, stored_dtype(spec), spec.relu, spec.eps)
+
+    def reshape(self, call: Call) -> Run:
+        product, filters = self._product, _filters_of(call, self._shape)
+        return lambda operands: product(
+            operands["features"].contiguous(),
+            filters(operands["weight"]),
+            operands["table"],
+            epilogue=per_channel(operands),
+            residual=operands.get("residual"),
+        )
+
+
+class Backward(Bound):
+    def __init__(self, spec: SparseConvProblem, target: Target) -> None:
+        shape, dtype = groups.bundles_of(spec.taps, spec.groups, spec.channels, spec.out_channels), stored_dtype(spec)
+        input_block, output_block = tile(shape.inputs, 16, 64), tile(shape.outputs, 16, 128)
+        self._shape, self._dtype = shape, dtype
+        self._product = _Product(shape._replace(inputs=shape.outputs, outputs=shape.inputs), dtype)
+        matrix_blocks = blocks(shape.inputs, input_block) * blocks(shape.outputs, output_block)
+        self._programs = shape.taps * shape.groups * matrix_blocks  # for each part of the weight's gradient
+        self._weight_grad = _weight_grad.configure(
+            stages=3,
+            W=shape,
+            CHUNK=tables.CHUNK,
+            DEPTH=128 // dtype.itemsize,
+            INPUT_BLOCK=input_block,
+            OUTPUT_BLOCK=output_block,
+        )
+
+    def reshape(self, call: Call) -> Run:
+        wanted, filters, group_count = call.wanted, _filters_of(call, self._shape), call.problem.groups
+
+        def run(operands: Operands) -> dict[str, Tensor]:
+            grad, grads = operands["grad"].to(self._dtype).contiguous(), {}
+            features, table = operands["features"], operands["table"]
+            if "features" in wanted:
+                backwards = filters(operands["weight"]).transposed()
+                grads["features"] = self._features_grad(grad, backwards, table, features.shape[0])
+            if "weight" in wanted:
+                partials = self._weight_partials(features.contiguous(), grad, table)
+                grads["weight"] = groups.unbundled(partials, group_count).transpose(1, 2).flatten(2)
+            if "bias" in wanted:
+                grads["bias"] = grad.sum(0, dtype=torch.float32)
+            return grads
+
+        return run
+
+    def _features_grad(self, grad: Tensor, filters: _Filters, table: Rulebook, rows: int) -> Tensor:
+        if table.structure.symmetric and rows == grad.shape[0]:
+            return self._product(grad, filters, table, flip=True)
+        firsts, successors = tables.reverse(table, rows)
+        return self._product(grad, filters, firsts, successors=successors)
+
+    def _weight_partials(self, features: Tensor, grad: Tensor, table: Rulebook) -> Tensor:
+        pairs = tables.pairs(table, features.shape[0])
+        chunks = pairs.counts.shape[0]
+        parts = min(blocks(_PROGRAMS, self._programs), chunks)
+        partials = grad.new_empty((parts, *self._shape), dtype=torch.float32)
+        self._weight_grad.enqueue(
+            parts * self._programs,
+            pairs,
+            features=features,
+            grad=grad,
+            partials=partials,
+            parts=parts,
+            chunks=chunks,
+            PRECISION=input_precision(self._dtype, sparse_allows_tf32),
+        )
+        return partials

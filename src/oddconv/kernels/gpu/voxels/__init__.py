@@ -1,0 +1,1 @@
+"""Points grouped into voxels."""

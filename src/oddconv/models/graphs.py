@@ -14,6 +14,7 @@ from oddconv.ops.checks import Array
 Dim: TypeAlias = int | str | None  # a name or None is a free axis
 Dims: TypeAlias = tuple[Dim, ...]
 
+EXTENSIONS = "com.microsoft"  # the domain of ONNX Runtime's own nodes
 _NUMERIC = ("FLOAT", "DOUBLE", "FLOAT16", "BOOL", *(f"{u}INT{bits}" for u in ("", "U") for bits in (8, 16, 32, 64)))
 NUMERIC = frozenset(ir.DataType[name] for name in _NUMERIC)  # those that NumPy has itself
 
@@ -46,6 +47,10 @@ def fixed(shape: Dims | None) -> tuple[int, ...] | None:
 
 def is_standard(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def is_extension(node: ir.Node, op_type: str) -> bool:
+    return node.domain == EXTENSIONS and node.op_type == op_type
 
 
 def is_ours(node: ir.Node | None, *definitions: nodes.Definition) -> bool:

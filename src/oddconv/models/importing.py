@@ -10,6 +10,7 @@ import onnx_ir as ir
 from oddconv.models import builder, dialects, graphs, nodes, reading, validation
 from oddconv.models.passes.simplify import mark_constants, simplify
 from oddconv.models.passes.sizes import free_row_counts
+from oddconv.models.passes.widening import widen_integers
 
 _IR_VERSION = 4  # the first in which an initialiser need not be an input too
 
@@ -34,6 +35,8 @@ def import_model(path: str | os.PathLike[str]) -> Imported:
         free_row_counts(graph)
         declared = [value.shape for value in graph.outputs]
         simplify(model)
+        widen_integers(model)
+        graphs.name_uniquely(graph)
     for value, shape in zip(graph.outputs, declared, strict=True):
         value.shape = _merged(value.shape, shape)
     return Imported(model, found)
@@ -46,6 +49,8 @@ def _tidy(model: ir.Model) -> None:
     validation.check_wiring(model)
     for node in graphs.all_nodes(graph):
         node.domain = "" if node.domain == "ai.onnx" else node.domain
+        if "auto_pad" in node.attributes and node.attributes["auto_pad"].value == "":  # as some exporters spell NOTSET
+            del node.attributes["auto_pad"]
     model.ir_version = max(model.ir_version, _IR_VERSION)
     model.opset_imports.setdefault("", builder.OPSET)
     graph.sort()

@@ -1,5 +1,6 @@
 """Reading a model file into a graph without local functions. Every size is checked before it is allocated."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,6 +19,9 @@ MAX_NODES = 1_000_000  # once local functions are written out
 
 _PADDLE_SUFFIXES = (".pdmodel", ".json")
 _TENSOR_FIELDS = ("float_data", "int32_data", "string_data", "int64_data", "double_data", "uint64_data")
+
+# onnx-ir logs what it finds wrong with a graph. We raise an error for that, so its lines are not printed unasked.
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
 def read(path: Path) -> ir.Model:
@@ -51,6 +55,7 @@ def locate(folder: Path) -> Path:
 def _read_onnx(path: Path) -> ir.Model:
     proto = _parse(path)
     _check_structure(proto)
+    _align_function_opsets(proto)
     budget = MAX_BYTES - path.stat().st_size
     for tensor in _tensors(proto):
         with graphs.blaming(f"the tensor {tensor.name!r}"):
@@ -129,6 +134,27 @@ def _check_structure(proto: onnx.ModelProto) -> None:
         raise ValueError(f"local functions call themselves, or are nested more than {MAX_CALL_DEPTH} deep")
     if count > MAX_NODES:
         raise ValueError(f"the graph has {count:,} nodes with its functions written out; the limit is {MAX_NODES:,}")
+
+
+def _align_function_opsets(proto: onnx.ModelProto) -> None:
+    """A local function may name another opset than the model, as long as each of its ops is the same in both."""
+    opsets = {entry.domain: entry.version for entry in proto.opset_import}
+    for function in proto.functions:
+        for entry in function.opset_import:
+            own, common = entry.version, opsets.setdefault(entry.domain, entry.version)
+            used = {node.op_type for node in _nested(function.node) if node.domain == entry.domain}
+            if changed := sorted(op for op in used if _since(op, entry.domain, own) != _since(op, entry.domain, common)):
+                raise ValueError(
+                    f"the local function {function.name!r} is of opset {own} and the model of opset {common}, "
+                    f"between which {', '.join(changed)} changed; export both at one opset"
+                )
+            entry.version = common
+
+
+def _since(op_type: str, domain: str, opset: int) -> int | None:
+    """The opset that last changed an op, if ONNX defines it."""
+    known = onnx.defs.has(op_type, opset, domain)
+    return onnx.defs.get_schema(op_type, opset, domain).since_version if known else None
 
 
 def _tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

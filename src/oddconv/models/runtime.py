@@ -1,13 +1,14 @@
 """ONNX Runtime sessions that follow `oddconv.options`, rest between runs, and survive a fork."""
 
 import ctypes
+import functools
 import os
 import re
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -16,6 +17,7 @@ from oddconv.dispatch.options import current, thread_count
 
 _KEPT = 3  # sessions per model, each with its own threads and its own copy of the weights
 _SILENT = 4  # errors arrive as exceptions; they need not be logged too
+_DTYPES = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
 _alive: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
@@ -112,5 +114,24 @@ def output_dtypes(
         outputs = Session(model.SerializeToString()).open().get_outputs()
     except ValueError:
         return {}
-    named = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
-    return {output.name: named[output.type] for output in outputs if output.type in named}
+    return {output.name: _DTYPES[output.type] for output in outputs if output.type in _DTYPES}
+
+
+class Kernel(NamedTuple):
+    opsets: range
+    dtypes: dict[str, set[ir.DataType]]  # by the name of a type in the op's schema
+
+
+@functools.cache
+def kernels() -> dict[tuple[str, str], list[Kernel]]:
+    """ONNX Runtime's CPU kernels by domain and op type, its own extensions included."""
+    from onnxruntime.capi import _pybind_state
+
+    found: dict[tuple[str, str], list[Kernel]] = {}
+    for kernel in _pybind_state.get_all_opkernel_def():
+        if kernel.provider == "CPUExecutionProvider":
+            first, last = kernel.version_range
+            listed = kernel.type_constraints.items()
+            dtypes = {name: {_DTYPES[each] for each in types if each in _DTYPES} for name, types in listed}
+            found.setdefault((kernel.domain, kernel.op_name), []).append(Kernel(range(first, last + 1), dtypes))
+    return found

@@ -21,6 +21,9 @@ def infer(node: ir.Node, model: ir.Model) -> None:
     """Declared shapes are dropped, since an exporter may have written its example's sizes."""
     for value in node.outputs:
         value.shape = None
+    if graphs.is_extension(node, "GridSample"):
+        _infer_grid_sample(node)
+        return
     if not graphs.is_ours(node):
         _infer_standard(node, model)
         return
@@ -62,6 +65,15 @@ def _infer_standard(node: ir.Node, model: ir.Model) -> None:
         for value in untyped:
             if value.name in dtypes:
                 value.dtype = dtypes[value.name]
+
+
+def _infer_grid_sample(node: ir.Node) -> None:
+    x, grid = graphs.padded_inputs(node, 2)
+    if x is None or grid is None or len(node.outputs) != 1:
+        raise ValueError("it takes an input and a grid, and has one output")
+    node.outputs[0].type = x.type or node.outputs[0].type
+    if (sizes := graphs.dims(grid)) is not None:
+        node.outputs[0].shape = ir.Shape([_axis(x, 0), _axis(x, 1), *sizes[1:-1]])
 
 
 def _axis(value: ir.Value, axis: int) -> Dim:

@@ -1,13 +1,12 @@
 """Refusing a graph that cannot run, before any of it does."""
 
-import functools
 from collections import Counter
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
-from oddconv.models import geometry, graphs, nodes
+from oddconv.models import geometry, graphs, nodes, runtime
 
 _TYPE_NAMES = {int: "an integer", float: "a float", str: "a string", tuple: "a list of integers"}
 _FLAGS = ("relu", "mask_sigmoid", "remove_center", "channels_last", "lenient")
@@ -54,20 +53,7 @@ def _is_known(node: ir.Node, opset: int | None) -> bool:
         return False
     if node.domain == "" and onnx.defs.has(node.op_type, opset, ""):
         return True
-    return _runtime_ops().get((node.domain, node.op_type), opset + 1) <= opset
-
-
-@functools.cache
-def _runtime_ops() -> dict[tuple[str, str], int]:
-    """The first opset of every op that ONNX Runtime has a CPU kernel for, its own extensions included."""
-    from onnxruntime.capi import _pybind_state
-
-    first: dict[tuple[str, str], int] = {}
-    for kernel in _pybind_state.get_all_opkernel_def():
-        if kernel.provider == "CPUExecutionProvider":
-            key = (kernel.domain, kernel.op_name)
-            first[key] = min(kernel.version_range[0], first.get(key, kernel.version_range[0]))
-    return first
+    return any(kernel.opsets.start <= opset for kernel in runtime.kernels().get((node.domain, node.op_type), []))
 
 
 def check_node(node: ir.Node) -> None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from oddconv.models import graphs, validation
 from oddconv.models.builder import Builder
-from oddconv.models.dialects import autoware, deformable, fields, nvidia, standard
+from oddconv.models.dialects import autoware, deformable, fields, nvidia, sampling, standard
 
 Result: TypeAlias = ir.Value | Sequence[ir.Value | None] | None
 Translation: TypeAlias = Callable[[Builder, ir.Node], Result]
@@ -22,6 +22,7 @@ _BUILT_IN: list[tuple[str, tuple[str, ...], str, Translation]] = [
     ("OpenVINO", ("org.openvinotoolkit",), "DeformableConv2D", deformable.openvino),
     ("mmcv", ("mmcv", "mmdeploy", ""), "MMCVDeformConv2d", deformable.mmcv),
     ("mmcv", ("mmcv", "mmdeploy", ""), "MMCVModulatedDeformConv2d", deformable.mmcv_modulated),
+    ("mmcv", ("mmcv", "mmdeploy", ""), "grid_sampler", sampling.grid_sampler),
     ("TensorRT", ("",), "ModulatedDeformConv2d", deformable.tensorrt),
     ("DCNv2", ("",), "DCNv2", deformable.dcnv2),
     ("DCNv2", ("",), "DCNv2_2", deformable.dcnv2_2),
@@ -66,6 +67,8 @@ def translate(model: ir.Model) -> Counter[tuple[str, str]]:
     for node in graphs.all_nodes(model.graph):  # those that a registered translation wrote
         if graphs.is_standard(node, "DeformConv"):
             _rewrite(node, standard.deform_conv)
+        elif node.domain == graphs.EXTENSIONS:
+            model.opset_imports.setdefault(graphs.EXTENSIONS, 1)
     return found
 
 

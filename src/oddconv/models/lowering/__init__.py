@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from oddconv.models import dialects, graphs, nodes
 from oddconv.models.builder import OPSET, Builder
-from oddconv.models.lowering import dense, sparse, views
+from oddconv.models.lowering import dense, sampling, sparse, views
 from oddconv.models.lowering.opsets import upgraded
 from oddconv.models.passes.simplify import simplify
 
@@ -33,22 +33,37 @@ def lower_all(model: ir.Model) -> ir.Model:
 
 
 def lower_subgraphs(model: ir.Model) -> ir.Model:
-    """The same, but for the nodes of the main graph, which our kernels can run."""
-    return _lower(model, lambda graph: [node for node in graphs.all_nodes(graph) if node.graph is not graph])
+    """The same, but for the nodes that run as they are: ours in the main graph, and most `GridSample` extensions."""
+    return _lower(model, lambda graph: [node for node in graphs.all_nodes(graph) if not _runs_as_it_is(node, graph)])
+
+
+def _runs_as_it_is(node: ir.Node, main: ir.Graph) -> bool:
+    return sampling.runs_as_it_is(node) if graphs.is_extension(node, "GridSample") else node.graph is main
+
+
+def _pending(candidates: list[ir.Node]) -> list[ir.Node]:
+    return [node for node in candidates if graphs.is_ours(node) or graphs.is_extension(node, "GridSample")]
+
+
+def _opset_for(node: ir.Node) -> int:
+    return views.opset_for(node) if graphs.is_ours(node) else sampling.opset_for(node)
 
 
 def _lower(model: ir.Model, select: Callable[[ir.Graph], list[ir.Node]]) -> ir.Model:
     doubles = [node for node in select(model.graph) if node.outputs and node.outputs[0].dtype == ir.DataType.DOUBLE]
     dialects.claim_transposed(doubles)  # ONNX Runtime has none for float64
-    pending = [node for node in select(model.graph) if graphs.is_ours(node)]
+    pending = _pending(select(model.graph))
     if not pending:
         return model
-    model = upgraded(model, max(OPSET, *(views.opset_for(node) for node in pending)))
+    model = upgraded(model, max(OPSET, *map(_opset_for, pending)))
     simplify(model)
-    for node in [node for node in select(model.graph) if graphs.is_ours(node)]:
+    for node in _pending(select(model.graph)):
         with graphs.blaming(graphs.label(node)):
             b = Builder(graphs.owner(node), node)
-            results = _LOWERINGS[node.op_type](b, graphs.operands(node), graphs.attributes(node))
+            if graphs.is_ours(node):
+                results = _LOWERINGS[node.op_type](b, graphs.operands(node), graphs.attributes(node))
+            else:
+                results = sampling.grid_sample(b, node, model.opset_imports[""])
             for new, old in zip(results, node.outputs, strict=True):
                 if new.producer() in b.added:
                     new.type, new.shape = old.type, old.shape

@@ -1,0 +1,23 @@
+"""The `grid_sampler` node, with which mmcv and mmdeploy export PyTorch's `grid_sample`.
+
+Such files are mostly older than standard `GridSample`. ONNX Runtime has the same node as an extension that fits any
+opset, so the rest of the graph runs as it was written. Lowering turns that into the standard one.
+"""
+
+import onnx_ir as ir
+
+from oddconv.models import graphs
+from oddconv.models.builder import Builder
+from oddconv.models.dialects.fields import Fields, inputs
+
+_MODES, _BORDERS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
+
+
+def grid_sampler(b: Builder, node: ir.Node) -> ir.Value:
+    fields = Fields(node)
+    attributes = {
+        "mode": _MODES[int(fields.only("interpolation_mode", 0, 1, 2))],
+        "padding_mode": _BORDERS[int(fields.only("padding_mode", 0, 1, 2))],
+        "align_corners": int(fields.only("align_corners", 0, 1)),
+    }
+    return b.node("GridSample", inputs(node, "input", "grid"), attributes, domain=graphs.EXTENSIONS)[0]

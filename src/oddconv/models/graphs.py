@@ -178,11 +178,17 @@ def label(node: ir.Node) -> str:
 
 @contextmanager
 def blaming(what: str) -> Iterator[None]:
-    """Start the message of any ValueError or TypeError with `what`."""
+    """Start the message of any ValueError or TypeError with `what`. onnx-ir's own errors count as ValueError."""
     try:
         yield
     except (ValueError, TypeError) as error:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{what}: {error}") from error
+    except ir.serde.SerdeError as error:
+        raise ValueError(f"{what}: it is malformed: {root_cause(error)}") from error
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else root_cause(error.__cause__)
 
 
 def set_operand(node: ir.Node, name: str, value: ir.Value | None) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
+import onnx.inliner
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes.common import InlinePass
@@ -17,6 +18,12 @@ MAX_NESTING = 16  # subgraphs inside subgraphs
 MAX_CALL_DEPTH = 64  # local functions inside local functions
 MAX_NODES = 1_000_000  # once local functions are written out
 
+_CONVERSION_ERRORS = (
+    RuntimeError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+    onnx.version_converter.ConvertError,
+)
 _PADDLE_SUFFIXES = (".pdmodel", ".json")
 _TENSOR_FIELDS = ("float_data", "int32_data", "string_data", "int64_data", "double_data", "uint64_data")
 
@@ -55,7 +62,6 @@ def locate(folder: Path) -> Path:
 def _read_onnx(path: Path) -> ir.Model:
     proto = _parse(path)
     _check_structure(proto)
-    _align_function_opsets(proto)
     budget = MAX_BYTES - path.stat().st_size
     for tensor in _tensors(proto):
         with graphs.blaming(f"the tensor {tensor.name!r}"):
@@ -63,12 +69,13 @@ def _read_onnx(path: Path) -> ir.Model:
                 budget -= _load_side_file(tensor, path, budget)
             else:
                 _check_inline(tensor)
+    proto = _at_one_opset(proto)
     try:
         model = ir.serde.deserialize_model(proto)
         if model.functions:
             InlinePass()(model)
     except (RuntimeError, ValueError, TypeError, KeyError, IndexError) as error:  # onnx-ir's own derive from these
-        raise ValueError(f"the graph is malformed: {_root_cause(error)}") from error
+        raise ValueError(f"the graph is malformed: {graphs.root_cause(error)}") from error
     if _nesting(model.graph) > MAX_NESTING:
         raise ValueError(f"subgraphs are nested more than {MAX_NESTING} deep")
     return model
@@ -92,10 +99,6 @@ def _parse(path: Path) -> onnx.ModelProto:
         for entry in holder.opset_import:  # type: ignore[attr-defined]
             entry.domain = "" if entry.domain == "ai.onnx" else entry.domain
     return proto
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    return error if error.__cause__ is None else _root_cause(error.__cause__)
 
 
 def _nested(node_list: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -136,19 +139,23 @@ def _check_structure(proto: onnx.ModelProto) -> None:
         raise ValueError(f"the graph has {count:,} nodes with its functions written out; the limit is {MAX_NODES:,}")
 
 
-def _align_function_opsets(proto: onnx.ModelProto) -> None:
-    """A local function may name another opset than the model, as long as each of its ops is the same in both."""
-    opsets = {entry.domain: entry.version for entry in proto.opset_import}
+def _at_one_opset(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """A local function may name another opset than the model. If any of its ops differs there, it is converted."""
+    opsets, differing = {entry.domain: entry.version for entry in proto.opset_import}, []
     for function in proto.functions:
         for entry in function.opset_import:
             own, common = entry.version, opsets.setdefault(entry.domain, entry.version)
             used = {node.op_type for node in _nested(function.node) if node.domain == entry.domain}
-            if changed := sorted(op for op in used if _since(op, entry.domain, own) != _since(op, entry.domain, common)):
-                raise ValueError(
-                    f"the local function {function.name!r} is of opset {own} and the model of opset {common}, "
-                    f"between which {', '.join(changed)} changed; export both at one opset"
-                )
-            entry.version = common
+            if all(_since(op, entry.domain, own) == _since(op, entry.domain, common) for op in used):
+                entry.version = common
+            else:
+                differing.append(f"the local function {function.name!r} from opset {own} to the model's {common}")
+    if not differing:
+        return proto
+    try:
+        return onnx.inliner.inline_local_functions(onnx.shape_inference.infer_shapes(proto), convert_version=True)
+    except _CONVERSION_ERRORS as error:
+        raise ValueError(f"ONNX cannot convert {differing[0]}; export both at one opset ({error})") from error
 
 
 def _since(op_type: str, domain: str, opset: int) -> int | None:

@@ -3,8 +3,11 @@
     python -m venv paddle-env && paddle-env/bin/pip install paddlepaddle==3.3.1 setuptools
     paddle-env/bin/python -m tools.paddle_fixtures tests/paddle/fixtures [NAME...]
 
-Paddle 3 writes the PIR format. Run it again with paddlepaddle==2.6.2 for the legacy one. Each fixture is one
-archive of the model's files and two sets of inputs and outputs.
+Paddle 3 writes the PIR format. Run it again with paddlepaddle==2.6.2 for the legacy one. Each model's fixture is one
+archive of its files and two sets of inputs and outputs.
+
+The name `cases` stands for the archive of every single-op case. Give that name alone with 3.0.0, 3.1.1 and 3.2.2, for
+the ops whose rules changed among them.
 """
 
 import sys
@@ -15,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 
-from tools.paddle_fixtures import detectors, operators
+from tools.paddle_fixtures import detectors, operators, sweep
 
 MODELS = {**operators.MODELS, **detectors.MODELS}
 
@@ -37,28 +40,21 @@ def export(name: str, folder: Path) -> None:
     ]
     paddle.jit.save(paddle.jit.to_static(model, input_spec=specs, full_graph=True), str(folder / "model"))
     if (legacy := folder / "model.pdmodel").exists():
-        legacy.write_bytes(_without_call_stacks(legacy.read_bytes()))
-
-
-def _without_call_stacks(stored: bytes) -> bytes:
-    """They hold the paths of the machine that made the file."""
-    program = paddle.base.proto.framework_pb2.ProgramDesc.FromString(stored)
-    for attribute in (attribute for block in program.blocks for op in block.ops for attribute in op.attrs):
-        if attribute.name == "op_callstack":
-            del attribute.strings[:]
-    return program.SerializeToString()
+        legacy.write_bytes(sweep.without_call_stacks(legacy.read_bytes()))
 
 
 def main(target: str, *names: str) -> None:
     kind = "legacy" if paddle.__version__.startswith("2.") else "pir"
     Path(target).mkdir(parents=True, exist_ok=True)
-    for name in names or MODELS:
+    for name in [name for name in names or MODELS if name != "cases"]:
         with tempfile.TemporaryDirectory() as folder:
             export(name, Path(folder))
             with zipfile.ZipFile(Path(target, f"{name}_{kind}.zip"), "w") as archive:
                 for path in sorted(Path(folder).iterdir()):
                     if path.suffix != ".info":
                         archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes(), zipfile.ZIP_DEFLATED)
+    if not names or "cases" in names:
+        sweep.write_archive(Path(target))
 
 
 if __name__ == "__main__":

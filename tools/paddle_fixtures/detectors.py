@@ -110,4 +110,22 @@ class Text(Detector):
         return [F.sigmoid(self.head(paddle.concat([attention[:, i : i + 1] * scales[i] for i in range(2)], 1)))]
 
 
-MODELS = {kind.__name__.lower(): kind for kind in (Yolo, Centres, Text)}
+class Reader(nn.Layer):
+    """CRNN and SAR: recurrent layers over the columns of a line of text, and causal attention."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.body, self.symbols = Deformable(3, 4, 2), nn.Embedding(6, 4, padding_idx=0)
+        self.encode, self.decode = nn.LSTM(4, 3, 2, "bidirectional"), nn.GRU(4, 3)
+
+    def example(self, rng: np.random.Generator, second: bool) -> Example:
+        return {"image": rng.standard_normal((1, 3, 4, 18) if second else (2, 3, 6, 12), np.float32)}
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        columns = F.adaptive_avg_pool2d(self.body(image), [1, 6]).squeeze(2).transpose([0, 2, 1])
+        encoded, (hidden, cell) = self.encode(columns)
+        decoded, _ = self.decode(self.symbols(encoded.argmax(2)), hidden[-1:])
+        return [encoded, cell, paddle.einsum("ntc,nsc->nts", decoded, decoded).tril()]
+
+
+MODELS = {kind.__name__.lower(): kind for kind in (Yolo, Centres, Text, Reader)}

@@ -50,7 +50,7 @@ class Arithmetic(OnImage):
         above, below = x > 0, x <= y
         return [
             x - y, x * y, x / y, y**x, x**2, 2 - x, paddle.maximum(x, y), paddle.minimum(x, y), x % y, whole % 4,
-            whole.abs() // 4, whole * 2 + 1, paddle.add_n([x, x, x]), x.clip(-0.5, 1), x.clip(min=0), whole == 1,
+            whole // 4, whole * 2 + 1, paddle.add_n([x, x, x]), x.clip(-0.5, 1), x.clip(min=0), whole == 1,
             whole != 1, x >= y, x < y, paddle.logical_and(above, below), paddle.logical_or(above, below),
             paddle.logical_not(above), paddle.logical_xor(above, below), above & below, paddle.where(above, x, x * y),
             x.log().isnan(), x.log().isfinite(), paddle.matmul(x, x, transpose_y=True),
@@ -136,7 +136,32 @@ class Control(OnImage):
         total = x[0] * 0
         for i in range(paddle.shape(x)[0]):
             total = total * 3 + x[i]
-        return [y, total]
+        rows = paddle.tensor.create_array("float32")
+        for i in range(paddle.shape(x)[2]):
+            rows.append(x[:, :, i] * 2)
+        return [y, total, paddle.concat(rows, 1), rows[0], paddle.stack(rows)]
+
+
+def view(op_type: str, x: Tensor, **attributes: object) -> Tensor:
+    """Paddle's public functions for views cannot be exported."""
+    if paddle.in_dynamic_mode() or not paddle.__version__.startswith("2."):
+        return getattr(paddle._C_ops, op_type)(x, *attributes.values())
+    helper = paddle.base.layer_helper.LayerHelper(op_type)
+    out = helper.create_variable_for_type_inference(x.dtype)
+    helper.append_op(type=op_type, inputs={"input": x}, outputs={"out": out}, attrs=attributes)
+    return out
+
+
+class Views(nn.Layer):
+    def example(self, rng: np.random.Generator, second: bool) -> Example:
+        return {"x": rng.standard_normal((3, 4), np.float32)}
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [
+            view("view_shape", x, dims=[2, 1, 6]),
+            view("view_dtype", x, dtype=paddle.int32),
+            view("as_strided", x, dims=[3, 2], stride=[2, 3], offset=4),
+        ]
 
 
 class Sparse(nn.Layer):
@@ -168,5 +193,5 @@ class Sparse(nn.Layer):
 
 MODELS = {
     kind.__name__.lower(): kind
-    for kind in (Activations, Arithmetic, Reductions, Shapes, Indexing, Layers, Control, Sparse)
+    for kind in (Activations, Arithmetic, Reductions, Shapes, Indexing, Layers, Control, Views, Sparse)
 }

@@ -36,6 +36,10 @@ class Call:
         self._inputs = {names.get(slot, slot): variables for slot, variables in op.inputs.items() if variables}
         self._asked: set[str] = set()
 
+    def since(self, major: int, minor: int) -> bool:
+        """Whether this release of Paddle, or a later one, wrote the file."""
+        return self.scope.program.release >= (major, minor)
+
     def ignore(self, *names: str) -> None:
         """Accept arguments that have no bearing on the result."""
         self._asked.update(names)
@@ -76,6 +80,9 @@ class Call:
     def tensor(self, *slots: str) -> ir.Value:
         self.item(*slots)
         return self.tensors(*slots)[0]
+
+    def index(self, *slots: str) -> ir.Value:
+        return self.b.cast(self.tensor(*slots), DataType.INT64)
 
     def optional(self, *slots: str) -> ir.Value | None:
         return self.tensor(*slots) if self.items(*slots) else None

@@ -19,10 +19,11 @@ _SCALAR_FIELDS = {1: "bool", 2: "long", 3: "double"}
 
 
 def read_program(data: bytes) -> Program:
-    blocks = dict(enumerate(messages.parse("Program", data).blocks))
+    message = messages.parse("Program", data)
+    blocks = dict(enumerate(message.blocks))
     if not blocks:
         raise ValueError("it holds no program")
-    program = Program("legacy")
+    program = Program("legacy", divmod(message.version.number // 1000, 1000))  # 2.6.2 is 2006002
     variables = {_text(var.name): var for block in blocks.values() for var in block.vars}
     for name, var in variables.items():
         program.types[name] = _var_type(var.type)

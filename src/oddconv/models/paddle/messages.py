@@ -11,7 +11,8 @@ from google.protobuf.message import DecodeError
 
 # Each field is "name number type"; a star marks a repeated one.
 _MESSAGES = {
-    "Program": ["blocks 1 Block*"],
+    "Program": ["blocks 1 Block*", "version 4 Version"],
+    "Version": ["number 1 int64"],
     "Block": ["vars 3 Var*", "ops 4 Op*"],
     "Var": ["name 1 bytes", "type 2 VarType", "persistable 3 bool"],
     "VarType": ["kind 1 int32", "dense 3 Holder", "array 4 Holder"],

@@ -10,7 +10,7 @@ COPY = "copy"  # our own op: each of its outputs takes the matching input, all a
 
 # The ops that overwrite an operand, and which. Their result is that operand's variable.
 _IN_PLACE = {
-    **dict.fromkeys(("1.array_write_", "1.increment_", "1.set_value_", "1.set_value_with_tensor_"), 0),
+    **dict.fromkeys(("1.array_write_", "1.increment_", "1.index_put_", "1.set_value_", "1.set_value_with_tensor_"), 0),
     "1.assign_out_": 1,
 }
 _NOT_FINITE = {"NaN": float("nan"), "INF": float("inf"), "-INF": float("-inf")}
@@ -29,14 +29,14 @@ def read_program(data: bytes) -> Program:
     if header.get("version") not in range(NEWEST_VERSION + 1):
         raise ValueError(f"its PIR version is {header.get('version')!r}, and we read up to {NEWEST_VERSION}")
     try:
-        return _Reader().read(document["program"])
+        return _Reader(header["version"]).read(document["program"])
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"a part is missing or of the wrong type ({type(error).__name__}: {error})") from error
 
 
 class _Reader:
-    def __init__(self) -> None:
-        self._program = Program("PIR")
+    def __init__(self, version: int) -> None:
+        self._program = Program("PIR", (3, max(version - 1, 0)))  # 3.0 writes version 1
         self._variables: dict[int, str] = {}  # by value id
         self._fetches: list[tuple[Any, str, str]] = []
 

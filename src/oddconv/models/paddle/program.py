@@ -61,6 +61,7 @@ class Program:
     """`fetches` pairs each output's public name with its variable, and `feeds` does so for the inputs."""
 
     format: Literal["legacy", "PIR"]
+    release: tuple[int, int]  # of the Paddle that wrote the file, since the rules of some ops have changed
     ops: list[Op] = field(default_factory=list)
     types: dict[str, VarType] = field(default_factory=dict)
     feeds: list[tuple[str, str]] = field(default_factory=list)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from oddconv.models.paddle.program import Op, Program, VarType
+from oddconv.models.paddle.ranks import OpenRank
 from oddconv.models.paddle.values import Item, TypedBuilder, declare
 
 Convert: TypeAlias = Callable[["Scope", list[Op]], None]
@@ -20,6 +21,7 @@ class Scope:
         # An error stands for a variable that cannot be read.
         self.variables: ChainMap[str, Item | ValueError] = outer.variables.new_child() if outer else ChainMap()
         self.problems: list[str] = outer.problems if outer else []
+        self.open_ranks: list[OpenRank] = outer.open_ranks if outer else []
 
     def nested(self, b: TypedBuilder) -> "Scope":
         return Scope(self.program, b, self._convert, self)

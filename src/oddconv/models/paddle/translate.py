@@ -1,11 +1,11 @@
 """Turns a program into an ONNX model, op by op."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
 from oddconv.models.builder import new_model
-from oddconv.models.paddle import converters  # noqa: F401  (fills the table)
+from oddconv.models.paddle import converters, ranks  # noqa: F401  (converters fills the table)
 from oddconv.models.paddle.call import Call
 from oddconv.models.paddle.program import Op, Program, VarType, walk
 from oddconv.models.paddle.scope import Scope
@@ -55,12 +55,20 @@ def _convert(scope: Scope, op: Op, converter: Converter) -> None:
                 raise ValueError(f"it makes {len(items)} tensors, but the file names {len(names)}")
             made.update(zip(names, items, strict=True))
     inputs = {name for names in op.inputs.values() for name in names}
+    sources = _tensors(scope.variables.get(name) for name in inputs)
+    for value in _tensors(made.values()):
+        ranks.inherit(value, sources)
     for slot, names in op.outputs.items():
         for name in names:
             if name in made:
                 scope.write(name, made[name])
             elif name not in inputs and slots:
                 scope.variables[name] = ValueError(f"it reads output {slot} of {_title(op)}, which is not supported")
+
+
+def _tensors(items: Iterable[object]) -> list[ir.Value]:
+    flat = [each for item in items for each in (item if isinstance(item, list) else [item])]
+    return [each for each in flat if isinstance(each, ir.Value)]
 
 
 def _stand_in(scope: Scope, names: list[str]) -> None:
@@ -84,6 +92,8 @@ def translate(program: Program, weights: Mapping[str, Array]) -> ir.Model:
         scope.write(variable, model.graph.inputs[-1])
     output_names = [_distinct(name, taken) for name, _ in program.fetches]
     for name, variable in program.parameters:
+        if name not in weights:  # a dropout state, which nothing reads
+            continue
         tensor = ir.tensor(weights[name], name=_distinct(name, taken))
         kind, shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
         value = ir.Value(name=tensor.name, type=kind, shape=shape, const_value=tensor)
@@ -99,6 +109,7 @@ def translate(program: Program, weights: Mapping[str, Array]) -> ir.Model:
         raise ValueError("it fetches nothing; export it for inference with paddle.jit.save")
     for name, (_, variable) in zip(output_names, program.fetches, strict=True):
         model.graph.outputs.append(_output(scope, name, variable))
+    ranks.settle(scope.open_ranks)
     return model
 
 

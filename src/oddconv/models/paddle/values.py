@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from oddconv.models.builder import OPSET, Builder
+from oddconv.models.paddle import ranks as open_ranks
 from oddconv.models.paddle.program import Dims
 from oddconv.ops.checks import Array
 
@@ -61,6 +62,7 @@ def declared_dims(value: ir.Value) -> Dims | None:
 def dims_of(value: ir.Value, *ranks: int) -> Dims:
     """A value's sizes, -1 where unknown. With `ranks`, its number of axes must be one of them."""
     dims = declared_dims(value)
+    open_ranks.rely_on(value)
     if dims is None:
         raise ValueError("the file does not say how many axes one of its inputs has")
     if ranks and len(dims) not in ranks:
@@ -77,12 +79,12 @@ def axis_of(value: ir.Value, axis: int) -> int:
 
 
 def as_dtype(numbers: Any, dtype: DataType) -> Array:
-    """Convert as C++ does, except that a float beyond an integer type saturates."""
+    """Convert as C++ does, except that a float beyond a signed integer type saturates."""
     array = np.asarray(numbers)
     if array.dtype.kind == "f" and dtype.is_integer():
-        limits = np.iinfo(dtype.numpy())
+        limits = np.iinfo(dtype.numpy() if dtype.is_signed() else np.int32)
         whole = [min(max(int(number), limits.min), limits.max) for number in np.nan_to_num(array).flat]
-        array = np.array(whole, dtype.numpy()).reshape(array.shape)
+        array = np.array(whole, np.int64).reshape(array.shape)
     with np.errstate(over="ignore"):
         return array.astype(dtype.numpy())
 
@@ -138,7 +140,23 @@ class TypedBuilder(Builder):
         if (array := constant(value)) is not None and array.size <= SMALL:
             return self.const(as_dtype(array, dtype))
         result = typed(self.Cast(value, to=int(dtype)), dtype)
+        open_ranks.inherit(result, [value])
         return result if (dims := declared_dims(value)) is None else declare(result, dims)
+
+    def floating(self, value: ir.Value) -> ir.Value:
+        """Integers as float32, which is how Paddle's float functions take them."""
+        return value if dtype_of(value).is_floating_point() else self.cast(value, DataType.FLOAT)
+
+    def at_least_float32(self, value: ir.Value) -> ir.Value:
+        return value if value.dtype == DataType.DOUBLE else self.cast(value, DataType.FLOAT)
+
+    def round(self, value: ir.Value, to_even: bool) -> ir.Value:
+        """Halves go to the even neighbour, or else away from zero."""
+        even, half = self.Round(value), self.like(0.5, value)
+        if to_even:
+            return even
+        tied = self.Equal(self.Abs(self.Sub(value, even)), half)
+        return self.Where(tied, self.Add(value, self.Mul(self.Sign(value), half)), even)
 
     def reshape(self, value: ir.Value, shape: list[int]) -> ir.Value:
         """For shapes without a 0. Small constants stay constants."""

@@ -14,6 +14,8 @@ from oddconv.models.paddle.program import DTYPES, VarType
 from oddconv.ops.checks import Array
 
 _HEADER = struct.Struct("<IQII")  # version, LoD levels, tensor version, bytes of TensorDesc
+# In the name of a recurrent layer's dropout state. save_inference_model stores that, and paddle.jit.save does not.
+_OPTIONAL = "__non_persistable"
 
 
 def read_weights(path: Path, declared: Mapping[str, VarType]) -> dict[str, Array]:
@@ -24,6 +26,9 @@ def read_weights(path: Path, declared: Mapping[str, VarType]) -> dict[str, Array
     size, weights = path.stat().st_size, {}
     with path.open("rb") as file:
         for name in sorted(declared):
+            if _OPTIONAL in name:
+                _skip_if_stored(file, size, declared[name])
+                continue
             try:
                 weights[name] = _read_tensor(file, size, declared[name])
             except EOFError:
@@ -39,6 +44,14 @@ def read_weights(path: Path, declared: Mapping[str, VarType]) -> dict[str, Array
                 f"after its {len(declared)} parameters"
             )
     return weights
+
+
+def _skip_if_stored(file: BinaryIO, size: int, declared: VarType) -> None:
+    start = file.tell()
+    try:
+        _read_tensor(file, size, declared)
+    except (EOFError, ValueError):
+        file.seek(start)
 
 
 def _read_tensor(file: BinaryIO, size: int, declared: VarType) -> Array:

@@ -1,58 +1,90 @@
 """Functions of one tensor, element by element, and softmax."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import onnx_ir as ir
+from onnx_ir import DataType
 
 from oddconv.models.paddle.call import Call
+from oddconv.models.paddle.converters.layout import along_an_axis
 from oddconv.models.paddle.table import converts
 from oddconv.models.paddle.values import TypedBuilder, dims_of, dtype_of
 
-_SAME_IN_ONNX = {
-    **{name.lower(): name for name in ("Abs", "Acos", "Asin", "Atan", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Floor")},
-    **{name.lower(): name for name in ("Log", "Reciprocal", "Relu", "Sigmoid", "Sign", "Sin", "Sinh", "Softsign")},
-    **{name.lower(): name for name in ("Sqrt", "Tan", "Tanh")},
-    "isnan_v2/isnan": "IsNaN",
-    "isinf_v2/isinf": "IsInf",
-}
-_FORMULAS: dict[str, Callable[[TypedBuilder, ir.Value], ir.Value]] = {
-    "isfinite_v2/isfinite": lambda b, x: b.Not(b.Or(b.IsNaN(x), b.IsInf(x))),
+Formula = Callable[[TypedBuilder, ir.Value], ir.Value]
+
+
+def _nodes(op_types: str) -> dict[str, Formula]:
+    """The ops that ONNX has under the same name."""
+    return {op_type.lower(): functools.partial(_node, op_type) for op_type in op_types.split()}
+
+
+def _node(op_type: str, b: TypedBuilder, x: ir.Value) -> ir.Value:
+    return b.node(op_type, [x])[0]
+
+
+def _in_float64(formula: Formula) -> Formula:
+    """For a formula that would cancel the digits of a small float32."""
+    return lambda b, x: b.cast(formula(b, b.cast(x, DataType.DOUBLE)), dtype_of(x))
+
+
+def _is_infinite(b: TypedBuilder, x: ir.Value) -> ir.Value:
+    return b.Equal(b.Abs(x), b.like(math.inf, x))
+
+
+_OF_ANY_NUMBER: dict[str, Formula] = {**_nodes("Abs Relu Sign"), "square": lambda b, x: b.Mul(x, x)}
+_OF_FLOATS: dict[str, Formula] = {
+    **_nodes("Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Reciprocal Sigmoid Sin Sinh Sqrt Tan Tanh"),
+    "isnan_v2/isnan": lambda b, x: b.IsNaN(x),
+    "isinf_v2/isinf": _is_infinite,
+    "isfinite_v2/isfinite": lambda b, x: b.Less(b.Abs(x), b.like(math.inf, x)),
+    "expm1": _in_float64(lambda b, x: b.Sub(b.Exp(x), b.like(1, x))),
+    "log1p": _in_float64(lambda b, x: b.Log(b.Add(x, b.like(1, x)))),
     "log2": lambda b, x: b.Div(b.Log(x), b.like(math.log(2), x)),
     "log10": lambda b, x: b.Div(b.Log(x), b.like(math.log(10), x)),
+    "logsigmoid": lambda b, x: b.Neg(b.Softplus(b.Neg(x))),
     "rsqrt": lambda b, x: b.Reciprocal(b.Sqrt(x)),
     "silu": lambda b, x: b.Mul(x, b.Sigmoid(x)),
-    "square": lambda b, x: b.Mul(x, x),
+    "softsign": lambda b, x: b.Div(x, b.Add(b.Abs(x), b.like(1, x))),
+    "tanh_shrink": lambda b, x: b.Sub(x, b.Tanh(x)),
+}
+_ROUNDINGS: dict[str, Formula] = {
+    **_nodes("Ceil Floor"),
+    "trunc": lambda b, x: b.Where(b.Less(x, b.like(0, x)), b.Ceil(x), b.Floor(x)),
 }
 
 
-def _register(types: str, formula: Callable[[TypedBuilder, ir.Value], ir.Value]) -> None:
-    converts(types)(lambda op: formula(op.b, op.tensor("X")))
+def _of_any_number(formula: Formula, op: Call) -> ir.Value:
+    return formula(op.b, op.tensor("X"))
 
 
-def _register_same(types: str, op_type: str) -> None:
-    _register(types, lambda b, x: b.node(op_type, [x])[0])
+def _of_floats(formula: Formula, op: Call) -> ir.Value:
+    """An integer input gives float32, although the file declares the result an integer."""
+    return formula(op.b, op.b.floating(op.tensor("X")))
 
 
-for _types, _op_type in _SAME_IN_ONNX.items():
-    _register_same(_types, _op_type)
-for _types, _formula in _FORMULAS.items():
-    _register(_types, _formula)
+def _rounding(formula: Formula, op: Call) -> ir.Value:
+    x = op.tensor("X")
+    return formula(op.b, x) if dtype_of(x).is_floating_point() else x
+
+
+for _function, _table in ((_of_any_number, _OF_ANY_NUMBER), (_of_floats, _OF_FLOATS), (_rounding, _ROUNDINGS)):
+    for _types, _formula in _table.items():
+        converts(_types)(functools.partial(_function, _formula))
 
 
 @converts("round")
 def round_(op: Call) -> ir.Value:
-    """Paddle 2 rounds halves away from zero, and Paddle 3.3 to even."""
-    b, x = op.b, op.tensor("X")
-    if (decimals := op.integer("decimals", default=0)) != 0:
-        raise ValueError(f"decimals={decimals} is not supported")
+    """Halves go away from zero up to Paddle 3.0, and to the even neighbour since."""
+    b, x, decimals, to_even = op.b, op.tensor("X"), op.integer("decimals", default=0), op.since(3, 1)
     if not dtype_of(x).is_floating_point():
         return x
-    even = b.Round(x)
-    if not op.legacy:
-        return even
-    half = b.like(0.5, x)
-    return b.Where(b.Equal(b.Abs(b.Sub(x, even)), half), b.Add(x, b.Mul(b.Sign(x), half)), even)
+    if decimals == 0:
+        return b.round(x, to_even)
+    power = b.like(10.0 ** min(abs(decimals), 308), x)
+    there, back = (b.Mul, b.Div) if decimals > 0 else (b.Div, b.Mul)
+    return back(b.round(there(x, power), to_even), power)
 
 
 @converts("clip", "X min max")
@@ -91,6 +123,32 @@ def prelu(op: Call) -> ir.Value:
 @converts("elu")
 def elu(op: Call) -> ir.Value:
     return op.b.Elu(op.tensor("X"), alpha=float(op.number("alpha")))
+
+
+@converts("celu")
+def celu(op: Call) -> ir.Value:
+    return op.b.Celu(op.tensor("X"), alpha=float(op.number("alpha")))
+
+
+@converts("hard_shrink/hardshrink")
+def hard_shrink(op: Call) -> ir.Value:
+    """The threshold itself is kept since Paddle 3.1."""
+    b, x = op.b, op.tensor("X")
+    kept = (b.GreaterOrEqual if op.since(3, 1) else b.Greater)(b.Abs(x), op.scalar(dtype_of(x), "threshold"))
+    return b.Mul(x, b.cast(kept, dtype_of(x)))
+
+
+@converts("softshrink")
+def soft_shrink(op: Call) -> ir.Value:
+    b, x = op.b, op.tensor("X")
+    threshold = op.scalar(dtype_of(x), "lambda", "threshold")
+    return b.Sub(x, b.Clip(x, b.Neg(threshold), threshold))
+
+
+@converts("thresholded_relu")
+def thresholded_relu(op: Call) -> ir.Value:
+    b, x = op.b, op.tensor("X")
+    return b.Where(b.Greater(x, op.scalar(dtype_of(x), "threshold")), x, op.scalar(dtype_of(x), "value", default=0))
 
 
 @converts("selu")
@@ -149,12 +207,17 @@ def mish(op: Call) -> ir.Value:
 @converts("softmax")
 def softmax(op: Call) -> ir.Value:
     op.ignore("data_format")  # a hint for oneDNN
-    return op.b.Softmax(op.tensor("X"), axis=op.integer("axis"))
+    x, restore = along_an_axis(op.b, op.tensor("X"))
+    return restore(op.b.Softmax(x, axis=op.integer("axis")))
 
 
 @converts("log_softmax")
 def log_softmax(op: Call) -> ir.Value:
-    return op.b.LogSoftmax(op.tensor("X"), axis=op.integer("axis"))
+    """Paddle's CPU kernel counts no value as more than 64 below the largest."""
+    b, axis = op.b, op.integer("axis")
+    x, restore = along_an_axis(b, op.tensor("X"))
+    shifted = b.Max(b.Sub(x, b.ReduceMax(x, [axis])), b.like(-64, x))
+    return restore(b.Sub(shifted, b.Log(b.ReduceSum(b.Exp(shifted), [axis]))))
 
 
 @converts("dropout", "X Seed p")

@@ -1,6 +1,7 @@
-"""Arithmetic, comparisons and logic between tensors, casts, and matrix products."""
+"""Arithmetic, comparisons and logic between tensors, and casts."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import onnx_ir as ir
@@ -28,17 +29,45 @@ def _operands(op: Call) -> tuple[ir.Value, ir.Value]:
     return op.b.cast(pair[0], dtype), op.b.cast(pair[1], dtype)
 
 
+def _truncated_remainder(b: TypedBuilder, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Of floats: the remainder with the dividend's sign, and whether that is against the divisor's."""
+    rest = b.Mod(x, y, fmod=1)
+    return rest, b.Less(b.Mul(b.Sign(rest), y), b.like(0, x))
+
+
 def _remainder(b: TypedBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     """With the divisor's sign, which ONNX offers for integers only."""
     if not dtype_of(x).is_floating_point():
         return b.Mod(x, y)
-    rest = b.Mod(x, y, fmod=1)
-    return b.Where(b.Less(b.Mul(b.Sign(rest), y), b.like(0, x)), b.Add(rest, y), rest)
+    rest, against = _truncated_remainder(b, x, y)
+    return b.Where(against, b.Add(rest, y), rest)
 
 
 def _floor_divide(b: TypedBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
-    quotient = b.Div(b.Sub(x, _remainder(b, x, y)), y)
-    return b.Round(quotient) if dtype_of(x).is_floating_point() else quotient
+    """As Python does it, so 1 // 0.1 is 9. Floats divided by zero give infinities."""
+    if not dtype_of(x).is_floating_point():
+        rest = b.Sub(x, b.Mul(quotient := b.Div(x, y), y))
+        return b.Sub(quotient, b.cast(b.Not(b.Equal(rest, b.Mod(x, y))), dtype_of(x)))
+    rest, against = _truncated_remainder(b, x, y)
+    quotient = b.Sub(b.Round(b.Div(b.Sub(x, rest), y)), b.cast(against, dtype_of(x)))
+    return b.Where(b.Equal(y, b.like(0, y)), b.Div(x, y), quotient)
+
+
+def _power(b: TypedBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+    """An integer 0 to a negative power is 0."""
+    if dtype_of(x).is_floating_point():
+        return b.Pow(x, y)
+    pole = b.And(b.Equal(x, b.like(0, x)), b.Less(y, b.like(0, y)))
+    return b.Pow(x, b.Where(pole, b.like(1, y), y))
+
+
+def _ignoring_nan(op_type: str) -> Binary:
+    def extreme(b: TypedBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+        if dtype_of(x).is_floating_point():
+            x, y = b.Where(b.IsNaN(x), y, x), b.Where(b.IsNaN(y), x, y)
+        return b.node(op_type, [x, y])[0]
+
+    return extreme
 
 
 def _node(op_type: str) -> Binary:
@@ -56,15 +85,14 @@ def _bitwise(op_type: str) -> Binary:
 _BINARY: dict[str, Binary] = {
     "elementwise_add/add": _node("Add"),
     "elementwise_sub/subtract": _node("Sub"),
-    "elementwise_mul/multiply": lambda b, x, y: b.And(x, y) if x.dtype == DataType.BOOL else b.Mul(x, y),
+    "elementwise_mul/multiply": _node("Mul"),
     "elementwise_max/maximum": _node("Max"),
     "elementwise_min/minimum": _node("Min"),
-    "elementwise_pow": _node("Pow"),
+    "elementwise_fmax/fmax": _ignoring_nan("Max"),
+    "elementwise_fmin/fmin": _ignoring_nan("Min"),
+    "elementwise_pow": _power,
     "elementwise_mod/remainder": _remainder,
-    "/floor_divide": _floor_divide,
-    "elementwise_floordiv/": _node("Div"),  # of integers only, and Paddle 2 rounds towards zero
-    "equal": _node("Equal"),
-    "not_equal": lambda b, x, y: b.Not(b.Equal(x, y)),
+    "elementwise_floordiv/floor_divide": _floor_divide,
     "less_than": _node("Less"),
     "less_equal": _node("LessOrEqual"),
     "greater_than": _node("Greater"),
@@ -80,6 +108,34 @@ def _binary(formula: Binary, op: Call) -> ir.Value:
 
 for _types, _formula in _BINARY.items():
     converts(_types, "X Y")(functools.partial(_binary, _formula))
+
+
+@converts("equal", "X Y")
+def equal(op: Call) -> ir.Value:
+    """Floats are equal within 1e-8 up to Paddle 3.0, and within 1e-15 since."""
+    b, (x, y) = op.b, _operands(op)
+    if x.dtype not in (DataType.FLOAT, DataType.DOUBLE):
+        return b.Equal(x, y)
+    return b.Or(b.Equal(x, y), b.Less(b.Abs(b.Sub(x, y)), b.like(1e-15 if op.since(3, 1) else 1e-8, x)))
+
+
+@converts("not_equal", "X Y")
+def not_equal(op: Call) -> ir.Value:
+    return op.b.Not(equal(op))
+
+
+@converts("atan2", "X1 X2")
+def atan2(op: Call) -> ir.Value:
+    """Integers give float64. A zero counts with its sign."""
+    b, dtype = op.b, dtype_of(op.tensor("X1"))
+    rise, run = (b.cast(op.tensor(slot), DataType.FLOAT) for slot in ("X1", "X2"))
+    if dtype == DataType.DOUBLE:
+        raise ValueError("float64 is not supported")
+    downwards, backwards = (b.Less(b.Add(value, b.Reciprocal(value)), 0.0) for value in (rise, run))
+    slope = b.Div(b.Abs(rise), b.Abs(run))
+    angle = b.Atan(b.Where(b.Equal(b.Abs(rise), b.Abs(run)), b.Sign(b.Abs(rise)), slope))  # 0/0 and inf/inf too
+    angle = b.Where(backwards, b.Sub(math.pi, angle), angle)
+    return b.cast(b.Where(downwards, b.Neg(angle), angle), dtype if dtype.is_floating_point() else DataType.DOUBLE)
 
 
 @converts("elementwise_div/divide", "X Y")
@@ -105,20 +161,13 @@ def bitwise_not(op: Call) -> ir.Value:
 
 @converts("where", "Condition X Y")
 def where(op: Call) -> ir.Value:
-    return select(op.b, op.tensor("Condition"), op.tensor("X"), op.tensor("Y"))
+    return op.b.Where(op.b.cast(op.tensor("Condition"), DataType.BOOL), op.tensor("X"), op.tensor("Y"))
 
 
 @converts("/masked_fill", "X Mask Value")
 def masked_fill(op: Call) -> ir.Value:
-    x = op.tensor("X")
-    return select(op.b, op.tensor("Mask"), op.b.cast(op.tensor("Value"), dtype_of(x)), x)
-
-
-def select(b: TypedBuilder, condition: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
-    condition = b.cast(condition, DataType.BOOL)
-    if x.dtype == DataType.BOOL:  # which onnxruntime's Where does not take
-        return b.Or(b.And(condition, x), b.And(b.Not(condition), y))
-    return b.Where(condition, x, y)
+    b, x = op.b, op.tensor("X")
+    return b.Where(b.cast(op.tensor("Mask"), DataType.BOOL), b.cast(op.tensor("Value"), dtype_of(x)), x)
 
 
 @converts("sum/add_n")
@@ -146,31 +195,10 @@ def increment(op: Call) -> ir.Value:
 def power(op: Call) -> ir.Value:
     x = op.tensor("X")
     dtype = dtype_of(x) if dtype_of(x).is_floating_point() else DataType.DOUBLE
-    return op.b.Pow(x, op.scalar(dtype, "FactorTensor", "factor", "y"))
+    return _power(op.b, x, op.scalar(dtype, "FactorTensor", "factor", "y"))
 
 
 @converts("cast")
 def cast(op: Call) -> ir.Value:
     op.ignore("in_dtype")
     return op.b.cast(op.tensor("X"), op.dtype("out_dtype", "dtype"))
-
-
-def _swap_last_axes(b: TypedBuilder, x: ir.Value, swap: bool) -> ir.Value:
-    rank = len(dims_of(x)) if swap else 0
-    return x if rank < 2 else b.transpose(x, [*range(rank - 2), rank - 1, rank - 2])
-
-
-@converts("matmul_v2/matmul matmul/ bmm", "X Y")
-def matmul(op: Call) -> ir.Value:
-    x = _swap_last_axes(op.b, op.tensor("X"), op.flag("trans_x", "transpose_X", "transpose_x"))
-    y = _swap_last_axes(op.b, op.tensor("Y"), op.flag("trans_y", "transpose_Y", "transpose_y"))
-    if (heads := op.integer("head_number", default=1)) != 1:
-        raise ValueError(f"head_number={heads} is not supported")
-    product, alpha = op.keep_one_axis(op.b.MatMul(x, y)), op.number("alpha", default=1)
-    return product if alpha == 1 else op.b.Mul(product, op.b.like(alpha, x))
-
-
-@converts("/linear_v2", "X Weight Bias")
-def linear(op: Call) -> ir.Value:
-    weight = _swap_last_axes(op.b, op.tensor("Weight"), op.flag("transpose_weight"))
-    return op.b.Add(op.b.MatMul(op.tensor("X"), weight), op.tensor("Bias"))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from oddconv.models.paddle import ranks
 from oddconv.models.paddle.call import Call
 from oddconv.models.paddle.pir import COPY
 from oddconv.models.paddle.program import Op, walk
@@ -72,6 +73,7 @@ def _current(scope: Scope, name: str) -> ir.Value | None:
         return None
     if not isinstance(item := scope.read(name), ir.Value):
         raise ValueError("a sparse tensor or a list cannot be passed out of a block")
+    ranks.rely_on(item)  # nothing follows it through a block's arguments
     return item
 
 
@@ -152,7 +154,7 @@ def array_length(op: Call) -> ir.Value:
     return op.b.Reshape(op.b.SequenceLength(op.array("X")), [1])
 
 
-@converts("read_from_array/array_read", "X I")
+@converts("read_from_array/array_read /slice_array_dense", "X I")
 def array_read(op: Call) -> ir.Value:
     array = op.array("X")
     return typed(op.b.SequenceAt(array, op.scalar(DataType.INT64, "I")), dtype_of(array))

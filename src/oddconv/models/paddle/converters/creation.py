@@ -89,6 +89,13 @@ def linspace(op: Call) -> ir.Value:
     return b.cast(b.Where(upper, b.Sub(stop, b.Mul(step, b.Sub(last, steps))), b.Add(start, b.Mul(step, steps))), dtype)
 
 
+@converts("eye", "num_rows num_columns")
+def eye(op: Call) -> ir.Value:
+    b, rows, columns = op.b, op.scalar(DataType.INT64, "num_rows"), op.scalar(DataType.INT64, "num_columns")
+    columns = b.Where(b.Equal(columns, -1), rows, columns)
+    return b.cast(b.Equal(b.Unsqueeze(b.positions(rows), [1]), b.positions(columns)), op.dtype("dtype"))
+
+
 @converts("one_hot_v2/one_hot", "X depth")
 def one_hot(op: Call) -> ir.Value:
     b = op.b

@@ -1,12 +1,14 @@
-"""Slices, gathers, scatters and sorting."""
+"""Slices, gathers and sorting."""
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
 from oddconv.models.paddle.call import Call
 from oddconv.models.paddle.converters.creation import listed_values
+from oddconv.models.paddle.converters.layout import along_an_axis
 from oddconv.models.paddle.table import converts
-from oddconv.models.paddle.values import LAST, TypedBuilder, axis_of, declared_dims, dims_of, dtype_of
+from oddconv.models.paddle.values import LAST, TypedBuilder, constant, dims_of, dtype_of, is_array, typed
 
 
 def _sliced(op: Call, x: ir.Value, steps: ir.Value | None = None) -> ir.Value:
@@ -14,9 +16,23 @@ def _sliced(op: Call, x: ir.Value, steps: ir.Value | None = None) -> ir.Value:
     starts = op.vector("StartsTensor", "StartsTensorList", "starts")
     ends = op.vector("EndsTensor", "EndsTensorList", "ends")
     op.ignore("infer_flags")
-    if steps is not None and op.legacy:  # Paddle 2 reads an end of -1, going backwards, as "through the first"
-        ends = b.Where(b.And(b.Less(steps, 0), b.Equal(ends, -1)), b.const(-LAST), ends)
-    return b.Slice(x, starts, ends, axes, steps) if axes else x
+    if not axes:
+        return x
+    indexed = np.isin(axes, op.integers("decrease_axis", "decrease_axes", default=[]))
+    if indexed.any() and ((known := constant(ends)) is None or not known.all()):  # x[i] is x[i : i + 1], even for -1
+        ends = b.Where(b.And(indexed, b.And(b.Equal(starts, -1), b.Equal(ends, 0))), b.const(LAST), ends)
+    if steps is not None and ((known := constant(steps)) is None or (known < 0).any()):
+        ends = b.Where(b.Less(steps, 0), _backward_ends(op, b.Gather(b.Shape(x), axes), starts, ends), ends)
+    return b.Slice(x, starts, ends, axes, steps)
+
+
+def _backward_ends(op: Call, sizes: ir.Value, starts: ir.Value, ends: ir.Value) -> ir.Value:
+    b = op.b
+    if op.since(3, 0):  # as in Python, a start ahead of the first gives nothing; ONNX would take the first
+        return b.Where(b.Less(starts, b.Neg(sizes)), b.const(0), ends)
+    # Paddle 2 reads an end of -1 as "through the first". Reading a slice, it stops any other short of the first.
+    others = b.Max(ends, b.Neg(sizes)) if op.op.type == "strided_slice" else ends
+    return b.Where(b.Equal(ends, -1), b.const(-LAST), others)
 
 
 def _decreased(op: Call, x: ir.Value) -> ir.Value:
@@ -26,6 +42,12 @@ def _decreased(op: Call, x: ir.Value) -> ir.Value:
 
 @converts("slice", "Input starts ends")
 def slice_(op: Call) -> ir.Value:
+    if isinstance(array := op.item("Input"), ir.Value) and is_array(array):  # as Paddle 2 writes array[i]
+        op.ignore("axes", "EndsTensor", "EndsTensorList", "ends", "infer_flags")
+        if op.integers("decrease_axis") != [0]:
+            raise ValueError("a range of a tensor array is not supported, only one element")
+        index = op.b.reshape(op.vector("StartsTensor", "StartsTensorList", "starts"), [])
+        return typed(op.b.SequenceAt(array, index), dtype_of(array))
     return _decreased(op, _sliced(op, op.tensor("Input")))
 
 
@@ -58,14 +80,10 @@ def set_value_with_tensor(op: Call) -> ir.Value:
     return _set_slice(op, op.tensor("Value"))
 
 
-def _index(op: Call, *slots: str) -> ir.Value:
-    return op.b.cast(op.tensor(*slots), DataType.INT64)
-
-
 @converts("gather index_select", "X Index axis")
 def gather(op: Call) -> ir.Value:
     """An index of shape [n, 1] counts as [n]."""
-    index = _index(op, "Index")
+    index = op.index("Index")
     op.ignore("overwrite")  # concerns the gradient
     if len(dims_of(index, 0, 1, 2)) == 2:
         index = op.b.Reshape(index, [-1])
@@ -74,7 +92,17 @@ def gather(op: Call) -> ir.Value:
 
 @converts("gather_nd", "X Index")
 def gather_nd(op: Call) -> ir.Value:
-    return op.keep_one_axis(op.b.GatherND(op.tensor("X"), _index(op, "Index")))
+    return op.keep_one_axis(op.b.GatherND(op.tensor("X"), op.index("Index")))
+
+
+@converts("lookup_table_v2/embedding", "Ids W")
+def embedding(op: Call) -> ir.Value:
+    """The row `padding_idx` reads as zeros."""
+    b, table, ids, padding = op.b, op.tensor("W"), op.index("Ids"), op.integer("padding_idx", default=-1)
+    op.ignore("sparse", "is_sparse", "is_distributed", "remote_prefetch", "trainer_id", "slot")  # for training
+    op.ignore("grad_inplace", "epmap", "table_names", "height_sections")
+    rows = b.Gather(table, ids)
+    return rows if padding == -1 else b.Where(b.Unsqueeze(b.Equal(ids, padding), [-1]), b.like(0, table), rows)
 
 
 @converts("index_sample", "X Index")
@@ -102,31 +130,27 @@ def masked_select(op: Call) -> ir.Value:
     return b.Compress(_flat_broadcast(b, x, mask), _flat_broadcast(b, mask, x), axis=0)
 
 
-@converts("scatter", "X Ids Updates")
-def scatter(op: Call) -> ir.Value:
-    """Without `overwrite`, a row becomes the sum of its updates."""
-    b, x, updates, index = op.b, op.tensor("X"), op.tensor("Updates"), _index(op, "Ids")
-    rows = b.Reshape(index, [1] if declared_dims(index) == () else [-1, 1])
-    if op.flag("overwrite", default=True):
-        return b.ScatterND(x, rows, updates)
-    return b.ScatterND(b.ScatterND(x, rows, b.Expand(b.like(0, x), b.Shape(updates))), rows, updates, reduction="add")
-
-
-@converts("scatter_nd_add", "X Index Updates")
-def scatter_nd_add(op: Call) -> ir.Value:
-    return op.b.ScatterND(op.tensor("X"), _index(op, "Index"), op.tensor("Updates"), reduction="add")
-
-
 @converts("top_k_v2/topk top_k/", "X k", "Out Indices")
 def top_k(op: Call) -> tuple[ir.Value, ...]:
     op.ignore("sorted")  # without it any order will do
     count = op.scalar(DataType.INT64, "K", "k")
-    return tuple(op.b.top(op.tensor("X"), count, op.integer("axis", default=-1), op.flag("largest", default=True)))
+    x, restore = along_an_axis(op.b, op.tensor("X"))
+    return tuple(map(restore, op.b.top(x, count, op.integer("axis", default=-1), op.flag("largest", default=True))))
 
 
 @converts("argsort", outputs="Out Indices")
 def argsort(op: Call) -> tuple[ir.Value, ...]:
-    x = op.tensor("X")
-    axis = axis_of(x, op.integer("axis"))
+    (x, restore), axis = along_an_axis(op.b, op.tensor("X")), op.integer("axis")
     op.ignore("stable")  # it always is
-    return tuple(op.b.top(x, op.b.size(x, axis), axis, op.flag("descending")))
+    return tuple(map(restore, op.b.top(x, op.b.size(x, axis), axis, op.flag("descending"))))
+
+
+@converts("unique", outputs="Out Indices Index Counts")
+def unique(op: Call) -> tuple[ir.Value, ...]:
+    """The sorted values, where each first occurs, which one each input is, and their counts."""
+    op.ignore("return_index", "return_inverse", "return_counts")
+    if not op.flag("is_sorted", default=True):
+        raise ValueError("is_sorted=False is not supported")
+    axis = next(iter(op.integers("axis", lengths=[0, 1])), None)
+    values, *positions = op.b.node("Unique", [op.tensor("X")], {"axis": axis}, outputs=4)
+    return values, *(op.b.cast(each, op.dtype("dtype")) for each in positions)

@@ -1,14 +1,22 @@
-"""What the ops over images share: where the channels are, and how a window is padded."""
+"""What the ops over axes and images share: scalars, where the channels are, and how a window is padded."""
 
 from collections.abc import Callable
 
 import onnx_ir as ir
 
 from oddconv.models.paddle.call import Call
-from oddconv.models.paddle.values import dims_of
+from oddconv.models.paddle.values import TypedBuilder, declared_dims, dims_of
 
 _CHANNELS_FIRST = ("NCHW", "NC", "NCL", "NCW", "NCDHW", "AnyLayout", "Undefined(AnyLayout)")
 _CHANNELS_LAST = ("NHWC", "NLC", "NWC", "NDHWC")
+
+
+def along_an_axis(b: TypedBuilder, x: ir.Value) -> tuple[ir.Value, Callable[[ir.Value], ir.Value]]:
+    """Paddle lets a scalar have an axis 0 or -1. Gives x with that axis, and the function that removes it again."""
+    if declared_dims(x) != ():
+        return x, lambda y: y
+    dims_of(x, 0)
+    return b.Reshape(x, [1]), lambda y: b.Reshape(y, [])
 
 
 def channels_last(op: Call) -> bool:

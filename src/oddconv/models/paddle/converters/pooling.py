@@ -1,47 +1,56 @@
 """Max and average pooling: by windows, global and adaptive."""
 
-import math
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
+from onnx_ir import DataType
 
+from oddconv.models import graphs
 from oddconv.models.paddle.call import Call
 from oddconv.models.paddle.converters.layout import channels_first, explicit_pads, same_padding
 from oddconv.models.paddle.table import converts
-from oddconv.models.paddle.values import TypedBuilder, dims_of, dtype_of
+from oddconv.models.paddle.values import TypedBuilder, constant, dims_of, dtype_of
 
 
-@converts("pool2d pool3d max_pool2d_with_index", "X kernel_size")
-def pool(op: Call) -> ir.Value:
+@converts("pool2d pool3d max_pool2d_with_index max_pool3d_with_index", "X kernel_size", "Out Mask")
+def pool(op: Call) -> tuple[ir.Value, ir.Value | None]:
+    """The result and, for the maximum over windows, its position within its image."""
+    b, mask = op.b, None
     x, restore = channels_first(op, op.tensor("X"), 4, 5)
     rank = len(dims_of(x)) - 2
     largest = op.choice(("max", "avg"), "pooling_type") == "max"
-    whole, adaptive = op.flag("global_pooling"), op.flag("adaptive")
-    if whole or adaptive:
-        op.ignore("ksize", "kernel_size", "strides", "paddings", "padding_algorithm", "ceil_mode", "exclusive")
-    kernel = [1] * rank if whole else op.integers("ksize", "kernel_size", lengths=[rank], least=1)
-    if not (whole or adaptive):
-        return restore(_by_windows(op, x, kernel, largest))
-    if max(kernel) == 1:
-        return restore(op.b.GlobalMaxPool(x) if largest else op.b.GlobalAveragePool(x))
-    for cells in reversed(kernel):  # pool the last axis, and bring the next one there
-        x = op.b.Transpose(_adapt_last_axis(op.b, x, cells, largest), perm=[0, 1, rank + 1, *range(2, rank + 1)])
-    return restore(x)
+    if op.flag("adaptive") | op.flag("global_pooling"):
+        y = _adaptive(op, x, rank, largest)
+    elif largest:
+        window = _window(op, x, rank)
+        y = b.MaxPool(x, **window)
+        if "with_index" in op.op.type:  # a node of its own, since it is slower and mostly unused
+            places = b.node("MaxPool", [x], window, outputs=2)[1]
+            mask = b.cast(b.Mod(places, b.ReduceProd(b.Shape(x, start=2))), DataType.INT32)
+    else:
+        y = _average(op, x, _window(op, x, rank))
+    if largest and x.dtype != DataType.FLOAT16 and not graphs.is_standard(x.producer(), "Relu"):
+        y = b.Max(y, b.like(np.finfo(np.float32).min, y))  # where Paddle's search starts
+    return restore(y), mask
 
 
-def _by_windows(op: Call, x: ir.Value, kernel: list[int], largest: bool) -> ir.Value:
-    rank, sizes = len(kernel), dims_of(x)[2:]
+def _window(op: Call, x: ir.Value, rank: int) -> dict[str, Any]:
+    kernel, sizes = op.integers("ksize", "kernel_size", lengths=[rank], least=1), dims_of(x)[2:]
     strides, pads = op.integers("strides", lengths=[rank], least=1), explicit_pads(op, rank)
-    ceil_mode, exclusive = op.flag("ceil_mode"), op.flag("exclusive", default=True)
+    ceil_mode = op.flag("ceil_mode")
+    op.ignore("exclusive")  # concerns the average
     padding: dict[str, Any] = same_padding(sizes, kernel, strides) if pads is None else {"pads": pads}
     if "pads" in padding:
         pads = padding["pads"]
         _check_windows(sizes, kernel, strides, padding["pads"], ceil_mode)
     elif ceil_mode and any(stride > taps for taps, stride in zip(kernel, strides, strict=True)):
         raise ValueError("SAME padding with ceil_mode and strides beyond the kernel needs a fixed input size")
-    window = {"kernel_shape": kernel, "strides": strides, "ceil_mode": ceil_mode and pads is not None, **padding}
-    if largest:
-        return op.b.MaxPool(x, **window)
+    return {"kernel_shape": kernel, "strides": strides, "ceil_mode": ceil_mode and pads is not None, **padding}
+
+
+def _average(op: Call, x: ir.Value, window: dict[str, Any]) -> ir.Value:
+    exclusive, pads, rank = op.flag("exclusive", default=True), window.get("pads"), len(window["strides"])
     if not exclusive and (pads is None or pads[:rank] != pads[rank:]):
         raise ValueError("exclusive=False is supported only with equal padding at both ends")
     return op.b.AveragePool(x, count_include_pad=not exclusive, **window)
@@ -57,13 +66,31 @@ def _check_windows(
             raise ValueError(f"with kernel {kernel}, strides={strides} and pads {pads} a window can miss the input")
 
 
-def _adapt_last_axis(b: TypedBuilder, x: ir.Value, cells: int, largest: bool) -> ir.Value:
-    """Cell i of n covers floor(i size / n) up to ceil((i + 1) size / n)."""
-    size = b.size(x, -1)
-    scaled = b.Mul(b.positions(size), cells)
-    starts = b.Unsqueeze(b.Mul(b.positions(cells), size), [1])
-    inside = b.And(b.Greater(b.Add(scaled, cells), starts), b.Less(scaled, b.Add(starts, size)))  # [cells, size]
+def _adaptive(op: Call, x: ir.Value, rank: int, largest: bool) -> ir.Value:
+    """The kernel's size is that of the result."""
+    b = op.b
+    op.ignore("ksize", "kernel_size", "strides", "paddings", "padding_algorithm", "ceil_mode", "exclusive")
+    cells = b.const([1] * rank) if op.flag("global_pooling") else op.vector("ksize", "kernel_size")
+    if (known := constant(cells)) is not None:
+        if len(known) != rank or known.min() < 1:
+            raise ValueError(f"kernel_size={known.tolist()} should hold {rank} positive integers")
+        if known.max() == 1 and x.dtype != DataType.DOUBLE:
+            return b.GlobalMaxPool(x) if largest else b.GlobalAveragePool(x)
+    for axis in range(rank):
+        x = _adapt_axis(b, x, axis - rank, b.Gather(cells, axis), largest)
+    return x
+
+
+def _adapt_axis(b: TypedBuilder, x: ir.Value, axis: int, cells: ir.Value, largest: bool) -> ir.Value:
+    """Cell i of n covers floor(i size / n) up to ceil((i + 1) size / n). `axis` counts from the end."""
+    size, trailing = b.size(x, axis), [1] * (-1 - axis)
+    scaled = b.Mul(b.Unsqueeze(b.positions(cells), [1]), size)
+    first, last = b.Div(scaled, cells), b.Div(b.Add(scaled, b.Sub(size, 1)), cells)
+    counts = b.Add(b.Sub(last, first), 1)
+    places = b.Add(first, b.positions(b.ReduceMax(counts, keepdims=0)))  # [cells, the longest cell]
+    members = b.Gather(x, b.Min(places, last), axis=axis)
     if largest:
-        return b.ReduceMax(b.Where(inside, b.Unsqueeze(x, [-2]), b.like(-math.inf, x)), [-1], keepdims=0)
-    weights = b.Transpose(b.cast(inside, dtype_of(x)), perm=[1, 0])
-    return b.Div(b.MatMul(x, weights), b.ReduceSum(weights, [0], keepdims=0))
+        return b.ReduceMax(members, [axis], keepdims=0)
+    inside = b.Reshape(b.LessOrEqual(places, last), [0, 0, *trailing])
+    total = b.ReduceSum(b.Where(inside, members, b.like(0, x)), [axis], keepdims=0)
+    return b.Div(total, b.Reshape(b.cast(counts, dtype_of(x)), [-1, *trailing]))

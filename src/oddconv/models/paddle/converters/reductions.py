@@ -7,24 +7,32 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from oddconv.models.paddle.call import Call
+from oddconv.models.paddle.converters.layout import along_an_axis
 from oddconv.models.paddle.table import converts
-from oddconv.models.paddle.values import dims_of, dtype_of
+from oddconv.models.paddle.values import declared_dims, dtype_of
 
 
 def _reduce(op: Call, op_type: str, x: ir.Value) -> ir.Value:
     """No axes means all of them."""
     axes = op.vector("AxisTensor", "AxisTensorList", "dim", "axis", default=[])
-    keep, everything = op.flag("keep_dim", "keepdim"), op.flag("reduce_all", "asvector") or not dims_of(op.tensor("X"))
+    keep, everything = op.flag("keep_dim", "keepdim"), op.flag("reduce_all", "asvector")
+    everything |= declared_dims(op.tensor("X")) == ()
     (result,) = op.b.node(op_type, [x, None if everything else axes], {"keepdims": keep})
     return result if keep else op.keep_one_axis(result)
 
 
 def _arithmetic(op_type: str, op: Call) -> ir.Value:
-    x = op.tensor("X")
+    b, x = op.b, op.tensor("X")
     op.ignore("in_dtype")
     counts = op_type == "ReduceSum" and x.dtype in (DataType.BOOL, DataType.INT32)
     dtype = op.dtype("out_dtype", "dtype", default=DataType.INT64 if counts else dtype_of(x))
-    return _reduce(op, op_type, op.b.cast(x, dtype))
+    if dtype == DataType.BOOL:
+        return _logical("ReduceMin" if op_type in ("ReduceMin", "ReduceProd") else "ReduceMax", op)
+    if op_type == "ReduceSum" and x.dtype == dtype == DataType.INT64:  # ONNX Runtime's sum keeps only 53 bits
+        high = b.Div(x, 2**32)
+        low = b.Sub(x, b.Mul(high, 2**32))
+        return b.Add(b.Mul(_reduce(op, op_type, high), 2**32), _reduce(op, op_type, low))
+    return _reduce(op, op_type, b.cast(x, dtype))
 
 
 def _logical(op_type: str, op: Call) -> ir.Value:
@@ -35,7 +43,7 @@ def _logical(op_type: str, op: Call) -> ir.Value:
 
 def _position(op_type: str, op: Call) -> ir.Value:
     b, x, axis, keep = op.b, op.tensor("X"), op.integer("axis"), op.flag("keepdims")
-    if op.flag("flatten"):
+    if op.flag("flatten") or declared_dims(x) == ():
         (found,) = b.node(op_type, [b.Reshape(x, [-1])])
         found = b.Reshape(found, [1] * len(op.declared.dims))
     else:
@@ -45,6 +53,10 @@ def _position(op_type: str, op: Call) -> ir.Value:
 
 for _name in ("sum", "mean", "max", "min", "prod"):
     converts(f"reduce_{_name}/{_name}", "X axis")(functools.partial(_arithmetic, f"Reduce{_name.title()}"))
+for _name in ("max", "min"):
+    converts(f"reduce_a{_name}/a{_name}")(functools.partial(_arithmetic, f"Reduce{_name.title()}"))
+converts("frobenius_norm", "X axis")(functools.partial(_arithmetic, "ReduceL2"))
+converts("logsumexp")(functools.partial(_arithmetic, "ReduceLogSumExp"))
 converts("reduce_all/all")(functools.partial(_logical, "ReduceMin"))
 converts("reduce_any/any")(functools.partial(_logical, "ReduceMax"))
 converts("arg_max/argmax", "X axis")(functools.partial(_position, "ArgMax"))
@@ -70,6 +82,6 @@ def p_norm(op: Call) -> ir.Value:
 
 @converts("cumsum", "X axis")
 def cumsum(op: Call) -> ir.Value:
-    x = op.b.Reshape(op.tensor("X"), [-1]) if op.flag("flatten") else op.tensor("X")
-    axis = op.scalar(DataType.INT64, "axis", default=-1)
-    return op.b.CumSum(x, axis, exclusive=op.flag("exclusive"), reverse=op.flag("reverse"))
+    b, x, axis = op.b, op.tensor("X"), op.scalar(DataType.INT64, "axis", default=-1)
+    x, restore = along_an_axis(b, b.Reshape(x, [-1]) if op.flag("flatten") else x)
+    return restore(b.CumSum(x, axis, exclusive=op.flag("exclusive"), reverse=op.flag("reverse")))

@@ -1,4 +1,10 @@
-"""Interpolation to another size, and sampling on a grid."""
+"""Interpolation to another size.
+
+ONNX's Resize serves the usual cases, where it agrees with Paddle. The others repeat Paddle's float32 arithmetic, one
+axis at a time.
+"""
+
+import functools
 
 import numpy as np
 import onnx_ir as ir
@@ -7,13 +13,14 @@ from onnx_ir import DataType
 from oddconv.models.paddle.call import Call
 from oddconv.models.paddle.converters.layout import channels_first
 from oddconv.models.paddle.table import converts
-from oddconv.models.paddle.values import TypedBuilder, constant
+from oddconv.models.paddle.values import TypedBuilder, constant, dims_of, dtype_of
 
-_MODES = {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic"}
+_RANKS = {"nearest": (4, 5), "linear": (3,), "bilinear": (4,), "trilinear": (5,), "bicubic": (4,)}
+_CUBIC = -0.75  # the slope of Keys' kernel at a distance of 1
 
 
-def _target(op: Call) -> tuple[ir.Value | None, ir.Value | None]:
-    """The output's height and width, or else the float32 factors that give them."""
+def _target(op: Call, rank: int) -> tuple[ir.Value | None, ir.Value | None]:
+    """The output's spatial sizes, or else the float32 factors that give them."""
     b = op.b
     op.ignore("out_d", "out_h", "out_w", "scale")
     listed, packed = op.tensors("SizeTensor", required=False), op.optional("OutSize")
@@ -26,54 +33,86 @@ def _target(op: Call) -> tuple[ir.Value | None, ir.Value | None]:
     if packed is not None:
         return b.vector([packed]), None
     if not scaled:
-        return b.const([op.integer("out_h", least=1), op.integer("out_w", least=1)]), None
+        return b.const([op.integer(name, least=1) for name in ("out_d", "out_h", "out_w")[-rank:]]), None
     factors = b.const(scale, np.float32) if scale_tensor is None else b.cast(scale_tensor, DataType.FLOAT)
     known = constant(factors)
-    return None, b.Expand(factors, [2]) if known is None else b.const(np.broadcast_to(known.ravel(), 2))
+    return None, b.Expand(factors, [rank]) if known is None else b.const(np.broadcast_to(known.ravel(), rank))
 
 
-@converts(
-    "nearest_interp_v2/nearest_interp bilinear_interp_v2/bilinear_interp bicubic_interp_v2/bicubic_interp",
-    "X OutSize SizeTensor Scale",
-)
-def interpolate(op: Call) -> ir.Value:
+def interpolate(method: str, op: Call) -> ir.Value:
     b = op.b
-    x, restore = channels_first(op, op.tensor("X"), 4)
-    mode = _MODES[op.choice([name for name in _MODES if name in op.op.type], "interp_method")]
-    corners, centres = op.flag("align_corners"), op.integer("align_mode", default=1) == 0
-    sizes, factors = _target(op)
+    x, restore = channels_first(op, op.tensor("X"), *_RANKS[method])
+    op.choice([method], "interp_method")
+    rank, corners = len(dims_of(x)) - 2, op.flag("align_corners")
+    centred = (op.integer("align_mode", default=1) == 0 or method == "bicubic") and method != "nearest" and not corners
+    sizes, factors = _target(op, rank)
     known = None if factors is None else constant(factors)
-    if mode == "nearest" and (corners or known is None or (np.frexp(known)[0] != 0.5).any()):
-        return restore(_nearest(b, x, sizes, factors, corners))
-    if corners:
-        transform = "align_corners"
-    else:
-        transform = "pytorch_half_pixel" if mode == "cubic" or (mode == "linear" and centres) else "asymmetric"
-    if factors is not None:
-        factors = b.Concat([1.0, 1.0], factors, axis=0) if known is None else b.const(np.r_[1, 1, known], np.float32)
-    else:
-        sizes = b.vector([b.Shape(x, end=2), sizes])
-    settings = {"mode": mode, "coordinate_transformation_mode": transform, "nearest_mode": "floor"}
-    return restore(b.Resize(x, None, factors, sizes, **settings))
+    doubles = method == "nearest" and not corners and known is not None and np.isin(known, 2 ** np.arange(8)).all()
+    if x.dtype == DataType.FLOAT and (doubles or method == "bilinear"):
+        transform = "align_corners" if corners else "pytorch_half_pixel" if centred else "asymmetric"
+        return restore(_resize(b, x, sizes, factors, "nearest" if doubles else "linear", transform))
 
-
-def _nearest(b: TypedBuilder, x: ir.Value, sizes: ir.Value | None, factors: ir.Value | None, corners: bool) -> ir.Value:
-    """Repeats Paddle's float32 arithmetic. Resize rounds differently, except when scaling by a power of two."""
     before = b.cast(b.Shape(x, start=2), DataType.FLOAT)
     after = b.Floor(b.Mul(before, factors)) if sizes is None else b.cast(sizes, DataType.FLOAT)
     if corners:
         ratios = b.Div(b.Sub(before, 1.0), b.Max(b.Sub(after, 1.0), 1.0))
     else:
         ratios = b.Div(before, after) if factors is None else b.Reciprocal(factors)
-    for axis in (0, 1):
-        sources = b.Mul(b.Range(0.0, b.Gather(after, axis), 1.0), b.Gather(ratios, axis))
-        x = b.Gather(x, b.cast(b.Add(sources, 0.5) if corners else sources, DataType.INT64), axis=2 + axis)
-    return x
+    if not (op.since(3, 3) and method in ("linear", "trilinear")):  # a lone output then samples the very start
+        ratios = b.Where(b.Equal(after, 1.0), b.const(0.0), ratios)
+    unchanged = b.Equal(b.ReduceMax(b.Abs(b.Sub(before, after))), 0.0)  # Paddle copies, whatever the factors
+    ratios = b.Where(unchanged, b.const(1.0), ratios)
+
+    y = x if method == "nearest" else b.at_least_float32(x)
+    for axis in range(rank):
+        steps, ratio = b.Range(0.0, b.Gather(after, axis), 1.0), b.Gather(ratios, axis)
+        sources = b.Sub(b.Mul(b.Add(steps, 0.5), ratio), 0.5) if centred else b.Mul(steps, ratio)
+        if method == "nearest":
+            y = _take(b, y, axis - rank, b.Add(sources, 0.5) if corners else sources)
+        else:
+            y = _blend(b, y, axis - rank, sources, unchanged, cubic=method == "bicubic")
+    return restore(b.cast(y, dtype_of(x)))
 
 
-@converts("grid_sampler/grid_sample", "X Grid", "Output")
-def grid_sample(op: Call) -> ir.Value:
-    x, _ = channels_first(op, op.tensor("X"), 4)
-    mode, border = op.choice(("bilinear",), "mode"), op.choice(("zeros", "border", "reflection"), "padding_mode")
-    corners = op.flag("align_corners", default=True)
-    return op.b.GridSample(x, op.tensor("Grid"), mode=mode, padding_mode=border, align_corners=corners)
+for _method in _RANKS:
+    _types = f"{_method}_interp_v2/{_method}_interp"
+    converts(_types, "X OutSize SizeTensor Scale")(functools.partial(interpolate, _method))
+
+
+def _resize(
+    b: TypedBuilder, x: ir.Value, sizes: ir.Value | None, factors: ir.Value | None, mode: str, transform: str
+) -> ir.Value:
+    if factors is None:
+        sizes = b.vector([b.Shape(x, end=2), sizes])
+    elif (known := constant(factors)) is None:
+        factors = b.Concat([1.0, 1.0], factors, axis=0)
+    else:
+        factors = b.const(np.r_[1, 1, known], np.float32)
+    return b.Resize(x, None, factors, sizes, mode=mode, coordinate_transformation_mode=transform, nearest_mode="floor")
+
+
+def _take(b: TypedBuilder, x: ir.Value, axis: int, places: ir.Value) -> ir.Value:
+    """Fractions are dropped, and the edges repeat."""
+    return b.Gather(x, b.Clip(b.cast(places, DataType.INT64), 0, b.Sub(b.size(x, axis), 1)), axis=axis)
+
+
+def _blend(b: TypedBuilder, x: ir.Value, axis: int, sources: ir.Value, unchanged: ir.Value, cubic: bool) -> ir.Value:
+    """The weighted sum of the two or four neighbours of each source. `axis` counts from the end."""
+    sources = sources if cubic else b.Relu(sources)
+    terms = []
+    for tap in (-1.0, 0.0, 1.0, 2.0) if cubic else (0.0, 1.0):
+        places = b.Add(b.Floor(sources), tap)
+        distance = b.Abs(b.Sub(sources, places))
+        if not cubic:
+            coefficients = [-1.0, 1.0]
+        elif tap in (0, 1):
+            coefficients = [_CUBIC + 2, -_CUBIC - 3, 0.0, 1.0]
+        else:
+            coefficients = [_CUBIC, -5 * _CUBIC, 8 * _CUBIC, -4 * _CUBIC]
+        weights = b.const(coefficients[0])
+        for coefficient in coefficients[1:]:
+            weights = b.Add(b.Mul(weights, distance), coefficient)
+        weights = b.Reshape(b.cast(weights, dtype_of(x)), [-1] + [1] * (-1 - axis))
+        term = b.Mul(_take(b, x, axis, places), weights)
+        terms.append(b.Where(unchanged, b.like(0, x), term) if tap else term)  # in a copy, no infinity may spread
+    return functools.reduce(b.Add, terms)

@@ -1,9 +1,12 @@
 """Ops that measure, reshape, join, split, repeat or pad a tensor."""
 
+import functools
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from oddconv.models.paddle import ranks
 from oddconv.models.paddle.call import Call
 from oddconv.models.paddle.converters.layout import channels_first, channels_last
 from oddconv.models.paddle.table import converts
@@ -24,7 +27,7 @@ def numel(op: Call) -> ir.Value:
 @converts("reshape2/reshape", "X shape")
 def reshape(op: Call) -> ir.Value:
     """A 0 keeps that axis, as in ONNX."""
-    return op.b.Reshape(op.tensor("X"), op.vector("ShapeTensor", "Shape", "shape"))
+    return ranks.closed(op.b.Reshape(op.tensor("X"), op.vector("ShapeTensor", "Shape", "shape")))
 
 
 @converts("flatten_contiguous_range/flatten")
@@ -50,15 +53,26 @@ def transpose(op: Call) -> ir.Value:
 
 @converts("squeeze2/squeeze", "X axes")
 def squeeze(op: Call) -> ir.Value:
-    """A listed axis that is longer than 1 stays."""
-    x = op.tensor("X")
+    """Of the listed axes, or else of all, those go whose length is 1 in this run."""
+    b, x, axes = op.b, op.tensor("X"), op.integers("axes")
     dims = dims_of(x)
-    listed = {axis_of(x, axis) for axis in op.integers("axes")} if dims else set()
-    axes = [axis for axis in listed or range(len(dims)) if dims[axis] == 1]
-    # The declared result tells whether Paddle took the axes of unknown length to be 1.
-    if len(dims) - len(axes) > len(op.declared.dims):
-        axes += [axis for axis in listed or range(len(dims)) if dims[axis] < 0]
-    return op.keep_one_axis(op.b.Squeeze(x, sorted(axes))) if axes else x
+    listed = sorted({axis_of(x, axis) for axis in axes} or range(len(dims))) if dims else []
+    certain, free = ([axis for axis in listed if dims[axis] == size] for size in (1, -1))
+    if not free:
+        return op.keep_one_axis(b.Squeeze(x, certain)) if certain else x
+
+    def remaining() -> ir.Value:
+        sizes = b.Shape(x)
+        return b.Compress(sizes, b.Or(b.Not(b.Equal(sizes, 1)), ~np.isin(range(len(dims)), listed)))
+
+    actual = op.keep_one_axis(b.Reshape(x, remaining(), allowzero=1))
+    b.label += " (later ops need the number of axes that the file declares for its result)"
+    if len(dims) - len(certain) > len(op.declared.dims):  # Paddle took the free axes to be 1
+        checked = b.Squeeze(x, sorted(certain + free))
+    else:
+        checked = b.Reshape(x, b.Reshape(remaining(), [len(dims) - len(certain)]), allowzero=1)
+    op.scope.open_ranks.append(ranks.OpenRank(actual, op.keep_one_axis(checked)))
+    return actual
 
 
 @converts("unsqueeze2/unsqueeze", "X axes")
@@ -127,6 +141,20 @@ def expand_as(op: Call) -> ir.Value:
     return b.Expand(op.tensor("X"), b.Abs(target) if other is None else b.Shape(other))
 
 
+@converts("broadcast_tensors")
+def broadcast_tensors(op: Call) -> list[ir.Value]:
+    b, tensors = op.b, op.tensors("X")
+    common = b.Shape(functools.reduce(lambda x, other: b.Expand(x, b.Shape(other)), tensors))
+    return [b.Expand(x, common) for x in tensors]
+
+
+@converts("repeat_interleave")
+def repeat_interleave(op: Call) -> ir.Value:
+    b, x, axis, repeats = op.b, op.tensor("X"), op.integer("dim", "axis"), op.integer("Repeats", "repeats", least=1)
+    op.ignore("output_size")  # a hint
+    return b.Gather(x, b.Div(b.positions(b.Mul(b.size(x, axis), repeats)), repeats), axis=axis)
+
+
 @converts("tile", "X repeat_times")
 def tile(op: Call) -> ir.Value:
     """The shorter of the shape and the repeats is led by ones."""
@@ -188,3 +216,43 @@ def pad3d(op: Call) -> ir.Value:
 def pixel_shuffle(op: Call) -> ir.Value:
     x, restore = channels_first(op, op.tensor("X"), 4)
     return restore(op.b.DepthToSpace(x, blocksize=op.integer("upscale_factor", least=1), mode="CRD"))
+
+
+def _regroup_channels(b: TypedBuilder, x: ir.Value, groups: int) -> ir.Value:
+    """Channels that run (group, member) come to run (member, group)."""
+    return b.Gather(x, b.Reshape(b.Transpose(b.Reshape(b.positions(b.size(x, 1)), [groups, -1])), [-1]), axis=1)
+
+
+@converts("pixel_unshuffle")
+def pixel_unshuffle(op: Call) -> ir.Value:
+    x, restore = channels_first(op, op.tensor("X"), 4)
+    factor = op.integer("downscale_factor", least=1)
+    return restore(_regroup_channels(op.b, op.b.SpaceToDepth(x, blocksize=factor), factor * factor))
+
+
+@converts("channel_shuffle")
+def channel_shuffle(op: Call) -> ir.Value:
+    x, restore = channels_first(op, op.tensor("X"), 4)
+    return restore(_regroup_channels(op.b, x, op.integer("groups", least=1)))
+
+
+@converts("tril_triu/tril /triu")
+def triangle(op: Call) -> ir.Value:
+    lower = op.flag("lower", default=op.op.type != "1.triu")
+    return op.b.Trilu(op.tensor("X"), op.integer("diagonal"), upper=not lower)
+
+
+@converts("unfold", outputs="Y")
+def unfold(op: Call) -> ir.Value:
+    """[N, C kh kw, windows]. The paddings run top, left, bottom, right."""
+    b, x = op.b, op.tensor("X")
+    kernel, strides, dilations = (
+        op.integers(n, lengths=[2], least=1) for n in ("kernel_sizes", "strides", "dilations")
+    )
+    x = b.Pad(x, op.integers("paddings", lengths=[4], least=0), None, [2, 3])
+    for axis in (1, 0):
+        starts = b.Range(0, b.Sub(b.size(x, 2 + axis), (kernel[axis] - 1) * dilations[axis]), strides[axis])
+        taps = b.Unsqueeze(b.Mul(b.positions(kernel[axis]), dilations[axis]), [1])
+        x = b.Gather(x, b.Add(taps, starts), axis=2 + axis)
+    windows = b.Mul(b.size(x, 3), b.size(x, 5))
+    return b.Reshape(b.Transpose(x, perm=[0, 1, 2, 4, 3, 5]), b.vector([0, -1, windows]))

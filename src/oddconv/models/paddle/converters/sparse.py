@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import warnings
 
 import numpy as np
 import onnx_ir as ir
@@ -116,6 +118,15 @@ def _extent(x: Sparse) -> list[int]:
     return list(extent.tolist())
 
 
+def _warn_if_paddle_differs(kernel: list[int], dilations: list[int]) -> None:
+    if any(taps % 2 == 0 or (taps > 1 and dilation > 1) for taps, dilation in zip(kernel, dilations, strict=True)):
+        warnings.warn(
+            f"a submanifold convolution has the kernel {kernel} and the dilations {dilations}. With dilation or an "
+            "even kernel Paddle changes the grid and loses sites, while oddconv keeps every site, so results differ",
+            stacklevel=1,
+        )
+
+
 def _step(op: Call, x: Sparse, kernel: list[int], subm: bool) -> tuple[ir.Value, Sparse]:
     """A layer's table, and `x` moved to the output's sites. Its features are still the input's."""
     rank = len(_extent(x)) - 1
@@ -123,6 +134,7 @@ def _step(op: Call, x: Sparse, kernel: list[int], subm: bool) -> tuple[ir.Value,
     window = {"kernel_shape": tuple(kernel), "dilations": per_axis("dilations", least=1)}
     if subm:
         op.ignore("strides", "paddings")
+        _warn_if_paddle_differs(kernel, per_axis("dilations"))
         return op.b.ours(nodes.RULEBOOK, x.coords, x.extent, kind="submanifold", **window)[0], x
     pads = op.integers("paddings", lengths=[rank, 2 * rank], least=0)
     strided = {**window, "kind": "strided", "strides": per_axis("strides", least=1)}
@@ -145,9 +157,20 @@ def convolution(op: Call) -> Sparse:
     return dataclasses.replace(out, features=typed(y, dtype_of(x.features)))
 
 
+def _largest_by_site(b: TypedBuilder, x: Sparse) -> Sparse:
+    """Sorted rows, with the maximum over each site's duplicates."""
+    if x.canonical:
+        return x
+    merged, grid = _coalesced(b, x), _extent(x)[1:]
+    spacing = [math.prod(grid[axis:]) for axis in range(len(grid) + 1)]
+    rows = b.node("Unique", [b.MatMul(b.cast(x.coords, DataType.INT64), spacing)], outputs=3)[2]
+    start = b.Expand(b.like(-math.inf, x.features), b.Shape(merged.features))
+    return dataclasses.replace(merged, features=b.ScatterND(start, b.Unsqueeze(rows, [1]), x.features, reduction="max"))
+
+
 @converts("/maxpool_sp", "x", "out")
 def max_pool(op: Call) -> Sparse:
-    x = _coalesced(op.b, op.sparse("x"))
+    x = _largest_by_site(op.b, op.sparse("x"))
     table, out = _step(op, x, op.integers("kernel_sizes", lengths=[len(_extent(x)) - 1], least=1), subm=False)
     (y,) = op.b.ours(nodes.SPARSE_POOL, x.features, table, mode="max")
     return dataclasses.replace(out, features=typed(y, dtype_of(x.features)))

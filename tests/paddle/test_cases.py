@@ -1,0 +1,91 @@
+"""One op at a time, on negative, tied, integer, infinite, size-1 and free-size inputs, against Paddle's answers.
+
+tools/paddle_fixtures/cases.py lists the cases. Each archive is named after the release that wrote and ran its models.
+"""
+
+import io
+import tarfile
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import oddconv
+from oddconv.models import conversion
+
+REFUSED = {
+    "float32 F.avg_pool2d(x, 2, 1, [0, 1, 1, 0], exclusive=False)": "equal padding",
+    "float32 F.max_pool2d(x, 2, 2, 1, ceil_mode=True)": "a window can miss the input",
+}
+EVEN_KERNEL = "float32 sparse.nn.functional.subm_conv3d(coo(sites, features), kernel(features, 2)).values()"
+
+
+def read_cases():
+    folders = defaultdict(dict)
+    for path in sorted(Path(__file__).with_name("fixtures").glob("cases_*.tar.xz")):
+        with tarfile.open(path) as archive:
+            for member in archive:
+                folder, name = member.name.split("/")
+                folders[path.name[6:9], folder][name] = archive.extractfile(member).read()
+    return {f"{release} {files.pop('label').decode()}": files for (release, _), files in folders.items()}
+
+
+CASES = read_cases()
+
+
+def saved(name, folder):
+    for file, content in CASES[name].items():
+        if file.startswith("model."):
+            (folder / file).write_bytes(content)
+    return folder
+
+
+def check(name, run):
+    for feed in (file for file in CASES[name] if file.endswith(".npz")):
+        inputs = dict(np.load(io.BytesIO(CASES[name][feed])))
+        expected = [inputs.pop(key) for key in list(inputs) if key.startswith("arr_")]
+        for index, (actual, wanted) in enumerate(zip(run(inputs), expected, strict=True)):
+            where = f"output {index} on {feed}"
+            assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape), where
+            if wanted.dtype.kind != "f":
+                np.testing.assert_array_equal(actual, wanted, where)
+                continue
+            if feed == "infinite.npz":  # Paddle's way of computing may turn an infinity into NaN, as in 0 * inf
+                actual = np.where(np.isnan(wanted), np.nan, actual)
+            np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-5, err_msg=where)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_gives_paddles_answer(name, tmp_path):
+    if reason := REFUSED.get(name[4:]):
+        with pytest.raises(ValueError, match=reason):
+            oddconv.load(saved(name, tmp_path))
+    elif name[4:] == EVEN_KERNEL:
+        with pytest.warns(UserWarning, match=r"kernel \[2, 2, 2\].*loses sites"):
+            oddconv.load(saved(name, tmp_path))
+    else:
+        model = oddconv.load(saved(name, tmp_path))
+        check(name, lambda inputs: model.run(inputs).values())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "3.3 float32 x.squeeze()",
+        "3.3 bool paddle.add(a, b)",
+        "3.3 float32 regions(x, (2, 3))",
+        "3.3 float32 evaluating(nn.LSTM(3, 2))(steps)",
+        next(name for name in CASES if "sparse_maxpool" in name),
+    ],
+)
+def test_convert_for_plain_onnxruntime(name, tmp_path):
+    session = onnxruntime.InferenceSession(conversion.convert(saved(name, tmp_path)))
+    check(name, lambda inputs: session.run(None, inputs))
+
+
+def test_a_rank_that_later_ops_need_is_checked(tmp_path):
+    model = oddconv.load(saved("3.3 float32 x.squeeze().transpose([3, 2, 1, 0])", tmp_path))
+    with pytest.raises(ValueError, match=r"squeeze .later ops need the number of axes"):
+        model.run({"x": np.ones((1, 2, 3, 4), np.float32)})

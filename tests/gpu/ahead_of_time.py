@@ -1,93 +1,115 @@
-"""Compile what real layers would launch, for a GPU that is not there, and print a JSON report.
+"""Compile the kernels for a GPU that is not there, and check what they compile to.
 
-    python -m tests.gpu.ahead_of_time 90
+    python -m tests.gpu.ahead_of_time sm_90
 
 Triton's own launcher specialises the arguments, as it would on a device. Only the launch itself is left out.
 """
 
-import json
+import argparse
+import re
 import sys
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from oddconv import torch as ours
 from oddconv.kernels.gpu import device
-from oddconv.torch import bridge, sparse
+from tests.gpu import cases
+from tests.gpu.declared import declared
+
+# The most shared memory that one block may have: from the table of compute capabilities in NVIDIA's CUDA guide,
+# and the size of the local data share in AMD's.
+SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_120": 99, "gfx90a": 64, "gfx942": 64}
+CPU = torch.device("cpu")
 
 
-def layers(dtype, size):
-    """Forward and backward through a layer of each kind, narrow and wide."""
-
-    def leaf(*shape):
-        return torch.zeros(shape, dtype=dtype, requires_grad=True)
-
-    for channels, outputs, groups, offset_groups in ((64, 64, 1, 1), (256, 256, 1, 4), (64, 64, 64, 1), (3, 20, 1, 1)):
-        x, weight = leaf(2, channels, size, size), leaf(outputs, channels // groups, 3, 3)
-        offset, mask = (leaf(2, offset_groups * points, size, size) for points in (18, 9))
-        yield ours.deform_conv2d(x, offset, weight, leaf(outputs), padding=1, mask=mask)
-    yield ours.deform_aggregate2d(
-        leaf(2, 64, size, size), leaf(2, 72, size, size), leaf(2, 36, size, size), 3, padding=1
-    )
-    for order in (torch.contiguous_format, torch.channels_last):
-        x = leaf(2, 64, size, size).contiguous(memory_format=order)
-        yield ours.depthwise_conv_transpose2d(x, leaf(64, 1, 4, 4), leaf(64), stride=2, padding=1)
-    indices = torch.ones(1, size, size, 2).nonzero().int()
-    for channels, outputs in ((4, 16), (128, 256)):
-        x = sparse.SparseConvTensor(leaf(len(indices), channels), indices, [size, size, 2], 1)
-        yield sparse.SubMConv3d(channels, outputs, 3, dtype=dtype)(x).features
-    yield sparse.SparseConv3d(128, 32, 3, 2, 1, dtype=dtype)(x).features
-    yield sparse.SparseMaxPool3d(2)(x).features
-    yield sparse.SparseAvgPool3d(2)(x).features
+class Compiled(NamedTuple):
+    name: str
+    precision: str
+    shared: int
+    product: bool
+    tensor_cores: bool
+    atomics: bool
 
 
-def train(dtype, size):
-    for out in layers(dtype, size):
-        out.backward(torch.zeros_like(out))
+class Compiler:
+    """Stands in for the card. `found` has each variant of each kernel once."""
+
+    def __init__(self, card):
+        self.found, self.precision = {}, None
+        if card.startswith("gfx"):
+            target, torch.version.hip = GPUTarget("hip", card, 64), "ahead of time"
+        else:
+            target = GPUTarget("cuda", int(card.removeprefix("sm_")), 32)
+        driver = SimpleNamespace(
+            get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda device: 0
+        )
+        triton.runtime.driver.set_active(driver)
+        device.obstacle = lambda device: None
+        for name, kernel in declared().items():
+            kernel.jitted.run = self._compiling(name, kernel.jitted.run)
+
+    def _compiling(self, name, run):
+        def compile_only(warmup, **arguments):
+            kernel = run(warmup=True, **arguments)
+            if name == "rulebook.reach_keys":  # the host reads these, to learn how many sites there are
+                torch.arange(len(arguments["keys"]), out=arguments["keys"])
+            if kernel.hash not in self.found:
+                assembly = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
+                self.found[kernel.hash] = Compiled(
+                    name=name,
+                    precision=self.precision,
+                    shared=kernel.metadata.shared,
+                    product="tt.dot" in kernel.asm["ttir"],
+                    tensor_cores=bool(re.search(r"\b(wg)?mma\.|\bv_mfma", assembly)),
+                    atomics="tt.atomic" in kernel.asm["ttir"],
+                )
+
+        return compile_only
+
+    def compile(self, chosen, precision):
+        """The variants that these cases add."""
+        self.precision, known = precision, len(self.found)
+        torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
+        for case in chosen:
+            case.run("triton", CPU, "float32" if precision == "tf32" else precision)
+        return list(self.found.values())[known:]
 
 
-def main(capability):
-    target, compiled, launch = GPUTarget("cuda", capability, 32), {}, triton.JITFunction.run
+def faults(compiler, card, every_branch):
+    for precision in ("float16", "bfloat16", "tf32", "float32"):
+        compiler.compile(cases.widest(16), precision)
+        yield from (f"a new size compiles {kernel}" for kernel in compiler.compile(cases.widest(21), precision))
+    chosen = cases.CASES.values() if every_branch else [cases.CASES[name] for name in cases.ONE_OF_EACH]
+    compiler.compile(chosen, "float16")
+    compiler.compile([cases.CASES[name] for name in cases.ONE_OF_EACH], "bfloat16")
 
-    def compile_only(function, *args, **options):
-        kernel = launch(function, *args, **{**options, "warmup": True})
-        compiled[kernel.hash] = (f"{function.__module__.rpartition('.')[2]}.{function.__name__}", kernel)
+    kernels = compiler.found.values()
+    yield from (f"nothing launches {name}" for name in declared().keys() - {kernel.name for kernel in kernels})
+    for kernel in kernels:
+        if kernel.shared > SHARED_KIB[card] << 10:
+            yield f"{kernel} needs more than {SHARED_KIB[card]} KiB of shared memory"
+        if kernel.atomics and kernel.name != "sampling.sample_grads":
+            yield f"{kernel} uses atomics"
+        # Triton leaves the tensor cores of sm_75 unused, and those of AMD's cards multiply float32 exactly.
+        expected = card != "sm_75" and (card.startswith("gfx") or kernel.precision != "float32")
+        if kernel.product and kernel.tensor_cores != expected:
+            yield f"{kernel} should {'' if expected else 'not '}use tensor cores"
 
-    driver = SimpleNamespace(
-        get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda device: 0
-    )
-    triton.runtime.driver.set_active(driver)
-    triton.JITFunction.run, device.obstacle, bridge.on_host = compile_only, lambda device: None, lambda tensor: False
-    report = []
-    for name, dtype, precision in (
-        ("float16", torch.float16, "ieee"),
-        ("bfloat16", torch.bfloat16, "ieee"),
-        ("tf32", torch.float32, "tf32"),
-        ("float32", torch.float32, "ieee"),
-    ):
-        torch.backends.cuda.matmul.fp32_precision, known = precision, len(compiled)
-        train(dtype, 16)
-        torch.use_deterministic_algorithms(dtype == torch.float16)
-        train(dtype, 16)
-        torch.use_deterministic_algorithms(False)
-        first = len(compiled)
-        train(dtype, 21)
-        report += [
-            {
-                "kernel": label,
-                "dtype": name,
-                "shared": kernel.metadata.shared,
-                "product": "tt.dot" in kernel.asm["ttir"],
-                "tensor_cores": "mma" in kernel.asm["ptx"].replace("comma", ""),
-                "atomics": "tt.atomic" in kernel.asm["ttir"],
-                "for_a_new_size": index >= first,
-            }
-            for index, (label, kernel) in list(enumerate(compiled.values()))[known:]
-        ]
-    print(json.dumps(report))
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.gpu.ahead_of_time", description=__doc__)
+    parser.add_argument("card", choices=SHARED_KIB)
+    parser.add_argument("--every-branch", action="store_true", help="compile all the cases of the other tests too")
+    arguments = parser.parse_args()
+    compiler = Compiler(arguments.card)
+    if found := list(faults(compiler, arguments.card, arguments.every_branch)):
+        sys.exit("\n".join(found))
+    most = max(kernel.shared for kernel in compiler.found.values())
+    print(f"{len(compiler.found)} variants, at most {most >> 10} of {SHARED_KIB[arguments.card]} KiB")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main()

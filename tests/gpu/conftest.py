@@ -1,6 +1,9 @@
 """With no GPU, these tests run the same kernels on CPU tensors: Triton's in its interpreter."""
 
+import dataclasses
+import importlib.util
 import os
+import warnings
 
 import pytest
 import torch
@@ -9,11 +12,29 @@ from oddconv.torch import bridge
 
 
 @pytest.fixture(autouse=True)
+def no_quiet_fallback():
+    """A kernel that fails to build must fail its test. The interpreter's arithmetic on masked lanes may overflow."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*oddconv uses slower, plain PyTorch")
+        warnings.filterwarnings("ignore", module="triton")
+        yield
+
+
+def skip_unreported_checks():
+    """The interpreter spends half its time on overflow checks, whose results it drops outside its debug mode."""
+    if importlib.util.find_spec("triton"):
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+@pytest.fixture(autouse=True, scope="session")
 def device():
     if torch.cuda.is_available():
         return torch.device("cuda")
     if os.environ.get("ODDCONV_REQUIRE_GPU"):
         pytest.fail("ODDCONV_REQUIRE_GPU is set, but PyTorch sees no CUDA device")
+    skip_unreported_checks()
     return torch.device("cpu")
 
 

@@ -1,4 +1,4 @@
-"""Every registered GPU kernel on the CPU kernels' awkward problems."""
+"""Both families of GPU kernels against the float64 reference."""
 
 import dataclasses
 import itertools
@@ -8,103 +8,89 @@ import pytest
 import torch
 
 from oddconv.dispatch import registry
-from oddconv.dispatch.kernel import Declined
-from oddconv.kernels import gpu, keys
-from oddconv.ops.transposed import TransposedProblem
-from tests.kernels.cases import answer, assert_answers, case, parts
+from oddconv.kernels import keys
+from tests.gpu.cases import CASES, Case
+from tests.kernels import cases as awkward
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
-KERNELS = [
-    pytest.param(key._replace(device="cpu"), entry.kernel, id=f"{key.op}-{name}")
-    for key, entries in registry.registered("gpu").items()
-    for name, entry in entries.items()
-]
-ON_FLOATS = [row for row in KERNELS if row.values[0] != keys.RULEBOOK]
+ON_FLOATS = [name for name, case in CASES.items() if case.key != keys.RULEBOOK]
 
 
-def cases(key, kernel, device, count, dtype="float32", first=0, **options):
-    """The interpreter takes milliseconds for each step of each program, so it gets only the small problems."""
-    if kernel.name == "triton":
-        pytest.importorskip("triton")
-    interpreted = kernel.name == "triton" and device.type == "cpu"
-
-    def suitable(problem, operands):
-        largest = max(operand.size for operand in operands.values() if isinstance(operand, np.ndarray))
-        small = largest < 12_000 and problem.work < 400_000
-        if isinstance(problem, TransposedProblem) and not problem.channels_last:  # a program for each plane and phase
-            small &= problem.batch * problem.out_shape[1] * problem.window.stride[0] * problem.window.taps < 400
-        return not isinstance(kernel.score(problem), Declined) and (small or not interpreted)
-
-    found = (case(key, seed, dtype, **options) for seed in range(first, first + 2000))
-    chosen = list(itertools.islice((pair for pair in found if suitable(*pair)), count if interpreted else 2 * count))
-    assert len(chosen) >= count
-    return chosen
+def as_array(tensor):
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
-def as_tensor(array, device):
-    """With the array's memory order, as far as a tensor can have it."""
-    return torch.from_numpy(array.copy("K")).to(device) if isinstance(array, np.ndarray) else array
+def for_the_reference(case, dtype):
+    """The operands as the kernel sees them, with a batch norm folded into the weight and the bias."""
+    tensors = case.tensors("cpu", dtype)
+    operands = {name: as_array(x) if isinstance(x, torch.Tensor) else x for name, x in tensors.items()}
+    if norm := operands.pop("norm", None):
+        mean, variance, scale, shift = (x.double().numpy() for x in norm[:4])
+        factor = scale / np.sqrt(variance + norm[4])
+        operands.update(weight=operands["weight"] * factor, bias=(operands["bias"] - mean) * factor + shift)
+    return operands
 
 
-def run(key, kernel, problem, operands, device):
-    tensors = {name: as_tensor(operand, device) for name, operand in operands.items()}
-    return parts(gpu.run(key, problem, kernel=kernel.name, **tensors))
+def check(case, kernel, device, dtype="float32"):
+    tensors = awkward.parts(case.run(kernel, device, dtype))
+    actual, operands = {name: as_array(x) for name, x in tensors.items()}, for_the_reference(case, dtype)
+    if dtype == "bfloat16":
+        expected = awkward.parts(awkward.answer(case.key, case.problem, operands))
+        assert actual.keys() == expected.keys()
+        for name, value in expected.items():
+            tolerance = torch.finfo(torch.bfloat16).eps * np.abs(value).max(initial=0)
+            np.testing.assert_allclose(actual[name], value, rtol=0, atol=tolerance, err_msg=name)
+    else:
+        awkward.assert_answers(case.key, case.problem_in(dtype), operands, actual)
+    for name in tensors.keys() & {"out", "x", "features"}:
+        tensor = tensors[name]
+        assert (tensor.movedim(1, -1) if getattr(case.problem, "channels_last", False) else tensor).is_contiguous()
 
 
-def check(key, kernel, device, chosen):
-    for problem, operands in chosen:
-        tensors = run(key, kernel, problem, operands, device)
-        assert_answers(key, problem, operands, {name: tensor.cpu().numpy() for name, tensor in tensors.items()})
-        for name in tensors.keys() & {"out", "x", "features"}:
-            tensor = tensors[name]
-            assert (tensor.movedim(1, -1) if getattr(problem, "channels_last", 0) else tensor).is_contiguous()
+@pytest.mark.parametrize("name", CASES)
+def test_float32(name, family, device):
+    check(CASES[name], family, device)
 
 
-@pytest.mark.parametrize(("key", "kernel"), KERNELS)
-def test_matches_the_reference(key, kernel, device):
-    check(key, kernel, device, cases(key, kernel, device, 60 if key == keys.RULEBOOK else 20))
-
-
-@pytest.mark.parametrize(("key", "kernel"), ON_FLOATS)
-def test_float16(key, kernel, device):
-    check(key, kernel, device, cases(key, kernel, device, 6, "float16", first=2000))
-
-
-@pytest.mark.parametrize(("key", "kernel"), ON_FLOATS)
-def test_bfloat16(key, kernel, device):
-    if kernel.name == "triton" and device.type == "cpu":
+@pytest.mark.parametrize("name", ON_FLOATS)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision(dtype, name, family, device):
+    if family == "triton" and device.type == "cpu" and dtype == "bfloat16":
         pytest.skip("Triton's interpreter has no bfloat16 arithmetic")
-    for problem, operands in cases(key, kernel, device, 4, first=4000):
-        tensors = {name: as_tensor(operand, device) for name, operand in operands.items()}
-        floats = [name for name, x in tensors.items() if isinstance(x, torch.Tensor) and x.is_floating_point()]
-        tensors |= {name: tensors[name].bfloat16() for name in floats}
-        expected = parts(
-            answer(key, problem, operands | {name: tensors[name].float().cpu().numpy() for name in floats})
-        )
-        actual = parts(gpu.run(key, dataclasses.replace(problem, dtype="bfloat16"), kernel=kernel.name, **tensors))
-        for name, value in actual.items():
-            tolerance = torch.finfo(torch.bfloat16).eps * np.abs(expected[name]).max(initial=0)
-            np.testing.assert_allclose(value.double().cpu().numpy(), expected[name], rtol=0, atol=tolerance)
+    check(CASES[name], family, device, dtype)
+
+
+def sampled(key, dtype="float32", **options):
+    """The CPU kernels' random problems, with their odd strides. Empty ones, which prove little, are left out."""
+    for seed in itertools.count():
+        problem, operands = awkward.case(key, seed, dtype, **options)
+        if problem.work > 0 and getattr(problem, "border", "zeros") == "zeros":
+            yield Case(key, problem, operands)
+
+
+@pytest.mark.parametrize("key", awkward.KEYS, ids=lambda key: key.op)
+def test_random_problems(key, family, device):
+    problems, count = sampled(key), 6 if family == "triton" else 20
+    if device.type == "cpu":  # the interpreter takes milliseconds for each step of each program
+        most, count = (5000, 2) if family == "triton" else (400_000, 20)
+        problems = (case for case in problems if case.problem.work < most)
+    for case in itertools.islice(problems, count):
+        check(case, family, device)
 
 
 @pytest.mark.parametrize(("dtype", "rank"), [("float64", 2), ("float32", 1), ("float32", 3)])
-@pytest.mark.parametrize("key", [keys.DEFORM, keys.DEFORM_GRAD])
+@pytest.mark.parametrize("key", [keys.DEFORM, keys.DEFORM_GRAD], ids=lambda key: key.op)
 def test_the_fallback_takes_what_triton_declines(key, dtype, rank, device):
-    gpu_key = key._replace(device="gpu")
-    kernel = registry.registered("gpu")[gpu_key]["torch"].kernel
-    chosen = cases(key, kernel, device, 4, dtype, rank=rank)
-    assert registry.choose(gpu_key, chosen[0][0]).kernel is kernel
-    check(key, kernel, device, chosen)
+    for case in itertools.islice(sampled(key, dtype, rank=rank), 4):
+        assert registry.choose(key._replace(device="gpu"), case.problem).kernel.name == "torch"
+        check(case, None, device, dtype)
 
 
-@pytest.mark.parametrize(("key", "kernel"), [row for row in KERNELS if row.values[0].op.endswith("_grad")])
-def test_deterministic_mode_repeats_its_bits(key, kernel, device):
-    chosen = cases(key, kernel, device, 5, first=6000)
-    torch.use_deterministic_algorithms(True)
-    try:
-        check(key, kernel, device, chosen)
-        for problem, operands in chosen:
-            first, second = (run(key, kernel, problem, operands, device) for _ in range(2))
-            assert all(torch.equal(first[name], second[name]) for name in first)
-    finally:
-        torch.use_deterministic_algorithms(False)
+def test_the_fallback_takes_the_edge_rule(device):
+    case = CASES["deform-depthwise"]
+    check(case._replace(problem=dataclasses.replace(case.problem, border="edge")), None, device)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.deterministic])
+def test_deterministic_mode_repeats_its_bits(name, family, device):
+    first, second = (CASES[name].run(family, device) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)

@@ -6,12 +6,9 @@ import pytest
 import torch
 
 import oddconv
-from oddconv.kernels.gpu import device as devices
 from oddconv.torch import deform_conv2d, sparse
 from tests.dense.deformable_cases import IMAGE, SAMPLES
 from tests.pytorch.nets import GRID, UNet, assert_same, cloud, dense_net, gradients
-
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 
 
 def moved(device, net, *tensors):
@@ -115,21 +112,3 @@ def test_voxels_are_those_of_the_cpu(on_device):
     device = on_device()
     actual = sparse.utils.PointToVoxel(*settings, device).generate_voxel_with_id(points.to(device))
     torch.testing.assert_close([x.cpu() for x in actual], list(expected), rtol=0, atol=0)
-
-
-def test_explain_says_why_the_fallback_ran(on_device, monkeypatch):
-    monkeypatch.setenv("ODDCONV_TRITON", "0")
-    x = torch.ones(1, 2, 1, 1, device=on_device())
-    assert "triton: declined: ODDCONV_TRITON is 0" in str(oddconv.explain(deform_conv2d, x, x, x))
-
-
-@pytest.mark.parametrize(("capability", "reason"), [((7, 0), "compute capability 8.0"), ((9, 0), "no C compiler")])
-@pytest.mark.filterwarnings("ignore:Triton cannot start")
-def test_triton_declines_where_it_cannot_run(capability, reason, monkeypatch):
-    def fail():
-        raise RuntimeError("no C compiler")
-
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(devices, "_start_triton", fail)
-    assert reason in devices._cuda_obstacle.__wrapped__(torch.device("cuda", 0))
-    assert "got mps" in devices.obstacle(torch.device("mps"))

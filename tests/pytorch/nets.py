@@ -62,8 +62,8 @@ def dense_net():
 
     net = nn.Sequential(
         oddconv.torch.ModulatedDeformConv2dPack(4, 6, 3, padding=1, deform_groups=2),
-        nn.BatchNorm2d(6),
         nn.ReLU(),
+        nn.BatchNorm2d(6),  # straight after the convolution, it would leave the bias a gradient of mere rounding
         oddconv.torch.DepthwiseConvTranspose2d(6, 12, 4, 2, 1),
         oddconv.torch.DeformConv2dPack(12, 8, 3, stride=2, padding=1, groups=2),
         Aggregate(8, group=2),
@@ -83,10 +83,10 @@ def gradients(net, *inputs):
 
 
 def assert_same(actual, expected, share=2e-5):
-    """Equal to within a share of the largest value, which is what rounding in a long float32 sum depends on."""
+    """Each tensor to within a share of its own largest value, on which rounding in a long float32 sum depends."""
     if isinstance(actual, (list, tuple)):
-        scale = max(float(x.detach().abs().max()) for x in expected if x.numel())
         for mine, theirs in zip(actual, expected, strict=True):
-            torch.testing.assert_close(mine.double().cpu(), theirs.double().cpu(), rtol=0, atol=share * scale)
+            assert_same(mine, theirs, share)
     else:
-        assert_same([actual], [expected], share)
+        scale = float(expected.detach().abs().max()) if expected.numel() else 0
+        torch.testing.assert_close(actual.double().cpu(), expected.double().cpu(), rtol=0, atol=share * scale)

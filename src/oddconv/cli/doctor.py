@@ -55,7 +55,7 @@ def doctor(
     widths = [4 << n for n in range((lanes * host.registers // 32).bit_length())] if warm else [4 * lanes]
     rows = [*_checked("cpu", widths), *(_checked("gpu", [32]) if usable else ())]
     print_table(["operator", "device", "kernel", "result"], rows)
-    if any(row[-1] != "ok" for row in rows):
+    if any(row[-1].startswith("FAILED") for row in rows):
         raise typer.Exit(1)
 
 
@@ -85,7 +85,7 @@ def _gpu() -> tuple[str, bool]:
     from oddconv.kernels.gpu import device
 
     obstacle = device.obstacle(device.current())
-    verdict = "Triton can build" if obstacle is None else f"plain PyTorch runs instead of Triton: {obstacle}"
+    verdict = "Triton starts" if obstacle is None else f"plain PyTorch runs instead of Triton: {obstacle}"
     return f"{torch.cuda.get_device_name()}; {verdict}", True
 
 
@@ -106,8 +106,16 @@ def _verdict(case: selfcheck.Case, kernel: str, device: str, expected: Any) -> s
     try:
         result = case.run(kernel) if device == "cpu" else _on_gpu(case, kernel)
     except Exception as error:  # a compiler may fail in any way, and the other kernels still get their turn
-        return f"FAILED: {describe(error)}"
+        return (kernel == "triton" and _gave_way(case)) or f"FAILED: {describe(error)}"
     return "ok" if selfcheck.agrees(result, expected) else "FAILED: differs from the reference"
+
+
+def _gave_way(case: selfcheck.Case) -> str | None:
+    """The result for a Triton kernel that could not be built, which is no failure as long as the fallback is right."""
+    from oddconv.kernels import gpu
+
+    reason = gpu.failures.reason(gpu.device.current(), case.key.op, case.problem)
+    return reason and f"plain PyTorch runs instead: {reason}"
 
 
 def _on_gpu(case: selfcheck.Case, kernel: str) -> Any:

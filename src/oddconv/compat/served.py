@@ -14,7 +14,7 @@ _ALGO, _ACTIVATION = f"{_SPARSE}.options:ConvAlgo", f"{_SPARSE}.options:Activati
 # What each module holds: "ours" is all the public names of that module of ours, "ours:name" just one.
 MODULES: dict[str, tuple[str, ...]] = {
     "spconv": (_ALGO,),
-    "spconv.constants": (),
+    "spconv.constants": ("oddconv.compat.spconv_constants",),
     "spconv.core": (_ALGO,),
     "spconv.utils": ("oddconv.compat.voxels",),
     "spconv.pytorch": (_SPARSE,),

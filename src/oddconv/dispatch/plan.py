@@ -63,12 +63,13 @@ class Plan:
 def run(key: Key, problem: Problem, /, *, kernel: str | None = None, **operands: Any) -> Any:
     """Choose a kernel, prepare it, run it once and release it."""
     choice = _choose(key, problem, kernel)
-    report(choice)
     state = choice.kernel.prepare(problem, Constants())
     try:
-        return choice.kernel.run(problem, state, **operands)
+        result = choice.kernel.run(problem, state, **operands)
     finally:
         choice.kernel.release(state)
+    report(choice)  # only now, since a GPU kernel that fails to compile gives way to another
+    return result
 
 
 def _choose(key: Key, problem: Problem, name: str | None) -> Choice:

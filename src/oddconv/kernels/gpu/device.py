@@ -5,12 +5,18 @@ A problem names no device, so `run_on` holds it for the kernels that are asked f
 
 import functools
 import os
-import warnings
+import re
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import torch
+
+from oddconv.kernels.gpu.failures import warn_of_fallback
+
+_OLDEST_TRITON = (3, 4)  # earlier ones take no structured constants
+_OLDEST_NVIDIA = (7, 5)
+_AMD_CARDS = ("gfx90a", "gfx942")
 
 _current: ContextVar[torch.device | None] = ContextVar("oddconv_device", default=None)
 
@@ -57,34 +63,39 @@ def obstacle(device: torch.device) -> str | None:
     if os.environ.get("ODDCONV_TRITON") == "0":
         return "ODDCONV_TRITON is 0"
     if device.type == "cuda":
-        return _cuda_obstacle(device)
-    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
-        return None
+        return _card_obstacle(device) or _triton_obstacle()
+    if device.type == "cpu" and _interpreted():
+        return _triton_obstacle()
     return f"needs a CUDA device, got {device.type}"
 
 
+def _interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 @functools.cache
-def _cuda_obstacle(device: torch.device) -> str | None:
+def _card_obstacle(device: torch.device) -> str | None:
+    """Only those cards are admitted for which every kernel is known to compile and fit."""
     if torch.version.hip:
-        return "needs an NVIDIA GPU, got a ROCm build of PyTorch"
+        card = torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]
+        return None if card in _AMD_CARDS else f"needs {' or '.join(_AMD_CARDS)} among AMD's cards, got {card}"
     major, minor = torch.cuda.get_device_capability(device)
-    if major < 8:
-        return f"needs compute capability 8.0 or later, got {major}.{minor}"
+    return None if (major, minor) >= _OLDEST_NVIDIA else f"needs compute capability 7.5 or later, got {major}.{minor}"
+
+
+@functools.cache
+def _triton_obstacle() -> str | None:
     try:
-        _start_triton()
+        import triton
+
+        if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) >= _OLDEST_TRITON:
+            if not _interpreted():
+                triton.runtime.driver.active.get_current_target()  # this builds a module with the C compiler
+            return None
+        reason = f"Triton {triton.__version__} is older than 3.4"
+        remedy = "install PyTorch 2.8 or later, which brings a newer one"
     except Exception as error:  # an import, a search for libcuda or a C compiler: each fails in its own way
         reason = f"Triton cannot start ({type(error).__name__}: {error})"
-        warnings.warn(
-            f"{reason}. oddconv uses slower, plain PyTorch instead; install triton, a C compiler and Python's headers",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        return reason
-    return None
-
-
-def _start_triton() -> None:
-    """Triton builds its launcher with the C compiler when its driver is first used."""
-    from triton.runtime import driver
-
-    driver.active.get_current_target()
+        remedy = "install triton, a C compiler and Python's headers"
+    warn_of_fallback(reason, remedy)
+    return reason

@@ -9,12 +9,12 @@ from typing import Any
 from oddconv.dispatch.kernel import Declined, Kernel, Score
 from oddconv.dispatch.registry import register_kernel
 from oddconv.kernels import keys
-from oddconv.kernels.gpu import device
+from oddconv.kernels.gpu import device, failures
 from oddconv.ops.aggregate import AggregateProblem
 from oddconv.ops.deform import DeformProblem
 from oddconv.ops.transposed import TransposedProblem
 
-# Each function is in both `jit` and `fallback`.
+# The folder of each operator, and the function that both its `kernels` and its `fallback` have.
 _FUNCTIONS = {
     keys.DEFORM: ("deform", "forward"),
     keys.DEFORM_GRAD: ("deform", "backward"),
@@ -32,10 +32,10 @@ _LARGEST_IMAGE = 2**30
 
 
 class _Lazy(Kernel):
-    package: str
+    module: str
 
-    def __init__(self, module: str, function: str) -> None:
-        self._module, self._name = f"{__package__}.{self.package}.{module}", function
+    def __init__(self, op: str, folder: str, function: str) -> None:
+        self._op, self._module, self._name = op, f"{__package__}.{folder}.{self.module}", function
 
     @cached_property
     def _function(self) -> Callable[..., Any]:
@@ -47,17 +47,18 @@ class _Lazy(Kernel):
 
 
 class _Fallback(_Lazy):
-    name, package = "torch", "fallback"
+    name, module = "torch", "fallback"
 
     def score(self, problem: Any) -> float:
         return Score.FALLBACK
 
 
 class _Triton(_Lazy):
-    name, package = "triton", "jit"
+    name, module = "triton", "kernels"
 
     def score(self, problem: Any) -> float | Declined:
-        reason = device.obstacle(device.current())
+        place = device.current()
+        reason = device.obstacle(place) or failures.reason(place, self._op, problem)
         if reason is None and isinstance(problem, DeformProblem | AggregateProblem | TransposedProblem):
             reason = _image_obstacle(problem)
         return Score.TUNED if reason is None else Declined(reason)
@@ -75,7 +76,7 @@ def _image_obstacle(p: DeformProblem | AggregateProblem | TransposedProblem) -> 
 
 
 def register_all() -> None:
-    for key, function in _FUNCTIONS.items():
+    for key, (folder, function) in _FUNCTIONS.items():
         dtypes = None if key == keys.RULEBOOK else ("float16", "bfloat16", "float32")
-        register_kernel(key.op, _Fallback(*function), device="gpu", layout=key.layout)
-        register_kernel(key.op, _Triton(*function), device="gpu", layout=key.layout, dtypes=dtypes)
+        register_kernel(key.op, _Fallback(key.op, folder, function), device="gpu", layout=key.layout)
+        register_kernel(key.op, _Triton(key.op, folder, function), device="gpu", layout=key.layout, dtypes=dtypes)

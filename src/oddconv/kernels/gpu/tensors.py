@@ -19,6 +19,10 @@ class Norm(NamedTuple):
     eps: float
 
 
+def contiguous(operand: Tensor | None) -> Tensor | None:
+    return None if operand is None else operand.contiguous()
+
+
 def stored_dtype(p: Problem) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, p.dtype)
     return dtype

@@ -4,15 +4,25 @@ A program owns a tile of rows and channels. The backward pass first pools again 
 the winning tap of a maximum, or the count behind an average. Then every input collects from its readers.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from oddconv.kernels.gpu.jit import tables
-from oddconv.kernels.gpu.jit.launch import Size, Tile, blocks, device_function, kernel, launch, split, tile
-from oddconv.kernels.gpu.jit.tables import entries
+from oddconv.kernels.gpu.launching import (
+    Configured,
+    Size,
+    Tile,
+    TritonKernel,
+    blocks,
+    device_function,
+    kernel,
+    split,
+    tile,
+)
+from oddconv.kernels.gpu.rulebook import tables
+from oddconv.kernels.gpu.rulebook.tables import entries
 from oddconv.kernels.gpu.tensors import stored_dtype
 from oddconv.ops.sparse_pool import SparsePoolProblem
 
@@ -29,7 +39,7 @@ def _cells(row: Tile, exists: Tile, channel: Tile, CHANNELS: tl.constexpr) -> tu
 
 
 @kernel()
-def _pool(
+def _reduce(
     features: Tile, table: Tile, out: Tile, shares: Tile, rows: Size, out_rows: Size,
     MAXIMUM: tl.constexpr, TAPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -72,24 +82,62 @@ def _collect(
     tl.store(features_grad + at, sums, stored)
 
 
-def _over_rows(function: Any, count: int, p: SparsePoolProblem, *tensors: Tensor | None) -> None:
+class Plan(NamedTuple):
+    rows: int  # in a tile
+    channel_blocks: int
+    reduce: Configured
+    collect: Configured
+
+    def programs(self, rows: int) -> int:
+        return blocks(rows, self.rows) * self.channel_blocks
+
+
+def plan_passes(p: SparsePoolProblem) -> Plan:
     lanes = tile(p.channels, 8, 64)
     rows = 1024 // lanes
-    settings = (p.rows, p.out_rows, p.mode == "max", p.taps, p.channels, rows, lanes)
-    launch(function, blocks(count, rows) * blocks(p.channels, lanes), *tensors, *settings)
+
+    def configured(function: TritonKernel) -> Configured:
+        return function.configure(MAXIMUM=p.mode == "max", TAPS=p.taps, CHANNELS=p.channels, ROWS=rows, LANES=lanes)
+
+    return Plan(rows, blocks(p.channels, lanes), configured(_reduce), configured(_collect))
+
+
+def _reduce_into(
+    plan: Plan, p: SparsePoolProblem, features: Tensor, table: Tensor, out: Tensor | None, shares: Tensor | None
+) -> None:
+    plan.reduce.enqueue(
+        plan.programs(p.out_rows),
+        features=features.contiguous(),
+        table=table.contiguous(),
+        out=out,
+        shares=shares,
+        rows=p.rows,
+        out_rows=p.out_rows,
+    )
 
 
 def forward(p: SparsePoolProblem, features: Tensor, table: Tensor) -> Tensor:
     out = features.new_empty(p.out_shape, dtype=stored_dtype(p))
-    _over_rows(_pool, p.out_rows, p, features.contiguous(), table.contiguous(), out, None)
+    _reduce_into(plan_passes(p), p, features, table, out=out, shares=None)
     return out
 
 
 def backward(
     p: SparsePoolProblem, grad: Tensor, features: Tensor, table: Tensor, *, wrt: frozenset[str]
 ) -> dict[str, Tensor]:
+    plan = plan_passes(p)
     shares = features.new_empty(p.out_shape, dtype=torch.int32)
-    _over_rows(_pool, p.out_rows, p, features.contiguous(), table.contiguous(), None, shares)
+    _reduce_into(plan, p, features, table, out=None, shares=shares)
     features_grad = features.new_empty(features.shape, dtype=stored_dtype(p))
-    _over_rows(_collect, p.rows, p, grad.contiguous(), shares, *tables.reverse(table, p.rows), features_grad)
+    reverse = tables.reverse(table, p.rows)
+    plan.collect.enqueue(
+        plan.programs(p.rows),
+        grad=grad.contiguous(),
+        shares=shares,
+        reverse=reverse.table,
+        successors=reverse.successors,
+        features_grad=features_grad,
+        rows=p.rows,
+        out_rows=p.out_rows,
+    )
     return dict.fromkeys(wrt, features_grad)

@@ -4,15 +4,17 @@ Look-ups are binary searches of the sorted keys, made in the outputs' sorted ord
 stay together. Nothing here needs an atomic. `e0` to `e3` are a grid's sizes; those past its rank are unused.
 """
 
+import functools
 import math
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
 from oddconv.kernels.gpu import sites
-from oddconv.kernels.gpu.jit.launch import Long, Size, Tile, Tiles, blocks, device_function, kernel, launch, split
-from oddconv.kernels.gpu.jit.phases import axes_of, coarse_cell, fine_cell, tried_tap
+from oddconv.kernels.gpu.common.phases import axes_of, coarse_cell, fine_cell, tried_tap
+from oddconv.kernels.gpu.launching import Configured, Long, Size, Tile, Tiles, blocks, device_function, kernel, split
 from oddconv.ops.checks import Shape
 from oddconv.ops.rulebook import Rulebook, RulebookProblem
 
@@ -105,38 +107,75 @@ def _search(
     tl.store(table + tap.to(tl.int64) * outputs + output, source, live)
 
 
-def _four(extent: Shape) -> Shape:
-    return (*extent, 1, 1, 1)[:4]
+class _Extent(NamedTuple):
+    e0: int
+    e1: int
+    e2: int
+    e3: int
 
 
-def _reach(p: RulebookProblem, coords: Tensor) -> Tensor:
-    axes, upwards = axes_of(p.window), not sites.reads_finer(p)
-    steps = p.window.taps if upwards else math.prod(axis.tries for axis in axes)
-    keys = coords.new_empty(steps * (p.rows + 1), dtype=torch.int64)
-    arguments = (coords.contiguous(), keys, p.rows, *_four(p.out_size), axes, steps, upwards, _BLOCK)
-    launch(_reach_keys, steps * blocks(p.rows + 1, _BLOCK), *arguments)
+def _extent_of(size: Shape) -> _Extent:
+    return _Extent._make(size + (1,) * (4 - len(size)))
+
+
+class Plan(NamedTuple):
+    steps: int  # taps that are tried for each input
+    centre: int
+    reach_keys: Configured
+    decode_keys: Configured
+    search: Configured
+
+
+def plan_build(p: RulebookProblem) -> Plan:
+    axes, reads_finer = axes_of(p.window), sites.reads_finer(p)
+    steps = math.prod(axis.tries for axis in axes) if reads_finer else p.window.taps
+    return Plan(
+        steps=steps,
+        centre=sites.centre_tap(p),
+        reach_keys=_reach_keys.configure(AXES=axes, STEPS=steps, UPWARDS=not reads_finer, BLOCK=_BLOCK),
+        decode_keys=_decode_keys.configure(RANK=p.window.rank, BLOCK=_BLOCK),
+        search=_search.configure(AXES=axes, TAPS=p.window.taps, UPWARDS=reads_finer, BLOCK=_BLOCK),
+    )
+
+
+def _reach(plan: Plan, p: RulebookProblem, coords: Tensor) -> Tensor:
+    keys = coords.new_empty(plan.steps * (p.rows + 1), dtype=torch.int64)
+    programs = plan.steps * blocks(p.rows + 1, _BLOCK)
+    plan.reach_keys.enqueue(programs, _extent_of(p.out_size), coords=coords.contiguous(), keys=keys, rows=p.rows)
     return keys
 
 
-def _decode(p: RulebookProblem, keys: Tensor, dtype: torch.dtype) -> Tensor:
-    rows, rank = keys.shape[0], p.window.rank
-    coords = keys.new_empty((rows, rank + 1), dtype=dtype)
-    launch(_decode_keys, blocks(rows, _BLOCK), keys, coords, rows, *_four(p.out_size), rank, _BLOCK)
+def _decode(plan: Plan, p: RulebookProblem, keys: Tensor, dtype: torch.dtype) -> Tensor:
+    rows = keys.shape[0]
+    coords = keys.new_empty((rows, p.window.rank + 1), dtype=dtype)
+    plan.decode_keys.enqueue(blocks(rows, _BLOCK), _extent_of(p.out_size), keys=keys, coords=coords, rows=rows)
     return coords
 
 
-def _look_up(p: RulebookProblem, index: sites.Index, outputs: Tensor, order: Tensor | None) -> Tensor:
+def _look_up(plan: Plan, p: RulebookProblem, index: sites.Index, outputs: Tensor, order: Tensor | None) -> Tensor:
     taps, count = p.window.taps, outputs.shape[0]
     table = outputs.new_empty((taps, count), dtype=torch.int32)
-    launch(
-        _search,
+    plan.search.enqueue(
         taps * blocks(count, _BLOCK),
-        *(outputs.contiguous(), order, index.keys, index.rows, table),
-        *(count, p.rows, p.rows.bit_length(), sites.centre_tap(p), *_four(index.extent)),
-        *(axes_of(p.window), taps, sites.reads_finer(p), _BLOCK),
+        _extent_of(index.extent),
+        coords=outputs.contiguous(),
+        order=order,
+        keys=index.keys,
+        key_rows=index.rows,
+        table=table,
+        outputs=count,
+        inputs=p.rows,
+        halvings=p.rows.bit_length(),
+        centre=plan.centre,
     )
     return table
 
 
 def build(p: RulebookProblem, coords: Tensor, targets: Tensor | None = None) -> Rulebook:
-    return sites.build(p, coords, targets, sites.Steps(_reach, _decode, _look_up))
+    plan = plan_build(p)
+    steps = sites.Steps(
+        reach=functools.partial(_reach, plan),
+        decode=functools.partial(_decode, plan),
+        look_up=functools.partial(_look_up, plan),
+    )
+    return sites.build(p, coords, targets, steps)

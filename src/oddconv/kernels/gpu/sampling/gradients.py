@@ -9,32 +9,36 @@ are kept in 64-bit fixed point instead, where addition is exact and the order ca
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from oddconv.kernels.gpu.jit import sampling
-from oddconv.kernels.gpu.jit.launch import (
+from oddconv.kernels.gpu.launching import (
+    Configured,
     Long,
     Size,
     Tile,
     Tiles,
     device_function,
     kernel,
-    launch,
-    precision,
     split,
     tile,
 )
-from oddconv.kernels.gpu.jit.sampling import (
+from oddconv.kernels.gpu.precision import dense_allows_tf32, input_precision
+from oddconv.kernels.gpu.sampling.kernels import (
+    Layer,
     corner_at,
     corner_factors,
     find_corners,
     image_of,
+    layer_of,
     locate_tile,
     output_at,
+    positions_of,
     tile_channels,
+    tile_count,
     tile_rows,
 )
 from oddconv.kernels.gpu.tensors import dense_image, empty_image, stored_dtype
@@ -114,7 +118,21 @@ def _sample_grads(
             tl.store(mask_grad + plane + pixel, value, live)
 
 
+class Plan(NamedTuple):
+    layer: Layer
+    sample_grads: Configured
+
+
+def plan_backward(p: DeformProblem | AggregateProblem, groups: int, outputs: int) -> Plan:
+    """For a weight of `groups`, each with `outputs` channels."""
+    layer = layer_of(p, groups, pixels=64, depth=32)
+    depth = tile(outputs, 16, 128 // stored_dtype(p).itemsize)
+    # Four warps would run out of registers.
+    return Plan(layer, _sample_grads.configure(warps=8, stages=2, L=layer, OUTPUTS=outputs, DEPTH=depth))
+
+
 def backward(
+    plan: Plan,
     p: DeformProblem | AggregateProblem,
     grad: Tensor,
     x: Tensor,
@@ -124,8 +142,7 @@ def backward(
     wrt: frozenset[str],
 ) -> dict[str, Tensor]:
     """`grad` and `x` are channels-last, and `weight` is dense [taps, groups, inputs, outputs]."""
-    groups, outputs = (1, 0) if weight is None else weight.shape[1::2]
-    layer = sampling.layer_of(p, groups, 64, 32)
+    layer = plan.layer
     x_sums = fixed_scale = offset_grad = mask_grad = None
     if "x" in wrt:
         if torch.are_deterministic_algorithms_enabled() and p.batch:
@@ -134,14 +151,17 @@ def backward(
     if wrt & {"offset", "mask"}:
         offset_grad = _by_segment(p, layer, offset)
         mask_grad = None if mask is None else _by_segment(p, layer, mask)
-    launch(
-        _sample_grads,
-        p.batch * sampling.tiles_per_image(p, layer) * groups * layer.sets * layer.points,
-        *(grad, x, weight, x_sums, fixed_scale, offset_grad, mask_grad),
-        *(*sampling.field(p, offset), *sampling.field(p, mask), *p.size, *p.out_size),
-        *(layer, outputs, tile(outputs, 16, 128 // grad.element_size()), precision(grad.dtype)),
-        warps=8,  # four would run out of registers
-        stages=2,
+    plan.sample_grads.enqueue(
+        tile_count(p, layer) * layer.groups * layer.sets * layer.points,
+        positions_of(p, offset, mask),
+        grad=grad,
+        x=x,
+        weight=weight,
+        x_sums=x_sums,
+        fixed_scale=fixed_scale,
+        offset_grad=offset_grad,
+        mask_grad=mask_grad,
+        PRECISION=input_precision(grad.dtype, weight is not None and dense_allows_tf32()),
     )
     grads = {}
     if x_sums is not None:
@@ -153,7 +173,7 @@ def backward(
     return grads
 
 
-def _by_segment(p: DeformProblem | AggregateProblem, layer: sampling.Layer, operand: Tensor) -> Tensor:
+def _by_segment(p: DeformProblem | AggregateProblem, layer: Layer, operand: Tensor) -> Tensor:
     """Room for the gradient of an offset or a mask, in one part for each segment of an offset group."""
     parts = p.channels // p.offset_groups // layer.segment
     shape = (p.batch, p.offset_groups, parts, math.prod(operand.shape[1:]) // p.offset_groups)

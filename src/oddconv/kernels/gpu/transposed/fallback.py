@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
-from oddconv.kernels.gpu.fallback.epilogue import finish
+from oddconv.kernels.gpu.common.epilogue import finish
 from oddconv.kernels.gpu.tensors import dense_image, stored_dtype, summed_dtype
 from oddconv.ops.transposed import TransposedProblem
 

@@ -1,17 +1,23 @@
 """Weightless deformable aggregation. A program owns a tile of pixels and channels, and sums over the points."""
 
+from typing import NamedTuple
+
 import triton.language as tl
 from torch import Tensor
 
-from oddconv.kernels.gpu.jit import sampling, sampling_grad
-from oddconv.kernels.gpu.jit.launch import Long, Size, Tile, kernel, launch, split
-from oddconv.kernels.gpu.jit.sampling import (
+from oddconv.kernels.gpu.launching import Configured, Long, Size, Tile, kernel, split
+from oddconv.kernels.gpu.sampling import gradients
+from oddconv.kernels.gpu.sampling.kernels import (
+    Layer,
     blend,
     find_corners,
     image_of,
+    layer_of,
     locate_tile,
     output_at,
+    positions_of,
     tile_channels,
+    tile_count,
     tile_rows,
 )
 from oddconv.kernels.gpu.tensors import dense_image, empty_image, stored_dtype
@@ -43,19 +49,27 @@ def _forward(
     tl.store(out + base + at, tl.reshape(sums, (L.pixels, L.together * L.lanes)), stored)
 
 
+class Plan(NamedTuple):
+    layer: Layer
+    forward: Configured
+
+
+def plan_forward(p: AggregateProblem) -> Plan:
+    layer = layer_of(p, groups=1, pixels=32, depth=64)
+    return Plan(layer, _forward.configure(L=layer, CHANNELS_LAST=p.channels_last))
+
+
 def forward(p: AggregateProblem, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
-    layer = sampling.layer_of(p, 1, 32, 64)
+    plan = plan_forward(p)
     out = empty_image(p.out_shape, stored_dtype(p), x.device, p.channels_last)
-    launch(
-        _forward,
-        p.batch * sampling.tiles_per_image(p, layer) * layer.sets * layer.blocks,
-        *(dense_image(x, True), out, *sampling.field(p, offset), *sampling.field(p, mask)),
-        *(*p.size, *p.out_size, layer, p.channels_last),
-    )
+    programs = tile_count(p, plan.layer) * plan.layer.sets * plan.layer.blocks
+    plan.forward.enqueue(programs, positions_of(p, offset, mask), x=dense_image(x, True), out=out)
     return out
 
 
 def backward(
     p: AggregateProblem, grad: Tensor, x: Tensor, offset: Tensor, mask: Tensor, *, wrt: frozenset[str]
 ) -> dict[str, Tensor]:
-    return sampling_grad.backward(p, dense_image(grad, True), dense_image(x, True), offset, mask, None, wrt)
+    plan = gradients.plan_backward(p, groups=1, outputs=0)
+    grad, x = dense_image(grad, True), dense_image(x, True)
+    return gradients.backward(plan, p, grad, x, offset, mask, weight=None, wrt=wrt)

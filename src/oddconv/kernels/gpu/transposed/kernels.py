@@ -7,14 +7,15 @@ gradient once for the gradients of both x and the weight; the latter is left in 
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from oddconv.kernels.gpu.jit.launch import Size, Tile, blocks, kernel, launch, relu, split, tile
-from oddconv.kernels.gpu.jit.phases import axes_of, coarse_cell, fine_cell, tried_tap
-from oddconv.kernels.gpu.tensors import dense_image, empty_image, stored_dtype
+from oddconv.kernels.gpu.common.phases import axes_of, coarse_cell, fine_cell, tried_tap
+from oddconv.kernels.gpu.launching import Configured, Size, Tile, blocks, kernel, relu, split, tile
+from oddconv.kernels.gpu.tensors import contiguous, dense_image, empty_image, stored_dtype
 from oddconv.ops.transposed import TransposedProblem
 
 
@@ -100,23 +101,79 @@ def _backward(
         tl.store(x_grad + base + at, sums, live)
 
 
-def _geometry(p: TransposedProblem) -> tuple[object, ...]:
-    return *p.size, *p.out_size, *axes_of(p.window), p.channels, p.multiplier, p.channels_last
+class _Frame(NamedTuple):
+    height: int
+    width: int
+    out_height: int
+    out_width: int
+
+
+def _frame_of(p: TransposedProblem) -> _Frame:
+    return _Frame(height=p.size[0], width=p.size[1], out_height=p.out_size[0], out_width=p.out_size[1])
+
+
+class ForwardPlan(NamedTuple):
+    inner: int
+    rows: int  # in a tile
+    run: int  # elements of each
+    forward: Configured
+
+
+def plan_forward(p: TransposedProblem) -> ForwardPlan:
+    inner, rows, run = (p.channels * p.multiplier, 8, 512) if p.channels_last else (1, 16, 64)
+    along_y, along_x = axes_of(p.window)
+    configured = _forward.configure(
+        warps=4 if p.channels_last else 2,
+        Y=along_y,
+        X=along_x,
+        CHANNELS=p.channels,
+        MULTIPLIER=p.multiplier,
+        CHANNELS_LAST=p.channels_last,
+        ROWS=rows,
+        RUN=run,
+        RELU=p.relu,
+    )
+    return ForwardPlan(inner, rows, run, configured)
+
+
+class BackwardPlan(NamedTuple):
+    pixels: int  # in a tile
+    channel_blocks: int
+    backward: Configured
+
+
+def plan_backward(p: TransposedProblem) -> BackwardPlan:
+    lanes = tile(p.channels, 1, 32) if p.channels_last else 1
+    pixels = min(2048 // lanes, 512)
+    along_y, along_x = axes_of(p.window)
+    configured = _backward.configure(
+        warps=blocks(pixels * lanes, 512),
+        Y=along_y,
+        X=along_x,
+        CHANNELS=p.channels,
+        MULTIPLIER=p.multiplier,
+        CHANNELS_LAST=p.channels_last,
+        PIXELS=pixels,
+        LANES=lanes,
+    )
+    return BackwardPlan(pixels, blocks(p.channels, lanes), configured)
 
 
 def forward(
     p: TransposedProblem, x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
 ) -> Tensor:
+    plan, stride = plan_forward(p), p.window.stride[0]
     out = empty_image(p.out_shape, stored_dtype(p), x.device, p.channels_last)
-    _, channels, height, width = p.out_shape
-    (inner, rows, run), stride = (channels, 8, 512) if p.channels_last else (1, 16, 64), p.window.stride[0]
-    launch(
-        _forward,
-        p.batch * channels // inner * blocks(height, rows * stride) * stride * blocks(width * inner, run),
-        *(dense_image(x, p.channels_last), weight.contiguous(), None if bias is None else bias.contiguous()),
-        None if residual is None else dense_image(residual, p.channels_last),
-        *(out, *_geometry(p), rows, run, p.relu),
-        warps=4 if p.channels_last else 2,
+    batch, channels, height, width = p.out_shape
+    planes, bands = batch * channels // plan.inner, blocks(height, plan.rows * stride)
+    plan.forward.enqueue(
+        planes * bands * stride * blocks(width * plan.inner, plan.run),
+        _frame_of(p),
+        x=dense_image(x, p.channels_last),
+        weight=weight.contiguous(),
+        bias=contiguous(bias),
+        residual=None if residual is None else dense_image(residual, p.channels_last),
+        out=out,
     )
     return out
 
@@ -124,20 +181,21 @@ def forward(
 def backward(
     p: TransposedProblem, grad: Tensor, x: Tensor, weight: Tensor, *, wrt: frozenset[str]
 ) -> dict[str, Tensor]:
-    lanes = tile(p.channels, 1, 32) if p.channels_last else 1
-    pixels = min(2048 // lanes, 512)
-    tiles, grads, partials = p.batch * blocks(math.prod(p.size), pixels), {}, None
+    plan = plan_backward(p)
+    tiles, grads, partials = p.batch * blocks(math.prod(p.size), plan.pixels), {}, None
     if "x" in wrt:
         grads["x"] = empty_image(x.shape, stored_dtype(p), x.device, p.channels_last)
     if "weight" in wrt:
         partials = x.new_empty((tiles, p.multiplier, *p.window.kernel, p.channels), dtype=torch.float32)
     if wrt & {"x", "weight"}:
-        launch(
-            _backward,
-            tiles * blocks(p.channels, lanes),
-            *(dense_image(grad, p.channels_last), dense_image(x, p.channels_last), weight.contiguous()),
-            *(grads.get("x"), partials, *_geometry(p), pixels, lanes),
-            warps=blocks(pixels * lanes, 512),
+        plan.backward.enqueue(
+            tiles * plan.channel_blocks,
+            _frame_of(p),
+            grad=dense_image(grad, p.channels_last),
+            x=dense_image(x, p.channels_last),
+            weight=weight.contiguous(),
+            x_grad=grads.get("x"),
+            partials=partials,
         )
     if partials is not None:
         grads["weight"] = partials.sum(0).movedim(-1, 0)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from oddconv.kernels.gpu.fallback.sampling import origins, sample, sample_grad
+from oddconv.kernels.gpu.sampling.fallback import origins, sample, sample_grad
 from oddconv.kernels.gpu.tensors import dense_image, stored_dtype, summed_dtype
 from oddconv.ops.aggregate import AggregateProblem
 

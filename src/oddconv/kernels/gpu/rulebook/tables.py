@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from oddconv.kernels.gpu import memo, sites
-from oddconv.kernels.gpu.jit.launch import Size, Tile, blocks, device_function, kernel, launch, split, tile
+from oddconv.kernels.gpu.launching import Size, Tile, blocks, device_function, kernel, split, tile
 
 TILE = 64  # outputs in a tile of a schedule
 CHUNK = 2048  # outputs behind one list of pairs
@@ -30,7 +30,7 @@ class Pairs(NamedTuple):
     """For each chunk of outputs and each tap, the (source, output) pairs that exist, with no gaps."""
 
     counts: Tensor  # [chunks, taps]
-    rows: Tensor  # [chunks, taps, 2, CHUNK]
+    pairs: Tensor  # [chunks, taps, 2, CHUNK]
 
 
 class Reverse(NamedTuple):
@@ -122,10 +122,16 @@ def schedule(table: Tensor, rows: int) -> Schedule:
     def make() -> Schedule:
         (taps, outputs), dense = table.shape, table.contiguous()
         masks, tiles = table.new_empty(outputs), blocks(outputs, TILE)
-        launch(_tap_masks, blocks(outputs, _BLOCK), dense, masks, outputs, rows, taps, _BLOCK)
-        lists = table.new_empty(tiles), table.new_empty(tiles, taps), table.new_empty(tiles, taps, TILE)
-        made = Schedule(masks.argsort(stable=True), *lists)
-        launch(_list_taps, tiles, dense, *made, outputs, rows, taps, tile(taps, 2, 32), TILE)
+        tap_masks = _tap_masks.configure(TAPS=taps, BLOCK=_BLOCK)
+        tap_masks.enqueue(blocks(outputs, _BLOCK), table=dense, masks=masks, outputs=outputs, rows=rows)
+        made = Schedule(
+            order=masks.argsort(stable=True),
+            counts=table.new_empty(tiles),
+            taps=table.new_empty(tiles, taps),
+            sources=table.new_empty(tiles, taps, TILE),
+        )
+        list_taps = _list_taps.configure(TAPS=taps, AT_ONCE=tile(taps, 2, 32), TILE=TILE)
+        list_taps.enqueue(tiles, made, table=dense, outputs=outputs, rows=rows)
         return made
 
     return memo.derived(table, (Schedule, rows), make)
@@ -136,7 +142,8 @@ def pairs(table: Tensor, rows: int) -> Pairs:
         taps, outputs = table.shape
         chunks = blocks(outputs, CHUNK)
         made = Pairs(table.new_empty(chunks, taps), table.new_empty(chunks, taps, 2, CHUNK))
-        launch(_list_pairs, chunks * taps, table.contiguous(), *made, outputs, rows, taps, CHUNK, warps=8)
+        list_pairs = _list_pairs.configure(warps=8, TAPS=taps, CHUNK=CHUNK)
+        list_pairs.enqueue(chunks * taps, made, table=table.contiguous(), outputs=outputs, rows=rows)
         return made
 
     return memo.derived(table, (Pairs, rows), make)
@@ -149,7 +156,15 @@ def reverse(table: Tensor, rows: int) -> Reverse:
         if not sites.structure(table).injective:
             (dense, order), successors = dense.sort(stable=True, dim=1), table.new_empty(table.shape)
         firsts = torch.full((taps, rows), -1, dtype=table.dtype, device=table.device)
-        launch(_invert, taps * blocks(outputs, _BLOCK), dense, order, firsts, successors, outputs, rows, taps, _BLOCK)
+        _invert.configure(TAPS=taps, BLOCK=_BLOCK).enqueue(
+            taps * blocks(outputs, _BLOCK),
+            table=dense,
+            order=order,
+            reverse=firsts,
+            successors=successors,
+            outputs=outputs,
+            rows=rows,
+        )
         return Reverse(firsts, successors)
 
     return memo.derived(table, (Reverse, rows), make)

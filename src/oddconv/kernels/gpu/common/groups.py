@@ -4,16 +4,32 @@ Weights are [taps, groups, inputs, outputs]. Neighbouring groups become one with
 depthwise layer needs no kernel of its own. The zeros cost little: such layers are bound by their gathers.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 _WIDTH = 32
 
 
+class Bundles(NamedTuple):
+    """The shape of a weight whose groups are merged."""
+
+    taps: int
+    groups: int
+    inputs: int
+    outputs: int
+
+
 def bundle_size(groups: int, inputs: int, outputs: int) -> int:
     """How many groups, each of `inputs` and `outputs` channels, to merge into one."""
     most = _WIDTH // max(inputs, outputs)
     return next((size for size in range(min(most, groups), 1, -1) if groups % size == 0), 1)
+
+
+def bundles_of(taps: int, groups: int, channels: int, out_channels: int) -> Bundles:
+    count = groups // bundle_size(groups, channels // groups, out_channels // groups)
+    return Bundles(taps, count, channels // count, out_channels // count)
 
 
 def bundled(weight: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from oddconv.kernels.gpu.fallback.rows import sources, with_zero_row
+from oddconv.kernels.gpu.rulebook.rows import sources, with_zero_row
 from oddconv.kernels.gpu.tensors import stored_dtype, summed_dtype
 from oddconv.ops.sparse_pool import SparsePoolProblem
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from oddconv.kernels.gpu.fallback.epilogue import finish
-from oddconv.kernels.gpu.fallback.sampling import origins, sample, sample_grad
+from oddconv.kernels.gpu.common.epilogue import finish
+from oddconv.kernels.gpu.sampling.fallback import origins, sample, sample_grad
 from oddconv.kernels.gpu.tensors import dense_image, stored_dtype, summed_dtype
 from oddconv.ops.deform import DeformProblem
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from oddconv.kernels.gpu.jit.launch import Tile, blocks, device_function
+from oddconv.kernels.gpu.launching import Tile, blocks, device_function
 from oddconv.ops.window import Window
 
 

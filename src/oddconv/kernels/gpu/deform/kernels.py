@@ -2,25 +2,34 @@
 
 Forward, a program owns a tile of pixels and a block of output channels, and sums over taps and input channels.
 For the weight's gradient it owns a block of one tap's weights and sums over a share of the tiles; the shares are
-added afterwards. `sampling_grad` has the other gradients. Images are read channels-last.
+added afterwards. `sampling.gradients` has the other gradients. Images are read channels-last.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from oddconv.kernels.gpu.jit import groups, sampling, sampling_grad
-from oddconv.kernels.gpu.jit.launch import Long, Size, Tile, blocks, kernel, launch, precision, relu, split, tile
-from oddconv.kernels.gpu.jit.sampling import (
+from oddconv.kernels.gpu.common import groups
+from oddconv.kernels.gpu.launching import Configured, Long, Size, Tile, blocks, kernel, relu, split, tile
+from oddconv.kernels.gpu.precision import dense_allows_tf32, input_precision
+from oddconv.kernels.gpu.sampling import gradients
+from oddconv.kernels.gpu.sampling.kernels import (
+    Layer,
+    Positions,
     blend,
     find_corners,
     image_of,
+    layer_of,
     locate_tile,
     output_at,
+    positions_of,
     tile_channels,
+    tile_count,
     tile_rows,
 )
-from oddconv.kernels.gpu.tensors import dense_image, empty_image, stored_dtype
+from oddconv.kernels.gpu.tensors import contiguous, dense_image, empty_image, stored_dtype
 from oddconv.ops.deform import DeformProblem
 
 _PROGRAMS = 512  # enough to fill the largest GPU; the same everywhere, so that sums keep their order
@@ -104,12 +113,30 @@ def _packed(p: DeformProblem, weight: Tensor) -> Tensor:
     return view.new_empty(view.shape, dtype=stored_dtype(p)).copy_(view)
 
 
-def _tiling(p: DeformProblem, packed: Tensor) -> tuple[sampling.Layer, int, int]:
-    """(layer, outputs in a block, warps). Wide blocks matter: every block samples the image again."""
-    _, bundles, _, outputs = packed.shape
-    half = packed.element_size() == 2
-    block = tile(outputs, 16, 256 if half else 128)
-    return sampling.layer_of(p, bundles, 64, 64 if half else 32), block, 8 if block >= 128 else 4
+class Plan(NamedTuple):
+    layer: Layer
+    outputs: int  # of a group
+    output_blocks: int
+    forward: Configured
+    weight_grad: Configured
+
+
+def plan_products(p: DeformProblem) -> Plan:
+    """Wide blocks of outputs matter: every block samples the image again."""
+    shape = groups.bundles_of(p.window.taps, p.groups, p.channels, p.out_channels)
+    half = stored_dtype(p).itemsize == 2
+    layer = layer_of(p, shape.groups, pixels=64, depth=64 if half else 32)
+    block = tile(shape.outputs, 16, 256 if half else 128)
+    warps = 8 if block >= 128 else 4
+    return Plan(
+        layer=layer,
+        outputs=shape.outputs,
+        output_blocks=blocks(shape.outputs, block),
+        forward=_forward.configure(
+            warps=warps, L=layer, OUTPUTS=shape.outputs, BLOCK=block, CHANNELS_LAST=p.channels_last, RELU=p.relu
+        ),
+        weight_grad=_weight_grad.configure(warps=warps, L=layer, OUTPUTS=shape.outputs, BLOCK=block),
+    )
 
 
 def forward(
@@ -121,19 +148,17 @@ def forward(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    packed = _packed(p, weight)
-    (layer, block, warps), outputs = _tiling(p, packed), packed.shape[3]
-    out = empty_image(p.out_shape, packed.dtype, x.device, p.channels_last)
-    launch(
-        _forward,
-        p.batch * sampling.tiles_per_image(p, layer) * layer.groups * blocks(outputs, block),
-        dense_image(x, True, packed.dtype),
-        packed,
-        None if bias is None else bias.contiguous(),
-        None if residual is None else dense_image(residual, p.channels_last),
-        *(out, *sampling.field(p, offset), *sampling.field(p, mask), *p.size, *p.out_size),
-        *(layer, outputs, block, precision(packed.dtype), p.channels_last, p.relu),
-        warps=warps,
+    plan, dtype = plan_products(p), stored_dtype(p)
+    out = empty_image(p.out_shape, dtype, x.device, p.channels_last)
+    plan.forward.enqueue(
+        tile_count(p, plan.layer) * plan.layer.groups * plan.output_blocks,
+        positions_of(p, offset, mask),
+        x=dense_image(x, True, dtype),
+        weight=_packed(p, weight),
+        bias=contiguous(bias),
+        residual=None if residual is None else dense_image(residual, p.channels_last),
+        out=out,
+        PRECISION=input_precision(dtype, dense_allows_tf32()),
     )
     return out
 
@@ -148,31 +173,33 @@ def backward(
     *,
     wrt: frozenset[str],
 ) -> dict[str, Tensor]:
-    packed, grads = _packed(p, weight), {}
-    grad, x = dense_image(grad, True, packed.dtype), dense_image(x, True, packed.dtype)
+    plan = plan_products(p)
+    sampling_plan = gradients.plan_backward(p, plan.layer.groups, plan.outputs)
+    grad, x, grads = dense_image(grad, True, stored_dtype(p)), dense_image(x, True, stored_dtype(p)), {}
     if "bias" in wrt:
         grads["bias"] = grad.sum((0, 2, 3), dtype=torch.float32)
     if "weight" in wrt:
-        by_tap = groups.unbundled(_weight_partials(p, grad, x, offset, mask, packed), p.groups)
-        grads["weight"] = by_tap.permute(1, 3, 2, 0).reshape(weight.shape)
+        partials = _weight_partials(plan, tile_count(p, plan.layer), positions_of(p, offset, mask), grad, x)
+        grads["weight"] = groups.unbundled(partials, p.groups).permute(1, 3, 2, 0).reshape(weight.shape)
     if wrt & {"x", "offset", "mask"}:
-        grads |= sampling_grad.backward(p, grad, x, offset, mask, packed, wrt)
+        grads |= gradients.backward(sampling_plan, p, grad, x, offset, mask, _packed(p, weight), wrt)
     return grads
 
 
-def _weight_partials(
-    p: DeformProblem, grad: Tensor, x: Tensor, offset: Tensor, mask: Tensor | None, packed: Tensor
-) -> Tensor:
-    (layer, block, warps), outputs = _tiling(p, packed), packed.shape[3]
-    tiles = p.batch * sampling.tiles_per_image(p, layer)
-    programs = layer.points * layer.groups * layer.sets * layer.blocks * blocks(outputs, block)
+def _weight_partials(plan: Plan, tiles: int, positions: Positions, grad: Tensor, x: Tensor) -> Tensor:
+    layer = plan.layer
+    programs = layer.points * layer.groups * layer.sets * layer.blocks * plan.output_blocks
     parts = min(blocks(_PROGRAMS, programs), tiles)
-    partials = packed.new_empty((parts, *packed.shape), dtype=torch.float32)
-    launch(
-        _weight_grad,
+    shape = (parts, layer.points, layer.groups, layer.segments * layer.segment, plan.outputs)
+    partials = grad.new_empty(shape, dtype=torch.float32)
+    plan.weight_grad.enqueue(
         parts * programs,
-        *(grad, x, partials, parts, tiles, *sampling.field(p, offset), *sampling.field(p, mask), *p.size, *p.out_size),
-        *(layer, outputs, block, precision(packed.dtype)),
-        warps=warps,
+        positions,
+        grad=grad,
+        x=x,
+        partials=partials,
+        parts=parts,
+        tiles=tiles,
+        PRECISION=input_precision(grad.dtype, dense_allows_tf32()),
     )
     return partials

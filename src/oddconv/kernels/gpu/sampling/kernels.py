@@ -7,14 +7,14 @@ product. `Layer` holds what is compiled in, and `frame` = (height, width, out_he
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton.language as tl
 from torch import Tensor
 
-from oddconv.kernels.gpu.jit.launch import Tile, Tiles, blocks, device_function, tile
+from oddconv.kernels.gpu.common.phases import Axis, axes_of
+from oddconv.kernels.gpu.launching import Tile, Tiles, blocks, device_function, tile
 from oddconv.ops.aggregate import AggregateProblem
-from oddconv.ops.checks import Shape
 from oddconv.ops.deform import DeformProblem
 
 _FAR = tl.constexpr(2.0**30)  # beyond every image that the kernels accept
@@ -25,10 +25,8 @@ class Layer(NamedTuple):
     offset_groups: int
     groups: int
     points: int
-    kernel: Shape
-    stride: Shape
-    padding: Shape
-    dilation: Shape
+    y: Axis
+    x: Axis
     centred: bool  # points and offsets follow DCNv3's rules
     remove_center: bool
     offset_scale: float
@@ -42,31 +40,64 @@ class Layer(NamedTuple):
     blocks: int  # steps over a segment's channels
 
 
+class Positions(NamedTuple):
+    """The arguments that tell a kernel where to sample. Strides run over images, channels and pixels."""
+
+    offset: Tensor
+    offset_n: int
+    offset_c: int
+    offset_p: int
+    mask: Tensor | None
+    mask_n: int
+    mask_c: int
+    mask_p: int
+    height: int
+    width: int
+    out_height: int
+    out_width: int
+
+
 def layer_of(p: DeformProblem | AggregateProblem, groups: int, pixels: int, depth: int) -> Layer:
     """Plan tiles of `pixels` by at most `depth` channels, and at least the 16 that a product needs."""
     segment = math.gcd(p.channels // groups, p.channels // p.offset_groups)
-    segments, lanes, w = p.channels // groups // segment, tile(segment, 1, depth), p.window
+    segments, lanes = p.channels // groups // segment, tile(segment, 1, depth)
     # More than four rows for a pixel would not fit in the registers, unless they are needed to make up 16 lanes.
     together = max(tile(segments, 1, min(4, depth // lanes)), 16 // lanes)
-    rules = (True, p.remove_center, p.offset_scale) if isinstance(p, AggregateProblem) else (False, False, 1.0)
+    along_y, along_x = axes_of(p.window)
+    remove_center = isinstance(p, AggregateProblem) and p.remove_center
     return Layer(
-        *(p.channels, p.offset_groups, groups, w.taps - rules[1], w.kernel, w.stride, w.pad_begin, w.dilation),
-        *rules,
-        *(segment, segments, pixels if together <= 4 else 16, lanes, together),
-        *(blocks(segments, together), blocks(segment, lanes)),
+        channels=p.channels,
+        offset_groups=p.offset_groups,
+        groups=groups,
+        points=p.window.taps - remove_center,
+        y=along_y,
+        x=along_x,
+        centred=isinstance(p, AggregateProblem),
+        remove_center=remove_center,
+        offset_scale=p.offset_scale if isinstance(p, AggregateProblem) else 1.0,
+        segment=segment,
+        segments=segments,
+        pixels=pixels if together <= 4 else 16,
+        lanes=lanes,
+        together=together,
+        sets=blocks(segments, together),
+        blocks=blocks(segment, lanes),
     )
 
 
-def tiles_per_image(p: DeformProblem | AggregateProblem, layer: Layer) -> int:
-    return blocks(math.prod(p.out_size), layer.pixels)
+def tile_count(p: DeformProblem | AggregateProblem, layer: Layer) -> int:
+    return p.batch * blocks(math.prod(p.out_size), layer.pixels)
 
 
-def field(p: DeformProblem | AggregateProblem, values: Tensor | None) -> tuple[Any, ...]:
-    """An offset or a mask as kernel arguments: itself, and its strides over images, channels and pixels."""
-    if values is None:
-        return None, 0, 0, 0
-    flat = values.flatten(-2).flatten(1, -2)
-    return flat, *flat.stride()
+def positions_of(p: DeformProblem | AggregateProblem, offset: Tensor, mask: Tensor | None) -> Positions:
+    offset = offset.flatten(-2).flatten(1, -2)
+    mask = None if mask is None else mask.flatten(-2)
+    offset_n, offset_c, offset_p = offset.stride()
+    mask_n, mask_c, mask_p = (0, 0, 0) if mask is None else mask.stride()
+    (height, width), (out_height, out_width) = p.size, p.out_size
+    return Positions(
+        offset, offset_n, offset_c, offset_p, mask, mask_n, mask_c, mask_p, height, width, out_height, out_width
+    )
 
 
 @device_function
@@ -113,15 +144,15 @@ def find_corners(
     channel = segment // (L.channels // L.offset_groups // L.segment) * L.points + point
     first, second = _read(offsets, image, 2 * channel, pixel, live), _read(offsets, image, 2 * channel + 1, pixel, live)
     scale = tl.full(first.shape, 1.0, tl.float32) if masks[0] is None else _read(masks, image, channel, pixel, live)
-    y, x = pixel // out_width * L.stride[0] - L.padding[0], pixel % out_width * L.stride[1] - L.padding[1]
+    y, x = pixel // out_width * L.y.stride - L.y.padding, pixel % out_width * L.x.stride - L.x.padding
     if L.centred:
         tap = point + tl.cast(point >= L.points // 2, tl.int32) if L.remove_center else point
-        middle_y, middle_x = (L.kernel[0] - 1) * L.dilation[0] // 2, (L.kernel[1] - 1) * L.dilation[1] // 2
-        y, dy = y + middle_y, (second + (tap % L.kernel[0] * L.dilation[0] - middle_y)) * L.offset_scale
-        x, dx = x + middle_x, (first + (tap // L.kernel[0] * L.dilation[1] - middle_x)) * L.offset_scale
+        middle_y, middle_x = (L.y.kernel - 1) * L.y.dilation // 2, (L.x.kernel - 1) * L.x.dilation // 2
+        y, dy = y + middle_y, (second + (tap % L.y.kernel * L.y.dilation - middle_y)) * L.offset_scale
+        x, dx = x + middle_x, (first + (tap // L.y.kernel * L.x.dilation - middle_x)) * L.offset_scale
     else:
-        y, dy = y + point // L.kernel[1] * L.dilation[0], first
-        x, dx = x + point % L.kernel[1] * L.dilation[1], second
+        y, dy = y + point // L.x.kernel * L.y.dilation, first
+        x, dx = x + point % L.x.kernel * L.x.dilation, second
     # The range is tested on the floats, which also fails a NaN. Splitting the offset rather than the position
     # keeps the whole fraction however large the image is.
     near = live & (tl.abs(dy) < _FAR) & (tl.abs(dx) < _FAR)

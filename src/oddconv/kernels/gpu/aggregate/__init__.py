@@ -1,0 +1,1 @@
+"""Weightless deformable aggregation: the core of DCNv3 and DCNv4."""

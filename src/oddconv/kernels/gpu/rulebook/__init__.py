@@ -1,0 +1,1 @@
+"""Rulebooks, and the other arrangements of their tables that sparse layers read."""

@@ -1,0 +1,1 @@
+"""Bilinear sampling, on which deformable convolution and aggregation are both built."""

@@ -1,0 +1,1 @@
+"""Depthwise transposed convolution."""

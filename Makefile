@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SCAN ?=
 
-.PHONY: demo test lint bench test-gpu bench-gpu check-install
+.PHONY: demo test lint bench test-triton test-gpu sanitize-gpu bench-gpu check-install
 
 demo: $(VENV)/.core
 	$(BIN)/oddconv demo $(SCAN)
@@ -21,11 +21,30 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(if $(SCAN),--scan $(SCAN)) $(ARGS)
 
-test-gpu: $(VENV)/.dev
-	ODDCONV_REQUIRE_GPU=1 $(BIN)/python -m pytest tests/gpu
+test-triton: $(VENV)/.dev
+	$(BIN)/python tools/check_triton.py $(ARGS)
 
-bench-gpu: $(VENV)/.dev
-	$(BIN)/python -m benchmarks --gpu $(if $(SCAN),--scan $(SCAN)) $(ARGS)
+# A GPU machine often has its own PyTorch and no network. There these three install nothing, and run from the source.
+ifneq ($(filter %-gpu,$(MAKECMDGOALS)),)
+READY := $(shell $(PYTHON) -c "import numba, torch, torchvision, xdist" 2>/dev/null && echo yes)
+endif
+GPU_SETUP := $(if $(READY),,$(VENV)/.dev)
+GPU_PYTHON := $(if $(READY),$(PYTHON),$(BIN)/python)
+test-gpu sanitize-gpu bench-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu sanitize-gpu: export ODDCONV_REQUIRE_GPU := 1
+
+test-gpu: $(GPU_SETUP)
+	ODDCONV_TEST_SCAN=$(SCAN) OMP_NUM_THREADS=2 $(GPU_PYTHON) -m pytest tests/gpu -v -n auto --maxprocesses 16 --dist worksteal $(ARGS)
+
+# Without PyTorch's caching allocator each tensor is an allocation of its own, so memcheck sees a step past its end.
+sanitize-gpu: $(GPU_SETUP)
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 $(GPU_PYTHON) -m pytest -v \
+			tests/gpu/test_against_reference.py -k "triton and (test_float32 or float16) and not bfloat16" $(ARGS) || exit; \
+	done
+
+bench-gpu: $(GPU_SETUP)
+	$(GPU_PYTHON) -m benchmarks --gpu $(if $(SCAN),--scan $(SCAN)) $(ARGS)
 
 check-install: $(VENV)/.dev
 	PYTHON=$(BIN)/python tools/check_install.sh

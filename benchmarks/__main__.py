@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import deformable, detector, gpu, limits, peak, report, sparse, transposed, workloads
+from benchmarks import deformable, detector, gpu, gpu_runner, limits, peak, report, sparse, transposed, workloads
 from benchmarks.tables import Facts, Table, summary
 from oddconv.dispatch.options import thread_count
 from oddconv.kernels.cpu import machine
@@ -20,7 +20,7 @@ _PACKAGES = ["oddconv", "numpy", "numba", "torch", "torchvision", "onnxruntime",
 
 def _setting(on_gpu: bool) -> str:
     versions = [f"Python {platform.python_version()}"]
-    for package in _PACKAGES + ["triton"] * on_gpu:
+    for package in _PACKAGES + ["triton", "deformops"] * on_gpu:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
     cpu = f"{machine.processor()}, {machine.instruction_set()}, {thread_count()} threads, float32"
@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="also put the tables and chart into docs/performance.md")
     arguments = parser.parse_args()
     street = workloads.street(arguments.scan)
-    groups: dict[str, Callable[[], Iterable[Table | Facts]]] = {
+    groups: dict[str, Callable[[], Iterable[Table | Facts | gpu.Row]]] = {
         "deformable": deformable.run,
         "sparse": lambda: sparse.run(street, [workloads.room(path) for path in arguments.room]),
         "transposed": transposed.run,
@@ -57,14 +57,15 @@ def main() -> None:
 
     print(setting := _setting(arguments.gpu))
     results: list[Table | Facts] = []
-    for name in arguments.only or groups:
-        for result in groups[name]():
-            print(f"\n{result}", flush=True)
-            results.append(result)
+    chosen = (item for name in arguments.only or groups for item in groups[name]())
+    for result in gpu_runner.run(list(chosen)) if arguments.gpu else chosen:
+        print(f"\n{result}", flush=True)
+        results.append(result)
     tables = [result for result in results if isinstance(result, Table)]
     print(f"\n{summary(tables)}")
     if arguments.write:
         report.write(setting, [summary(tables), *results], tables)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -13,14 +13,17 @@ from benchmarks.tables import OURS, Table
 from benchmarks.timing import Call, check, race
 from benchmarks.workloads import DEFORMABLE, OTHER_DEFORMABLE, Deformable
 
-FUNCTIONS = {OURS: oddconv.torch.deform_conv2d, "torchvision": torchvision.ops.deform_conv2d}
+Functions = dict[str, Callable[..., Tensor]]  # ours, then one peer
+FUNCTIONS: Functions = {OURS: oddconv.torch.deform_conv2d, "torchvision": torchvision.ops.deform_conv2d}
 
 
 def forward(function: Callable[..., Tensor], shape: Deformable, tensors: list[Tensor]) -> Tensor:
-    return function(*tensors[:4], stride=shape.stride, padding=shape.padding, mask=tensors[4])
+    return function(*tensors[:4], stride=(shape.stride,) * 2, padding=(shape.padding,) * 2, mask=tensors[4])
 
 
-def training_steps(shape: Deformable, tensors: list[Tensor], tolerance: float = 1e-4) -> dict[str, Call]:
+def training_steps(
+    shape: Deformable, tensors: list[Tensor], tolerance: float = 1e-4, functions: Functions = FUNCTIONS
+) -> dict[str, Call]:
     leaves = [x.detach().requires_grad_() for x in tensors]
     grad = torch.randn_like(forward(FUNCTIONS[OURS], shape, tensors))
 
@@ -28,9 +31,9 @@ def training_steps(shape: Deformable, tensors: list[Tensor], tolerance: float = 
         return torch.autograd.grad(forward(function, shape, leaves), leaves, grad)
 
     # An offset's gradient jumps where a sample crosses a pixel, and torchvision rounds its positions.
-    ours, theirs = ([*grads[:1], *grads[2:]] for grads in map(step, FUNCTIONS.values()))
+    ours, theirs = ([*grads[:1], *grads[2:]] for grads in map(step, functions.values()))
     check(ours, theirs, tolerance)
-    return {name: partial(step, function) for name, function in FUNCTIONS.items()}
+    return {name: partial(step, function) for name, function in functions.items()}
 
 
 def channels_last(tensors: list[Tensor]) -> list[Tensor]:
@@ -45,9 +48,11 @@ def against_dense(shape: Deformable, tensors: list[Tensor]) -> dict[str, Call]:
     }
 
 
-def calls(shape: Deformable, tensors: list[Tensor], tolerance: float = 1e-4) -> dict[str, Call]:
-    check(*(forward(function, shape, tensors) for function in FUNCTIONS.values()), tolerance)
-    return {name: partial(forward, function, shape, tensors) for name, function in FUNCTIONS.items()}
+def calls(
+    shape: Deformable, tensors: list[Tensor], tolerance: float = 1e-4, functions: Functions = FUNCTIONS
+) -> dict[str, Call]:
+    check(*(forward(function, shape, tensors) for function in functions.values()), tolerance)
+    return {name: partial(forward, function, shape, tensors) for name, function in functions.items()}
 
 
 def _models(shape: Deformable, tensors: list[Tensor]) -> dict[str, Call]:

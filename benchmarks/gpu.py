@@ -1,13 +1,24 @@
 """The GPU rows. Layers are timed with CUDA events, and networks by the wall clock."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from benchmarks import deformable, sparse, transposed
-from benchmarks.tables import OURS, Facts, Table
+from benchmarks.tables import OURS, Table
 from benchmarks.timing import Call, race, wall_clock
-from benchmarks.workloads import DEFORMABLE, OTHER_DEFORMABLE, SPARSE_CHANNELS, TRANSPOSED, Voxels
+from benchmarks.workloads import (
+    DEFORMABLE,
+    OTHER_DEFORMABLE,
+    SPARSE_CHANNELS,
+    TRANSPOSED,
+    Deformable,
+    Transposed,
+    Voxels,
+)
 
 # For each dtype, how far two right answers may differ. The peers sum some gradients in half precision.
 _TOLERANCES = {torch.float16: 5e-2, torch.bfloat16: 1e-1, torch.float32: 5e-3}
@@ -40,53 +51,105 @@ def _table(title: str, dtype: torch.dtype, target: float, ceiling: bool = False)
     return Table(f"{title}, {str(dtype).removeprefix('torch.')}", aim, ceiling)
 
 
-def deform() -> Iterator[Table | Facts]:
-    for dtype, tolerance in _TOLERANCES.items():
-        forward, both = _table("Deformable forward", dtype, 4), _table("Deformable forward and backward", dtype, 3)
-        dense = _table("Deformable forward, channels-last", dtype, 3, ceiling=True)
-        others = _table("Deformable forward, other shapes", dtype, 1)
-        memory = Facts(f"Peak memory of {both.title.lower()}", ["", "over torchvision's (at most 0.33)"])
-        for shape in DEFORMABLE + OTHER_DEFORMABLE:
-            tensors = [x.to("cuda", dtype) for x in shape.tensors(8)]
-            if shape in DEFORMABLE:
-                dense.add(str(shape), race(deformable.against_dense(shape, tensors), _events))
-            if dtype == torch.bfloat16:  # torchvision has no kernel for it
-                continue
-            times = race(deformable.calls(shape, tensors, tolerance), _events)
-            (forward if shape in DEFORMABLE else others).add(str(shape), times)
-            if shape in DEFORMABLE:
-                steps = deformable.training_steps(shape, tensors, tolerance)
-                both.add(str(shape), race(steps, _events))
-                memory.rows.append([str(shape), f"{_peak_bytes(steps[OURS]) / _peak_bytes(steps['torchvision']):.2f}"])
-        yield from (result for result in (forward, others, dense, both, memory) if result.rows)
+class Row(NamedTuple):
+    """One race, in a form that can be sent to another process."""
+
+    table: Table
+    label: str
+    contenders: Callable[[], dict[str, Call]]  # checks that they agree
+    clock: Callable[[Call], float] = _events
+    weighs_memory: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.table.title}, {self.label}"
 
 
-def sparse_layers(street: Voxels) -> Iterator[Table]:
-    peers = sparse.libraries(spconv="spconv.pytorch", spconv_triton="spconv_triton.pytorch")
-    if "spconv" in peers and peers["spconv"].ops.CPU_ONLY_BUILD:
-        del peers["spconv"]
-    for dtype, tolerance in _TOLERANCES.items():
-        found = {OURS: peers[OURS]} if dtype == torch.bfloat16 else peers
+def warm(row: Row) -> None:
+    torch.set_num_threads(1)
+    for call in row.contenders().values():
+        call()
+    torch.cuda.empty_cache()
+
+
+def measure(row: Row) -> tuple[dict[str, float], float | None]:
+    """Each contender's time, and our peak memory over torchvision's. A GPU has no spinning workers to wait for."""
+    calls = row.contenders()
+    times = race(calls, row.clock, turn=0.03, pause=0)
+    return times, _peak_bytes(calls[OURS]) / _peak_bytes(calls["torchvision"]) if row.weighs_memory else None
+
+
+def _deform_calls(shape: Deformable, dtype: torch.dtype, make: Callable[..., dict[str, Call]]) -> dict[str, Call]:
+    tensors = [x.to("cuda", dtype) for x in shape.tensors(8)]
+    if make is deformable.against_dense:
+        return make(shape, tensors)
+    calls = make(shape, tensors, _TOLERANCES[dtype])
+    try:
+        from deformops.integrations.torchvision import deform_conv2d
+
+        pair = {OURS: deformable.FUNCTIONS[OURS], "deformops": deform_conv2d}
+        calls["deformops"] = make(shape, tensors, _TOLERANCES[dtype], pair)["deformops"]
+    except Exception as error:  # it is optional, and we already agree with torchvision
+        print(f"deformops cannot run {shape}: {type(error).__name__}: {error}", file=sys.stderr)
+    return calls
+
+
+def deform() -> Iterator[Row]:
+    for dtype in _TOLERANCES:
+        races = [(_table("Deformable forward, channels-last", dtype, 3, True), DEFORMABLE, deformable.against_dense)]
+        if dtype != torch.bfloat16:  # torchvision has no kernel for it
+            races += [
+                (_table("Deformable forward", dtype, 4), DEFORMABLE, deformable.calls),
+                (_table("Deformable forward, other shapes", dtype, 1), OTHER_DEFORMABLE, deformable.calls),
+                (_table("Deformable forward and backward", dtype, 3), DEFORMABLE, deformable.training_steps),
+            ]
+        for table, shapes, make in races:
+            table.reported_only = ("deformops",)  # the targets are over torchvision
+            for shape in shapes:
+                contenders = partial(_deform_calls, shape, dtype, make)
+                yield Row(table, str(shape), contenders, weighs_memory=make is deformable.training_steps)
+
+
+def _sparse_libraries(dtype: torch.dtype) -> sparse.Libraries:
+    if dtype == torch.bfloat16:
+        return sparse.libraries()
+    found = sparse.libraries(spconv="spconv.pytorch", spconv_triton="spconv_triton.pytorch")
+    if "spconv" in found and found["spconv"].ops.CPU_ONLY_BUILD:
+        del found["spconv"]
+    return found
+
+
+def _layer_calls(street: Voxels, channels: int, dtype: torch.dtype) -> dict[str, Call]:
+    features = torch.randn(len(street.indices), channels, device="cuda", dtype=dtype)
+    return sparse.layer(_sparse_libraries(dtype), street, features, True, _TOLERANCES[dtype])
+
+
+def _network_calls(scans: Voxels, dtype: torch.dtype, training: bool) -> dict[str, Call]:
+    like = torch.empty(0, device="cuda", dtype=dtype)
+    calls, step = sparse.network(_sparse_libraries(dtype), scans, like, _TOLERANCES[dtype])
+    return {name: step(name) for name in calls} if training else calls
+
+
+def sparse_layers(street: Voxels) -> Iterator[Row]:
+    scans = street.batched(4)
+    for dtype in _TOLERANCES:
         table = _table("Sparse layer, rulebook cached", dtype, 1)
         for channels in SPARSE_CHANNELS:
-            features = torch.randn(len(street.indices), channels, device="cuda", dtype=dtype)
-            calls = sparse.layer(found, street, features, True, tolerance)
-            table.add(f"{street.name}, {channels} channels", race(calls, _events))
-        yield table
-        scans = street.batched(4)
-        calls, step = sparse.network(found, scans, torch.empty(0, device="cuda", dtype=dtype), tolerance)
-        yield _table("Sparse network, inference", dtype, 1.3).add(scans.name, race(calls, _until_done))
-        steps = {name: step(name) for name in found}
-        yield _table("Sparse network, training step", dtype, 1.3).add(scans.name, race(steps, _until_done))
+            yield Row(table, f"{street.name}, {channels} channels", partial(_layer_calls, street, channels, dtype))
+        for title, training in (("Sparse network, inference", False), ("Sparse network, training step", True)):
+            yield Row(
+                _table(title, dtype, 1.3), scans.name, partial(_network_calls, scans, dtype, training), _until_done
+            )
 
 
-def upsample() -> Iterator[Table]:
-    for dtype, tolerance in _TOLERANCES.items():
+def _upsample_calls(shape: Transposed, dtype: torch.dtype, order: str, backward: bool) -> dict[str, Call]:
+    tensors = [x.to("cuda", dtype) for x in shape.tensors(16)]
+    return transposed.in_pytorch(shape, tensors, order, backward, _TOLERANCES[dtype])
+
+
+def upsample() -> Iterator[Row]:
+    for dtype in _TOLERANCES:
         for title, backward in (("Transposed forward", False), ("Transposed forward and backward", True)):
             table = _table(title, dtype, 2)
             for shape in TRANSPOSED:
-                tensors = [x.to("cuda", dtype) for x in shape.tensors(16)]
                 for order in transposed.ORDERS:
-                    calls = transposed.in_pytorch(shape, tensors, order, backward, tolerance)
-                    table.add(f"{shape}, {order}", race(calls, _events))
-            yield table
+                    yield Row(table, f"{shape}, {order}", partial(_upsample_calls, shape, dtype, order, backward))

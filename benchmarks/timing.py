@@ -15,7 +15,12 @@ _PAUSE = 0.1  # seconds in which the last contender's workers stop spinning
 _PATIENCE = 6.0  # seconds after which a slow contender sits out the remaining rounds
 
 
-def race(contenders: Mapping[str, Call], clock: Callable[[Call], float] | None = None) -> dict[str, float]:
+def race(
+    contenders: Mapping[str, Call],
+    clock: Callable[[Call], float] | None = None,
+    turn: float = _TURN,
+    pause: float = _PAUSE,
+) -> dict[str, float]:
     """Each contender's median time in seconds."""
     clock = clock or wall_clock
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -25,8 +30,8 @@ def race(contenders: Mapping[str, Call], clock: Callable[[Call], float] | None =
         for name, call in contenders.items():
             if len(times[name]) >= 3 and sum(times[name]) > _PATIENCE:
                 continue
-            time.sleep(_PAUSE)
-            end = time.perf_counter() + _TURN
+            time.sleep(pause)
+            end = time.perf_counter() + turn
             times[name].append(clock(call))
             while time.perf_counter() < end:
                 times[name].append(clock(call))

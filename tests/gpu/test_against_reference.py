@@ -94,3 +94,12 @@ def test_the_fallback_takes_the_edge_rule(device):
 def test_deterministic_mode_repeats_its_bits(name, family, device):
     first, second = (CASES[name].run(family, device) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_a_schedule_puts_rows_with_the_same_taps_together(device):
+    """Any order gives the right sums, so only this notices a poor one."""
+    tables = pytest.importorskip("oddconv.kernels.gpu.rulebook.tables")
+    table = torch.full((5, 5 * tables.TILE), -1, dtype=torch.int32)
+    outputs = torch.arange(table.shape[1])
+    table[outputs % 5, outputs] = 0
+    assert tables.schedule(table.to(device), 1).counts.tolist() == [1] * 5

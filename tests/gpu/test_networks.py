@@ -10,12 +10,15 @@ from oddconv.torch import deform_conv2d, sparse
 from tests.dense.deformable_cases import IMAGE, SAMPLES
 from tests.pytorch.nets import GRID, UNet, assert_same, cloud, dense_net, gradients
 
+# These test how layers fit together, and the interpreter is slow. `cases` has the problems of several tiles.
+SITES, IMAGES = (60, (2, 4, 5, 6)) if torch.cuda.is_available() else (14, (1, 4, 3, 4))
+
 
 def moved(device, net, *tensors):
     return copy.deepcopy(net).to(device), *(x.to(device) for x in tensors)
 
 
-@pytest.mark.parametrize("make", [lambda: (UNet(), *cloud(60)), lambda: (dense_net(), torch.randn(2, 4, 5, 6))])
+@pytest.mark.parametrize("make", [lambda: (UNet(), *cloud(SITES)), lambda: (dense_net(), torch.randn(IMAGES))])
 def test_a_training_step(make, family, on_device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     case = make()
@@ -27,7 +30,7 @@ def test_a_training_step(make, family, on_device, monkeypatch):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_inference_with_norm_and_relu_in_the_epilogue(mode, family, on_device):
-    case = UNet().eval(), *cloud(60)
+    case = UNet().eval(), *cloud(SITES)
     expected = case[0](*case[1:])
     net, *inputs = moved(on_device(), *case)
     with mode():
@@ -38,7 +41,7 @@ def test_inference_with_norm_and_relu_in_the_epilogue(mode, family, on_device):
 
 
 def test_autocast(family, on_device):
-    case = UNet().eval(), *cloud(60)
+    case = UNet().eval(), *cloud(SITES)
     expected = case[0](*case[1:])
     net, *inputs = moved(device := on_device(), *case)
     with torch.autocast(device.type, torch.float16):
@@ -49,7 +52,7 @@ def test_autocast(family, on_device):
 
 
 def test_the_host_waits_once_for_each_new_set_of_sites(family, on_device, monkeypatch):
-    net, *inputs = moved(on_device(), UNet(), *cloud(60))
+    net, *inputs = moved(on_device(), UNet(), *cloud(SITES))
     waits = []
 
     def counted(function):

@@ -112,6 +112,6 @@ def test_second_on_the_whole_scan(scan, on_device):
 def test_centernet(on_device):
     image = torch.randn(1, 3, 512, 512)
     net = calibrated(oddconv.torch.accelerate(Heads(torchvision.ops)), image)
-    layers = calls_of(net, [image], (oddconv.torch.DeformConv2d, oddconv.torch.DepthwiseConvTranspose2d))
+    layers = calls_of(net, [image], (torchvision.ops.DeformConv2d, nn.ConvTranspose2d))
     assert len(layers) == 16 + 8
     assert_same_throughout(net, [image], layers, on_device)

@@ -20,12 +20,20 @@ def no_quiet_fallback():
         yield
 
 
-def skip_unreported_checks():
-    """The interpreter spends half its time on overflow checks, whose results it drops outside its debug mode."""
-    if importlib.util.find_spec("triton"):
-        from triton.runtime.interpreter import interpreter_builder as builder
+def prepare_interpreter():
+    if not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime.interpreter import interpreter_builder as builder
 
-        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    # It spends much of its time on overflow checks, whose results it drops outside its debug mode.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    load = builder.create_masked_load
+
+    def load_with_boolean_mask(pointers, mask, *rest):
+        """It holds a broadcast comparison of scalars as integers, which its own load refuses in Triton 3.9."""
+        return load(pointers, dataclasses.replace(mask, data=mask.data.astype(bool)), *rest)
+
+    builder.create_masked_load = load_with_boolean_mask
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -34,7 +42,7 @@ def device():
         return torch.device("cuda")
     if os.environ.get("ODDCONV_REQUIRE_GPU"):
         pytest.fail("ODDCONV_REQUIRE_GPU is set, but PyTorch sees no CUDA device")
-    skip_unreported_checks()
+    prepare_interpreter()
     return torch.device("cpu")
 
 

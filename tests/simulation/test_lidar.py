@@ -1,7 +1,9 @@
+import pickle
+
 import numpy as np
 import pytest
 
-from oddconv.io import simulate_scan
+from oddconv.io import Scan, simulate_scan
 
 
 def test_a_seed_fixes_the_scan():
@@ -29,3 +31,9 @@ def test_the_default_is_as_dense_as_a_kitti_scan():
 def test_an_impossible_sensor_is_refused():
     with pytest.raises(ValueError, match="beams"):
         simulate_scan(beams=0)
+
+
+def test_a_scan_pickled_by_the_first_release_opens():
+    stored = b"\x80\x02coddconv.io.lidar\nScan\n]K\x01a]\x88a\x86\x81."
+    scan = pickle.loads(stored)
+    assert (type(scan), scan.points, scan.ground) == (Scan, [1], [True])

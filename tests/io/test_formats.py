@@ -1,3 +1,4 @@
+import struct
 import sys
 
 import numpy as np
@@ -117,10 +118,48 @@ def test_ascii_ply_keeps_extra_properties_and_unused_vertices(tmp_path):
 
 
 def test_a_missing_extra_names_the_install_command(tmp_path, monkeypatch):
-    path = write(tmp_path / "binary.pcd")
-    monkeypatch.setitem(sys.modules, "pypcd4", None)
+    path = write(tmp_path / "scan.las")
+    monkeypatch.setitem(sys.modules, "laspy", None)
     with pytest.raises(ImportError, match=r"pip install 'oddconv\[clouds\]'"):
         read_cloud(path)
+
+
+def test_an_early_laz_file_without_chunks(tmp_path):
+    laspy = pytest.importorskip("laspy")
+    las = laspy.create(point_format=1, file_version="1.2")
+    las.x, las.y, las.z = POINTS[:, :3].T
+    las.write(tmp_path / "a.laz")
+    data = bytearray((tmp_path / "a.laz").read_bytes())
+    struct.pack_into("<H", data, record := data.index(b"laszip encoded") + 52, 1)
+    struct.pack_into("<I", data, record + 12, 0)
+    start = int.from_bytes(data[96:100], "little")
+    (tmp_path / "a.laz").write_bytes(data[:start] + data[start + 8 : int.from_bytes(data[start : start + 8], "little")])
+    np.testing.assert_array_equal(read_cloud(tmp_path / "a.laz").points[:, :3], las.xyz)
+
+
+def test_a_las_header_with_a_damaged_count_of_records_is_refused(tmp_path):
+    data = write(tmp_path / "a.las").read_bytes()
+    (tmp_path / "a.las").write_bytes(data[:100] + struct.pack("<I", 10**5) + data[104:])
+    with pytest.raises(ValueError, match="100,000 records"):
+        read_cloud(tmp_path / "a.las")
+
+
+@pytest.mark.parametrize("shape", [(3, 1000), (4, 12), (6, 500), (2, 100), (1, 3000)])
+def test_a_transposed_table_is_refused(tmp_path, shape):
+    np.save(tmp_path / "a.npy", np.ones(shape))
+    np.savez(tmp_path / "a.npz", points=np.ones(shape))
+    np.savetxt(tmp_path / "a.txt", np.ones(shape))
+    for path in tmp_path.iterdir():
+        with pytest.raises(ValueError, match="transpose"):
+            read_cloud(path)
+
+
+def test_coordinates_may_be_images_of_one_shape(tmp_path):
+    np.savez(tmp_path / "a.npz", **dict(zip(FIELDS, POINTS.T.reshape(4, 20, -1), strict=True)))
+    np.testing.assert_array_equal(read_cloud(tmp_path / "a.npz").points, POINTS)
+    np.savez(tmp_path / "a.npz", x=np.ones(2), y=np.ones(2), z=np.ones(3))
+    with pytest.raises(ValueError, match="differ in shape"):
+        read_cloud(tmp_path / "a.npz")
 
 
 def test_other_files_are_refused(tmp_path):

@@ -5,10 +5,11 @@ import importlib
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import TypeAlias
+from typing import BinaryIO, TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -37,9 +38,9 @@ def reading(path: PathLike, what: str) -> Iterator[Path]:
         if start.startswith(b"version https://git-lfs"):
             raise ValueError("it is a Git LFS pointer; fetch the data with: git lfs pull")
         yield file
-    except (ImportError, MemoryError):
+    except (ImportError, MemoryError, KeyboardInterrupt, SystemExit):
         raise
-    except Exception as error:  # parsers answer damaged files with errors of every class
+    except BaseException as error:  # parsers answer damaged files with errors of every class; a Rust panic is one
         reason = error if isinstance(error, ValueError | OSError) else f"it is damaged or cut short ({error!r})"
         raise ValueError(f"cannot read {file} as {what}: {reason}") from error
 
@@ -66,8 +67,9 @@ def whole_file(path: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator[Path
     temporary = target.with_name(f".oddconv-{secrets.token_hex(8)}.part")
     _unfinished.add(temporary)
     try:
-        yield temporary
-        with temporary.open("r+b") as stream:
+        with temporary.open("xb") as stream:
+            _claim(stream)
+            yield temporary
             os.fsync(stream.fileno())
         if target.exists():
             shutil.copymode(target, temporary)
@@ -84,6 +86,23 @@ def discard_unfinished() -> None:
 
 
 def discard_abandoned(folder: Path) -> None:
-    """Remove the temporary files that killed processes left in a folder."""
-    for temporary in folder.glob(".oddconv-*.part"):
-        temporary.unlink(missing_ok=True)
+    """Remove the temporary files that killed processes left in a folder, but none that is still being written."""
+    with contextlib.suppress(OSError):
+        for temporary in filter(os.path.isfile, folder.glob(".oddconv-*.part")):
+            with contextlib.suppress(OSError):
+                with temporary.open("r+b") as stream:
+                    abandoned = _claim(stream)
+                if abandoned:
+                    temporary.unlink()
+
+
+def _claim(stream: BinaryIO) -> bool:
+    """Lock a file until it is closed. False if another has it locked."""
+    if sys.platform != "win32":  # where an open file cannot be removed anyway
+        import fcntl
+
+        try:
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # some file systems have no locks
+            return not isinstance(error, BlockingIOError)
+    return True

@@ -1,17 +1,18 @@
 """Reading a cloud from any supported file, and writing one as PLY."""
 
-import io
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
-from oddconv.io.cloud import XYZ, Cloud, field_name, named_columns
-from oddconv.io.files import PathLike, optional, reading
+from oddconv.io.cloud import Cloud, coordinate_places, named_columns, unnamed_columns
+from oddconv.io.files import PathLike, reading
+from oddconv.io.las import read_las
+from oddconv.io.pcd import read_pcd
+from oddconv.io.ply import read_ply
 from oddconv.io.raw import read_raw
 from oddconv.io.text import read_text
 from oddconv.ops.checks import Array
-from oddconv.ops.memory import check_fits
 
 TEXT_SUFFIXES = (".xyz", ".csv", ".tsv", ".txt", ".pts", ".asc")
 _PLY_TYPES = {"float32": "float", "float64": "double", "uint8": "uchar"}
@@ -30,9 +31,9 @@ def read_cloud(path: PathLike, *, columns: int | None = None, decimal: str | Non
     with reading(path, "a point cloud") as file:
         suffix = file.suffix.lower()
         if suffix == ".bin":
-            return Cloud.of(named_columns(read_raw(file, columns)))
+            return Cloud.of(unnamed_columns(read_raw(file, columns)))
         if suffix in TEXT_SUFFIXES:
-            return Cloud.of(read_text(file, decimal))
+            return read_text(file, decimal)
         if suffix not in _READERS:
             raise ValueError(f"its suffix is none of {' '.join(CLOUD_SUFFIXES)}")
         return Cloud.of(_READERS[suffix](file))
@@ -61,84 +62,26 @@ def _numpy(path: Path) -> dict[str, Array]:
     arrays = load_arrays(path)
     if isinstance(arrays, np.ndarray):
         return named_columns(arrays)
-    if {field_name(name) for name in arrays} >= set(XYZ):
-        columns = {name: values for name, values in arrays.items() if field_name(name) in XYZ}
+    if places := coordinate_places(list(arrays)):
+        columns = {name: values for place, (name, values) in enumerate(arrays.items()) if place in places}
+        if len({values.shape for values in columns.values()}) > 1:
+            shapes = ", ".join(f"{name} is {values.shape}" for name, values in columns.items())
+            raise ValueError(f"its coordinates differ in shape: {shapes}")
     else:
         tables = [name for name in arrays if name.lower() in ("points", "xyz")] or list(arrays)
         if len(tables) != 1:
             raise ValueError(f"it holds {', '.join(arrays) or 'nothing'}; name the array of points 'points'")
         columns = named_columns(arrays[tables[0]])
     shape = next(iter(columns.values())).shape
-    return columns | {
-        name: values for name, values in arrays.items() if values.shape == shape and not values.dtype.names
-    }
-
-
-def _pcd(path: Path) -> dict[str, Array]:
-    pypcd4 = optional("pypcd4", "clouds", "reading PCD")
-    content = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-    header, marker, body = content.partition(b"\nDATA ascii")
-    if marker:  # pypcd4 takes single spaces only
-        content = header + marker + b"".join(b" ".join(line.split()) + b"\n" for line in body.splitlines())
-    pcd = pypcd4.PointCloud.from_fileobj(io.BytesIO(content))
-    records = np.atleast_1d(pcd.pc_data)
-    _check_count(len(records), pcd.metadata.points)
-    columns: dict[str, Array] = {}
-    for name, values in named_columns(records).items():
-        if name in ("rgb", "rgba") and values.itemsize == 4:  # packed bytes, whatever type the header claims
-            packed = values.view(np.uint32)
-            if marker and values.dtype.kind == "f" and (values == np.floor(values)).all():
-                packed = values.astype(np.uint32)  # the integer was printed, not the float with its bits
-            columns |= {c: (packed >> shift).astype(np.uint8) for c, shift in (("red", 16), ("green", 8), ("blue", 0))}
-        elif not name.startswith("#"):  # pypcd4's name for padding
-            columns[name] = values
-    return columns
-
-
-def _ply(path: Path) -> dict[str, Array]:
-    ply = optional("trimesh.exchange.ply", "clouds", "reading PLY")
-    with path.open("rb") as stream:
-        elements = ply.load_ply(stream, fix_texture=False, skip_materials=True)["metadata"]["_ply_raw"]
-    if "vertex" not in elements:
-        raise ValueError("it has no vertex element")
-    vertex = elements["vertex"]
-    if vertex["length"] == 0:
-        return {name: np.empty(0, np.float32) for name in vertex["properties"]}
-    columns: dict[str, Array] = {}
-    for name, dtype in vertex["properties"].items():
-        if "," not in dtype:  # not a list
-            values = np.asarray(vertex["data"][name]).ravel()
-            if values.dtype == object:
-                raise ValueError("its rows of vertices differ in length")
-            _check_count(len(values), vertex["length"])
-            columns[name] = values
-    return columns
-
-
-def _las(path: Path) -> dict[str, Array]:
-    laspy = optional("laspy", "clouds", "reading LAS and LAZ")
-    with laspy.open(path) as reader:
-        count = reader.header.point_count
-        if reader.header.are_points_compressed:
-            optional("lazrs", "clouds", "reading LAZ")
-        check_fits("the cloud", (count, len(list(reader.header.point_format.dimension_names))), 8)
-        las = reader.read()
-    _check_count(len(las.points), count)
-    others = [name for name in las.point_format.dimension_names if name not in ("X", "Y", "Z")]
-    columns = {name: np.asarray(las[name]) for name in (*XYZ, *others)}  # x, y and z come scaled, as float64
-    return {name: values for name, values in columns.items() if values.ndim == 1}
-
-
-def _check_count(found: int, promised: int) -> None:
-    if found != promised:
-        raise ValueError(f"its header promises {promised:,} points, but it holds {found:,}")
+    columns |= {name: values for name, values in arrays.items() if values.shape == shape and not values.dtype.names}
+    return {name: values.ravel() if values.ndim != 1 else values for name, values in columns.items()}
 
 
 _READERS: dict[str, Callable[[Path], dict[str, Array]]] = {
-    ".pcd": _pcd,
-    ".ply": _ply,
-    ".las": _las,
-    ".laz": _las,
+    ".pcd": read_pcd,
+    ".ply": read_ply,
+    ".las": read_las,
+    ".laz": read_las,
     ".npy": _numpy,
     ".npz": _numpy,
 }

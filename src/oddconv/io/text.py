@@ -1,154 +1,171 @@
 """Clouds as delimited text, the way scanners, spreadsheets and people write them.
 
-The table starts at the first row of numbers. A row above it that names x, y and z is the
-header, and the others are titles. From there on every row must fit the table: none is skipped in silence.
+Every line from the first row on is a point, a blank or a comment: none is skipped in silence. The file is streamed.
 """
 
-import csv
-import re
+import contextlib
+import itertools
+import math
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from oddconv.io.cloud import XYZ, default_fields, field_name
+from oddconv.io.cloud import (
+    Cloud,
+    check_upright,
+    cloud_in_place,
+    coordinate_places,
+    default_fields,
+    field_name,
+    field_places,
+)
+from oddconv.io.layout import MARKERS, Layout, find_layout, is_comment, split
+from oddconv.io.numbers import DecimalMark, is_missing, is_number, parse_number
 from oddconv.ops.checks import Array
 
-_SEPARATORS = ";\t|, "
-_NUMBER = re.compile(r"[-+]?(?:[.,]?\d[\d.,]*(?:e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-_MISSING = frozenset(["", "na", "n/a", "null", "none", "#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?"])
-_COMMENT = re.compile(r"\s*(?://|#(?!N/A|[A-Z/0]+[!?]))")  # but not a spreadsheet's error value
+_MEASURES = ("intensity", "red", "green", "blue")  # like coordinates, these are never labels
 
 
-def read_text(path: Path, decimal: str | None) -> dict[str, Array]:
-    lines = path.read_text("utf-8-sig", errors="replace").replace("\N{MINUS SIGN}", "-").split("\n")
-    start, separator = _table_start(lines)
-    header = _header(lines[:start], separator)
-    numbers = [
-        number
-        for number, line in enumerate(lines[start:], start + 1)
-        if line.strip(_SEPARATORS + '"') and not _COMMENT.match(line)
-    ]
-    rows = list(_split([lines[number - 1] for number in numbers], separator))
-    cells = _columns(rows, numbers, len(header))
-    if not header:
-        _check_title(lines[:start], separator, len(cells))
-    names = header or default_fields(len(cells))
-    decimal = decimal or _decimal_mark(cells, numbers)
-    return {
-        name or f"column{place}": _parse(column, numbers, name, decimal)
-        for place, (name, column) in enumerate(zip(names, cells, strict=True), 1)
-        if not header or field_name(name) in XYZ or (name and _is_numeric(column))
-    }
+def read_text(path: Path, decimal: str | None) -> Cloud:
+    layout = find_layout(_lines(path))
+    table = None if decimal == "," else _plain_table(path, layout)
+    if table is None:
+        table, names = _spelt_table(path, layout, decimal)
+    else:
+        names = layout.names or default_fields(layout.width)
+        _check_count(layout.promised, len(table))
+    if not layout.names:
+        check_upright(*table.shape)
+        _refuse_numbered_columns(table)
+    named = [place for place, name in enumerate(names) if name]
+    fields = field_places([names[place] for place in named])
+    return cloud_in_place(table, {field: named[place] for field, place in fields.items()})
 
 
-def _split(lines: Sequence[str], separator: str) -> Iterator[list[str]]:
-    if separator == " ":
-        lines = [line.replace("\t", " ").strip() for line in lines]
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+def _lines(path: Path, start: int = 0) -> Iterator[str]:
+    with path.open(encoding="utf-8-sig", errors="replace") as stream:
+        yield from itertools.islice(stream, start, None)
 
 
-def _table_start(lines: list[str]) -> tuple[int, str]:
-    """The index of the first row of points, and its separator."""
-    for index, line in enumerate(lines):
-        if "\0" in line:
-            raise ValueError("it is not UTF-8 text; save it as that")
-        if _COMMENT.match(line):
-            continue
-        for separator in _SEPARATORS:
-            cells = [cell.strip() for cell in next(_split([line], separator), [])]
-            numeric = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
-            filled = sum(cell.lower() not in _MISSING for cell in cells)
-            if len(cells) >= 3 and numeric and (numeric == filled or _header(lines[:index][-20:], separator)):
-                return index, separator
-    raise ValueError("no row is made of three or more numbers; if rows hold words too, add a header naming x, y and z")
+def _plain_table(path: Path, layout: Layout) -> Array | None:
+    """The table, if each of its cells is a number as programs print them."""
+    delimiter = None if layout.separator == " " else layout.separator
+    with contextlib.suppress(ValueError):
+        table = np.loadtxt(_lines(path, layout.start), delimiter=delimiter, comments=None, ndmin=2)
+        if table.shape[1] == layout.width:
+            return table
+    return None
 
 
-def _header(lines: list[str], separator: str) -> list[str]:
-    """The last of the lines that names all three coordinates."""
-    for line in reversed(lines):
-        names = [name.strip() for name in next(_split([line.strip().lstrip("#/")], separator), [])]
-        if {field_name(name) for name in names} >= set(XYZ):
-            if repeated := [name for name in names if name and names.count(name) > 1]:
-                raise ValueError(f"the header has two columns named {repeated[0]}; rename one")
-            return [""] * (separator != " " and line.startswith(separator) and names[0] != "") + names
-    return []
+def _check_count(promised: int | None, found: int) -> None:
+    if promised not in (None, found):
+        raise ValueError(f"it states {promised:,} points, but holds {found:,}; mend or remove the line with the count")
 
 
-def _check_title(lines: list[str], separator: str, width: int) -> None:
-    """Refuse to skip the last of the lines if it looks like a header that we cannot use, or like a damaged row."""
-    filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip(_SEPARATORS)]
-    if not filled or _COMMENT.match(filled[-1][1]):
-        return
-    number, line = filled[-1]
-    cells = [cell.strip() for cell in next(_split([line], separator)) if cell.strip()]
-    telling = sum(bool(_NUMBER.fullmatch(cell)) or field_name(cell) in XYZ for cell in cells)
-    if len(cells) == width and (separator != " " or telling >= 2):
+def _refuse_numbered_columns(table: Array) -> None:
+    """pandas heads unnamed columns 0, 1, 2, and puts a column of row numbers before them unless told not to."""
+    first, rest = table[0], table[1:100]
+    indexed = np.isnan(first[0]) and np.array_equal(first[1:], np.arange(len(first) - 1))
+    if indexed or (np.array_equal(first, np.arange(len(first))) and rest.size and (rest != rest.round()).mean() > 0.5):
         raise ValueError(
-            f"line {number}, {line!r}, is neither a row of numbers nor a header that names x, y and z; "
-            "mend it, or start it with # if the first three columns are x, y and z"
+            "its first row could be a point or the columns' numbers; add or put a header naming x, y and z"
         )
 
 
-def _columns(rows: list[list[str]], numbers: list[int], named: int) -> list[list[str]]:
-    """The cells by column. Empty columns at either edge, which spreadsheets add, are left out."""
-    width = named or len(rows[0])
-    while not named and not any(row[width - 1].strip() for row in rows if len(row) >= width):
-        width -= 1
-    for number, row in zip(numbers, rows, strict=False):
-        if len(row) != width and (len(row) < width or any(cell.strip() for cell in row[width:])):
-            raise ValueError(
-                f"line {number} has {len(row)} values where the table has {width} columns; mend or remove it"
-            )
-    if len(rows) != len(numbers):
-        raise ValueError("a quotation mark is never closed")
-    columns = [[row[place].strip() for row in rows] for place in range(width)]
-    while not named and not any(columns[0]):
-        del columns[0]
-    if len(columns) < 3:
-        raise ValueError(f"it has {len(columns)} columns, but points need x, y and z")
+def _rows(path: Path, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number and cells. Where a line states the count, later ones may too, as between scans."""
+    coordinates, promised, found = coordinate_places(layout.names) or range(3), layout.promised, 0
+    for number, line in enumerate(_lines(path, layout.start), layout.start + 1):
+        cells = split(line, layout.separator)
+        if not any(cells):
+            if len(cells) < layout.width:
+                continue
+        elif promised is not None and len(cells) == 1 and cells[0].isdecimal():
+            promised += int(cells[0])
+            continue
+        elif cells[0].startswith(MARKERS):
+            if is_comment(cells, layout.width, coordinates):
+                continue
+            if 0 in coordinates:  # a point that was commented out has no position
+                cells[0] = "nan"
+        found += 1
+        yield number, cells
+    _check_count(promised, found)
+
+
+class _Survey:
+    """What a pass over the rows finds, before any is parsed."""
+
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self.rows = 0
+        self.decimal = DecimalMark()
+        self.numeric: set[int] = set()  # the columns that hold a number
+        self.words: dict[int, tuple[int, str]] = {}  # for a column that holds words, the first and its line
+        self.filled: set[int] = set()  # the columns that hold something else
+        self.lengths: dict[int, int] = {}  # for each length of a row, the first line that has it
+        for number, cells in _rows(path, layout):
+            self.rows += 1
+            self.lengths.setdefault(len(cells), number)
+            if any(cells[layout.width :]):
+                raise _ragged(number, len(cells), layout.width)
+            for place, cell in enumerate(cells):
+                if is_number(cell):
+                    self.numeric.add(place)
+                    if place not in self.words:
+                        self.decimal.see(cell, number)
+                elif not is_missing(cell):
+                    self.words.setdefault(place, (number, cell))
+                elif cell:
+                    self.filled.add(place)
+
+
+def _ragged(number: int, length: int, width: int) -> ValueError:
+    return ValueError(f"line {number} has {length} values where the table has {width} columns; mend or remove it")
+
+
+def _spelt_table(path: Path, layout: Layout, decimal: str | None) -> tuple[Array, list[str]]:
+    """The numeric columns and their names, for rows with labels, gaps, comments or numbers in a local spelling."""
+    survey = _Survey(path, layout)
+    columns = _named_columns(layout.names, survey) if layout.names else _unnamed_columns(survey)
+    width = len(layout.names) or max(columns) + 1
+    for length, number in survey.lengths.items():
+        if length < width:
+            raise _ragged(number, length, width)
+    mark = decimal or survey.decimal.decide()
+
+    def values() -> Iterator[float]:
+        for number, cells in _rows(path, layout):
+            for place, name in columns.items():
+                try:
+                    yield parse_number(cells[place], mark)
+                except ValueError as error:
+                    raise ValueError(f"line {number} has {cells[place]!r} for {name}, {error}") from None
+
+    shape = survey.rows, len(columns)
+    return np.fromiter(values(), np.float64, math.prod(shape)).reshape(shape), list(columns.values())
+
+
+def _named_columns(names: Sequence[str], survey: _Survey) -> dict[int, str]:
+    """Columns of labels are left out."""
+    columns, coordinates = {}, coordinate_places(names)
+    for place, name in enumerate(names):
+        numeric = bool(name) and place in survey.numeric
+        if place in coordinates or (numeric and (place not in survey.words or field_name(name) in _MEASURES)):
+            columns[place] = name
+        elif numeric:
+            number, word = survey.words[place]
+            warnings.warn(f"the column {name} is left out, since line {number} has {word!r} in it", stacklevel=1)
     return columns
 
 
-def _is_numeric(column: list[str]) -> bool:
-    first = next((cell for cell in column if cell.lower() not in _MISSING), "")
-    return bool(_NUMBER.fullmatch(first))
-
-
-def _decimal_mark(columns: list[list[str]], numbers: list[int]) -> str:
-    """A comma, if some number can only be read so."""
-    doubtful = None
-    for column in filter(_is_numeric, columns):
-        for number, cell in zip(numbers, column, strict=True):
-            if "," not in cell:
-                continue
-            if "." in cell or cell.count(",") > 1:
-                return "," if cell.rfind(",") > cell.rfind(".") >= 0 else "."
-            if not _MAYBE_THOUSANDS.fullmatch(cell):
-                return ","
-            doubtful = doubtful or (number, cell)
-    if doubtful:
-        raise ValueError(
-            f"in {doubtful[1]!r} on line {doubtful[0]}, the comma could mark decimals or thousands; "
-            "give the decimal mark with --decimal , or --decimal ."
-        )
-    return "."
-
-
-def _parse(column: list[str], numbers: list[int], name: str, decimal: str) -> Array:
-    group = "," if decimal == "." else "."
-    grouped = re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+(?:[{decimal}]\d*)?")
-    values = np.empty(len(column))
-    for row, cell in enumerate(column):
-        try:
-            if group in cell and not grouped.fullmatch(cell):
-                raise ValueError
-            values[row] = float(cell.replace(group, "").replace(decimal, "."))
-        except ValueError:
-            if cell.lower() not in _MISSING:
-                raise ValueError(
-                    f"line {numbers[row]} has {cell!r} for {name}, which is no number with the decimal mark {decimal!r}"
-                ) from None
-            values[row] = np.nan
-    return values
+def _unnamed_columns(survey: _Survey) -> dict[int, str]:
+    """Empty columns at either edge, which spreadsheets add, are left out."""
+    used = survey.numeric | survey.filled | survey.words.keys()
+    places = range(min(used), max(used) + 1)
+    if len(places) < 3:
+        raise ValueError(f"it has {len(places)} columns, but points need x, y and z")
+    if empty := [place for place in places[:3] if place not in used]:
+        raise ValueError(f"its column {empty[0] + 1} is empty; remove it, or add a header naming x, y and z")
+    return dict(zip(places, default_fields(len(places)), strict=True))

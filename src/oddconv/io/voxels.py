@@ -4,7 +4,7 @@ import dataclasses
 import json
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class VoxelSettings:
             raise ValueError(f"features must be a list of names, got {self.features!r}")
 
     @classmethod
-    def from_metadata(cls, metadata: Mapping[str, str], **overrides: Any) -> Self:
+    def from_metadata(cls, metadata: Mapping[str, str], **overrides: Any) -> "VoxelSettings":
         """The settings stored in a model. An override of None leaves the stored value."""
         known = [field.name for field in dataclasses.fields(cls)]
         try:

@@ -1,0 +1,83 @@
+"""What PLY and PCD share: a header of words, then a stated number of records, as text or as bytes."""
+
+import codecs
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oddconv.io.numbers import respell_nan
+from oddconv.ops.checks import Array
+
+
+def read_header(path: Path, last: str) -> tuple[list[list[str]], int]:
+    """The words of each line up to the one that starts with `last`, the first in lower case; and the body's offset."""
+    lines, offset = [], 0
+    with path.open(encoding="latin-1", newline="") as stream:  # a character for each byte
+        for line in stream:
+            offset += len(line)
+            content = line.encode("latin-1").removeprefix(codecs.BOM_UTF8)
+            if words := [word.decode(errors="replace") for word in content.split()]:
+                lines.append([words[0].lower(), *words[1:]])
+                if words[0].lower() == last.lower():
+                    return lines, offset
+    raise ValueError(f"its header has no {last} line; it is cut short, or of another format")
+
+
+def whole_number(word: str, what: str) -> int:
+    if not word.isdecimal():
+        raise ValueError(f"its header has {word!r} for {what}, which is no count")
+    return int(word)
+
+
+def text_lines(path: Path, offset: int) -> Iterator[str]:
+    """The lines of a body that are not blank."""
+    with path.open(encoding="latin-1") as stream:
+        stream.seek(offset)
+        for line in stream:
+            if line.strip(" \t\n\0"):
+                yield respell_nan(line) if "#" in line or "(" in line else line
+
+
+def text_table(
+    lines: Iterable[str], count: int, converters: Mapping[int | str, Callable[[str], float]] | None = None
+) -> Array:
+    """The lines, of which there must be `count`, as float64."""
+    rows = iter(lines)
+    first = next(rows, None)
+    if first is None:
+        check_count(0, count)
+        return np.empty((0, 0))
+    try:
+        table = np.loadtxt(itertools.chain([first], rows), comments=None, converters=converters, ndmin=2, encoding=None)
+    except ValueError as error:
+        raise ValueError(f"its points are damaged or cut short: {str(error).partition('; use ')[0]}") from error
+    check_count(len(table), count)
+    return table
+
+
+def as_declared(values: Array, dtype: np.dtype[Any]) -> Array:
+    """A column of text in the precision that its binary form would get. Floats, so that no value wraps round."""
+    with np.errstate(over="ignore"):
+        return values.astype(np.result_type(np.float32, dtype), copy=False)
+
+
+def binary_records(body: memoryview, layout: np.dtype[Any], count: int) -> Array:
+    """The first `count` records. Whatever follows them is left alone."""
+    check_count(min(count, len(body) // layout.itemsize), count)
+    return np.frombuffer(body, layout, count)
+
+
+def check_count(found: int, promised: int) -> None:
+    if found != promised:
+        raise ValueError(f"its header promises {promised:,} points, but it holds {found:,}")
+
+
+def check_distinct(names: Iterable[str]) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise ValueError(f"the header has two columns named {name}; rename one")
+        seen.add(name)

@@ -1,8 +1,8 @@
 """A batch on Ray: one task per file, and one loaded model per worker process."""
 
+import collections
 import contextlib
 import functools
-import itertools
 import logging
 import os
 import sys
@@ -29,7 +29,7 @@ _PRIVATE_INSTANCE = {
 }
 
 
-def run_on_ray(address: str, task: Task, jobs: Sequence[Job]) -> Generator[Outcome]:
+def run_on_ray(address: str, task: Task, jobs: Sequence[Job]) -> Generator[Outcome, None, None]:
     """Yield the outcomes as they come. Workers read and write the files themselves, by absolute path."""
     threads, batch = task.threads or 1, uuid.uuid4().hex
     shared = tuple(source._replace(path=source.path.absolute()) for source in task.shared)
@@ -37,20 +37,23 @@ def run_on_ray(address: str, task: Task, jobs: Sequence[Job]) -> Generator[Outco
     with connected(address) as ray:
         if address == "local" and threads > (cpus := ray.cluster_resources()["CPU"]):
             raise ValueError(f"--threads {threads} is per worker, but Ray has only {cpus:g} CPUs here; use fewer")
-        remote = ray.remote(num_cpus=threads, max_retries=_RETRIES)(_work).remote
-        waiting = iter(jobs)
-        running: dict[Any, Job] = {}
-        while True:
-            for job in itertools.islice(waiting, _IN_FLIGHT - len(running)):
+        # We count the attempts: with any `max_retries` but 0, Ray retries its out-of-memory kills without end.
+        remote = ray.remote(num_cpus=threads, max_retries=0)(_work).remote
+        waiting = collections.deque((job, _RETRIES) for job in jobs)
+        running: dict[Any, tuple[Job, int]] = {}
+        while waiting or running:
+            while waiting and len(running) < _IN_FLIGHT:
+                job, retries = waiting.popleft()
                 located = job._replace(source=job.source.absolute(), target=job.target.absolute())
-                running[remote(batch, task, located)] = job
-            if not running:
-                return
+                running[remote(batch, task, located)] = job, retries
             (finished,), _ = ray.wait(list(running))
-            job = running.pop(finished)
+            job, retries = running.pop(finished)
             try:
                 outcome = ray.get(finished)._replace(job=job)
             except ray.exceptions.RayError as error:
+                if retries and not isinstance(error, ray.exceptions.RayTaskError):
+                    waiting.append((job, retries - 1))
+                    continue
                 outcome = Outcome(job, describe(getattr(error, "cause", error)))
             yield outcome
 

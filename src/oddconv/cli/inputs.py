@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 import warnings
 import zipfile
@@ -129,7 +130,10 @@ def _kind(model: "Model", source: Source) -> _Kind:
 
 def _has_named_arrays(model: "Model", source: Source) -> bool:
     """Whether this is an `.npz` file keyed by the model's input names."""
-    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(source.path) as archive:
+    if not os.path.isfile(source.path):  # opening a pipe would hang
+        return False
+    damaged = OSError, ValueError, NotImplementedError, zipfile.BadZipFile
+    with contextlib.suppress(*damaged), zipfile.ZipFile(source.path) as archive:
         return any(f"{info.name}.npy" in archive.namelist() for info in model.inputs)
     return False
 

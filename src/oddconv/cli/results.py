@@ -6,24 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
+from oddconv.cli.stamps import MARK, Stamp
 from oddconv.io.files import whole_file
 from oddconv.ops.checks import Array
 
 
-def save_results(path: Path, arrays: Mapping[str, Array], inputs: Iterable[Path] = (), stamp: str = "") -> None:
+def save_results(
+    path: Path, arrays: Mapping[str, Array], inputs: Iterable[Path] = (), stamp: Stamp | None = None
+) -> None:
     """Unlike `numpy.savez`, this takes any name as a key."""
     with whole_file(path, inputs) as temporary, zipfile.ZipFile(temporary, "w") as archive:
-        archive.comment = stamp.encode()
+        archive.comment = stamp.encode() if stamp else b""
         for name, value in arrays.items():
             if not isinstance(value, np.ndarray | np.generic):
                 raise ValueError(f"the output {name!r} is no tensor, so it cannot be saved; use oddconv.load instead")
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            entry = zipfile.ZipInfo(f"{name}.npy")
+            entry.extra = MARK if stamp else b""
+            with archive.open(entry, "w", force_zip64=True) as member:
                 np.save(member, value.astype(str) if value.dtype == object else value, allow_pickle=False)
-
-
-def stamp_of(path: Path) -> str | None:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.comment.decode(errors="replace")
-    except (OSError, zipfile.BadZipFile):
-        return None

@@ -33,7 +33,7 @@ def run(
     ] = None,
     threads: Threads = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Redo outputs that are up to date.", rich_help_panel=_MANY)
+        bool, typer.Option("--overwrite", help="Redo every output, even over other files.", rich_help_panel=_MANY)
     ] = False,
     ray: Annotated[
         str | None,
@@ -59,10 +59,12 @@ def run(
 
 
 def _run_once(path: Path, inputs: list[str], output: Path | None, reading: InputOptions) -> None:
+    from oddconv.models.sources import model_files
+
     if output is not None and output.suffix.lower() != ".npz":
         raise ValueError(f"-o needs a name that ends in .npz, or a folder that ends in /, got {str(output)!r}")
     model = oddconv.load(path)
-    files = [path, *(parse_source(model, argument).path for argument in inputs)]
+    files = [*model_files(path), *(parse_source(model, argument).path for argument in inputs)]
     if output is not None:
         check_output(output, files)
     feed = read_inputs(model, inputs, reading)

@@ -1,0 +1,63 @@
+"""The stamp by which a batch knows its own outputs, and what each was made from. A stored format.
+
+It is `oddconv DIGEST NAME`, where NAME is the input file's. The first release wrote no NAME, and a digest of sizes and
+times. That equals no digest of contents, so such an output counts as a batch's own, and as out of date.
+"""
+
+import hashlib
+import os
+import re
+import struct
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+# The stamp ends the archive, as its comment. This zip extra field, on the first member, outlasts a cut.
+MARK = struct.pack("<2sH7s", b"oc", 7, b"oddconv")
+_STAMP = re.compile(rb"oddconv ([0-9a-f]{64})(?: (.+))?", re.DOTALL)
+_MEMBER = struct.Struct("<4s22xH2x")  # a zip member's signature, and the length of its name
+
+
+class Stamp(NamedTuple):
+    digest: str  # of the model's files, the flags and the input files; empty if the output was cut short
+    name: str  # of the input file; empty if unknown
+
+    def encode(self) -> bytes:
+        return os.fsencode(f"oddconv {self.digest} {self.name}")
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as stream:
+        while block := stream.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def stamp_for(recipe: str, source: Path) -> Stamp:
+    """The stamp that the output of this input should have."""
+    return Stamp(hashlib.sha256(f"{recipe} {file_digest(source)}".encode()).hexdigest(), source.name)
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    """None unless a batch wrote this file."""
+    if not os.path.isfile(path):  # opening a pipe would hang
+        return None
+    try:
+        with zipfile.ZipFile(path) as archive:
+            found = _STAMP.fullmatch(archive.comment)
+        if found:
+            return Stamp(found[1].decode(), os.fsdecode(found[2] or b""))
+    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
+        pass
+    return Stamp("", "") if _is_marked(path) else None
+
+
+def _is_marked(path: Path) -> bool:
+    try:
+        with path.open("rb") as stream:
+            signature, name_length = _MEMBER.unpack(stream.read(_MEMBER.size))
+            stream.seek(name_length, os.SEEK_CUR)
+            return bool(signature == b"PK\x03\x04" and stream.read(len(MARK)) == MARK)
+    except (OSError, struct.error):
+        return False

@@ -73,7 +73,7 @@ def _up_to_vertices(lines: Sequence[list[str]], order: str) -> list[_Element]:
 def _dtype(name: str, order: str) -> np.dtype[Any]:
     if name.lower() not in _TYPES:
         raise ValueError(f"its header has the unknown type {name!r}")
-    return np.dtype(_TYPES[name.lower()]).newbyteorder(order)
+    return np.dtype(order + np.dtype(_TYPES[name.lower()]).str[1:])
 
 
 def _ascii(lines: Iterator[str], vertex: _Element) -> list[Array]:

@@ -93,6 +93,7 @@ def test_an_ambiguous_comma_names_the_flag(read):
         ("x,y,z,X\n1,2,3,4\n", "two columns named x"),
         (",0,1,2\n0,1.5,2.5,3.5\n", "columns' numbers"),
         ("0,1,2\n1.5,2.5,3.5\n", "columns' numbers"),
+        ("name,x,y,z\na,1,2,3\nTotal,1,2,3\n", "line 3 starts with 'Total'"),
         ("4 5\n1 2 3\n", "line 1"),
         ("P1 4 5 6\n2 7 8 9\n", "line 1"),
         ("x,y,z\nlost,lost,lost\n1,2,3\n", "line 2 has 'lost'"),
@@ -130,6 +131,10 @@ def test_a_header_decides_the_coordinates(read, text):
 def test_a_row_without_numbers_is_counted_wherever_it_stands(read, header, gap):
     row = ",".join([gap] * 3)
     assert read(f"{header}{row}\n1,2,3\n{row}\n").kept.tolist() == [False, True, False]
+
+
+def test_a_first_row_with_other_values_but_no_position_is_counted(read):
+    assert read("x,y,z,i\nNA,NA,NA,5\n1,2,3,4\n").kept.tolist() == [False, True]
 
 
 def test_a_row_that_starts_like_a_comment_is_counted(read):

@@ -18,6 +18,8 @@ from oddconv.cli.run import run
 from oddconv.cli.terminal import USER_ERRORS, describe, notices, say
 
 BAD_INPUT = 2
+# Older versions of Typer raise Click's errors, and newer ones those of their own copy of it.
+_UsageError: type[typer.BadParameter] = next(c for c in typer.BadParameter.__mro__ if c.__name__ == "ClickException")
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for _command in (demo, run, inspect, convert, bench, doctor):
@@ -44,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             status = typer.main.get_command(app).main(words, "oddconv", standalone_mode=False)
     except KeyboardInterrupt:
         status = INTERRUPTED
-    except typer.TyperException as error:
+    except _UsageError as error:
         say(f"oddconv: {error.format_message()} (see --help)")
         return BAD_INPUT
     except USER_ERRORS as error:

@@ -63,7 +63,7 @@ def find_layout(lines: Iterable[str]) -> Layout:
     for line in lines:
         if "\0" in line:
             raise ValueError("it is not UTF-8 text; save it as that")
-        if layout := _under_header(above, headers, line) or _without_header(above, line):
+        if layout := _under_header(above, headers, line) if headers else _without_header(above, line):
             return layout
         if any(map(coordinate_places, _readings(line, " "))):
             headers.append(len(above))

@@ -26,6 +26,7 @@ from oddconv.io.numbers import DecimalMark, is_missing, is_number, parse_number
 from oddconv.ops.checks import Array
 
 _MEASURES = ("intensity", "red", "green", "blue")  # like coordinates, these are never labels
+_SUMMARIES = ("total", "total:", "totals", "grand total", "sum", "mean", "average")
 
 
 def read_text(path: Path, decimal: str | None) -> Cloud:
@@ -110,15 +111,18 @@ class _Survey:
             self.lengths.setdefault(len(cells), number)
             if any(cells[layout.width :]):
                 raise _ragged(number, len(cells), layout.width)
+            if cells[0].lower() in _SUMMARIES:
+                raise ValueError(f"line {number} starts with {cells[0]!r}, like a summary; remove or rename it")
             for place, cell in enumerate(cells):
                 if is_number(cell):
                     self.numeric.add(place)
                     if place not in self.words:
                         self.decimal.see(cell, number)
-                elif not is_missing(cell):
-                    self.words.setdefault(place, (number, cell))
-                elif cell:
-                    self.filled.add(place)
+                elif cell and place not in self.words:
+                    if is_missing(cell):
+                        self.filled.add(place)
+                    else:
+                        self.words[place] = number, cell
 
 
 def _ragged(number: int, length: int, width: int) -> ValueError:

@@ -69,6 +69,7 @@ def test_points_without_a_position_are_dropped_and_counted(read):
 
 def test_an_ambiguous_comma_names_the_flag(read):
     text = "1,234;5,678;9\n"
+    assert read(text + "0,234;5,678;9\n").points[:, 0].tolist() == [1.234, 0.234]
     with pytest.raises(ValueError, match=r"'1,234' on line 1.*--decimal"):
         read(text)
     assert read(text, decimal=",").points.tolist() == [[1.234, 5.678, 9]]
@@ -94,6 +95,7 @@ def test_an_ambiguous_comma_names_the_flag(read):
         (",0,1,2\n0,1.5,2.5,3.5\n", "columns' numbers"),
         ("0,1,2\n1.5,2.5,3.5\n", "columns' numbers"),
         ("name,x,y,z\na,1,2,3\nTotal,1,2,3\n", "line 3 starts with 'Total'"),
+        ("Scan Rw Hw Ht\n1 2 3 4\n", "line 1"),
         ("4 5\n1 2 3\n", "line 1"),
         ("P1 4 5 6\n2 7 8 9\n", "line 1"),
         ("x,y,z\nlost,lost,lost\n1,2,3\n", "line 2 has 'lost'"),
@@ -135,6 +137,7 @@ def test_a_row_without_numbers_is_counted_wherever_it_stands(read, header, gap):
 
 def test_a_first_row_with_other_values_but_no_position_is_counted(read):
     assert read("x,y,z,i\nNA,NA,NA,5\n1,2,3,4\n").kept.tolist() == [False, True]
+    assert read("1,,\n2,3,4\n").kept.tolist() == [False, True]
 
 
 def test_a_row_that_starts_like_a_comment_is_counted(read):

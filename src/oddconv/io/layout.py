@@ -54,7 +54,7 @@ def is_comment(cells: Sequence[str], width: int, coordinates: Sequence[int]) -> 
 
 
 def stated_count(cells: Sequence[str]) -> int | None:
-    return int(cells[0]) if cells and cells[0].isdecimal() and not any(cells[1:]) else None
+    return int(cells[0]) if len(cells) == 1 and cells[0].isdecimal() else None
 
 
 def find_layout(lines: Iterable[str]) -> Layout:
@@ -82,7 +82,7 @@ def _numeric_separator(line: str) -> str | None:
     for separator in _SEPARATORS:
         cells = split(line, separator)
         if len(cells) >= 3 and all(map(_is_value, cells)) and any(map(is_number, cells)):
-            return separator if stated_count(cells) is None else None
+            return separator
     return None
 
 
@@ -125,8 +125,8 @@ def _below(above: Sequence[str], header: int, layout: Layout) -> Layout:
     start, promised = header + 1, None
     for index, line in enumerate(above[start:], start):
         cells = split(line, layout.separator)
-        if len(cells) == 1 and cells[0].isdecimal():
-            start, promised = index + 1, int(cells[0])
+        if (count := stated_count(cells)) is not None:
+            start, promised = index + 1, count
         elif sum(bool(_UNIT_CELL.fullmatch(cell)) for cell in cells) >= min(3, max(len(cells), 1)):
             start = index + 1
         elif line.strip():
@@ -174,4 +174,5 @@ def _is_title(line: str, separator: str, width: int) -> bool:
         if (numbers >= 2 and 2 * numbers >= len(cells)) or (separator != " " and len(cells) == width):
             return False
     counts = [sum(map(bool, names)) for names in _readings(line, separator)]
-    return bool(_PROSE.search(text)) or not any(count >= 3 and abs(count - width) <= 1 for count in counts)
+    needed = 2 if width in counts and not comment else 1  # one such word could be a column's name
+    return len(_PROSE.findall(text)) >= needed or not any(count >= 3 and abs(count - width) <= 1 for count in counts)

@@ -21,11 +21,13 @@ from oddconv.io.cloud import (
     field_name,
     field_places,
 )
-from oddconv.io.layout import MARKERS, Layout, find_layout, is_comment, split
+from oddconv.io.layout import MARKERS, Layout, find_layout, is_comment, split, stated_count
 from oddconv.io.numbers import DecimalMark, is_missing, is_number, parse_number
 from oddconv.ops.checks import Array
 
 _MEASURES = ("intensity", "red", "green", "blue")  # like coordinates, these are never labels
+_DIGITS_ALIKE = str.maketrans("0123456789", "1" * 10)
+_MAX_PATTERNS = 4096
 _SUMMARIES = ("total", "total:", "totals", "grand total", "sum", "mean", "average")
 
 
@@ -83,8 +85,8 @@ def _rows(path: Path, layout: Layout) -> Iterator[tuple[int, list[str]]]:
         if not any(cells):
             if len(cells) < layout.width:
                 continue
-        elif promised is not None and len(cells) == 1 and cells[0].isdecimal():
-            promised += int(cells[0])
+        elif promised is not None and (count := stated_count(cells)) is not None:
+            promised += count
             continue
         elif cells[0].startswith(MARKERS):
             if is_comment(cells, layout.width, coordinates):
@@ -106,8 +108,15 @@ class _Survey:
         self.words: dict[int, tuple[int, str]] = {}  # for a column that holds words, the first and its line
         self.filled: set[int] = set()  # the columns that hold something else
         self.lengths: dict[int, int] = {}  # for each length of a row, the first line that has it
+        seen: set[str] = set()
         for number, cells in _rows(path, layout):
             self.rows += 1
+            # A row that differs from an earlier one only in its digits tells nothing new. In 0,125 the zero does.
+            pattern = "\n".join(cells).replace("0,", "o,").replace("0.", "o.").translate(_DIGITS_ALIKE)
+            if pattern in seen:
+                continue
+            if len(seen) < _MAX_PATTERNS:
+                seen.add(pattern)
             self.lengths.setdefault(len(cells), number)
             if any(cells[layout.width :]):
                 raise _ragged(number, len(cells), layout.width)

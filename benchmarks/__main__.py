@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import deformable, detector, gpu, gpu_runner, limits, peak, report, sparse, transposed, workloads
+from benchmarks import deformable, detector, gpu, gpu_runner, limits, peak, report, sparse, tiny, transposed, workloads
 from benchmarks.tables import Facts, Table, summary
 from oddconv.dispatch.options import thread_count
 from oddconv.kernels.cpu.runtime import machine
@@ -29,7 +29,7 @@ def _setting(on_gpu: bool) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("only", nargs="*", help="deformable, sparse, transposed, detector, limits or peak")
+    parser.add_argument("only", nargs="*", help="deformable, sparse, transposed, tiny, detector, limits or peak")
     parser.add_argument("--scan", type=Path, help="a street scan in the sensor's frame; by default a simulated one")
     parser.add_argument("--room", type=Path, action="append", default=[], help="an indoor scan, for extra rows")
     parser.add_argument("--gpu", action="store_true", help="time the GPU kernels instead")
@@ -40,6 +40,7 @@ def main() -> None:
         "deformable": deformable.run,
         "sparse": lambda: sparse.run(street, [workloads.room(path) for path in arguments.room]),
         "transposed": transposed.run,
+        "tiny": tiny.run,
         "detector": detector.run,
         "limits": lambda: limits.run(street),
         "peak": lambda: peak.run(street),

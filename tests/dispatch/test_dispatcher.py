@@ -67,6 +67,15 @@ def test_a_model_prepares_once_for_each_shape(sevens):
     assert sevens.events == [*prepared, ("release", (3, 3)), ("release", (2, 3))]
 
 
+def test_a_users_kernel_never_sees_a_norm(sevens):
+    """It comes between the bias and the residual, so the rest of the epilogue is applied afterwards too."""
+    norm = {"mean": [1, 9], "variance": [3, 3], "scale": [2, 1], "shift": [1, 0]}
+    operands = {name: np.array(values, np.float32) for name, values in norm.items()}
+    operands |= {"x": X, "weight": WEIGHT, "residual": np.full((1, 2, 4, 4), 0.5, np.float32)}
+    out = caller.Caller(TRANSPOSED)(operands, {"relu": True, "eps": 1.0})
+    assert out[0, :, 0, 0].tolist() == [7.5, 0]
+
+
 def test_registration_errors(sevens):
     with pytest.raises(ValueError, match="already has a kernel named 'sevens'"):
         oddconv.register_kernel(OP, Sevens())

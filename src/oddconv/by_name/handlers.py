@@ -11,7 +11,7 @@ import numpy as np
 
 from oddconv import sparse
 from oddconv.dense import deform, transposed, views
-from oddconv.dense.common import window
+from oddconv.kernels.arrays import window
 from oddconv.ops.checks import Ints, Shape, integers, shape_of
 from oddconv.ops.deform import DEFORM
 from oddconv.ops.signatures import Signature

@@ -31,11 +31,12 @@ def convert(
     from oddconv.models import conversion
     from oddconv.models.reading import locate
     from oddconv.models.runtime import Session
+    from oddconv.models.sources import model_files
 
     if output.suffix.lower() != ".onnx":
         raise ValueError(f"the output needs a name that ends in .onnx, got {str(output)!r}")
     source, path = oddconv.load(model), locate(model)
-    protected = [path, *(parse_source(source, argument).path for argument in inputs or [])]
+    protected = [path, *model_files(path), *(parse_source(source, argument).path for argument in inputs or [])]
     check_output(output, protected)
     feeds = read_inputs(source, inputs or [], reading).arrays or _samples_beside(source, path)
     expected = source.run(feeds) if feeds else None

@@ -21,7 +21,7 @@ _TOLERANCE = 1e-4  # of the largest value: far above float32's rounding here, an
 _CORE = ("numpy", "numba", "onnx", "onnx-ir", "onnxruntime")
 _EXTRAS = {
     "torch": ("torch", "triton"),
-    "clouds": ("laspy", "pypcd4", "trimesh"),
+    "clouds": ("laspy", "lazrs", "python-neo-lzf"),
     "plot": ("matplotlib",),
     "ray": ("ray",),
 }

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
-from oddconv.dense.common import Differentiable, arrays, window
+from oddconv.kernels.arrays import Differentiable, arrays, window
 from oddconv.ops.aggregate import AGGREGATE
 from oddconv.ops.checks import Array, Ints
 

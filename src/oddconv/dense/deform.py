@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oddconv.dense.common import Differentiable, arrays, window
+from oddconv.kernels.arrays import Differentiable, arrays, window
 from oddconv.ops.checks import Array, Ints
 from oddconv.ops.deform import DEFORM
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oddconv.dense.common import Differentiable, arrays
+from oddconv.kernels.arrays import Differentiable, arrays
 from oddconv.ops.checks import Array, Ints, float_dtype, wanted
 from oddconv.ops.rulebook import Kind
 from oddconv.ops.sparse_conv import SPARSE_CONV

@@ -100,7 +100,8 @@ class CooTensor(SparseTensor):
     @property
     def indices(self) -> Array:
         """[sparse_dim, nnz], read-only."""
-        return self._sites.array.T
+        coords: Array = self._sites.array
+        return coords.T
 
 
 class CsrTensor(SparseTensor):
@@ -122,7 +123,8 @@ class CsrTensor(SparseTensor):
     @property
     def cols(self) -> Array:
         """[nnz], read-only."""
-        return self._sites.array[:, -1]
+        coords: Array = self._sites.array
+        return coords[:, -1]
 
 
 def layout_of(operand: object) -> str:

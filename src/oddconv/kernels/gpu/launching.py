@@ -30,9 +30,9 @@ class TritonKernel:
 
     def configure(self, *, warps: int = 4, stages: int = 1, **constants: object) -> "Configured":
         """Fix the parameters that stay the same for every call of a layer."""
-        options = {"num_warps": warps, "num_stages": stages}
-        fusion = {"enable_fp_fusion": True}  # Triton 3.9 warns that its default is about to change
-        return Configured(self, options | fusion).fixing(**constants)
+        # Triton 3.9 warns that the default of the last is about to change.
+        options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+        return Configured(self, options).fixing(**constants)
 
 
 class Configured(NamedTuple):

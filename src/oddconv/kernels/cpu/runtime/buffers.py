@@ -35,6 +35,7 @@ class Lease:
     """A kept block, until the lease dies. As the base of an array, it lives as long as any view of that."""
 
     __slots__ = ("__array_interface__", "_block", "start")
+    __array_interface__: dict[str, object]
 
     def __init__(self, block: Block) -> None:
         self._block, self.start = block, block.start

@@ -93,8 +93,8 @@ class Program:
     def optional(self, name: str, axes: int, unit_step: bool = False, channels_last: bool = False) -> View | None:
         return self.operand(name, axes, unit_step, channels_last) if name in self.call.layouts else None
 
-    def late(self, name: str) -> Slot:
-        """A number or an array that each call gives by name."""
+    def late(self, name: str) -> Any:
+        """A number or an array that each call gives by name, as a `Slot` that a job's field of either type takes."""
         if name not in self._late:
             self._late[name] = self._place()
         return Slot(self._late[name])

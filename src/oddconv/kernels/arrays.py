@@ -1,4 +1,4 @@
-"""What the dense functions do on the way into a kernel and out of it."""
+"""What the NumPy interface does on the way into a kernel and out of it."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-import oddconv.kernels  # noqa: F401 (which lists the kernels)
 from oddconv.dispatch.caller import Caller
 from oddconv.ops.checks import Array, Ints, hashable, wanted
 from oddconv.ops.operator import Operator, Role

@@ -9,6 +9,8 @@ import torch
 
 import oddconv
 from oddconv.cli import main
+from oddconv.models import runtime
+from oddconv.models.conversion import convert
 from tests.models.graphs import assert_gives, floats, save
 
 
@@ -27,8 +29,10 @@ def test_the_vendors_grid_sampler(domain, opset, mode, border, corners, tmp_path
     assert_gives(sampled(tmp_path, domain, opset, inputs, attributes), inputs, -expected)
 
 
-def test_the_vendors_grid_sampler_on_volumes(tmp_path):
-    inputs = floats(x=(1, 2, 3, 4, 5), grid=(1, 2, 3, 2, 3))
+@pytest.mark.parametrize(("rank", "dtype"), [(3, np.float32), (2, np.float64)])
+def test_the_vendors_grid_sampler_on_volumes_and_float64(rank, dtype, tmp_path):
+    shapes = {"x": (1, 2, *(3, 4, 5)[:rank]), "grid": (1, *(2, 3, 2)[:rank], rank)}
+    inputs = {name: array.astype(dtype) for name, array in floats(**shapes).items()}
     expected = torch.grid_sampler(*map(torch.from_numpy, inputs.values()), 0, 1, False)
     assert_gives(sampled(tmp_path, "mmdeploy.", 11, inputs, "padding_mode = 1"), inputs, -expected)
 
@@ -95,6 +99,15 @@ def test_an_empty_auto_pad_leaves_the_pads_in_force(groups, tmp_path):
     path = save(tmp_path, f"(float[1, 2, 3, 3] x) => (float[?, ?, ?, ?] y) {{ y = {node} }}", weights=weights)
     x, weight = map(torch.from_numpy, (inputs["x"], weights["w"]))
     assert_gives(path, inputs, torch.conv_transpose2d(x, weight, padding=1, groups=groups))
+
+
+def test_convert_for_an_onnxruntime_without_deform_conv(small_model, monkeypatch):
+    inputs, kernels = floats(x=(1, 1, 3, 3), offset=(1, 2, 3, 3)), runtime.kernels()
+    monkeypatch.setattr(
+        runtime, "kernels", lambda: {key: kernels[key] for key in kernels.keys() - {("", "DeformConv")}}
+    )
+    assert "DeformConv" not in {node.op_type for node in onnx.load_from_string(convert(small_model)).graph.node}
+    assert_gives(small_model, inputs, oddconv.load(small_model).run(inputs)["y"])
 
 
 @pytest.fixture

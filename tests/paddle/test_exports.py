@@ -11,8 +11,10 @@ import pytest
 
 import oddconv
 from oddconv.cli import main
+from oddconv.models import runtime
 
 FIXTURES = Path(__file__).with_name("fixtures")
+CAN_CAST_BITS = onnx.defs.has("BitCast") and ("", "BitCast") in runtime.kernels()
 
 
 def unpacked(name, folder):
@@ -48,6 +50,8 @@ def test_run(folder):
 
 
 def test_convert_for_plain_onnxruntime(folder):
+    if not CAN_CAST_BITS and any(b"view_dtype" in file.read_bytes() for file in folder.glob("model.*")):
+        pytest.skip("this onnx or onnxruntime has no BitCast")
     path = str(folder / "standard.onnx")
     assert main(["convert", str(folder), path]) == 0
     onnx.checker.check_model(path, full_check=True)

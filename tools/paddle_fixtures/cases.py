@@ -356,6 +356,8 @@ add(
     since=(3, 0),
 )
 
+add("int64", lambda m, picks: paddle.put_along_axis(m, picks, m.flip(0), 0, "mean"))
+
 # Tensors from numbers
 add(
     "float32 int64",

@@ -1,7 +1,7 @@
 """Our dense nodes in standard ONNX.
 
-A deformable layer becomes `DeformConv` where ONNX Runtime's can express it. Otherwise it is written out: the
-position of every tap, a `Gather` for each corner, and a `MatMul`.
+A deformable layer becomes `DeformConv` where the installed ONNX Runtime has one that can express it. Otherwise it is
+written out: the position of every tap, a `Gather` for each corner, and a `MatMul`.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.models import geometry, graphs
+from oddconv.models import geometry, graphs, runtime
 from oddconv.models.builder import Builder
 from oddconv.models.lowering import common
 from oddconv.models.lowering.common import FLOAT, INT64, lengths, reshape
@@ -27,7 +27,8 @@ def deform_conv(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -
     kernel = attrs["kernel_shape"] or graphs.fixed(weight[2:])
     rank = len(kernel or weight[2:] or attrs["strides"] or "hw")
     offset, mask = _unpacked(b, wide, attrs, rank)
-    if rank == 2 and attrs["border"] == "zeros" and not geometry.is_same(attrs):
+    expressible = rank == 2 and attrs["border"] == "zeros" and not geometry.is_same(attrs)
+    if expressible and ("", "DeformConv") in runtime.kernels():
         window = geometry.window(attrs, kernel or (1, 1))
         counts = {name: attrs[name] for name in ("group", "offset_group")}
         inputs = (wide["x"], wide["weight"], offset, wide.get("bias"), mask)

@@ -7,21 +7,21 @@ import onnx_ir as ir
 from oddconv.models import graphs
 from oddconv.models.builder import Builder
 
-_VOLUMES = 20  # the opset that added them, and renamed the modes
-
-
-def opset_for(node: ir.Node) -> int:
-    is_volume = any(len(graphs.dims(value) or ()) == 5 for value in node.inputs)
-    return _VOLUMES if is_volume else 16
+_GENERAL = 20  # the opset that added volumes and renamed the modes, and from which ONNX Runtime takes float64
 
 
 def runs_as_it_is(node: ir.Node) -> bool:
     """The extension takes only images, and not in float64."""
-    return opset_for(node) < _VOLUMES and node.outputs[0].dtype != ir.DataType.DOUBLE
+    is_volume = any(len(graphs.dims(value) or ()) == 5 for value in node.inputs)
+    return not is_volume and node.outputs[0].dtype != ir.DataType.DOUBLE
+
+
+def opset_for(node: ir.Node) -> int:
+    return 16 if runs_as_it_is(node) else _GENERAL
 
 
 def grid_sample(b: Builder, node: ir.Node, opset: int) -> Sequence[ir.Value]:
     attributes = graphs.attributes(node)
-    if opset >= _VOLUMES:
+    if opset >= _GENERAL:
         attributes["mode"] = attributes.get("mode", "bilinear").removeprefix("bi")
     return b.node("GridSample", node.inputs, attributes)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
-from oddconv.models import graphs, nodes
+from oddconv.models import graphs, nodes, runtime
 from oddconv.models.builder import OPSET, Builder
 
 _BIT_CAST_OPSET = 26
@@ -16,6 +17,8 @@ def opset_for(node: ir.Node) -> int:
     """The opset that a node's lowering needs. Only `BitCast` shows a float's bits, NaN payloads included."""
     attrs = graphs.attributes(node)
     floats = graphs.is_ours(node, nodes.VIEW_DTYPE) and any(_is_float(attrs[name]) for name in ("source", "to"))
+    if floats and not (onnx.defs.has("BitCast") and ("", "BitCast") in runtime.kernels()):
+        raise ValueError("a dtype view of floats needs BitCast; upgrade onnx and onnxruntime, or use --keep-ops")
     return _BIT_CAST_OPSET if floats else OPSET
 
 

@@ -43,7 +43,7 @@ def _remainder(b: TypedBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     return b.Where(against, b.Add(rest, y), rest)
 
 
-def _floor_divide(b: TypedBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+def floor_divide(b: TypedBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     """As Python does it, so 1 // 0.1 is 9. Floats divided by zero give infinities."""
     if not dtype_of(x).is_floating_point():
         rest = b.Sub(x, b.Mul(quotient := b.Div(x, y), y))
@@ -92,7 +92,7 @@ _BINARY: dict[str, Binary] = {
     "elementwise_fmin/fmin": _ignoring_nan("Min"),
     "elementwise_pow": _power,
     "elementwise_mod/remainder": _remainder,
-    "elementwise_floordiv/floor_divide": _floor_divide,
+    "elementwise_floordiv/floor_divide": floor_divide,
     "less_than": _node("Less"),
     "less_equal": _node("LessOrEqual"),
     "greater_than": _node("Greater"),

@@ -53,6 +53,8 @@ def _average(op: Call, x: ir.Value, window: dict[str, Any]) -> ir.Value:
     exclusive, pads, rank = op.flag("exclusive", default=True), window.get("pads"), len(window["strides"])
     if not exclusive and (pads is None or pads[:rank] != pads[rank:]):
         raise ValueError("exclusive=False is supported only with equal padding at both ends")
+    if not exclusive and window["ceil_mode"]:  # an older ONNX Runtime would count what hangs over the padding too
+        return op.b.AveragePool(op.b.Pad(x, pads, None, list(range(-rank, 0))), **{**window, "pads": None})
     return op.b.AveragePool(x, count_include_pad=not exclusive, **window)
 
 

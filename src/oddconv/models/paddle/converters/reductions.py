@@ -27,7 +27,7 @@ def _arithmetic(op_type: str, op: Call) -> ir.Value:
     counts = op_type == "ReduceSum" and x.dtype in (DataType.BOOL, DataType.INT32)
     dtype = op.dtype("out_dtype", "dtype", default=DataType.INT64 if counts else dtype_of(x))
     if dtype == DataType.BOOL:
-        return _logical("ReduceMin" if op_type in ("ReduceMin", "ReduceProd") else "ReduceMax", op)
+        return _logical(op_type in ("ReduceMin", "ReduceProd"), op)
     if op_type == "ReduceSum" and x.dtype == dtype == DataType.INT64:  # ONNX Runtime's sum keeps only 53 bits
         high = b.Div(x, 2**32)
         low = b.Sub(x, b.Mul(high, 2**32))
@@ -35,10 +35,13 @@ def _arithmetic(op_type: str, op: Call) -> ir.Value:
     return _reduce(op, op_type, b.cast(x, dtype))
 
 
-def _logical(op_type: str, op: Call) -> ir.Value:
+def _logical(every: bool, op: Call) -> ir.Value:
+    """By counting, which also works on an empty tensor."""
+    b = op.b
     op.ignore("in_dtype", "out_dtype")
-    ones = op.b.cast(op.b.cast(op.tensor("X"), DataType.BOOL), DataType.FLOAT)
-    return op.b.Greater(_reduce(op, op_type, ones), 0.0)
+    truths = b.cast(op.tensor("X"), DataType.BOOL)
+    count = _reduce(op, "ReduceSum", b.cast(b.Not(truths) if every else truths, DataType.FLOAT))
+    return b.Equal(count, 0.0) if every else b.Greater(count, 0.0)
 
 
 def _position(op_type: str, op: Call) -> ir.Value:
@@ -57,8 +60,8 @@ for _name in ("max", "min"):
     converts(f"reduce_a{_name}/a{_name}")(functools.partial(_arithmetic, f"Reduce{_name.title()}"))
 converts("frobenius_norm", "X axis")(functools.partial(_arithmetic, "ReduceL2"))
 converts("logsumexp")(functools.partial(_arithmetic, "ReduceLogSumExp"))
-converts("reduce_all/all")(functools.partial(_logical, "ReduceMin"))
-converts("reduce_any/any")(functools.partial(_logical, "ReduceMax"))
+converts("reduce_all/all")(functools.partial(_logical, True))
+converts("reduce_any/any")(functools.partial(_logical, False))
 converts("arg_max/argmax", "X axis")(functools.partial(_position, "ArgMax"))
 converts("arg_min/argmin", "X axis")(functools.partial(_position, "ArgMin"))
 

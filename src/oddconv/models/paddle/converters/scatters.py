@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from oddconv.models.paddle.call import Call
+from oddconv.models.paddle.converters.arithmetic import floor_divide
 from oddconv.models.paddle.table import converts
 from oddconv.models.paddle.values import LAST, axis_of, declared_dims, dims_of, dtype_of
 
@@ -59,7 +60,8 @@ def put_along_axis(op: Call) -> ir.Value:
     if how != "mean":
         return y
     ones = b.Expand(b.like(1, x), b.Shape(x))
-    return b.Div(y, put(ones if include_self else put(ones, 0, "none"), 1, "add"))
+    counts = put(ones if include_self else put(ones, 0, "none"), 1, "add")
+    return b.Div(y, counts) if dtype_of(x).is_floating_point() else floor_divide(b, y, counts)
 
 
 @converts("index_add", "X Index AddValue")

@@ -205,11 +205,16 @@ def pad(op: Call) -> ir.Value:
 def pad3d(op: Call) -> ir.Value:
     """The paddings run left, right, top, bottom, front, back."""
     b, x = op.b, op.tensor("X")
-    modes = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+    modes = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
     pads = b.Gather(op.vector("Paddings", "paddings"), [4, 2, 0, 5, 3, 1])
     axes = [1, 2, 3] if channels_last(op) else [2, 3, 4]
     value = op.scalar(dtype_of(x), "value", "pad_value", default=0)
-    return b.Pad(x, pads, value, axes, mode=modes[op.choice(list(modes), "mode")])
+    if (mode := op.choice([*modes, "circular"], "mode")) in modes:
+        return b.Pad(x, pads, value, axes, mode=modes[mode])
+    for position, axis in enumerate(axes):  # an older ONNX Runtime's Pad wraps round only once
+        size, before, after = b.size(x, axis), b.Gather(pads, position), b.Gather(pads, 3 + position)
+        x = b.Gather(x, b.Mod(b.Range(b.Neg(before), b.Add(size, after), 1), size), axis=axis)
+    return x
 
 
 @converts("pixel_shuffle")

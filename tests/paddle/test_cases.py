@@ -32,7 +32,9 @@ def read_cases():
             for member in archive:
                 folder, name = member.name.split("/")
                 folders[path.name[6:9], folder][name] = archive.extractfile(member).read()
-    return {f"{release} {files.pop('label').decode()}": files for (release, _), files in folders.items()}
+    cases = {f"{release} {files.pop('label').decode()}": files for (release, _), files in folders.items()}
+    assert len(cases) == len(folders), "two cases share a label"
+    return cases
 
 
 CASES = read_cases()

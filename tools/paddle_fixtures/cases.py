@@ -1,8 +1,9 @@
 """One expression for each rule of each converter. An argument's name picks its input from `inputs`."""
 
-import inspect
+import ast
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -22,13 +23,14 @@ class Case:
 
 
 CASES: list[Case] = []
+_SOURCE = Path(__file__).read_text()
+_BODIES = {node.lineno: node.body for node in ast.walk(ast.parse(_SOURCE)) if isinstance(node, ast.Lambda)}
 
 
 def add(dtypes: str, *functions: Callable[..., object], since: tuple[int, int] = (2, 6)) -> None:
-    """A case is called by its own source, so each keeps to one line."""
+    """A case is called by its own source, so no two may start on one line."""
     for function in functions:
-        label = inspect.getsourcelines(function)[0][0].partition(": ")[2].strip(" ,\n")
-        label = label if len(functions) > 1 else label.removesuffix(")").partition(", since=")[0]
+        label = " ".join(ast.get_source_segment(_SOURCE, _BODIES[function.__code__.co_firstlineno]).split())
         CASES.append(Case(label, function, tuple(dtypes.split()), since))
 
 

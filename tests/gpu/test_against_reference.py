@@ -121,4 +121,4 @@ def test_a_schedule_puts_rows_with_the_same_taps_together(device):
     table = torch.full((5, 5 * tables.TILE), -1, dtype=torch.int32)
     outputs = torch.arange(table.shape[1])
     table[outputs % 5, outputs] = 0
-    assert tables.schedule(Rulebook(table.to(device)), 1).counts.tolist() == [1] * 5
+    assert tables.schedule(Rulebook(table.to(device)), 1)["counts"].tolist() == [1] * 5

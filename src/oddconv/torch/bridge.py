@@ -66,7 +66,7 @@ class TensorCaller(Caller):
 
     def adapted(self, run: Run, call: Call, operands: Operands) -> Run:
         frame, dtype = call.frame, bare(operands[self.operator.operands[0].name]).dtype
-        run = frame.guarded(run)
+        is_bound, run = not isinstance(run, Unbound), frame.guarded(run)
 
         def owned(result: Any) -> Any:
             """Autograd forbids writing to an op's result that it knows to be a view."""
@@ -81,6 +81,8 @@ class TensorCaller(Caller):
             return lambda operands: {name: frame.own(grad) for name, grad in run(operands).items()}
         if len(self.operator.outputs) > 1:
             return lambda operands: tuple(map(owned, run(operands)))
-        if frame is _HOST and dtype not in HALVES and not isinstance(run, Unbound):
+        if is_bound and frame is not _HOST:
+            return run
+        if is_bound and dtype not in HALVES:
             return lambda operands: torch.from_numpy(run(operands))
         return lambda operands: owned(run(operands))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oddconv.dispatch.binding import Operands, Run
+from oddconv.dispatch.binding import Operands, Run, Unbound
 from oddconv.dispatch.frame import Frame, Layout
 from oddconv.kernels.gpu.device import Target, target_of
 
@@ -63,7 +63,8 @@ class DeviceFrame(TensorFrame):
         """With the device current, since Triton launches on the current one, and with no autograd or autocast."""
         place = self.target.device
         kind, index = place.type, place.index
-        has_autocast = torch.amp.is_autocast_available(kind)
+        # No bound kernel uses an op that autocast would lower.
+        has_autocast = isinstance(run, Unbound) and torch.amp.is_autocast_available(kind)
 
         def guarded(operands: Operands) -> Any:
             if kind == "cuda" and index != torch.cuda.current_device():

@@ -7,7 +7,7 @@ image size reuses the compiled code. Grids have one axis, the only one that CUDA
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import triton
@@ -39,20 +39,20 @@ class Configured(NamedTuple):
     kernel: TritonKernel
     fixed: dict[str, object]
 
-    def fixing(self, *groups: NamedTuple, **values: object) -> "Configured":
-        """With further arguments given. The fields of `groups` are arguments too, which several kernels share."""
+    def fixing(self, *groups: Mapping[str, object], **values: object) -> "Configured":
+        """With further arguments given. `groups` hold arguments that several kernels share."""
         fixed = {name: _compiled_in(value) if isinstance(value, tuple) else value for name, value in values.items()}
         for group in groups:
-            fixed.update(group._asdict())
+            fixed.update(group)
         return Configured(self.kernel, self.fixed | fixed)
 
-    def enqueue(self, programs: int, *groups: NamedTuple, **arguments: object) -> None:
+    def enqueue(self, programs: int, *groups: Mapping[str, object], **arguments: object) -> None:
         """Run on the current stream, with the remaining arguments."""
         if programs == 0:
             return
+        arguments = self.fixed | arguments
         for group in groups:
-            arguments.update(zip(group._fields, group, strict=True))
-        arguments.update(self.fixed)
+            arguments.update(group)
         try:
             self.kernel.jitted.run(grid=(programs,), warmup=False, **arguments)
         except InterpreterError:  # it stands for a fault while running, which no fallback should hide

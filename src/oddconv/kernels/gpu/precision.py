@@ -8,9 +8,9 @@ import torch
 
 def dense_allows_tf32() -> bool:
     """PyTorch's setting for matrix products, which torchvision's and mmcv's deformable layers obey."""
-    matmul = torch.backends.cuda.matmul
     # Once the newer setting of PyTorch 2.9 has been used, reading the older one raises.
-    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+    newer = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
+    return bool(torch.backends.cuda.matmul.allow_tf32 if newer is None else newer == "tf32")
 
 
 def sparse_allows_tf32() -> bool:

@@ -1,27 +1,21 @@
 """`ops.epilogue` in a Triton kernel. Each kernel adds the residual itself, as it lies like the kernel's output."""
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 import triton.language as tl
 from torch import Tensor
 
-from oddconv.dispatch.binding import Operands
+from oddconv.dispatch.binding import Call, Operands
 from oddconv.kernels.gpu.launching import Tile, Tiles, device_function
+from oddconv.ops.epilogue import NORM
+
+PER_CHANNEL = ("bias", *NORM)
+NO_EPILOGUE = dict.fromkeys(PER_CHANNEL)  # for a kernel to be configured with; `per_channel` then gives what there is
 
 
-class PerChannel(NamedTuple):
-    bias: Tensor | None = None
-    mean: Tensor | None = None
-    variance: Tensor | None = None
-    scale: Tensor | None = None
-    shift: Tensor | None = None
-
-
-PER_CHANNEL = PerChannel._fields
-
-
-def per_channel(operands: Operands) -> PerChannel:
-    return PerChannel._make([None if x is None else x.contiguous() for x in map(operands.get, PER_CHANNEL)])
+def per_channel(call: Call) -> Callable[[Operands], dict[str, Tensor]]:
+    given = [name for name in PER_CHANNEL if name in call.layouts]
+    return lambda operands: {name: operands[name].contiguous() for name in given}
 
 
 @device_function

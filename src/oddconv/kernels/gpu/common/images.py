@@ -1,6 +1,6 @@
 """Which problems on images the Triton kernels take, and the sizes that they are not compiled for."""
 
-from typing import NamedTuple
+from typing import TypedDict
 
 from oddconv.dispatch.binding import Bound
 from oddconv.dispatch.kernel import Declined, Score
@@ -21,12 +21,12 @@ class OnImages(Bound):
         return Score.TUNED
 
 
-class Sizes(NamedTuple):
+class Sizes(TypedDict):
     height: int
     width: int
     out_height: int
     out_width: int
 
-    @staticmethod
-    def of(size: Shape, out_size: Shape) -> "Sizes":
-        return Sizes(height=size[0], width=size[1], out_height=out_size[0], out_width=out_size[1])
+
+def sizes_of(size: Shape, out_size: Shape) -> Sizes:
+    return Sizes(height=size[0], width=size[1], out_height=out_size[0], out_width=out_size[1])

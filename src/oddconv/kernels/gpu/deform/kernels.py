@@ -13,7 +13,7 @@ from torch import Tensor
 
 from oddconv.dispatch.binding import Call, Operands, Run
 from oddconv.kernels.gpu.common import groups
-from oddconv.kernels.gpu.common.epilogue import PER_CHANNEL, normalised, per_channel, relu
+from oddconv.kernels.gpu.common.epilogue import NO_EPILOGUE, PER_CHANNEL, normalised, per_channel, relu
 from oddconv.kernels.gpu.common.images import OnImages
 from oddconv.kernels.gpu.device import Target
 from oddconv.kernels.gpu.launching import Long, Size, Tile, blocks, kernel, split, tile
@@ -152,7 +152,7 @@ class Forward(_Products):
 
     def reshape(self, call: Call) -> Run:
         p, positions, packed, dtype = call.problem, Positions(call), self.packer(call), stored_dtype(call.problem)
-        forward = self._kernel.fixing(positions.steps, positions.sizes)
+        forward, epilogue = self._kernel.fixing(NO_EPILOGUE, positions.steps, positions.sizes), per_channel(call)
         programs = tile_count(p, self.layer) * self.layer.groups * self.output_blocks
         x, residual = reader(call, "x", channels_last=True), reader(call, "residual", p.channels_last)
         empty = allocator(call, p.out_shape, dtype, p.channels_last)
@@ -161,7 +161,7 @@ class Forward(_Products):
             out = empty()
             forward.enqueue(
                 programs,
-                per_channel(operands),
+                epilogue(operands),
                 x=x(operands),
                 offset=positions.offset(operands),
                 mask=positions.mask(operands),

@@ -5,7 +5,7 @@ stay together. Nothing here needs an atomic. `e0` to `e3` are a grid's sizes; th
 """
 
 import math
-from typing import NamedTuple
+from typing import TypedDict
 
 import torch
 import triton.language as tl
@@ -109,7 +109,7 @@ def _search(
     tl.store(table + tap.to(tl.int64) * outputs + output, source, live)
 
 
-class _Extent(NamedTuple):
+class _Extent(TypedDict):
     e0: int
     e1: int
     e2: int
@@ -117,7 +117,8 @@ class _Extent(NamedTuple):
 
 
 def _extent_of(size: Shape) -> _Extent:
-    return _Extent._make(size + (1,) * (4 - len(size)))
+    e0, e1, e2, e3 = size + (1,) * (4 - len(size))
+    return _Extent(e0=e0, e1=e1, e2=e2, e3=e3)
 
 
 class Forward(Bound):

@@ -3,7 +3,7 @@
 Entries outside [0, rows) are missing neighbours; in what is made here, they are all -1.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import torch
 import triton
@@ -18,7 +18,7 @@ CHUNK = 2048  # outputs behind one list of pairs
 _BLOCK = 256
 
 
-class Schedule(NamedTuple):
+class Schedule(TypedDict):
     """Outputs sorted by which taps they have, in tiles. A tile lists only the taps that one of its rows has."""
 
     order: Tensor  # [m]: the output of each row of each tile
@@ -27,7 +27,7 @@ class Schedule(NamedTuple):
     sources: Tensor  # [tiles, taps, TILE]
 
 
-class Pairs(NamedTuple):
+class Pairs(TypedDict):
     """For each chunk of outputs and each tap, the (source, output) pairs that exist, with no gaps."""
 
     counts: Tensor  # [chunks, taps]
@@ -163,7 +163,7 @@ def _new_schedule(table: Tensor, rows: int) -> Schedule:
 def _new_pairs(table: Tensor, rows: int) -> Pairs:
     taps, outputs = table.shape
     chunks = blocks(outputs, CHUNK)
-    made = Pairs(table.new_empty(chunks, taps), table.new_empty(chunks, taps, 2, CHUNK))
+    made = Pairs(counts=table.new_empty(chunks, taps), pairs=table.new_empty(chunks, taps, 2, CHUNK))
     list_pairs = _list_pairs.configure(warps=8, TAPS=taps, CHUNK=CHUNK)
     list_pairs.enqueue(chunks * taps, made, table=table, outputs=outputs, rows=rows)
     return made

@@ -9,13 +9,13 @@ product. `Layer` holds what is compiled in, and `frame` = (height, width, out_he
 import math
 from collections.abc import Callable
 from operator import itemgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import triton.language as tl
 from torch import Tensor
 
 from oddconv.dispatch.binding import Call, Operands
-from oddconv.kernels.gpu.common.images import Sizes
+from oddconv.kernels.gpu.common.images import sizes_of
 from oddconv.kernels.gpu.common.phases import Axis, axes_of
 from oddconv.kernels.gpu.launching import Tile, Tiles, blocks, device_function, tile
 from oddconv.kernels.gpu.tensors import reader
@@ -47,7 +47,7 @@ class Layer(NamedTuple):
     blocks: int  # steps over a segment's channels
 
 
-class Steps(NamedTuple):
+class Steps(TypedDict):
     """The strides of the offsets and the mask, over images, channels and pixels."""
 
     offset_n: int
@@ -62,10 +62,12 @@ class Positions:
     """Where a call's kernels sample. Offsets and masks are read where they lie, if their pixels are evenly spaced."""
 
     def __init__(self, call: Call) -> None:
-        self.offset, offset_steps = _by_pixel(call, "offset")
-        self.mask, mask_steps = _by_pixel(call, "mask")
-        self.steps = Steps._make(offset_steps + mask_steps)
-        self.sizes = Sizes.of(call.problem.size, call.problem.out_size)
+        self.offset, (offset_n, offset_c, offset_p) = _by_pixel(call, "offset")
+        self.mask, (mask_n, mask_c, mask_p) = _by_pixel(call, "mask")
+        self.steps = Steps(
+            offset_n=offset_n, offset_c=offset_c, offset_p=offset_p, mask_n=mask_n, mask_c=mask_c, mask_p=mask_p
+        )
+        self.sizes = sizes_of(call.problem.size, call.problem.out_size)
 
 
 def _by_pixel(call: Call, name: str) -> tuple[Callable[[Operands], Tensor | None], Shape]:

@@ -8,7 +8,7 @@ Weights are read as [taps, groups, inputs, outputs] through their strides, so th
 `W` is that shape.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from oddconv.dispatch.binding import Bound, Call, Operands, Run
 from oddconv.kernels.gpu.common import groups
-from oddconv.kernels.gpu.common.epilogue import PER_CHANNEL, PerChannel, normalised, per_channel, relu
+from oddconv.kernels.gpu.common.epilogue import NO_EPILOGUE, PER_CHANNEL, normalised, per_channel, relu
 from oddconv.kernels.gpu.device import Target
 from oddconv.kernels.gpu.launching import (
     Size,
@@ -37,7 +37,6 @@ from oddconv.ops.sparse_conv import SparseConvProblem
 
 _PROGRAMS = 2048  # several for each multiprocessor, since a centre tap has many more pairs than the others
 _CAST_IN_KERNEL = 64 * 64  # up to this many weights in a tap, casting them in every tile costs less than a launch
-_NO_EPILOGUE = PerChannel()
 
 
 @device_function
@@ -170,15 +169,15 @@ class _Product:
         self._width, self._dtype = shape.groups * shape.outputs, dtype
         self._kernel = _convolve.configure(
             stages=3, eps=float(eps), W=shape, TILE=tables.TILE, DEPTH=depth, BLOCK=block, RELU=rectify
-        )
+        ).fixing(NO_EPILOGUE)
 
     def __call__(
         self,
         features: Tensor,
         filters: _Filters,
         table: Rulebook,
+        epilogue: Mapping[str, Tensor],
         *,
-        epilogue: PerChannel = _NO_EPILOGUE,
         residual: Tensor | None = None,
         successors: Tensor | None = None,
         flip: bool = False,
@@ -209,12 +208,12 @@ class Forward(Bound):
         self._product = _Product(self._shape, stored_dtype(spec), spec.relu, spec.eps)
 
     def reshape(self, call: Call) -> Run:
-        product, filters = self._product, _filters_of(call, self._shape)
+        product, filters, epilogue = self._product, _filters_of(call, self._shape), per_channel(call)
         return lambda operands: product(
             operands["features"].contiguous(),
             filters(operands["weight"]),
             operands["table"],
-            epilogue=per_channel(operands),
+            epilogue(operands),
             residual=operands.get("residual"),
         )
 
@@ -256,13 +255,13 @@ class Backward(Bound):
 
     def _features_grad(self, grad: Tensor, filters: _Filters, table: Rulebook, rows: int) -> Tensor:
         if table.structure.symmetric and rows == grad.shape[0]:
-            return self._product(grad, filters, table, flip=True)
+            return self._product(grad, filters, table, epilogue={}, flip=True)
         firsts, successors = tables.reverse(table, rows)
-        return self._product(grad, filters, firsts, successors=successors)
+        return self._product(grad, filters, firsts, epilogue={}, successors=successors)
 
     def _weight_partials(self, features: Tensor, grad: Tensor, table: Rulebook) -> Tensor:
         pairs = tables.pairs(table, features.shape[0])
-        chunks = pairs.counts.shape[0]
+        chunks = pairs["counts"].shape[0]
         parts = min(blocks(_PROGRAMS, self._programs), chunks)
         partials = grad.new_empty((parts, *self._shape), dtype=torch.float32)
         self._weight_grad.enqueue(

@@ -13,8 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from oddconv.dispatch.binding import Call, Operands, Run
-from oddconv.kernels.gpu.common.epilogue import PER_CHANNEL, normalised, per_channel, relu
-from oddconv.kernels.gpu.common.images import OnImages, Sizes
+from oddconv.kernels.gpu.common.epilogue import NO_EPILOGUE, PER_CHANNEL, normalised, per_channel, relu
+from oddconv.kernels.gpu.common.images import OnImages, sizes_of
 from oddconv.kernels.gpu.common.phases import axes_of, coarse_cell, fine_cell, tried_tap
 from oddconv.kernels.gpu.device import Target
 from oddconv.kernels.gpu.launching import Size, Tile, blocks, kernel, split, tile
@@ -128,14 +128,19 @@ class Forward(OnImages):
         (batch, channels, height, width), stride = p.out_shape, p.window.stride[0]
         planes, bands = batch * channels // self._inner, blocks(height, self._rows * stride)
         programs = planes * bands * stride * blocks(width * self._inner, self._run)
-        forward = self._kernel.fixing(Sizes.of(p.size, p.out_size))
+        forward, epilogue = self._kernel.fixing(NO_EPILOGUE, sizes_of(p.size, p.out_size)), per_channel(call)
         x, residual = reader(call, "x", p.channels_last), reader(call, "residual", p.channels_last)
         weight, empty = reader(call, "weight"), allocator(call, p.out_shape, stored_dtype(p), p.channels_last)
 
         def run(operands: Operands) -> Tensor:
-            out, epilogue = empty(), per_channel(operands)
+            out = empty()
             forward.enqueue(
-                programs, epilogue, x=x(operands), weight=weight(operands), residual=residual(operands), out=out
+                programs,
+                epilogue(operands),
+                x=x(operands),
+                weight=weight(operands),
+                residual=residual(operands),
+                out=out,
             )
             return out
 
@@ -162,7 +167,7 @@ class Backward(OnImages):
     def reshape(self, call: Call) -> Run:
         p, wanted = call.problem, call.wanted
         tiles = p.batch * blocks(math.prod(p.size), self._pixels)
-        backward = self._kernel.fixing(Sizes.of(p.size, p.out_size))
+        backward = self._kernel.fixing(sizes_of(p.size, p.out_size))
         grad, x, weight = (
             reader(call, "grad", p.channels_last),
             reader(call, "x", p.channels_last),

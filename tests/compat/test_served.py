@@ -18,14 +18,7 @@ from tests.pytorch.nets import UNet, assert_same, cloud, gradients
 ORIGINAL = [_original]
 del _original
 needs_mmcv = pytest.mark.skipif(importlib.util.find_spec("mmcv") is None, reason="needs mmcv-lite")
-pytestmark = pytest.mark.filterwarnings("ignore:oddconv.compat.install")
-
-
-@pytest.fixture(autouse=True)
-def installed():
-    oddconv.compat.install()
-    yield
-    oddconv.compat.uninstall()
+pytestmark = [pytest.mark.filterwarnings("ignore:oddconv.compat.install"), pytest.mark.usefixtures("installed")]
 
 
 def ops_run(function, *arguments):

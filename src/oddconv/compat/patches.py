@@ -41,25 +41,24 @@ class Changes:
 
 
 def _torchvision(ops: Any, changes: Changes) -> None:
-    from oddconv.torch.functional import deform_conv2d
+    from oddconv.compat import stand_ins
 
-    # TorchScript cannot compile our function, and its files must run without Python: it gets the original.
-    original = ops.deform_conv.deform_conv2d
-    changes.set(deform_conv2d, "__prepare_scriptable__", lambda: original)
+    deform_conv2d = stand_ins.for_torchvision(ops.deform_conv.deform_conv2d)
     for owner in (ops, ops.deform_conv):
         changes.set(owner, "deform_conv2d", deform_conv2d)
 
 
 def _mmcv(ops: Any, changes: Changes) -> None:
+    from oddconv.compat import stand_ins
     from oddconv.torch import foreign
 
     for owner in (ops, ops.deform_conv, ops.saconv):
-        changes.set(owner, "deform_conv2d", foreign.mmcv_deform_conv2d)
-    changes.set(ops.deform_conv.DeformConv2dFunction, "apply", staticmethod(foreign.mmcv_deform_conv2d))
+        changes.set(owner, "deform_conv2d", stand_ins.mmcv_deform_conv2d)
+    changes.set(ops.deform_conv.DeformConv2dFunction, "apply", staticmethod(stand_ins.mmcv_deform_conv2d))
     modulated = ops.modulated_deform_conv
     for owner in (ops, modulated):
-        changes.set(owner, "modulated_deform_conv2d", foreign.mmcv_modulated_deform_conv2d)
-    changes.set(modulated.ModulatedDeformConv2dFunction, "apply", staticmethod(foreign.mmcv_modulated_deform_conv2d))
+        changes.set(owner, "modulated_deform_conv2d", stand_ins.mmcv_modulated_deform_conv2d)
+    changes.set(modulated.ModulatedDeformConv2dFunction, "apply", staticmethod(stand_ins.mmcv_modulated_deform_conv2d))
     if served.lacks_mmcv_extension():  # ours differ where layers share a key, so the compiled ones are left alone
         changes.set(ops.sparse_conv.SparseConvolution, "forward", foreign.mmcv_sparse_forward)
         changes.set(ops.sparse_pool.SparseMaxPool, "forward", foreign.pool_forward("max"))

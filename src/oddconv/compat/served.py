@@ -1,6 +1,7 @@
 """The modules that exist only while `install` is in force: `spconv`, a little of `cumm`, and mmcv's extension."""
 
 import importlib
+import os
 import sys
 from types import ModuleType
 from typing import Any
@@ -9,19 +10,27 @@ SPCONV_VERSION = "2.3.8"  # clients parse it, so it takes no suffix
 MMCV_EXTENSION = "mmcv._ext"
 
 _SPARSE = "oddconv.torch.sparse"
-_ALGO, _ACTIVATION = f"{_SPARSE}.options:ConvAlgo", f"{_SPARSE}.options:Activation"
+_SUPPORT, _CONSTANTS = "oddconv.compat.spconv_support", "oddconv.compat.spconv_constants"
+_ALGO, _ACTIVATION = f"{_SPARSE}.options:ConvAlgo,AlgoHint", f"{_SPARSE}.options:Activation"
+# spconv's modules of layers import these, and clients take them from there too.
+_COMMON = f"{_SPARSE}.options:ConvAlgo", f"{_SPARSE}.core:SparseConvTensor,SparseModule,IndiceData,expand_nd"
 
-# What each module holds: "ours" is all the public names of that module of ours, "ours:name" just one.
+# What each module holds: "ours" is all the public names of that module of ours, "ours:a,b" just those.
 MODULES: dict[str, tuple[str, ...]] = {
     "spconv": (_ALGO,),
-    "spconv.constants": ("oddconv.compat.spconv_constants",),
+    "spconv.constants": (_CONSTANTS,),
     "spconv.core": (_ALGO,),
-    "spconv.utils": ("oddconv.compat.voxels",),
+    "spconv.cppconstants": (f"{_SUPPORT}:CPU_ONLY_BUILD",),
+    "spconv.debug_utils": (f"{_SUPPORT}:spconv_save_debug_data",),
+    "spconv.tools": (f"{_SPARSE}.timer:CUDAKernelTimer",),
+    "spconv.utils": ("oddconv.compat.voxels", "contextlib:nullcontext"),
     "spconv.pytorch": (_SPARSE,),
+    "spconv.pytorch.constants": (f"{_SUPPORT}:PYTORCH_VERSION,TORCH_HAS_AMP,is_amp_enabled",),
+    "spconv.pytorch.conv": (f"{_SPARSE}.conv", f"{_CONSTANTS}:FILTER_HWIO", *_COMMON),
     "spconv.pytorch.identity": (f"{_SPARSE}.modules:Identity",),
     **{
-        f"spconv.pytorch.{name}": (f"{_SPARSE}.{name}",)
-        for name in ("conv", "core", "functional", "modules", "ops", "pool", "tables", "utils")
+        f"spconv.pytorch.{name}": (f"{_SPARSE}.{name}", *_COMMON)
+        for name in ("core", "functional", "modules", "ops", "pool", "spatial", "tables", "utils")
     },
     "cumm": (),
     "cumm.tensorview": ("oddconv.compat.tensorview",),
@@ -29,6 +38,24 @@ MODULES: dict[str, tuple[str, ...]] = {
     "cumm.core_cc": (),
     "cumm.core_cc.tensorview_bind": (_ACTIVATION,),
 }
+
+
+class _Constants(ModuleType):
+    """`spconv.constants`, which refuses the settings that our layers would not follow."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        allowed = {
+            "FILTER_HWIO": [False],
+            "ALL_WEIGHT_IS_KRSC": [True],
+            "SAVED_WEIGHT_LAYOUT": ["", "KRSC"],
+            "SPCONV_DEBUG_WEIGHT": [False],
+        }
+        if name in allowed and value not in allowed[name]:
+            raise ValueError(
+                f"spconv's {name} must be {allowed[name][0]!r}, got {value!r}: oddconv's weights are always those of "
+                "spconv 2.3's defaults; oddconv.torch.sparse.convert_state_dict converts a checkpoint in another layout"
+            )
+        super().__setattr__(name, value)
 
 
 def is_package(name: str) -> bool:
@@ -48,8 +75,11 @@ def fill(module: ModuleType) -> None:
     for source in MODULES[name]:
         path, _, only = source.partition(":")
         ours = vars(importlib.import_module(path))
-        public = [only] if only else ours.get("__all__") or [key for key in ours if not key.startswith("_")]
+        public = only.split(",") if only else ours.get("__all__") or [key for key in ours if not key.startswith("_")]
         contents.update({key: ours[key] for key in public})
+    if name == "spconv.constants":
+        module.__class__ = _Constants
+        module.SAVED_WEIGHT_LAYOUT = os.getenv("SPCONV_SAVED_WEIGHT_LAYOUT", "")  # type: ignore[attr-defined]
     for child in MODULES:
         if child.rpartition(".")[0] == name:
             importlib.import_module(child)

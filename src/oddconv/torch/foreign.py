@@ -125,7 +125,7 @@ def _handed_back(ours: SparseConvTensor, like: Any) -> Any:
 
 def spconv_forward(layer: conv.Convolving, input: Any, add_input: Any = None) -> Any:
     added = None if add_input is None else _adopted(add_input)
-    return _handed_back(conv.spconv_forward(layer, _adopted(input), added), input)
+    return _handed_back(conv.spconv_forward(layer, _adopted(input), layer.weight, layer.bias, added), input)
 
 
 def pool_forward(mode: str) -> Callable[[Windowed, Any], Any]:
@@ -140,4 +140,4 @@ def mmcv_sparse_forward(layer: conv.Convolving, input: Any) -> Any:
             "oddconv gives each its own, so a checkpoint trained with mmcv needs fine-tuning",
             stacklevel=1,
         )
-    return _handed_back(conv.convolve(layer, _adopted(input), layer.weight.flatten(0, -3)), input)
+    return _handed_back(conv.convolve(layer, _adopted(input), layer.weight.flatten(0, -3), layer.bias), input)

@@ -15,7 +15,7 @@ from oddconv.dispatch.binding import Operands
 from oddconv.kernels.gpu.frames import HALVES, TensorFrame, empty_image
 from oddconv.ops.indices import Indices, bare
 from oddconv.ops.operator import Operator, Role
-from oddconv.torch import export, holders, private
+from oddconv.torch import export, flops, holders, private
 from oddconv.torch.bridge import TensorCaller
 
 _library = torch.library.Library("oddconv", "DEF")
@@ -78,6 +78,7 @@ class Op:
         for device, key in private.autocast_keys().items():
             _library.impl(self._op, functools.partial(self._under_autocast, device, key), key)
         self._gradient = _Gradient(name, self) if operator.gradients and schema is None else None
+        flops.register(name, self, backward=self._gradient is not None)
 
     def __call__(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
         """Results that are indices come in holders where the kernel knows something about them."""

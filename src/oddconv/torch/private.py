@@ -96,6 +96,16 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: (disabled() if _dynamo_is_loaded() else function)(*args)
 
 
+def unrecorded(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Call a function where `torch.jit.trace`, which is at work, does not see it."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        return function(*args)
+    finally:
+        torch._C._set_tracing_state(state)
+
+
 def autocast_keys() -> dict[str, str]:
     """The dispatch key of each device type that this PyTorch has autocast for."""
     return {device: key for device, key in _AUTOCAST_KEYS.items() if hasattr(torch._C.DispatchKey, key)}

@@ -1,6 +1,6 @@
 """Sparse convolution with the names, arguments and checkpoints of `spconv.pytorch` 2.3."""
 
-from oddconv.torch.sparse import conv, functional, modules, ops, utils
+from oddconv.torch.sparse import conv, core, functional, modules, ops, spatial, utils
 from oddconv.torch.sparse.checkpoint import convert_state_dict
 from oddconv.torch.sparse.conv import (
     SparseConv1d,
@@ -91,8 +91,10 @@ __all__ = [
     "assign_name_for_sparse_modules",
     "conv",
     "convert_state_dict",
+    "core",
     "functional",
     "modules",
     "ops",
+    "spatial",
     "utils",
 ]

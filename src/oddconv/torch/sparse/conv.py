@@ -14,7 +14,7 @@ from oddconv.torch.sparse import custom_ops, export
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.geometry import Layer, Windowed, layer_of
 from oddconv.torch.sparse.layer import WindowLayer, check_input, step
-from oddconv.torch.sparse.options import Activation, ConvAlgo
+from oddconv.torch.sparse.options import Activation, ConvAlgo, activated
 
 
 class Convolving(Windowed, Protocol):
@@ -42,28 +42,28 @@ def _checked_layer(module: Convolving, x: SparseConvTensor) -> Layer:
     return layer
 
 
-def convolve(module: Convolving, x: SparseConvTensor, filters: Tensor) -> SparseConvTensor:
+def convolve(module: Convolving, x: SparseConvTensor, filters: Tensor, bias: Tensor | None) -> SparseConvTensor:
     """Run a convolution whose weight reads as `filters` [taps, C / groups, M]."""
     layer = _checked_layer(module, x)
     if module.conv1x1:
         x._check_rows()
-        return x.replace_feature(functional.linear(x.features, filters[0].t(), module.bias))
+        return x.replace_feature(functional.linear(x.features, filters[0].t(), bias))
     table, sites, indice_dict = step(layer, x)
     if export.active():
-        features = export.sparse_conv(x.features, filters, table.array, module.bias, sites.sites.array.shape[0])
+        features = export.sparse_conv(x.features, filters, table.array, bias, sites.sites.array.shape[0])
     else:
-        operands = {"features": x.features, "weight": filters, "table": table, "bias": module.bias}
+        operands = {"features": x.features, "weight": filters, "table": table, "bias": bias}
         features = custom_ops.sparse_conv(operands, {})
     return x._on(sites, features, indice_dict)
 
 
-def _by_tap(weight: Tensor) -> Tensor:
+def by_tap(weight: Tensor) -> Tensor:
     """View a weight in spconv 2's layout as [taps, C / groups, M]."""
     return weight.flatten(1, -2).permute(1, 2, 0)
 
 
 class _KeptView:
-    """`_by_tap` of a CPU weight for inference, kept because making a view costs a tenth of a tiny call.
+    """`by_tap` of a CPU weight for inference, kept because making a view costs a tenth of a tiny call.
 
     It would keep the memory of a weight that has moved, so none is kept for a GPU's, and none is pickled.
     """
@@ -77,31 +77,26 @@ class _KeptView:
     def of(self, weight: Tensor) -> Tensor:
         if type(weight) is not nn.Parameter or not (weight.is_cpu and weight.is_contiguous()):
             self._kept = None
-            return _by_tap(weight)
+            return by_tap(weight)
         mark, kept = (weight.data_ptr(), weight.shape, weight.dtype), self._kept
         if kept is None or kept[0] != mark:
-            kept = self._kept = mark, _by_tap(weight.detach())
+            kept = self._kept = mark, by_tap(weight.detach())
         return kept[1]
 
 
 def spconv_forward(
-    layer: Convolving, input: SparseConvTensor, add_input: SparseConvTensor | None = None
+    layer: Convolving, input: SparseConvTensor, weight: Tensor, bias: Tensor | None, add_input: SparseConvTensor | None
 ) -> SparseConvTensor:
     """Convolve, add the features of `add_input`, then apply the layer's `act_type`."""
     if layer.conv1x1:  # spconv reads this weight's memory as (in, out), whatever its shape says
-        out = convolve(layer, input, layer.weight.reshape(1, layer.in_channels, layer.out_channels))
+        out = convolve(layer, input, weight.reshape(1, layer.in_channels, layer.out_channels), bias)
     else:
-        out = convolve(layer, input, _by_tap(layer.weight))
+        out = convolve(layer, input, by_tap(weight), bias)
     if add_input is not None:
         out = out + add_input
-    match layer.act_type.name:
-        case "ReLU":
-            return out.replace_feature(out.features.relu())
-        case "Sigmoid":
-            return out.replace_feature(out.features.sigmoid())
-        case "LeakyReLU":
-            return out.replace_feature(functional.leaky_relu(out.features, layer.act_alpha))
-    return out
+    if layer.act_type.name == "None_":
+        return out
+    return out.replace_feature(activated(out.features, layer.act_type, layer.act_alpha))
 
 
 class SparseConvolution(WindowLayer):
@@ -112,7 +107,14 @@ class SparseConvolution(WindowLayer):
     """
 
     act_type = Activation.None_
+    scale, zero_point = 1.0, 0  # those of a layer that is not quantised
     _view: _KeptView | None = None
+
+    def __init_subclass__(cls) -> None:
+        """A `SparseSequential` fuses layers whose `forward` is ours, which would skip a subclass's `_conv_forward`."""
+        super().__init_subclass__()
+        if cls._conv_forward is not SparseConvolution._conv_forward and cls.forward is SparseConvolution.forward:
+            cls.forward = lambda *args, **kwargs: SparseConvolution.forward(*args, **kwargs)  # type: ignore[method-assign]
 
     def __init__(
         self,
@@ -169,7 +171,29 @@ class SparseConvolution(WindowLayer):
         return self.indice_key is not None and not self.subm
 
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
-        return spconv_forward(self, input, add_input)
+        return self._conv_forward(self.training, input, self.weight, self.bias, add_input)
+
+    def _conv_forward(
+        self,
+        training: bool,
+        input: SparseConvTensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        add_input: SparseConvTensor | None = None,
+        channel_scale: Tensor | None = None,
+        output_scale: float | None = None,
+        name: str | None = None,
+        sparse_unique_name: str = "",
+        act_type: Activation | None = None,
+        act_alpha: float | None = None,
+        act_beta: float = 0,
+    ) -> SparseConvTensor:
+        """`forward` with another weight and bias, as subclasses call it. The names only label spconv's timers."""
+        if channel_scale is not None or output_scale is not None:
+            raise ValueError("channel_scale and output_scale must be None: oddconv has no int8 layers")
+        if act_type is not None and (act_type != self.act_type or act_alpha not in (None, self.act_alpha)):
+            raise ValueError(f"act_type={act_type} and act_alpha={act_alpha} must be the layer's own; set them there")
+        return spconv_forward(self, input, weight, bias, add_input)
 
     def _infer(self, x: SparseConvTensor, norm: nn.BatchNorm1d | None, relu: bool) -> SparseConvTensor:
         """`forward`, a batch norm in eval mode and a ReLU as one kernel, which has no gradient."""
@@ -335,3 +359,8 @@ class SparseInverseConv3d(_SparseInverseConv):
 
 class SparseInverseConv4d(_SparseInverseConv):
     ndim = 4
+
+
+DEFAULT_SPARSE_CONV_TYPES = {
+    layer for family in (_SubMConv, _SparseConv, _SparseInverseConv) for layer in family.__subclasses__()
+}

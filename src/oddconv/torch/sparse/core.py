@@ -2,29 +2,50 @@
 
 import math
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from oddconv.ops.checks import Ints, per_axis
 from oddconv.ops.memory import check_fits
 from oddconv.ops.sites import Geometry, submanifold
-from oddconv.torch import bridge, private
-from oddconv.torch.sparse import export
+from oddconv.torch import bridge, private, proxies
+from oddconv.torch.sparse import export, timer
 from oddconv.torch.sparse.options import ConvAlgo
+from oddconv.torch.sparse.records import ImplicitGemmIndiceData as ImplicitGemmIndiceData
+from oddconv.torch.sparse.records import IndiceData as IndiceData
+from oddconv.torch.sparse.records import LayerRecord
 from oddconv.torch.sparse.sites import Placement, same_values
 
+_CARRIED = {
+    "grid": None,
+    "voxel_num": None,
+    "force_algo": None,
+    "thrust_allocator": None,
+    "_timer": timer.CUDAKernelTimer(False),
+}
 
-class IndiceData:
-    """What a layer leaves under its `indice_key`: its geometry, and the sites on both sides of it."""
 
-    def __init__(self, geometry: Geometry, sites: Placement, out_sites: Placement) -> None:
-        self.geometry, self.sites, self.out_sites = geometry, sites, out_sites
-        self.indices, self.spatial_shape = sites.indices, sites.size
-        self.out_indices, self.out_spatial_shape = out_sites.indices, out_sites.size
-        self.is_subm = geometry.kind == "submanifold"
+def _carried_along(name: str) -> Any:
+    """An attribute that no layer reads. A result shares them all with its input, until one is assigned."""
+
+    def assign(self: "SparseConvTensor", value: Any) -> None:
+        self._carried = {**self._carried, name: value}
+
+    return property(lambda self: self._carried[name], assign)
+
+
+def _switched_off(off: bool | None, refusal: str) -> Any:
+    """An attribute that clients copy from tensor to tensor, and that may not be given another value."""
+
+    def assign(self: "SparseConvTensor", value: Any) -> None:
+        if value is not None and value is not False:
+            raise ValueError(refusal)
+
+    return property(lambda self: off, assign)
 
 
 def _size(name: str, value: Any) -> int:
@@ -46,9 +67,25 @@ def _size(name: str, value: Any) -> int:
 class SparseConvTensor:
     """`features` [n, C] at the sites `indices` [n, 1 + rank], rows (batch, *position) in any order.
 
-    All four attributes may be assigned; the next layer checks that they agree. `grid` and `voxel_num` are
-    only carried along. `permanent_thrust_allocator` and `force_algo` tune spconv's kernels and have no effect.
+    All four attributes may be assigned; the next layer checks that they agree. `grid`, `voxel_num` and spconv's
+    bookkeeping are only carried along. `permanent_thrust_allocator` and `force_algo` tune spconv's kernels and have
+    no effect.
     """
+
+    grid = _carried_along("grid")
+    voxel_num = _carried_along("voxel_num")
+    force_algo = _carried_along("force_algo")
+    thrust_allocator = _carried_along("thrust_allocator")
+    benchmark_record = _carried_along("benchmark_record")
+    _timer = _carried_along("_timer")
+    benchmark = _switched_off(False, timer.REFUSAL)
+    int8_scale = _switched_off(None, "int8_scale must be None: oddconv has no int8 layers")
+    _sites: Placement | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Under `torch.fx`, making a tensor of proxies is a node of the graph."""
+        node = proxies.node_for(cls, args, kwargs)
+        return object.__new__(cls) if node is None else node
 
     def __init__(
         self,
@@ -65,15 +102,30 @@ class SparseConvTensor:
         force_algo: ConvAlgo | None = None,
     ) -> None:
         if benchmark or enable_timer:
-            raise ValueError("benchmark=True and enable_timer=True are spconv's own timers; use torch.profiler")
+            raise ValueError(timer.REFUSAL)
         self.features, self.indices = features, indices
         self.spatial_shape, self.batch_size = spatial_shape, batch_size
         self.spatial_shape, self.batch_size = self._extent()
-        self.grid, self.voxel_num = grid, voxel_num
+        given = {"grid": grid, "voxel_num": voxel_num, "force_algo": force_algo, "benchmark_record": {}}
+        self._carried: dict[str, Any] = {**_CARRIED, **given}
         self.indice_dict = {} if indice_dict is None else indice_dict
-        self._sites: Placement | None = None
         if export.active() and isinstance(indices.shape[0], int):
             self.indices, self.features = export.any_rows(indices, features)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of spconv and of the first release hold plain values for what are properties here."""
+        self._carried = {**_CARRIED, "benchmark_record": {}}
+        for name, value in state.items():
+            setattr(self, name, value)
+
+    @property
+    def _features(self) -> Tensor:
+        """Where spconv keeps `features`. Clients assign it, also with more than two axes between layers."""
+        return self.features
+
+    @_features.setter
+    def _features(self, value: Tensor) -> None:
+        self.features = value
 
     def _extent(self) -> tuple[list[int], int]:
         """Check each attribute's form, and return the grid and the batch size as integers."""
@@ -112,7 +164,7 @@ class SparseConvTensor:
                 return sites
         size, batch = self._extent()
         self._check_rows()
-        if self._sites is None and isinstance(record := self.find_indice_pair(key), IndiceData):
+        if self._sites is None and isinstance(record := self.find_indice_pair(key), LayerRecord):
             sites = record.out_sites
         if sites is not None and sites.describes(self.indices, size, batch):
             return sites
@@ -139,12 +191,12 @@ class SparseConvTensor:
     ) -> "SparseConvTensor":
         """Attributes in their usual forms skip the constructor's checks, which the next layer makes anyway."""
         if is_compiling() or type(size) is not list or type(features) is not Tensor or features.dim() != 2:
-            out = SparseConvTensor(features, indices, size, batch, self.grid, self.voxel_num, indice_dict)
+            out = SparseConvTensor(features, indices, size, batch, indice_dict=indice_dict)
         else:
-            out = SparseConvTensor.__new__(SparseConvTensor)
+            out = object.__new__(SparseConvTensor)
             out.features, out.indices, out.spatial_shape, out.batch_size = features, indices, size.copy(), batch
-            out.grid, out.voxel_num, out.indice_dict = self.grid, self.voxel_num, indice_dict
-        out._sites = sites
+            out.indice_dict = indice_dict
+        out._carried, out._sites = self._carried, sites
         return out
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
@@ -157,7 +209,7 @@ class SparseConvTensor:
     def select_by_index(self, valid_indices: Tensor) -> "SparseConvTensor":
         """The chosen rows, with no keys."""
         rows = self.features[valid_indices], self.indices[valid_indices]
-        return SparseConvTensor(*rows, self.spatial_shape, self.batch_size)
+        return self._like(*rows, self.spatial_shape, self.batch_size, {}, None)
 
     def find_indice_pair(self, key: Hashable) -> IndiceData | None:
         return None if key is None else self.indice_dict.get(key)
@@ -165,6 +217,16 @@ class SparseConvTensor:
     @property
     def spatial_size(self) -> int:
         return math.prod(self._extent()[0])
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.features.is_quantized
+
+    def q_scale(self) -> float:
+        return self.features.q_scale()
+
+    def dequantize(self) -> "SparseConvTensor":
+        return self.replace_feature(self.features.dequantize())
 
     @classmethod
     def from_dense(cls, x: Tensor) -> "SparseConvTensor":
@@ -227,8 +289,20 @@ def _scatter(sites: Placement, features: Tensor, channels_first: bool) -> Tensor
     return flat.scatter_add_(0, elements.flatten(), kept.flatten())
 
 
+def scatter_nd(indices: Tensor, updates: Tensor, shape: Sequence[int]) -> Tensor:
+    """Zeros of this shape, with `updates` at `indices` [..., k], which index its first k axes."""
+    places = indices.reshape(-1, indices.shape[-1]).long().unbind(1)
+    return updates.new_zeros(shape).index_put_(places, updates.reshape(-1, *shape[len(places) :]))
+
+
+def expand_nd(ndim: int, val: Ints) -> list[int]:
+    return list(per_axis("val", val, ndim, -1))
+
+
 class SparseModule(nn.Module):
     """A `SparseSequential` hands its subclasses the whole sparse tensor, and other modules only the features."""
+
+    _sparse_unique_name = ""
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__()

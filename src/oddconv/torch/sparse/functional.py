@@ -1,11 +1,29 @@
-"""Sums of sparse tensors on different sites."""
+"""Sums of sparse tensors on different sites, and convolutions on pairs."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from oddconv.torch import private
-from oddconv.torch.sparse import export
+from oddconv.torch.sparse import export, ops
 from oddconv.torch.sparse.core import SparseConvTensor
+
+
+def _on_pairs(inverse: bool, subm: bool) -> Callable[..., Tensor]:
+    """`ops.indice_conv` without those two arguments. spconv's take the rest by position."""
+
+    def convolve(features: Tensor, filters: Tensor, pairs: Tensor, counts: Tensor, rows: int, *rest: Any) -> Tensor:
+        return ops.indice_conv(features, filters, pairs, counts, rows, inverse, subm, *rest)
+
+    return convolve
+
+
+indice_conv = _on_pairs(inverse=False, subm=False)
+indice_subm_conv = _on_pairs(inverse=False, subm=True)
+indice_inverse_conv = _on_pairs(inverse=True, subm=False)
+indice_maxpool = ops.indice_maxpool
 
 
 def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:

@@ -9,9 +9,10 @@ from torch import Tensor
 from oddconv.ops.checks import Ints, per_axis
 from oddconv.ops.rulebook import Rulebook
 from oddconv.torch import private
-from oddconv.torch.sparse.core import IndiceData, SparseConvTensor, SparseModule
+from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
 from oddconv.torch.sparse.geometry import VOXEL_COUNT, Geometry, Layer
 from oddconv.torch.sparse.options import ConvAlgo
+from oddconv.torch.sparse.records import ImplicitGemmIndiceData, IndiceData, LayerRecord
 from oddconv.torch.sparse.sites import Placement
 
 
@@ -63,7 +64,8 @@ class WindowLayer(SparseModule):
 def check_input(layer: Layer, x: SparseConvTensor) -> None:
     if not isinstance(x, SparseConvTensor):
         kind = f"{type(x).__module__}.{type(x).__name__}"
-        raise TypeError(f"{layer.title} takes an oddconv.torch.sparse.SparseConvTensor, got {kind}")
+        remedy = "; have the tracer's is_leaf_module accept this layer" if isinstance(x, torch.fx.Proxy) else ""
+        raise TypeError(f"{layer.title} takes an oddconv.torch.sparse.SparseConvTensor, got {kind}{remedy}")
     if len(x.spatial_shape) != (rank := len(layer.geometry.kernel_size)):
         raise ValueError(f"{layer.title} needs {rank} axes, but spatial_shape is {x.spatial_shape}")
 
@@ -77,24 +79,33 @@ def step(layer: Layer, x: SparseConvTensor) -> tuple[Rulebook, Placement, dict[H
     sites, records = x._current_sites(key), x.indice_dict
     if geometry.kind == "inverse":
         partner = _partner(x.find_indice_pair(key), key, geometry)
-        return *sites.back(partner.geometry, partner.sites), records
+        if isinstance(partner, LayerRecord):
+            return *sites.back(partner.geometry, partner.sites), records
+        return *_back_along_pairs(sites, partner), records
     rulebook, out_sites = sites.follow(geometry)
     if key is not None and (key not in records or geometry.kind != "submanifold"):
-        records = {**records, key: IndiceData(geometry, sites, out_sites)}
+        records = {**records, key: LayerRecord(geometry, sites, out_sites)}
     if most_voxels is not None:
         most_voxels.clamp_(min=out_sites.sites.array.shape[0])
     return rulebook, out_sites, records
 
 
 def _partner(record: IndiceData | None, key: Hashable, geometry: Geometry) -> IndiceData:
-    if not isinstance(record, IndiceData) or record.is_subm:
+    if not isinstance(record, (IndiceData, ImplicitGemmIndiceData)) or record.is_subm:
         raise ValueError(
             f"indice_key {key!r} of an inverse layer must be the key of a strided, transposed or pooling layer "
             "that this tensor has passed through"
         )
-    if record.geometry.kernel_size != geometry.kernel_size:
+    if tuple(record.ksize) != geometry.kernel_size:
         raise ValueError(
             f"an inverse layer has kernel_size {geometry.kernel_size}, but its partner under indice_key {key!r} has "
-            f"{record.geometry.kernel_size}; they must be equal"
+            f"{tuple(record.ksize)}; they must be equal"
         )
     return record
+
+
+def _back_along_pairs(sites: Placement, partner: IndiceData) -> tuple[Rulebook, Placement]:
+    """An inverse layer's step where its partner was not ours, so that only the pairs say what it did."""
+    if (rows := sites.indices.shape[0]) != (expected := partner.out_indices.shape[0]):
+        raise ValueError(f"an inverse layer got {rows} sites, but its partner made {expected}; they must be the same")
+    return Rulebook(partner.pair_bwd), Placement.of(partner.indices, partner.spatial_shape, sites.batch)

@@ -1,5 +1,6 @@
 """`SparseSequential`, and the small modules that go in it."""
 
+import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, TypeGuard
@@ -7,6 +8,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.fx import Proxy
 
 from oddconv.torch import private
 from oddconv.torch.sparse.conv import SparseConvolution
@@ -15,12 +17,14 @@ from oddconv.torch.sparse.core import SparseModule as SparseModule
 from oddconv.torch.sparse.norm import OnFeatures
 from oddconv.torch.sparse.norm import SparseBatchNorm as SparseBatchNorm
 from oddconv.torch.sparse.norm import SparseSyncBatchNorm as SparseSyncBatchNorm
+from oddconv.torch.sparse.tables import KeepsSize
 
 
 class SparseReLU(OnFeatures, nn.ReLU):
     pass
 
 
+_FORWARD = SparseConvolution.forward  # exporters patch the class, to see each call
 _RELUS = (nn.ReLU, SparseReLU)
 _NORMS = (nn.BatchNorm1d, SparseBatchNorm, SparseSyncBatchNorm, nn.SyncBatchNorm)
 
@@ -29,7 +33,7 @@ class SparseIdentity(OnFeatures, nn.Identity):
     pass
 
 
-class Identity(nn.Identity):
+class Identity(KeepsSize, nn.Identity):
     pass
 
 
@@ -41,6 +45,29 @@ class ToDense(SparseModule):
 class RemoveGrid(SparseModule):
     def forward(self, x: SparseConvTensor) -> SparseConvTensor:
         x.grid = None
+        return x
+
+
+class PrintTensorMeta(nn.Module):
+    def forward(self, x: SparseConvTensor | Tensor) -> SparseConvTensor | Tensor:
+        values = x.features if isinstance(x, SparseConvTensor) else x
+        print(values.min(), values.max(), values.mean())
+        return x
+
+
+class PrintCurrentTime(nn.Module):
+    """Prints the seconds since it was made or reset."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first_time = time.time()
+
+    def forward(self, x: Any, msg: str = "", reset: bool = False) -> Any:
+        if reset:
+            self.first_time = time.time()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        print(msg, time.time() - self.first_time)
         return x
 
 
@@ -89,7 +116,7 @@ class SparseSequential(SparseModule):
         return iter(private.children(self).values())
 
     def forward(self, input: Any) -> Any:
-        waiting, fuse = list(private.children(self).values()), _may_fuse()
+        waiting, fuse = list(private.children(self).values()), _may_fuse() and not isinstance(input, Proxy)
         while waiting:
             module: Any = waiting.pop(0)
             if fuse and _is_plain_convolution(module):
@@ -117,7 +144,7 @@ def _is_plain(module: Any, types: tuple[type, ...]) -> bool:
 
 
 def _is_plain_convolution(module: Any) -> TypeGuard[SparseConvolution]:
-    if getattr(type(module), "forward", None) is not SparseConvolution.forward:
+    if getattr(type(module), "forward", None) is not _FORWARD:
         return False
     return not private.is_hooked(module) and not module.conv1x1 and module.act_type.name == "None_"
 

@@ -1,9 +1,17 @@
-"""What clients use of `spconv.pytorch.ops`."""
+"""Output sizes, and the functions on pairs from which clients build layers of their own. Autograd follows them."""
 
 from collections.abc import Sequence
 
-from oddconv.ops.sites import Geometry
+from torch import Tensor
+
+from oddconv.ops.sites import Geometry, submanifold
+from oddconv.torch.sparse import custom_ops, pairs
+from oddconv.torch.sparse.conv import by_tap
+from oddconv.torch.sparse.core import SparseConvTensor
+from oddconv.torch.sparse.options import Activation, activated
 from oddconv.torch.sparse.options import ConvAlgo as ConvAlgo
+from oddconv.torch.sparse.records import LayerRecord
+from oddconv.torch.sparse.timer import CUDAKernelTimer
 
 
 def get_conv_output_size(
@@ -28,3 +36,62 @@ def get_deconv_output_size(
     extra = tuple(output_padding)
     geometry = Geometry("transposed", tuple(kernel_size), tuple(stride), tuple(padding), tuple(dilation), extra)
     return geometry.out_size(input_size)
+
+
+def get_indice_pairs(
+    indices: Tensor,
+    batch_size: int,
+    spatial_shape: Sequence[int],
+    algo: ConvAlgo,
+    ksize: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    out_padding: Sequence[int],
+    subm: bool = False,
+    transpose: bool = False,
+    num_out_act_bound: int = -1,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A layer's `out_indices`, `indice_pairs` and `indice_pair_num`."""
+    if num_out_act_bound != -1:
+        raise ValueError(f"num_out_act_bound must be -1, since no output site is dropped, got {num_out_act_bound}")
+    if subm:
+        geometry = submanifold(ksize, dilation)
+    else:
+        window = tuple(ksize), tuple(stride), tuple(padding), tuple(dilation), tuple(out_padding)
+        geometry = Geometry("transposed" if transpose else "strided", *window)
+    sites = SparseConvTensor(indices[:, :0], indices, spatial_shape, batch_size)._current_sites()
+    record = LayerRecord(geometry, sites, sites.follow(geometry)[1])
+    return record.out_indices, record.indice_pairs, record.indice_pair_num
+
+
+def indice_conv(
+    features: Tensor,
+    filters: Tensor,
+    indice_pairs: Tensor,
+    indice_pair_num: Tensor,
+    num_activate_out: int,
+    inverse: bool = False,
+    subm: bool = False,
+    algo: ConvAlgo = ConvAlgo.Native,
+    timer: CUDAKernelTimer | None = None,
+    bias: Tensor | None = None,
+    act_alpha: float = 0.0,
+    act_beta: float = 0.0,
+    act_type: Activation = Activation.None_,
+) -> Tensor:
+    """The output features for `filters` [out, *kernel, in]."""
+    directed = indice_pairs.flip(0) if inverse else indice_pairs
+    table = pairs.table_of(directed, indice_pair_num, features.shape[0], num_activate_out, subm)
+    operands = {"features": features, "weight": by_tap(filters), "table": table, "bias": bias}
+    return activated(custom_ops.sparse_conv(operands, {}), act_type, act_alpha)
+
+
+def indice_maxpool(features: Tensor, indice_pairs: Tensor, indice_pair_num: Tensor, num_activate_out: int) -> Tensor:
+    table = pairs.table_of(indice_pairs, indice_pair_num, features.shape[0], num_activate_out, subm=False)
+    out: Tensor = custom_ops.sparse_pool({"features": features, "table": table}, {"mode": "max"})
+    return out
+
+
+def maximum_value_int_(ten: Tensor, value: int) -> None:
+    ten.clamp_(min=value)

@@ -3,6 +3,9 @@
 from enum import Enum
 from typing import ClassVar
 
+from torch import Tensor
+from torch.nn import functional
+
 
 class ConvAlgo(Enum):
     """Accepted for spconv's sake. Every value gives the same result, from the kernel that scores best."""
@@ -10,6 +13,13 @@ class ConvAlgo(Enum):
     Native = 0
     MaskImplicitGemm = 1
     MaskSplitImplicitGemm = 2
+
+
+class AlgoHint(Enum):
+    NoHint = 0
+    Fowrard = 1  # spconv's spelling
+    BackwardInput = 2
+    BackwardWeight = 4
 
 
 class Activation:
@@ -26,8 +36,12 @@ class Activation:
     def __setstate__(self, value: int) -> None:
         self.name = _ACTIVATIONS[value]
 
+    @property
+    def value(self) -> int:
+        return _ACTIVATIONS.index(self.name)
+
     def __reduce__(self) -> tuple[type, tuple[int]]:
-        return Activation, (_ACTIVATIONS.index(self.name),)
+        return Activation, (self.value,)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Activation) and other.name == self.name
@@ -42,3 +56,15 @@ class Activation:
 _ACTIVATIONS = ("None_", "ReLU", "Sigmoid", "LeakyReLU")
 for _value, _name in enumerate(_ACTIVATIONS):
     setattr(Activation, _name, Activation(_value))
+
+
+def activated(x: Tensor, act_type: Activation, act_alpha: float) -> Tensor:
+    """`act_type` may also be cumm's own."""
+    match act_type.name:
+        case "ReLU":
+            return x.relu()
+        case "Sigmoid":
+            return x.sigmoid()
+        case "LeakyReLU":
+            return functional.leaky_relu(x, act_alpha)
+    return x

@@ -103,22 +103,39 @@ class SparseAvgPool4d(_FixedRank, SparseAvgPool):
     ndim = 4
 
 
-class SparseGlobalMaxPool(SparseModule):
-    """[batch_size, C]: the maximum over each sample's sites, or zero if it has none."""
+ALL_POOL_LAYERS = {SparseMaxPool, SparseAvgPool, *_FixedRank.__subclasses__()}
+
+
+class SparseGlobalMaxOrAvgPool(SparseModule):
+    """[batch_size, C]: the mean or the maximum over each sample's sites, or zero if it has none."""
+
+    is_mean: bool
+
+    def __init__(self, is_mean: bool, name: str | None = None) -> None:
+        super().__init__(name)
+        self.is_mean = is_mean
 
     def forward(self, input: SparseConvTensor) -> Tensor:
         zeros, counts, rows = _by_sample(input)
-        peaks = (zeros - torch.inf).scatter_reduce(0, rows, input.features.to(zeros.dtype), "amax")
-        return torch.where(counts > 0, peaks, 0).to(input.features.dtype)
+        features = input.features.to(zeros.dtype)
+        if self.is_mean:
+            out = zeros.scatter_add(0, rows, features) / counts.clamp(min=1)
+        else:
+            out = torch.where(counts > 0, (zeros - torch.inf).scatter_reduce(0, rows, features, "amax"), 0)
+        return out.to(input.features.dtype)
 
 
-class SparseGlobalAvgPool(SparseModule):
-    """[batch_size, C]: the mean over each sample's sites, or zero if it has none."""
+class _FixedGlobalPool(SparseGlobalMaxOrAvgPool):
+    def __init__(self, name: str | None = None) -> None:
+        super().__init__(self.is_mean, name)
 
-    def forward(self, input: SparseConvTensor) -> Tensor:
-        zeros, counts, rows = _by_sample(input)
-        sums = zeros.scatter_add(0, rows, input.features.to(zeros.dtype))
-        return (sums / counts.clamp(min=1)).to(input.features.dtype)
+
+class SparseGlobalMaxPool(_FixedGlobalPool):
+    is_mean = False
+
+
+class SparseGlobalAvgPool(_FixedGlobalPool):
+    is_mean = True
 
 
 def _by_sample(x: SparseConvTensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,6 +11,11 @@ from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
 from oddconv.torch.sparse.functional import sparse_add
 
 
+class KeepsSize:
+    def input_spatial_size(self, out_size: Any) -> Any:
+        return out_size
+
+
 class ConcatTable(SparseModule):
     """The list of each child's result on the same input."""
 
@@ -18,18 +23,21 @@ class ConcatTable(SparseModule):
         self.add_module(str(len(private.children(self))), module)
         return self
 
+    def input_spatial_size(self, out_size: Any) -> Any:
+        return private.children(self)["0"].input_spatial_size(out_size)
+
     def forward(self, input: Any) -> list[Any]:
         return [module(input) for module in private.children(self).values() if module is not None]
 
 
-class JoinTable(SparseModule):
+class JoinTable(KeepsSize, SparseModule):
     """Concatenates the channels of tensors on the same sites."""
 
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
         return input[0].replace_feature(torch.cat([input[0]._aligned(x) for x in input], 1))
 
 
-class AddTable(SparseModule):
+class AddTable(KeepsSize, SparseModule):
     """Adds tensors on the same sites."""
 
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
@@ -39,7 +47,7 @@ class AddTable(SparseModule):
         return total
 
 
-class AddTableMisaligned(SparseModule):
+class AddTableMisaligned(KeepsSize, SparseModule):
     """Adds tensors on any sites, as `functional.sparse_add`."""
 
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:

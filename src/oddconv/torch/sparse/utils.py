@@ -50,6 +50,10 @@ class PointToVoxel:
         (self.max_num_voxels,) = per_axis("max_num_voxels", max_num_voxels, 1, 1)
         (self.max_num_points_per_voxel,) = per_axis("max_num_points_per_voxel", max_num_points_per_voxel, 1, 1)
 
+    @property
+    def grid_stride(self) -> list[int]:
+        return [math.prod(self.grid_size[axis + 1 :]) for axis in range(self.ndim)]
+
     def __call__(self, pc: Tensor, clear_voxels: bool = True, empty_mean: bool = False) -> tuple[Tensor, ...]:
         """Padded float32 points [V, P, F], int32 indices [V, 3] as (z, y, x), and int32 counts [V]."""
         return self.generate_voxel_with_id(pc, clear_voxels, empty_mean)[:3]

@@ -1,0 +1,69 @@
+"""The functions that take the place of torchvision's and mmcv's.
+
+They run our kernels, but whatever records a model gets what it got before `install`: its file then loads, and its
+ONNX symbolics apply, as they did.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from oddconv.ops.checks import Ints
+from oddconv.torch import export, foreign, functional, private, proxies
+
+
+def for_torchvision(original: Callable[..., Tensor]) -> Callable[..., Any]:
+    """It has the original's name, so pickles and `torch.fx` graphs that hold it need only torchvision."""
+
+    @functools.wraps(original)
+    def deform_conv2d(
+        input: Tensor,
+        offset: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Ints = (1, 1),
+        padding: Ints = (0, 0),
+        dilation: Ints = (1, 1),
+        mask: Tensor | None = None,
+    ) -> Tensor | Proxy:
+        args = input, offset, weight, bias, stride, padding, dilation, mask
+        if (node := proxies.node_for(deform_conv2d, args, {})) is not None:
+            return node
+        return (original if export.recording() else functional.deform_conv2d)(*args)
+
+    vars(deform_conv2d)["__prepare_scriptable__"] = lambda: original
+    return deform_conv2d
+
+
+def _for_mmcv(ours: Callable[..., Tensor], module: str, name: str) -> Callable[..., Any]:
+    """`name` is that of the autograd function in mmcv's `module`, whose `symbolic` the old ONNX exporter asks for."""
+
+    @functools.wraps(ours, assigned=("__name__", "__qualname__", "__doc__"))
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if (node := proxies.node_for(stand_in, args, kwargs)) is not None:
+            return node
+        if not (torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()):
+            return ours(*args, **kwargs)
+        members = {
+            "__module__": module,
+            "forward": staticmethod(lambda ctx, *values: private.unrecorded(ours, *values)),
+            "symbolic": staticmethod(getattr(sys.modules[module], name).symbolic),
+        }
+        function: Any = type(name, (torch.autograd.Function,), members)
+        call = inspect.signature(ours).bind(*args, **kwargs)
+        call.apply_defaults()
+        return function.apply(*call.args)
+
+    return stand_in
+
+
+mmcv_deform_conv2d = _for_mmcv(foreign.mmcv_deform_conv2d, "mmcv.ops.deform_conv", "DeformConv2dFunction")
+mmcv_modulated_deform_conv2d = _for_mmcv(
+    foreign.mmcv_modulated_deform_conv2d, "mmcv.ops.modulated_deform_conv", "ModulatedDeformConv2dFunction"
+)

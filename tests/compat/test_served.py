@@ -135,3 +135,32 @@ def test_mmcvs_other_ops_import_and_fail_on_use():
 
     with pytest.raises(NotImplementedError, match="three_nn"):
         three_nn(torch.zeros(1, 4, 3), torch.zeros(1, 4, 3))
+
+
+def test_a_tensor_pickled_with_the_real_spconv():
+    oddconv.compat.uninstall()
+    real = pytest.importorskip("spconv.pytorch")
+    theirs = real.SparseConv3d(4, 4, 3, 2, indice_key="down")(real.SparseConvTensor(*cloud(), [9, 12, 11], 2))
+    stored = pickle.dumps(theirs)
+    oddconv.compat.install()
+    ours = pickle.loads(stored)
+    assert type(ours) is sparse.SparseConvTensor
+    assert_same(ours.dense(), theirs.dense(), 0)
+    assert torch.equal(sparse.SparseInverseConv3d(4, 4, 3, "down")(ours).indices, cloud()[1])
+
+
+def test_constants_are_honoured_or_refused(tmp_path):
+    from spconv import constants, debug_utils
+
+    assert constants.SPCONV_ALLOW_TF32 is False
+    constants.SPCONV_DEBUG_SAVE_PATH = tmp_path / "failed.pkl"
+    debug_utils.spconv_save_debug_data([1, 2])
+    assert pickle.loads((tmp_path / "failed.pkl").read_bytes()) == [1, 2]
+    with pytest.raises(ValueError, match="FILTER_HWIO"):
+        constants.FILTER_HWIO = True
+
+
+def test_another_weight_layout_in_the_environment_is_refused(monkeypatch):
+    monkeypatch.setenv("SPCONV_SAVED_WEIGHT_LAYOUT", "RSCK")
+    with pytest.raises(ValueError, match="convert_state_dict"):
+        importlib.import_module("spconv")

@@ -16,7 +16,8 @@ from tests.pytorch.nets import GRID, cloud
 
 pytestmark = pytest.mark.filterwarnings("ignore:oddconv.compat.install")
 MANUAL = Path(__file__).parents[2] / "docs" / "migrating.md"
-PRIVATE_BUT_USED = {"_features", "_timer", "_conv_forward", "_sparse_unique_name", "__add__", "__radd__", "__len__"}
+# Private or inherited, yet used by clients.
+ALSO = {"_features", "_timer", "_conv_forward", "_sparse_unique_name", "__add__", "__len__", "forward", "name"}
 
 
 def documented_as_absent():
@@ -60,7 +61,7 @@ def instances():
 
 def members(value):
     inherited = set(dir(torch.nn.Module())) | set(dir(torch.autograd.Function))
-    return [name for name in dir(value) if name in PRIVATE_BUT_USED or not (name[0] == "_" or name in inherited)]
+    return [name for name in dir(value) if name in ALSO or not (name[0] == "_" or name in inherited)]
 
 
 def surface(modules):
@@ -104,7 +105,7 @@ def surfaces():
 def test_each_name_is_served_or_listed(surfaces):
     theirs, ours = surfaces
     absent, listed = theirs.keys() - ours.keys(), documented_as_absent()
-    assert len(theirs.keys() & ours.keys()) > 500
+    assert "spconv.pytorch.core.SparseConvTensor.int8_scale" in theirs
     assert sorted(path for path in absent if not any(is_listed(path, pattern) for pattern in listed)) == []
     assert [pattern for pattern in listed if not any(is_listed(path, pattern) for path in absent)] == []
 

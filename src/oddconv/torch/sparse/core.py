@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from oddconv.ops.checks import Ints, per_axis
 from oddconv.ops.memory import check_fits
-from oddconv.ops.sites import Geometry, submanifold
+from oddconv.ops.sites import submanifold
 from oddconv.torch import bridge, private, proxies
 from oddconv.torch.sparse import export, timer
 from oddconv.torch.sparse.options import ConvAlgo

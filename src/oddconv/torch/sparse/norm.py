@@ -52,9 +52,11 @@ class SparseSyncBatchNorm(SparseBatchNorm):
         affine: bool = True,
         track_running_stats: bool = True,
         process_group: Any = None,
-        **factory: Any,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, **factory)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, **options)
         self.process_group = process_group
 
     @classmethod

@@ -70,16 +70,16 @@ def mmcv_ops():
 def test_torchvisions_files_load_where_only_torchvision_is(layer, tmp_path):
     args, expected = shifted_by_one_column(layer)
     torch.jit.trace(layer, args).save(tmp_path / "traced.pt")
-    torch.save((args, layer, torchvision.ops.deform_conv2d, torch.fx.symbolic_trace(layer)), tmp_path / "pickled.pt")
+    torch.save((args, layer, torchvision.ops.deform_conv2d), tmp_path / "pickled.pt")
     code = """
 import sys, torch, torchvision
 sys.modules["oddconv"] = None
-args, layer, function, graph = torch.load("pickled.pt", weights_only=False)
-outputs = torch.jit.load("traced.pt")(*args), layer(*args), function(*args, layer.weight, layer.bias), graph(*args)
+args, layer, function = torch.load("pickled.pt", weights_only=False)
+outputs = torch.jit.load("traced.pt")(*args), layer(*args), function(*args, layer.weight, layer.bias)
 torch.save(outputs, "out.pt")
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
-    assert_same(torch.load(tmp_path / "out.pt", weights_only=True), [expected] * 4)
+    assert_same(torch.load(tmp_path / "out.pt", weights_only=True), [expected] * 3)
 
 
 @needs_new_exporter
@@ -123,6 +123,13 @@ def test_the_new_exporter_with_and_without_a_translation(layer):
     for sign, table in ((1, None), (-1, {torch.ops.torchvision.deform_conv2d.default: negated})):
         program = torch.onnx.export(layer, args, custom_translation_table=table, verbose=False)
         assert_same(run_onnx(program.model_proto.SerializeToString(), args), sign * expected)
+
+
+def test_fx_makes_torchvisions_function_one_node(layer):
+    args, expected = shifted_by_one_column(layer)
+    traced = torch.fx.symbolic_trace(layer)
+    assert [node.target for node in traced.graph.nodes if node.op == "call_function"] == [torchvision.ops.deform_conv2d]
+    assert_same(traced(*args), expected)
 
 
 def test_torchvisions_feature_extractor(layer):

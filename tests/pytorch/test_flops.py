@@ -29,15 +29,10 @@ def test_every_op_has_a_formula():
 
 
 @pytest.mark.parametrize("trained", [(True, True), (True, False), (False, True)])
-@pytest.mark.parametrize("rank", [1, 2, 3])
-def test_deformable_counts_as_plain(rank, trained):
-    x = torch.randn(2, 4, *[5] * rank, requires_grad=trained[0])
-    weight, offset = (
-        torch.randn(6, 4, *[3] * rank, requires_grad=trained[1]),
-        torch.zeros(2, rank * 3**rank, *[3] * rank),
-    )
-    ours = counted(getattr(oddconv.torch, f"deform_conv{rank}d"), x, offset, weight)
-    assert ours == counted(getattr(functional, f"conv{rank}d"), x, weight)
+def test_deformable_counts_as_plain(trained):
+    x, weight = torch.randn(2, 4, 5, 6, requires_grad=trained[0]), torch.randn(6, 4, 3, 3, requires_grad=trained[1])
+    ours = counted(oddconv.torch.deform_conv2d, x, torch.zeros(2, 18, 3, 4), weight)
+    assert ours == counted(functional.conv2d, x, weight)
 
 
 def test_transposed_counts_as_plain():

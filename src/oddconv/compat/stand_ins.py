@@ -50,9 +50,10 @@ def _for_mmcv(ours: Callable[..., Tensor], module: str, name: str) -> Callable[.
             return node
         if not (torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()):
             return ours(*args, **kwargs)
+        # The tracer must see the result being made, hence the copy. The symbolic then replaces all of `forward`.
         members = {
             "__module__": module,
-            "forward": staticmethod(lambda ctx, *values: private.unrecorded(ours, *values)),
+            "forward": staticmethod(lambda ctx, *values: private.unrecorded(ours, *values).clone()),
             "symbolic": staticmethod(getattr(sys.modules[module], name).symbolic),
         }
         function: Any = type(name, (torch.autograd.Function,), members)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sites import Geometry, submanifold
 from oddconv.torch.sparse import custom_ops, pairs
 from oddconv.torch.sparse.conv import by_tap
@@ -83,13 +84,13 @@ def indice_conv(
     """The output features for `filters` [out, *kernel, in]."""
     directed = indice_pairs.flip(0) if inverse else indice_pairs
     table = pairs.table_of(directed, indice_pair_num, features.shape[0], num_activate_out, subm)
-    operands = {"features": features, "weight": by_tap(filters), "table": table, "bias": bias}
+    operands = {"features": features, "weight": by_tap(filters), "table": Rulebook(table), "bias": bias}
     return activated(custom_ops.sparse_conv(operands, {}), act_type, act_alpha)
 
 
 def indice_maxpool(features: Tensor, indice_pairs: Tensor, indice_pair_num: Tensor, num_activate_out: int) -> Tensor:
     table = pairs.table_of(indice_pairs, indice_pair_num, features.shape[0], num_activate_out, subm=False)
-    out: Tensor = custom_ops.sparse_pool({"features": features, "table": table}, {"mode": "max"})
+    out: Tensor = custom_ops.sparse_pool({"features": features, "table": Rulebook(table)}, {"mode": "max"})
     return out
 
 

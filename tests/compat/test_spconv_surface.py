@@ -81,7 +81,7 @@ def surface(modules):
 
 def is_listed(path, pattern):
     """A pattern is the end of a path, or of one of its parents."""
-    return fnmatch.fnmatchcase(path, f"*.{pattern}") or fnmatch.fnmatchcase(path, f"*.{pattern}.*")
+    return fnmatch.fnmatchcase(f".{path}.", f"*.{pattern}.*")
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,7 @@ pytestmark = [
         "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
     ),
 ]
-needs_new_exporter = pytest.mark.skipif(not hasattr(torch.onnx, "ops"), reason="needs a newer PyTorch")
+needs_new_exporter = pytest.mark.skipif(not hasattr(torch.onnx, "ops"), reason="needs PyTorch 2.8")
 OLD_EXPORTER = {"dynamo": False} if torch.__version__ >= "2.5" else {}
 
 
@@ -82,7 +82,6 @@ torch.save(outputs, "out.pt")
     assert_same(torch.load(tmp_path / "out.pt", weights_only=True), [expected] * 3)
 
 
-@needs_new_exporter
 @pytest.mark.parametrize("strict", [False, True])
 def test_torch_export_keeps_torchvisions_op(layer, strict):
     args, expected = shifted_by_one_column(layer)
@@ -121,7 +120,7 @@ def test_the_new_exporter_with_and_without_a_translation(layer):
 
     args, expected = shifted_by_one_column(layer)
     for sign, table in ((1, None), (-1, {torch.ops.torchvision.deform_conv2d.default: negated})):
-        program = torch.onnx.export(layer, args, custom_translation_table=table, verbose=False)
+        program = torch.onnx.export(layer, args, dynamo=True, custom_translation_table=table, verbose=False)
         assert_same(run_onnx(program.model_proto.SerializeToString(), args), sign * expected)
 
 
@@ -159,6 +158,14 @@ def test_the_old_exporter_writes_mmcvs_nodes(mmcv_ops, name, node, tmp_path):
     model = oddconv.load(tmp_path / "model.onnx")
     (out,) = model.run({model.inputs[0].name: (-x).numpy()}).values()
     assert_same(torch.from_numpy(out), layer(-x).relu())
+
+
+@needs_new_exporter
+def test_the_new_exporter_writes_a_standard_node_for_mmcv(mmcv_ops):
+    layer = mmcv_ops.DeformConv2d(3, 4, 3).eval()
+    args, expected = shifted_by_one_column(layer)
+    program = torch.onnx.export(layer, args, dynamo=True, verbose=False)
+    assert_same(run_onnx(program.model_proto.SerializeToString(), args), expected)
 
 
 def test_a_replaced_symbolic_of_mmcvs(mmcv_ops, monkeypatch):

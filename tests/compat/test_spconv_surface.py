@@ -40,13 +40,13 @@ def defined_in(path):
 def instances():
     """One object of each class that has state, from whichever spconv is imported."""
     import spconv.pytorch as spconv
+    from spconv import utils
     from spconv.pytorch.utils import PointToVoxel
-    from spconv.utils import Point2VoxelCPU3d
 
-    voxels = [1, 1, 1], [0, 0, 0, 4, 4, 4], 4, 9, 2
     convolution = spconv.SparseConv3d(4, 4, 3, indice_key="key", record_voxel_count=True)
     x = convolution(spconv.SparseConvTensor(*cloud(), GRID, 2))
     return {
+        "pytorch.SparseConvTensor": x,
         "pytorch.core.SparseConvTensor": x,
         "pytorch.core.IndiceData": x.indice_dict["key"],
         "pytorch.conv.SparseConv3d": convolution,
@@ -54,8 +54,10 @@ def instances():
         "pytorch.pool.SparseAvgPool3d": spconv.SparseAvgPool3d(2),
         "pytorch.pool.SparseGlobalAvgPool": spconv.SparseGlobalAvgPool(),
         "pytorch.modules.SparseSequential": spconv.SparseSequential(),
-        "pytorch.utils.PointToVoxel": PointToVoxel(*voxels),
-        "utils.Point2VoxelCPU3d": Point2VoxelCPU3d(*voxels),
+        "pytorch.utils.PointToVoxel": PointToVoxel([1, 1, 1], [0, 0, 0, 4, 4, 4], 4, 9, 2),
+    } | {
+        f"utils.Point2VoxelCPU{n}d": getattr(utils, f"Point2VoxelCPU{n}d")([1] * n, [0] * n + [4] * n, 4, 9, 2)
+        for n in (1, 2, 3, 4)
     }
 
 

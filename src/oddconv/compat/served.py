@@ -23,7 +23,7 @@ MODULES: dict[str, tuple[str, ...]] = {
     "spconv.cppconstants": (f"{_SUPPORT}:CPU_ONLY_BUILD",),
     "spconv.debug_utils": (f"{_SUPPORT}:spconv_save_debug_data",),
     "spconv.tools": (f"{_SPARSE}.timer:CUDAKernelTimer",),
-    "spconv.utils": ("oddconv.compat.voxels", "contextlib:nullcontext"),
+    "spconv.utils": ("oddconv.compat.voxels", "contextlib:nullcontext", f"{_SUPPORT}:CPU_ONLY_BUILD"),
     "spconv.pytorch": (_SPARSE,),
     "spconv.pytorch.constants": (f"{_SUPPORT}:PYTORCH_VERSION,TORCH_HAS_AMP,is_amp_enabled",),
     "spconv.pytorch.conv": (f"{_SPARSE}.conv", f"{_CONSTANTS}:FILTER_HWIO", *_COMMON),
@@ -44,7 +44,7 @@ class _Constants(ModuleType):
     """`spconv.constants`, which refuses the settings that our layers would not follow."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        allowed = {
+        allowed: dict[str, list[object]] = {
             "FILTER_HWIO": [False],
             "ALL_WEIGHT_IS_KRSC": [True],
             "SAVED_WEIGHT_LAYOUT": ["", "KRSC"],

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-CPU_ONLY_BUILD = not torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
+CPU_ONLY_BUILD = not torch.backends.cuda.is_built()
 PYTORCH_VERSION = [int(part) for part in torch.__version__.partition("+")[0].split(".")[:3] if part.isdigit()]
 TORCH_HAS_AMP = True
 

@@ -7,15 +7,24 @@ ONNX symbolics apply, as they did.
 import functools
 import inspect
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.fx import Proxy
 
 from oddconv.ops.checks import Ints
-from oddconv.torch import export, foreign, functional, private, proxies
+from oddconv.torch import foreign, functional, private, proxies
+
+
+@private.constant
+def _is_exporting() -> bool:
+    """`torch.compiler.is_exporting` is missing from older versions, and in some is true under `torch.compile` too."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(module.startswith(("torch.export", "torch.onnx")) for module in modules)
 
 
 def for_torchvision(original: Callable[..., Tensor]) -> Callable[..., Any]:
@@ -35,7 +44,8 @@ def for_torchvision(original: Callable[..., Tensor]) -> Callable[..., Any]:
         args = input, offset, weight, bias, stride, padding, dilation, mask
         if (node := proxies.node_for(deform_conv2d, args, {})) is not None:
             return node
-        return (original if export.recording() else functional.deform_conv2d)(*args)
+        recorded = _is_exporting() if is_compiling() else private.tracing()
+        return (original if recorded else functional.deform_conv2d)(*args)
 
     vars(deform_conv2d)["__prepare_scriptable__"] = lambda: original
     return deform_conv2d
@@ -48,7 +58,7 @@ def _for_mmcv(ours: Callable[..., Tensor], module: str, name: str) -> Callable[.
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         if (node := proxies.node_for(stand_in, args, kwargs)) is not None:
             return node
-        if not (torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()):
+        if is_compiling() or not (private.tracing() and torch.onnx.is_in_onnx_export()):
             return ours(*args, **kwargs)
         # The tracer must see the result being made, hence the copy. The symbolic then replaces all of `forward`.
         members = {

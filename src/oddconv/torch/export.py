@@ -24,11 +24,6 @@ def active() -> bool:
     return False
 
 
-def recording() -> bool:
-    """Whether `torch.jit.trace`, `torch.export` or either ONNX exporter is writing the caller's ops down."""
-    return bool(_is_exporting() or torch.jit.is_tracing())
-
-
 def node(
     definition: nodes.Definition,
     inputs: Sequence[Tensor | None],

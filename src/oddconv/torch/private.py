@@ -41,6 +41,8 @@ _profiling: Callable[[], bool] = _probe("_C._autograd._profiler_enabled", _yes)
 _functorch: Callable[[], bool] = _probe("_C._are_functorch_transforms_active", _yes)
 _has_storage = _probe("_C._has_storage", lambda tensor: False)
 tracing: Callable[[], bool] = _probe("_C._is_tracing", torch.jit.is_tracing)
+_get_tracing_state = _probe("_C._get_tracing_state", lambda: None)
+_set_tracing_state = _probe("_C._set_tracing_state", lambda state: None)
 _Guards = _probe("_C._dynamo.guards.TensorGuards", None)
 _forward_ad = torch.autograd.forward_ad
 _hooks = nn.modules.module
@@ -98,12 +100,18 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def unrecorded(function: Callable[..., Tensor], *args: Any) -> Tensor:
     """Call a function where `torch.jit.trace`, which is at work, does not see it."""
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)
+    state = _get_tracing_state()
+    _set_tracing_state(None)
     try:
         return function(*args)
     finally:
-        torch._C._set_tracing_state(state)
+        _set_tracing_state(state)
+
+
+def constant(function: Callable[[], bool]) -> Callable[[], bool]:
+    """Have Dynamo call a function once, and not trace it. The public way to say so imports Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def autocast_keys() -> dict[str, str]:

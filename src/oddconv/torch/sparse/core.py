@@ -20,13 +20,20 @@ from oddconv.torch.sparse.records import IndiceData as IndiceData
 from oddconv.torch.sparse.records import LayerRecord
 from oddconv.torch.sparse.sites import Placement, same_values
 
-_CARRIED = {
-    "grid": None,
-    "voxel_num": None,
-    "force_algo": None,
-    "thrust_allocator": None,
-    "_timer": timer.CUDAKernelTimer(False),
-}
+_TIMER = timer.CUDAKernelTimer(False)
+
+
+def _bookkeeping(
+    grid: Tensor | None = None, voxel_num: Tensor | None = None, force_algo: ConvAlgo | None = None
+) -> dict[str, Any]:
+    return {
+        "grid": grid,
+        "voxel_num": voxel_num,
+        "force_algo": force_algo,
+        "thrust_allocator": None,
+        "benchmark_record": {},
+        "_timer": _TIMER,
+    }
 
 
 def _carried_along(name: str) -> Any:
@@ -106,15 +113,14 @@ class SparseConvTensor:
         self.features, self.indices = features, indices
         self.spatial_shape, self.batch_size = spatial_shape, batch_size
         self.spatial_shape, self.batch_size = self._extent()
-        given = {"grid": grid, "voxel_num": voxel_num, "force_algo": force_algo, "benchmark_record": {}}
-        self._carried: dict[str, Any] = {**_CARRIED, **given}
+        self._carried = _bookkeeping(grid, voxel_num, force_algo)
         self.indice_dict = {} if indice_dict is None else indice_dict
         if export.active() and isinstance(indices.shape[0], int):
             self.indices, self.features = export.any_rows(indices, features)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles of spconv and of the first release hold plain values for what are properties here."""
-        self._carried = {**_CARRIED, "benchmark_record": {}}
+        self._carried = _bookkeeping()
         for name, value in state.items():
             setattr(self, name, value)
 

@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import onnx
-import onnxruntime
 import pytest
 import torch
 import torchvision
@@ -35,16 +34,19 @@ def shifted_by_one_column(layer):
     return (x, offset), functional.conv2d(functional.pad(x, (-1, 1)), layer.weight, getattr(layer, "bias", None))
 
 
-def run_onnx(model, args):
-    session = onnxruntime.InferenceSession(model)
-    feeds = {info.name: x.numpy() for info, x in zip(session.get_inputs(), args, strict=True)}
-    return torch.from_numpy(session.run(None, feeds)[0])
+@pytest.fixture
+def path(tmp_path):
+    return str(tmp_path / "model.onnx")
 
 
-def old_export(layer, args):
-    stream = io.BytesIO()
-    torch.onnx.export(layer, args, stream, opset_version=19, **OLD_EXPORTER)
-    return stream.getvalue()
+def run_onnx(path, *args):
+    model = oddconv.load(path)
+    (out,) = model.run({info.name: x.numpy() for info, x in zip(model.inputs, args, strict=True)}).values()
+    return torch.from_numpy(out)
+
+
+def old_export(layer, args, path):
+    torch.onnx.export(layer, args, path, opset_version=19, **OLD_EXPORTER)
 
 
 class Leaves(torch.fx.Tracer):
@@ -97,21 +99,21 @@ def test_torch_compile_runs_our_kernel(layer):
     assert_same(compiled(*args), expected)
 
 
-def test_a_symbolic_for_torchvisions_op(layer):
+def test_a_symbolic_for_torchvisions_op(layer, path):
     def symbolic(g, x, weight, offset, mask, bias, *defaults):
         return g.op("DeformConv", x, weight, offset, bias)
 
     args, expected = shifted_by_one_column(layer)
     torch.onnx.register_custom_op_symbolic("torchvision::deform_conv2d", symbolic, 19)
     try:
-        model = old_export(layer, args)
+        old_export(layer, args, path)
     finally:
         torch.onnx.unregister_custom_op_symbolic("torchvision::deform_conv2d", 19)
-    assert_same(run_onnx(model, args), expected)
+    assert_same(run_onnx(path, *args), expected)
 
 
 @needs_new_exporter
-def test_the_new_exporter_with_and_without_a_translation(layer):
+def test_the_new_exporter_with_and_without_a_translation(layer, path):
     from onnxscript import opset19
 
     def negated(x, weight, offset, mask, bias, sh: int, sw: int, ph: int, pw: int, dh: int, dw: int, groups: int,
@@ -120,8 +122,8 @@ def test_the_new_exporter_with_and_without_a_translation(layer):
 
     args, expected = shifted_by_one_column(layer)
     for sign, table in ((1, None), (-1, {torch.ops.torchvision.deform_conv2d.default: negated})):
-        program = torch.onnx.export(layer, args, dynamo=True, custom_translation_table=table, verbose=False)
-        assert_same(run_onnx(program.model_proto.SerializeToString(), args), sign * expected)
+        torch.onnx.export(layer, args, path, dynamo=True, custom_translation_table=table, verbose=False)
+        assert_same(run_onnx(path, *args), sign * expected)
 
 
 def test_fx_makes_torchvisions_function_one_node(layer):
@@ -150,30 +152,29 @@ def test_torchvisions_feature_extractor(layer):
     ("name", "node"),
     [("DeformConv2dPack", "MMCVDeformConv2d"), ("ModulatedDeformConv2dPack", "MMCVModulatedDeformConv2d")],
 )
-def test_the_old_exporter_writes_mmcvs_nodes(mmcv_ops, name, node, tmp_path):
+def test_the_old_exporter_writes_mmcvs_nodes(mmcv_ops, name, node, path):
     layer, x = getattr(mmcv_ops, name)(4, 6, 3, stride=2, padding=1, deform_groups=2), torch.randn(2, 4, 7, 8)
     nn.init.normal_(layer.conv_offset.weight, std=0.2)
-    (tmp_path / "model.onnx").write_bytes(old_export(nn.Sequential(layer, nn.ReLU()), (x,)))
-    assert ("mmcv", node) in [(found.domain, found.op_type) for found in onnx.load(tmp_path / "model.onnx").graph.node]
-    model = oddconv.load(tmp_path / "model.onnx")
-    (out,) = model.run({model.inputs[0].name: (-x).numpy()}).values()
-    assert_same(torch.from_numpy(out), layer(-x).relu())
+    old_export(nn.Sequential(layer, nn.ReLU()), (x,), path)
+    assert ("mmcv", node) in [(found.domain, found.op_type) for found in onnx.load(path).graph.node]
+    assert_same(run_onnx(path, -x), layer(-x).relu())
 
 
 @needs_new_exporter
-def test_the_new_exporter_writes_a_standard_node_for_mmcv(mmcv_ops):
+def test_the_new_exporter_writes_a_standard_node_for_mmcv(mmcv_ops, path):
     layer = mmcv_ops.DeformConv2d(3, 4, 3).eval()
     args, expected = shifted_by_one_column(layer)
-    program = torch.onnx.export(layer, args, dynamo=True, verbose=False)
-    assert_same(run_onnx(program.model_proto.SerializeToString(), args), expected)
+    torch.onnx.export(layer, args, path, dynamo=True, verbose=False)
+    assert_same(run_onnx(path, *args), expected)
 
 
-def test_a_replaced_symbolic_of_mmcvs(mmcv_ops, monkeypatch):
+def test_a_replaced_symbolic_of_mmcvs(mmcv_ops, monkeypatch, path):
     symbolic = staticmethod(lambda g, x, offset, weight, *rest: g.op("DeformConv", x, weight, offset))
     monkeypatch.setattr(mmcv_ops.deform_conv.DeformConv2dFunction, "symbolic", symbolic)
     layer = mmcv_ops.DeformConv2d(3, 4, 3)
     args, expected = shifted_by_one_column(layer)
-    assert_same(run_onnx(old_export(layer, args), args), expected)
+    old_export(layer, args, path)
+    assert_same(run_onnx(path, *args), expected)
 
 
 RECORDERS = [

@@ -51,7 +51,8 @@ def _backward(op: "Op", *args: Any, **result: Any) -> int:
 def _register_waiting(counter: ModuleType) -> None:
     while _waiting:
         name, formula = _waiting.popitem()
-        counter.register_flop_formula(getattr(torch.ops.oddconv, name), get_raw=True)(formula)
+        # PyTorch 2.4's `register_flop_formula` files it under a key that the counter never asks for.
+        counter.flop_registry[getattr(torch.ops.oddconv, name)] = formula
 
 
 def register(name: str, op: "Op", backward: bool) -> None:

@@ -71,7 +71,15 @@ def _size(name: str, value: Any) -> int:
     raise TypeError(f"{name} must hold integers, got {value!r}")
 
 
-class SparseConvTensor:
+class SpConvTensorMeta(type):
+    """Under `torch.fx`, making a tensor of proxies is a node of the graph. Older compilers refuse a `__new__`."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        node = proxies.node_for(cls, args, kwargs)
+        return type.__call__(cls, *args, **kwargs) if node is None else node
+
+
+class SparseConvTensor(metaclass=SpConvTensorMeta):
     """`features` [n, C] at the sites `indices` [n, 1 + rank], rows (batch, *position) in any order.
 
     All four attributes may be assigned; the next layer checks that they agree. `grid`, `voxel_num` and spconv's
@@ -88,11 +96,6 @@ class SparseConvTensor:
     benchmark = _switched_off(False, timer.REFUSAL)
     int8_scale = _switched_off(None, "int8_scale must be None: oddconv has no int8 layers")
     _sites: Placement | None = None
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """Under `torch.fx`, making a tensor of proxies is a node of the graph."""
-        node = proxies.node_for(cls, args, kwargs)
-        return object.__new__(cls) if node is None else node
 
     def __init__(
         self,

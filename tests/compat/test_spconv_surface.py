@@ -125,7 +125,7 @@ def test_arguments_have_spconvs_names_and_order(surfaces):
 
     theirs, ours = surfaces
     different = {}
-    for path in theirs.keys() & ours.keys():
+    for path in theirs.keys() & ours.keys() - {"spconv.pytorch.core.SpConvTensorMeta"}:  # Python calls that one
         if inspect.isfunction(getattr(theirs[path], "__init__", None)) or inspect.isfunction(theirs[path]):
             expected = arguments(theirs[path])
             if (found := arguments(ours[path]))[: len(expected)] != expected:

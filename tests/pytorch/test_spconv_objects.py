@@ -1,6 +1,7 @@
 """The attributes, records and rarer options of spconv's objects. Those that the real one runs on a CPU are compared."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -38,6 +39,10 @@ def test_assigning_private_features_replaces_them(shape):
     x, new = tensor(), torch.ones(shape)
     x._features = new
     assert x.features is x._features is new
+
+
+def test_the_tensors_signature_can_be_read():
+    assert list(inspect.signature(sparse.SparseConvTensor).parameters)[:2] == ["features", "indices"]
 
 
 def test_a_layer_reads_assigned_features():

@@ -1,5 +1,6 @@
 """The sparse tensor, and the base of the layers that take one."""
 
+import inspect
 import math
 import operator
 from collections.abc import Hashable, Sequence
@@ -77,6 +78,12 @@ class SpConvTensorMeta(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         node = proxies.node_for(cls, args, kwargs)
         return type.__call__(cls, *args, **kwargs) if node is None else node
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """The constructor's, which `__call__` would hide from `inspect` and `help`."""
+        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
+        return signature.replace(parameters=list(signature.parameters.values())[1:])
 
 
 class SparseConvTensor(metaclass=SpConvTensorMeta):

@@ -73,7 +73,7 @@ class Case(NamedTuple):
         call = self.on(device, dtype)
         if self.built_by is not None:
             builder = self.built_by.on(device)
-            with requesting(RULEBOOK.name, kernel):
+            with requesting(RULEBOOK.name, "torch"):
                 made, table = DeviceCaller(RULEBOOK)(builder.operands, builder.attributes)
             call.operands.update({"coords": made} if call.operator is RULEBOOK else {"table": table})
         with contextlib.ExitStack() as stack:

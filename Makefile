@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SCAN ?=
 
-.PHONY: demo test lint bench test-triton test-gpu sanitize-gpu bench-gpu check-install
+.PHONY: demo test lint bench test-oldest test-triton test-gpu sanitize-gpu bench-gpu check-install
 
 demo: $(VENV)/.core
 	$(BIN)/oddconv demo $(SCAN)
@@ -23,6 +23,22 @@ bench: $(VENV)/.dev
 
 test-triton: $(VENV)/.dev
 	$(BIN)/python tools/check_triton.py $(ARGS)
+
+# The tests that versions can affect. Each Python compiles the kernels for itself.
+OLDEST_TESTS := tests/by_name tests/cli tests/compat/test_served.py tests/dispatch tests/io tests/kernels/test_numba.py \
+	tests/models tests/paddle tests/pytorch tests/sparse tests/views \
+	--ignore tests/pytorch/test_distributed.py -k "not inductor and not opcheck"
+NEWEST_TESTS := tests/cli tests/io tests/kernels/test_numba.py tests/models/test_runner.py
+pytest_in = ODDCONV_CACHE_DIR=$(CURDIR)/$(1)/kernels $(1)/bin/python -m pytest -n auto --maxprocesses 8 --dist loadfile
+
+test-oldest: .venv-oldest/.made .venv-newest/.made
+	$(call pytest_in,.venv-oldest) $(OLDEST_TESTS)
+	$(call pytest_in,.venv-newest) $(NEWEST_TESTS)
+
+.venv-%/.made: pyproject.toml tools/make_environment.sh tools/oldest.txt
+	rm -rf $(@D)
+	tools/make_environment.sh $* $(@D)
+	touch $@
 
 # A GPU machine often has its own PyTorch and no network. There these three install nothing, and run from the source.
 ifneq ($(filter %-gpu,$(MAKECMDGOALS)),)

@@ -2,7 +2,6 @@
 
 import statistics
 from dataclasses import dataclass, field
-from typing import Self
 
 OURS = "oddconv"
 
@@ -28,7 +27,7 @@ class Table:
     reported_only: tuple[str, ...] = ()  # columns that the ratio leaves out
     rows: dict[str, dict[str, float]] = field(default_factory=dict)
 
-    def add(self, label: str, times: dict[str, float]) -> Self:
+    def add(self, label: str, times: dict[str, float]) -> "Table":
         self.rows[label] = times
         return self
 

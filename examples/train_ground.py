@@ -120,7 +120,7 @@ def train(samples: Sequence[tuple[Tensor, ...]], steps: int) -> GroundNet:
 
 def export(net: GroundNet, example: tuple[Tensor, ...], path: str) -> None:
     program = torch.onnx.export(
-        net, example, input_names=["features", "indices"], output_names=["obstacle"], verbose=False
+        net, example, input_names=["features", "indices"], output_names=["obstacle"], dynamo=True, verbose=False
     )
     for node in program.model.graph:
         node.metadata_props.clear()  # stack traces, with this machine's paths

@@ -38,7 +38,8 @@ class Case(dict):
     def check(self, key, found):
         found, expected = getattr(found, "values", found), self[key]
         tolerance = 1e-4 if expected.dtype == "float32" else 1e-6
-        assert_allclose(found, expected, rtol=tolerance, atol=tolerance, strict=True, err_msg=key)
+        assert (found.shape, found.dtype) == (expected.shape, expected.dtype), key
+        assert_allclose(found, expected, rtol=tolerance, atol=tolerance, err_msg=key)
 
     def check_out(self, out):
         assert out.shape[:-1] == tuple(self["out_shape"][:-1])

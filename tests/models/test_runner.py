@@ -23,7 +23,7 @@ LAYER = """
     first, second, logits = Split<axis = 1>(p, parts)
     offset = Concat<axis = 1>(first, second)
     mask = Sigmoid(logits)
-    d = DeformConv<pads = [1, 1, 1, 1]>(x, w, offset, "", mask)
+    d = DeformConv<pads = [1, 1, 1, 1]>(x, w, offset, , mask)
     n = BatchNormalization(d, scale, shift, mean, variance)
     s = Add(n, x)
     r = Relu(s)
@@ -93,7 +93,7 @@ def test_vendor_nodes_in_a_branch_a_loop_and_a_function(tmp_path):
         b = If(flag) <
             then_branch = yes () => ({image} t) {{ t = {vendor}(a, offset, w) }},
             else_branch = no () => ({image} e) {{ e = Identity(a) }}>
-        y = Loop(twice, "", b) <body = turn (int64 i, bool go, {image} old) => (bool on, {image} new) {{
+        y = Loop(twice, , b) <body = turn (int64 i, bool go, {image} old) => (bool on, {image} new) {{
             on = Identity(go)
             new = {vendor}(old, offset, w) }}>
     }}

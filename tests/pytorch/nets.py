@@ -1,5 +1,6 @@
 """Small networks and inputs. The sparse ones take the library whose layers they are built from."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -7,6 +8,8 @@ import oddconv.torch
 from oddconv.torch import sparse
 
 GRID = [9, 12, 11]
+CAN_EXPORT = torch.__version__ >= (2, 8)
+needs_onnx_export = pytest.mark.skipif(not CAN_EXPORT, reason="ONNX export needs PyTorch 2.8")
 
 
 def cloud(count=150, channels=4, grid=GRID, batch=2, seed=0, dtype=torch.float32):

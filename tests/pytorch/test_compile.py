@@ -12,6 +12,8 @@ from tests.pytorch.nets import UNet, assert_same, cloud, dense_net, gradients
 @pytest.fixture(autouse=True)
 def fresh():
     torch.compiler.reset()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=torch.__version__ < (2, 10)):
+        yield
 
 
 class OursAlone(torch.nn.Module):
@@ -43,8 +45,15 @@ def test_training(make, inputs, backend):
     compiled = torch.compile(copy.deepcopy(net), fullgraph=True, dynamic=True, backend=backend)
     for size in (7, 9, 13):
         example = inputs(size)
-        with torch.compiler.set_stance("default" if size == 7 else "fail_on_recompile"):
+        with torch._dynamo.config.patch(error_on_recompile=size != 7):
             assert_same(gradients(compiled, *example), gradients(net, *example))
+
+
+def test_a_sparse_network_with_default_settings():
+    net = UNet()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=False):
+        compiled = torch.compile(copy.deepcopy(net), backend="aot_eager")
+        assert_same(gradients(compiled, *cloud()), gradients(net, *cloud()))
 
 
 def test_inference_with_static_shapes():

@@ -1,5 +1,7 @@
 """Plain `torch.onnx.export`, run by `oddconv.load`, and by onnxruntime after `oddconv convert`."""
 
+import traceback
+
 import onnx
 import onnxruntime
 import pytest
@@ -8,13 +10,13 @@ import torch
 import oddconv
 from oddconv.cli import main
 from oddconv.torch import sparse
-from tests.pytorch.nets import GRID, UNet, assert_same, cloud, dense_net
+from tests.pytorch.nets import CAN_EXPORT, GRID, UNet, assert_same, cloud, dense_net, needs_onnx_export
 
 
 def exported(net, example, folder, **options):
     """Both ways to run the file, and its op types."""
     path, standard = folder / "model.onnx", folder / "standard.onnx"
-    torch.onnx.export(net.eval(), tuple(example), path, verbose=False, **options)
+    torch.onnx.export(net.eval(), tuple(example), path, dynamo=True, verbose=False, **options)
     assert main(["convert", str(path), str(standard)]) == 0
     onnx.checker.check_model(standard, full_check=True)
     model, session = oddconv.load(path), onnxruntime.InferenceSession(standard)
@@ -27,6 +29,7 @@ def exported(net, example, folder, **options):
     return check, {(node.domain, node.op_type) for node in onnx.load(path).graph.node}
 
 
+@needs_onnx_export
 def test_dense_layers_become_standard_nodes(tmp_path):
     free = {0: torch.export.Dim.DYNAMIC, 2: torch.export.Dim.DYNAMIC}
     check, ops = exported(dense_net(), [torch.randn(2, 4, 5, 6)], tmp_path, dynamic_shapes=[free])
@@ -47,6 +50,7 @@ class Backbone(torch.nn.Module):
         return self.rest(sparse.functional.sparse_add(self.first(x), self.second(x))).dense()
 
 
+@needs_onnx_export
 @pytest.mark.parametrize("make", [UNet, Backbone])
 def test_sparse_networks_run_at_any_point_count(make, tmp_path):
     check, ops = exported(make(), cloud(), tmp_path)
@@ -55,6 +59,17 @@ def test_sparse_networks_run_at_any_point_count(make, tmp_path):
         check(*cloud(count, seed=count))
 
 
+@pytest.mark.skipif(CAN_EXPORT, reason="needs a PyTorch before 2.8")
+@pytest.mark.parametrize("options", [{}, {"dynamo": True}])
+@pytest.mark.parametrize(("make", "example"), [(dense_net, [torch.ones(2, 4, 5, 6)]), (UNet, cloud())])
+def test_an_older_pytorch_is_told_which_one_exports(make, example, options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # PyTorch writes a report there, and may wrap our error in its own
+    with pytest.raises((ValueError, RuntimeError)) as caught:
+        torch.onnx.export(make().eval(), tuple(example), "model.onnx", **options)
+    assert f"needs PyTorch 2.8 or later, not {torch.__version__}" in "".join(traceback.format_exception(caught.value))
+
+
+@needs_onnx_export
 def test_the_old_exporter_is_refused(tmp_path):
     with pytest.raises(ValueError, match="dynamo=False"):
         torch.onnx.export(dense_net(), (torch.randn(2, 4, 5, 6),), tmp_path / "model.onnx", dynamo=False)

@@ -7,7 +7,7 @@ from torch import nn
 
 import oddconv
 from oddconv.torch import sparse
-from tests.pytorch.nets import assert_same
+from tests.pytorch.nets import assert_same, needs_onnx_export
 from tests.support import SHARED, needs_shared
 
 pytestmark = needs_shared
@@ -101,8 +101,9 @@ def test_in_pytorch(case, grad):
         check(net(*inputs), expected)
 
 
+@needs_onnx_export
 def test_after_export_from_a_smaller_example(case, tmp_path):
     net, inputs, expected = case
-    torch.onnx.export(net, tuple(x[:500] for x in inputs), tmp_path / "model.onnx", verbose=False)
+    torch.onnx.export(net, tuple(x[:500] for x in inputs), tmp_path / "model.onnx", dynamo=True, verbose=False)
     feeds = {"features": inputs[0].numpy(), "indices": inputs[1].numpy()}
     check(oddconv.load(tmp_path / "model.onnx").run(feeds).values(), expected)

@@ -14,16 +14,15 @@ from oddconv.cli.demo import demo
 from oddconv.cli.doctor import doctor
 from oddconv.cli.inspection import inspect
 from oddconv.cli.interrupt import INTERRUPTED, prompt_interrupts
+from oddconv.cli.parser import UsageError, parser_of, without_unions
 from oddconv.cli.run import run
 from oddconv.cli.terminal import USER_ERRORS, describe, notices, say
 
 BAD_INPUT = 2
-# Older versions of Typer raise Click's errors, and newer ones those of their own copy of it.
-_UsageError: type[typer.BadParameter] = next(c for c in typer.BadParameter.__mro__ if c.__name__ == "ClickException")
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 for _command in (demo, run, inspect, convert, bench, doctor):
-    app.command()(_command)
+    app.command()(without_unions(_command))
 
 
 @app.callback(invoke_without_command=True)
@@ -43,10 +42,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = _with_ray_address(sys.argv[1:] if arguments is None else arguments)
     try:
         with prompt_interrupts(), notices():
-            status = typer.main.get_command(app).main(words, "oddconv", standalone_mode=False)
+            status = parser_of(app).main(words, "oddconv", standalone_mode=False)
     except KeyboardInterrupt:
         status = INTERRUPTED
-    except _UsageError as error:
+    except UsageError as error:
         say(f"oddconv: {error.format_message()} (see --help)")
         return BAD_INPUT
     except USER_ERRORS as error:

@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> int:
         case [script, *rest] if os.path.exists(script):
             install()
             sys.argv[:] = [script, *rank, *rest]
-            if not sys.flags.safe_path:
+            if not getattr(sys.flags, "safe_path", sys.flags.isolated):
                 sys.path[0] = os.path.dirname(os.path.realpath(script))  # as `python SCRIPT` has it
             runpy.run_path(script, run_name="__main__")
         case _:

@@ -1,5 +1,6 @@
 """Inferring the dtype and shape of one node's outputs from those of its inputs."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -53,7 +54,7 @@ def _infer_standard(node: ir.Node, model: ir.Model) -> None:
     try:
         schema = onnx.defs.get_schema(node.op_type, model.opset_imports[node.domain], node.domain)
         data = {name: ir.serde.serialize_tensor(tensor) for name, tensor in small.items()}
-        inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
+        inferred = onnx.shape_inference.infer_node_outputs(schema, _known(proto), types, data, opset_imports=opsets)
     except (onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
         inferred = {}
     for value in node.outputs:
@@ -65,6 +66,16 @@ def _infer_standard(node: ir.Node, model: ir.Model) -> None:
         for value in untyped:
             if value.name in dtypes:
                 value.dtype = dtypes[value.name]
+
+
+def _known(node: onnx.NodeProto) -> onnx.NodeProto:
+    """A copy without the inner nodes that have no schema, on which onnx 1.17 crashes. Their outputs stay declared."""
+    result = copy.deepcopy(node)
+    for graph in (attribute.g for attribute in result.attribute if attribute.HasField("g")):
+        kept = [_known(inner) for inner in graph.node if onnx.defs.has(inner.op_type, inner.domain)]
+        del graph.node[:]
+        graph.node.extend(kept)
+    return result
 
 
 def _infer_grid_sample(node: ir.Node) -> None:

@@ -1,5 +1,6 @@
 """What the operators become under `torch.onnx.export`. docs/onnx-nodes.md defines the `oddconv` nodes."""
 
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,15 +14,28 @@ from oddconv.ops.transposed import TransposedProblem
 from oddconv.ops.window import Window
 
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
+_CAN_EXPORT = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 8)  # the first with torch.onnx.ops
 
 
 def active() -> bool:
     """Whether `torch.onnx.export` is tracing the caller."""
     if _is_exporting():
-        return torch.onnx.is_in_onnx_export()
+        return _CAN_EXPORT and torch.onnx.is_in_onnx_export()
     if not torch.compiler.is_compiling() and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
-        raise ValueError("dynamo=False selects the old ONNX exporter, which oddconv does not serve; leave it out")
+        check_version()
+        raise ValueError(
+            "oddconv does not serve the old ONNX exporter, which is dynamo=False and PyTorch 2.8's default; "
+            "pass dynamo=True"
+        )
     return False
+
+
+def check_version() -> None:
+    """Refuse the exporters of an older PyTorch. Some set no flag, so only the stack shows them."""
+    if _CAN_EXPORT:
+        return
+    if any(frame.f_globals.get("__name__", "").startswith("torch.onnx.") for frame, _ in traceback.walk_stack(None)):
+        raise ValueError(f"exporting oddconv's layers to ONNX needs PyTorch 2.8 or later, not {torch.__version__}")
 
 
 def node(

@@ -76,7 +76,7 @@ class Op:
         self._untraced = private.untraced(self._caller)
         self._op = _register(name, schema or _schema(operator), len(operator.outputs), self._kernel, self._fake)
         for device, key in private.autocast_keys().items():
-            _library.impl(self._op, functools.partial(self._under_autocast, device, key), key)
+            _library.impl(self._op, functools.partial(self._under_autocast, device), key)
         self._gradient = _Gradient(name, self) if operator.gradients and schema is None else None
         flops.register(name, self, backward=self._gradient is not None)
 
@@ -103,8 +103,11 @@ class Op:
 
     def flattened(self, operands: Operands, attributes: Mapping[str, Any]) -> list[Any]:
         """A call's arguments in the schema's order."""
-        unwrap = bare if is_compiling() else lambda x: holders.release(x) if isinstance(x, Indices) else x
-        return [unwrap(operands.get(name)) if name in self._tensors else attributes[name] for name in self._names]
+        args = []
+        for name in self._names:  # PyTorch 2.4's compiler fails on a comprehension here
+            x = operands.get(name) if name in self._tensors else attributes[name]
+            args.append(holders.release(x) if isinstance(x, Indices) and not is_compiling() else bare(x))
+        return args
 
     def named(self, args: Sequence[Any], held: bool = False) -> tuple[Operands, dict[str, Any]]:
         """The reverse."""
@@ -136,6 +139,7 @@ class Op:
 
     def _fake(self, *args: Any) -> Any:
         """Sizes that depend on the data share one symbol. It is at least 2, since BatchNorm1d asks if it is 0 or 1."""
+        export.check_version()
         problem, first, results = self.problem(*self.named(args)), args[0], []
         found = functools.cache(lambda: torch.library.get_ctx().new_dynamic_size(min=2))
         for output in self.operator.outputs:
@@ -155,9 +159,9 @@ class Op:
         widened = {name: x.float() for name, x in others.items() if isinstance(x, Tensor) and x.dtype in clashing}
         return {self._names[0]: first, **others, **widened}
 
-    def _under_autocast(self, device: str, key: str, *args: Any) -> Any:
+    def _under_autocast(self, device: str, *args: Any) -> Any:
         operands, attributes = self.named(args)
-        with private.without(key):
+        with torch.autocast(device, enabled=False):
             return self._op(*self.flattened(self._cast(torch.get_autocast_dtype(device), operands), attributes))
 
 

@@ -1,14 +1,14 @@
 """Every use of PyTorch's private names.
 
 They let a call that nothing is watching skip PyTorch's dispatcher, where an op written in Python costs more than a
-small layer takes. Each is probed for. If one is missing, every call counts as watched and takes the registered op.
+small layer takes. Each name in PyTorch's namespaces is probed for, and has a slower stand-in: most often, every call
+then counts as watched and takes the registered op. Only the attributes of tensors and modules are taken on trust.
 """
 
 import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -31,6 +31,11 @@ def _yes() -> bool:
     return True
 
 
+def _assert_on_host(condition: Any, message: str = "a tensor's sizes are not as expected") -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
 def _dynamo_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
@@ -45,7 +50,10 @@ _get_tracing_state = _probe("_C._get_tracing_state", lambda: None)
 _set_tracing_state = _probe("_C._set_tracing_state", lambda state: None)
 _Guards = _probe("_C._dynamo.guards.TensorGuards", None)
 _forward_ad = torch.autograd.forward_ad
-_hooks = nn.modules.module
+_pre_hooks = _probe("nn.modules.module._global_forward_pre_hooks", True)
+_hooks = _probe("nn.modules.module._global_forward_hooks", True)
+_check = _probe("_check", _assert_on_host)
+_assert_async = _probe("_assert_async", _assert_on_host)
 
 any_autocast: Callable[[], bool] = _probe("_C._is_any_autocast_enabled", _yes)
 dynamo_may_watch: Callable[[], object] = _probe("_C._dynamo.eval_frame.get_eval_frame_callback", _dynamo_is_loaded)
@@ -116,22 +124,16 @@ def constant(function: Callable[[], bool]) -> Callable[[], bool]:
 
 def autocast_keys() -> dict[str, str]:
     """The dispatch key of each device type that this PyTorch has autocast for."""
-    return {device: key for device, key in _AUTOCAST_KEYS.items() if hasattr(torch._C.DispatchKey, key)}
-
-
-def without(key: str) -> AbstractContextManager[None]:
-    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
-    guard: AbstractContextManager[None] = torch._C._ExcludeDispatchKeyGuard(keys)
-    return guard
+    return {device: key for device, key in _AUTOCAST_KEYS.items() if _probe(f"_C.DispatchKey.{key}", None)}
 
 
 def expect(condition: Any) -> None:
     """Tell a compiler what holds for its symbolic sizes."""
-    torch._check(condition)
+    _check(condition)
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
-    torch._assert_async(condition, message)
+    _assert_async(condition, message)
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -140,7 +142,7 @@ def is_hooked(module: nn.Module) -> bool:
 
 
 def all_are_hooked() -> bool:
-    return bool(_hooks._global_forward_hooks or _hooks._global_forward_pre_hooks)
+    return bool(_hooks or _pre_hooks)
 
 
 def tensors(module: nn.Module, first: str, second: str) -> tuple[Any, Any]:

@@ -27,7 +27,11 @@ def draw(path: Path, points: Array, labels: Array) -> None:
             canvas[y + dy, x + dx] = colour
 
     image = Image.fromarray(canvas)
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(20)
+    pen = ImageDraw.Draw(image)
+    try:
+        font = ImageFont.load_default(20)
+    except TypeError:  # Pillow 10.0 has one size, and ignores anchors
+        font = ImageFont.load_default()
     line = _HEIGHT - _MARGIN
     pen.rectangle((0, line - _MARGIN, _WIDTH, _HEIGHT), _BACKGROUND)
     for place, (name, colour) in enumerate(zip(LABELS, COLOURS, strict=True)):
@@ -37,5 +41,6 @@ def draw(path: Path, points: Array, labels: Array) -> None:
     metres = 10 ** np.floor(np.log10(_WIDTH / 3 / scale))
     start = _WIDTH - _MARGIN - metres * scale
     pen.line((start, line, _WIDTH - _MARGIN, line), _TEXT, 3)
-    pen.text((start - 10, line), f"{metres:g} m", _TEXT, font, "rm")
+    length = f"{metres:g} m"
+    pen.text((start - 10 - pen.textlength(length, font), line), length, _TEXT, font, "lm")
     image.save(path, "PNG", optimize=True)

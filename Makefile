@@ -26,7 +26,7 @@ test-triton: $(VENV)/.dev
 
 # The tests that versions can affect. Each Python compiles the kernels for itself.
 OLDEST_TESTS := tests/by_name tests/cli tests/compat/test_served.py tests/dispatch tests/io tests/kernels/test_numba.py \
-	tests/models tests/paddle tests/pytorch tests/sparse tests/views \
+	tests/models tests/paddle tests/pytorch tests/released tests/sparse tests/views \
 	--ignore tests/pytorch/test_distributed.py -k "not inductor and not opcheck"
 NEWEST_TESTS := tests/cli tests/io tests/kernels/test_numba.py tests/models/test_runner.py
 pytest_in = ODDCONV_CACHE_DIR=$(CURDIR)/$(1)/kernels $(1)/bin/python -m pytest -n auto --maxprocesses 8 --dist loadfile

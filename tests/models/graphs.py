@@ -3,11 +3,14 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 
 import oddconv
 from oddconv.models import conversion
 
 DOMAINS = ("npu", "org.openvinotoolkit", "mmcv", "mmdeploy", "autoware", "local", "acme")
+OLD_RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32)
+needs_new_runtime = pytest.mark.skipif(OLD_RUNTIME, reason="an older onnxruntime may lack DeformConv or opset 22")
 
 
 def save(folder, text, opset=19, weights=None, **options):

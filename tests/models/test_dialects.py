@@ -9,7 +9,7 @@ import torchvision
 
 import oddconv
 from oddconv.models import dialects
-from tests.models.graphs import assert_gives, floats, save
+from tests.models.graphs import assert_gives, floats, needs_new_runtime, save
 
 WEIGHTS = floats(1, w=(6, 4, 3, 3), b=(6,))
 DCNV2 = "stride = 1, padding = 1, dilation = 1"
@@ -95,6 +95,7 @@ def test_dcnv3(tmp_path):
     assert_gives(*one_node(tmp_path, node, 11, inputs, {}), expected.transpose(0, 2, 3, 1))
 
 
+@needs_new_runtime
 def test_three_axes(tmp_path):
     inputs, weights = floats(x=(1, 2, 3, 4, 5), offset=(1, 24, 2, 3, 4)), floats(w=(3, 2, 2, 2, 2))
     text = """(float[1, 2, 3, 4, 5] x, float[1, 24, 2, 3, 4] offset) => (float[1, 3, 2, 3, 4] y)

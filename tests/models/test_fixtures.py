@@ -7,9 +7,11 @@ import pytest
 
 import oddconv
 from oddconv.cli import main
+from tests.models.graphs import OLD_RUNTIME
 from tests.support import SHARED, needs_shared
 
 FOLDERS = sorted(path.parent for path in SHARED.glob("models/*/*/inputs.npz") if list(path.parent.glob("model.*")))
+NEW_OPSETS = ("onnx_3d", "upstream_mask_bias", "upstream_offset_groups", "views_legacy", "views_pir")
 pytestmark = [needs_shared, pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)]
 
 
@@ -44,6 +46,8 @@ def test_tuned_kernels_run(folder):
 
 
 def test_convert_for_plain_onnxruntime(folder, tmp_path):
+    if OLD_RUNTIME and folder.name in NEW_OPSETS:
+        pytest.skip("the result needs opset 22 or later")
     path = str(tmp_path / "standard.onnx")
     assert main(["convert", str(folder), path]) == 0
     onnx.checker.check_model(path, full_check=True)

@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 
 import oddconv
-from tests.models.graphs import assert_gives, floats, save
+from tests.models.graphs import OLD_RUNTIME, assert_gives, floats, save
 
 WEIGHTS = floats(w=(4, 4, 3, 3), predict=(27, 4, 3, 3), up=(4, 1, 4, 4), scale=(4,), shift=(4,), mean=(4,)) | {
     "variance": np.float32([0.5, 1, 2, 3]),
@@ -33,6 +33,8 @@ X = floats(x=(2, 4, 5, 6))
 
 
 def plain(path, inputs):
+    if OLD_RUNTIME:
+        pytest.skip("an older onnxruntime may lack DeformConv")
     return onnxruntime.InferenceSession(path).run(None, inputs)
 
 

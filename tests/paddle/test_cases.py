@@ -14,6 +14,7 @@ import pytest
 
 import oddconv
 from oddconv.models import conversion
+from tests.models.graphs import OLD_RUNTIME
 
 REFUSED = {
     "float32 F.avg_pool2d(x, 2, 1, [0, 1, 1, 0], exclusive=False)": "equal padding",
@@ -21,7 +22,6 @@ REFUSED = {
 }
 EVEN_KERNEL = "float32 sparse.nn.functional.subm_conv3d(coo(sites, features), kernel(features, 2)).values()"
 # Seen in ONNX Runtime 1.19: PRelu turns an infinity into NaN, and MaxPool pools an input smaller than its window.
-OLD_RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32)
 OLD_FAULTS = {"F.prelu(": "infinite.npz", "F.max_pool2d(x, 2, 2)": "single.npz"}
 
 

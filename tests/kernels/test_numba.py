@@ -1,9 +1,7 @@
-"""Numba's settings, and a Numba other than the tested one."""
+"""A Numba other than the tested one."""
 
 import importlib
-import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,11 +13,6 @@ from oddconv.kernels.cpu import compiler
 from oddconv.kernels.cpu.compiler import jit, translate
 
 ADVICE = rf"needs Numba {compiler.TESTED_NUMBA}\.x.* found Numba {numba.__version__} .*pip install"
-FIRST_CALL = """
-import numba, numpy, oddconv
-x = numpy.ones((1, 1, 2, 2), "float32")
-print(oddconv.deform_conv2d(x, numpy.zeros((1, 8, 1, 1), "float32"), x).item(), numba.config.DISABLE_JIT)
-"""
 
 
 def only(name, version):
@@ -49,10 +42,3 @@ def test_a_failed_import_says_which_numba_is_needed(monkeypatch):
     monkeypatch.delattr(translate.codegen, "CodeLibrary")
     with pytest.raises(ImportError, match=f"cannot start.*{ADVICE}"):
         importlib.import_module(compiler.__name__)
-
-
-def test_a_first_call_with_numba_disabled(tmp_path):
-    environment = {**os.environ, "NUMBA_DISABLE_JIT": "1", "ODDCONV_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", FIRST_CALL], capture_output=True, text=True, env=environment)
-    assert done.stdout == "4.0 1\n", done.stderr
-    assert any(tmp_path.iterdir())

@@ -48,7 +48,7 @@ class Variant(NamedTuple):
 
     @property
     def itemsize(self) -> int:
-        return 8 if self.dtype == "float64" else 4
+        return 8 if self.dtype in ("float64", "int64") else 4
 
     @property
     def line(self) -> int:

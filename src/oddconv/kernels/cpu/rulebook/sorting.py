@@ -1,4 +1,8 @@
-"""A stable radix sort of non-negative 64-bit keys. It skips the bits that all keys share, and most of a grid's are."""
+"""A stable sort of keys that are not negative, in two launches.
+
+The keys come in chunks. First each chunk is put in order of its keys' leading digit. Then a task takes a run of
+digits with about its share of the keys, collects those from every chunk, and radix-sorts them inside its cache.
+"""
 
 from typing import NamedTuple
 
@@ -6,6 +10,8 @@ import numpy as np
 
 from oddconv.dispatch.options import Team
 from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, address, lowest_bit
+from oddconv.kernels.cpu.compiler.translate import inline, routine
+from oddconv.kernels.cpu.rulebook.keys import Numbers
 from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.launch import Launch
 from oddconv.ops.checks import Array
@@ -13,67 +19,150 @@ from oddconv.ops.rulebook import check_row_count
 
 _DIGIT = 10  # bits
 _VALUES = 1 << _DIGIT
+_KEY_WORK = 256  # multiply-adds in the time that a launch spends on one key
+
+COUNT, LEAST, GREATEST = range(3)  # the columns of a summary of chunks
+
+
+class _Items(NamedTuple):
+    keys: Numbers
+    rows: Int32s  # null if repeated keys are to be dropped instead
 
 
 class _Job(NamedTuple):
-    keys: Int64s
-    spare_keys: Int64s
-    rows: Int32s  # null if repeated keys are to be dropped instead
-    spare_rows: Int32s
-    size: int
-    distinct: Int64s  # [1]
+    items: _Items
+    parted: _Items
+    spare: _Items
+    summary: Int64s  # [chunks, 3]
+    chunks: int
+    chunk_step: int
+    total: int
+    least: int
+    shift: int  # of the leading digit, in a key less the least
+    starts: Int32s  # [chunks, _VALUES + 1]: where each digit starts in its chunk
+    runs: Int64s  # [chunks, 2]
 
 
 class _Scratch(NamedTuple):
     places: Int32s  # [_VALUES]
 
 
-def _sort(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
-    keys, next_keys, rows, next_rows, places = job.keys, job.spare_keys, job.rows, job.spare_rows, scratch.places
-    varying = 0
-    for i in range(job.size):
-        varying |= keys[i] ^ keys[0]
-        if address(rows):
-            rows[i] = i
+@inline
+def _moved(items: _Items, by: int) -> _Items:
+    return _Items(items.keys + by, items.rows + (by if address(items.rows) else 0))
+
+
+@routine
+def _by_digit(source: _Items, target: _Items, count: int, least: int, shift: int, places: Int32s) -> None:
+    """One pass of a counting sort. It leaves in `places` where each digit ends."""
+    start = 0
+    for digit in range(_VALUES):
+        places[digit] = 0
+    for i in range(count):
+        places[source.keys[i] - least >> shift & _VALUES - 1] += 1
+    for digit in range(_VALUES):
+        places[digit], start = start, start + places[digit]
+    for i in range(count):
+        key = source.keys[i]
+        place = places[key - least >> shift & _VALUES - 1]
+        places[key - least >> shift & _VALUES - 1], target.keys[place] = place + 1, key
+        if address(source.rows):
+            target.rows[place] = source.rows[i]
+
+
+@routine
+def _keys_before(job: _Job, digit: int) -> int:
+    count = 0
+    for chunk in range(job.chunks):
+        count += job.starts[chunk * (_VALUES + 1) + digit]
+    return count
+
+
+@routine
+def _first_digit(job: _Job, task: int) -> int:
+    low, high = 0, _VALUES
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if _keys_before(job, middle) < task * job.total // job.chunks else (low, middle)
+    return low
+
+
+@inline
+def _part(job: _Job, chunk: int) -> None:
+    first, count, starts = chunk * job.chunk_step, job.summary[3 * chunk + COUNT], job.starts + chunk * (_VALUES + 1)
+    for i in range(first, first + count if address(job.items.rows) else 0):
+        job.items.rows[i] = i
+    starts[0] = 0
+    _by_digit(_moved(job.items, first), _moved(job.parted, first), count, job.least, job.shift, starts + 1)
+
+
+@inline
+def _finish(job: _Job, task: int, places: Int32s) -> None:
+    low, high = _first_digit(job, task), _first_digit(job, task + 1)
+    begin, least, count, varying = _keys_before(job, low), job.least + (low << job.shift), 0, 0
+    out, spare = _moved(job.items, begin), _moved(job.spare, begin)
+    for chunk in range(job.chunks):
+        piece, starts = _moved(job.parted, chunk * job.chunk_step), job.starts + chunk * (_VALUES + 1)
+        for i in range(starts[low], starts[high]):
+            out.keys[count] = piece.keys[i]
+            if address(out.rows):
+                out.rows[count] = piece.rows[i]
+            varying, count = varying | (piece.keys[i] - least) ^ (out.keys[0] - least), count + 1
+    source, target = out, spare
     while varying:
-        shift, start = lowest_bit(varying), 0
-        for digit in range(_VALUES):
-            places[digit] = 0
-        for i in range(job.size):
-            places[keys[i] >> shift & _VALUES - 1] += 1
-        for digit in range(_VALUES):
-            places[digit], start = start, start + places[digit]
-        for i in range(job.size):
-            key = keys[i]
-            place = places[key >> shift & _VALUES - 1]
-            places[key >> shift & _VALUES - 1], next_keys[place] = place + 1, key
-            if address(rows):
-                next_rows[place] = rows[i]
-        keys, next_keys, rows, next_rows = next_keys, keys, next_rows, rows
-        varying &= ~(_VALUES - 1 << shift)
+        shift = lowest_bit(varying)
+        _by_digit(source, target, count, least, shift, places)
+        source, target, varying = target, source, varying & ~(_VALUES - 1 << shift)
     distinct, previous = 0, -1
-    for i in range(job.size):
-        key = keys[i]
-        if address(rows):
-            job.keys[i], job.rows[i] = key, rows[i]
+    for i in range(count):
+        key = source.keys[i]
+        if address(out.rows):
+            out.keys[i], out.rows[i] = key, source.rows[i]
         else:
-            job.keys[distinct] = key
+            out.keys[distinct] = key
         distinct, previous = distinct + (key != previous), key
-    job.distinct[0] = distinct
+    job.runs[2 * task], job.runs[2 * task + 1] = begin, distinct
 
 
-def sort(keys: Array, rows: Array | None, team: Team) -> int:
-    """Sort in place, and return the number of distinct keys.
+class _Step(NamedTuple):
+    job: _Job
+    finishing: int
 
-    `rows` receives each key's old place. Without it, the distinct keys are moved to the front.
+
+def _sort(v: Variant, step: _Step, index: int, scratch: _Scratch) -> None:
+    if step.finishing:
+        _finish(step.job, index, scratch.places)
+    else:
+        _part(step.job, index)
+
+
+def sort(v: Variant, keys: Array, rows: Array | None, summary: Array, chunk_step: int, team: Team) -> Array:
+    """Sort in place the chunks that start every `chunk_step` keys. `summary` has each one's size and range.
+
+    The result has a row for each of some consecutive runs of the sorted keys: where it starts, and how many of its
+    keys are distinct. `rows` receives each key's old place. Without it, a run's distinct keys are moved to its front.
     """
+    counts, leasts, greatests = summary.T.tolist()
+    total, least = check_row_count(sum(counts)), min(leasts, default=0)
+    runs = np.empty((len(summary), 2), np.int64)
+
+    def room(size: int) -> _Items:
+        return _Items(buffers.empty((size,), v.dtype), None if rows is None else buffers.empty((size,), np.int32))
+
     job = _Job(
-        size=check_row_count(len(keys)),
-        keys=keys,
-        spare_keys=buffers.empty(keys.shape, np.int64),
-        rows=rows,
-        spare_rows=None if rows is None else buffers.empty(keys.shape, np.int32),
-        distinct=np.empty(1, np.int64),
+        items=_Items(keys, rows),
+        parted=room(len(keys)),
+        spare=room(total),
+        summary=summary,
+        chunks=len(summary),
+        chunk_step=chunk_step,
+        total=total,
+        least=least,
+        shift=max((max(greatests, default=0) - least).bit_length() - _DIGIT, 0),
+        starts=buffers.empty((len(summary), _VALUES + 1), np.int32),
+        runs=runs,
     )
-    Launch(_sort, Variant(), job, _Scratch(places=_VALUES)).run(team, tasks=1, work=0)
-    return int(job.distinct[0])
+    for finishing in (False, True):
+        launch = Launch(_sort, Variant(v.dtype), _Step(job, finishing), _Scratch(places=_VALUES))
+        launch.run(team, tasks=len(summary), work=total * _KEY_WORK)
+    return runs

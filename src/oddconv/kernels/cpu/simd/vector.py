@@ -16,8 +16,6 @@ from numba.extending import models
 from oddconv.kernels.cpu.compiler.native import I32, I64, Variant, call_llvm, intrinsic, llvm_type
 from oddconv.kernels.cpu.compiler.translate import inline
 
-LOOK_AHEAD = 8
-
 
 class Vector(types.Type):  # type: ignore[misc]
     def __init__(self, dtype: Any, lanes: int) -> None:
@@ -157,7 +155,7 @@ def _splat(dtype: Any, lanes: int) -> Any:
 
 @intrinsic
 def splat(v: Any, scalar: Any) -> Any:
-    """A number in every lane, as a float of the variant's dtype."""
+    """A number in every lane, in the variant's dtype."""
     return _splat(v.dtype, v.variant.lanes)
 
 
@@ -213,18 +211,6 @@ def total(a: Any) -> Any:
 def bits(condition: Any) -> Any:
     """Booleans as an integer, lane 0 in the lowest bit."""
     return types.int64, lambda builder, value: builder.zext(builder.bitcast(value, ir.IntType(condition.lanes)), I64)
-
-
-@intrinsic
-def count_below(keys: Any, key: Any) -> Any:
-    """How many of the next `LOOK_AHEAD` 64-bit keys are below `key`."""
-
-    def emit(builder: Any, keys: Any, key: Any) -> Any:
-        values = emit_load(builder, keys, ir.VectorType(I64, LOOK_AHEAD))
-        below = builder.icmp_signed("<", values, emit_splat(builder, key, LOOK_AHEAD))
-        return builder.ctpop(builder.zext(builder.bitcast(below, ir.IntType(LOOK_AHEAD)), I64))
-
-    return types.int64, emit
 
 
 def _emit_zip(builder: Any, rows: list[Any], unit: int, span: int) -> list[Any]:
@@ -283,5 +269,5 @@ for _name in ("add", "sub", "mul", "and_", "or_"):
     _define(getattr(operator, _name), _arithmetic(_name))
 _define(operator.truediv, _arithmetic("div"))
 _define(operator.ne, lambda builder, kind, a, b: builder.fcmp_unordered("!=", a, b), compares=True)
-for _symbol, _sign in ((operator.lt, "<"), (operator.ge, ">=")):
+for _symbol, _sign in ((operator.lt, "<"), (operator.ge, ">="), (operator.eq, "==")):
     _define(_symbol, _comparison(_sign), compares=True)

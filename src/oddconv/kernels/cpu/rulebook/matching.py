@@ -1,0 +1,151 @@
+"""Filling a table from two lists of sorted keys: entry [tap, query] is the source whose key is a difference further on.
+
+A task owns a run of queries, for up to three neighbouring taps. It holds a vector of queries in registers, and
+compares every source between the first and the last of them with all at once. So a source is visited about once
+for each line of taps, and no branch depends on whether it matches.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from oddconv.dispatch.options import Team
+from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, address, lowest_bit, registers
+from oddconv.kernels.cpu.compiler.translate import inline
+from oddconv.kernels.cpu.rulebook.keys import SENTINELS, Numbers
+from oddconv.kernels.cpu.rulebook.site_keys import Keys
+from oddconv.kernels.cpu.runtime import buffers
+from oddconv.kernels.cpu.runtime.launch import Launch
+from oddconv.kernels.cpu.simd.vector import bits, load, splat, splat_int, store, store_part, where
+from oddconv.ops.checks import Array
+from oddconv.ops.memory import check_fits
+
+_TAPS = 3  # in a pass over the sources
+_UNROLLED = 4  # sources between two looks at the end
+_TASKS = 64  # wanted, of at least `_SHORTEST` queries
+_SHORTEST, _LONGEST = 512, 8192
+_ENTRY_WORK = 32  # multiply-adds in the time that an entry takes
+
+
+def passes(differences: Array, line: int) -> Array:
+    """[passes, _TAPS + 2]: the first tap, the number of taps, and their differences with the last one repeated.
+
+    Differences rise or fall, and every `line` taps lie along the last axis.
+    """
+    rows = []
+    for start in range(0, len(differences), line):
+        for first in range(start, start + line, _TAPS):
+            own = differences[first : min(first + _TAPS, start + line)].tolist()
+            rows.append([first, len(own), *own, *own[-1:] * (_TAPS - len(own))])
+    return np.array(rows, np.int64)
+
+
+class _Job(NamedTuple):
+    sources: Numbers
+    source_rows: Int32s  # null if the sources are in order; likewise the queries
+    source_count: int
+    queries: Numbers
+    query_rows: Int32s
+    query_count: int
+    passes: Int64s
+    table: Int32s
+    chunk: int
+    blanking: int  # whether this launch only writes -1, for queries that are not in order
+
+
+class _Scratch(NamedTuple):
+    found: Int32s  # [_TAPS, SENTINELS]
+
+
+@inline
+def _first_not_below(sources: Numbers, count: int, key: int) -> int:
+    low, high = 0, count
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if sources[middle] < key else (low, middle)
+    return low
+
+
+@inline
+def _compare(v: Variant, job: _Job, cursor: int, wanted: Numbers, found: Int32s, last: int, next_first: int) -> int:
+    """Go through the sources from `cursor` up to the key `last`. Return a place at or before that of `next_first`."""
+    sources, rows, resume = job.sources, job.source_rows, cursor
+    while sources[cursor] <= last:
+        resume = cursor if sources[cursor] <= next_first else resume
+        for i in range(_UNROLLED):
+            key, row = splat(v, sources[cursor + i]), splat_int(v, rows[cursor + i] if address(rows) else cursor + i)
+            for tap in range(_TAPS):
+                found[tap] = where(wanted[tap] == key, row, found[tap])
+        cursor += _UNROLLED
+    return resume
+
+
+@inline
+def _scatter(
+    v: Variant, job: _Job, found: Int32s, taps: int, table: Int32s, first: int, count: int, s: _Scratch
+) -> None:
+    left = 0
+    for tap in range(_TAPS):
+        store(s.found + tap * SENTINELS, found[tap])
+        left |= (bits(found[tap] >= splat_int(v, 0)) & (1 << count) - 1) << tap * SENTINELS
+    left &= (1 << taps * SENTINELS) - 1
+    while left:
+        bit = lowest_bit(left)
+        table[(bit >> 4) * job.query_count + job.query_rows[first + (bit & SENTINELS - 1)]] = s.found[bit]
+        left &= left - 1
+
+
+def _match(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
+    number, chunk = divmod(index, -(-job.query_count // job.chunk))
+    own, begin, end = (
+        job.passes + number * (_TAPS + 2),
+        chunk * job.chunk,
+        min((chunk + 1) * job.chunk, job.query_count),
+    )
+    table, taps, differences = job.table + own[0] * job.query_count, own[1], own + 2
+    if job.blanking:
+        for tap in range(taps):
+            for i in range(begin, end, v.lanes):
+                store_part(v, table + (tap * job.query_count + i), splat_int(v, -1), end - i)
+        return
+    low, high = min(differences[0], differences[_TAPS - 1]), max(differences[0], differences[_TAPS - 1])
+    cursor = _first_not_below(job.sources, job.source_count, job.queries[begin] + low)
+    wanted, found = registers(splat(v, 0)), registers(splat_int(v, 0))
+    for first in range(begin, end, v.lanes):
+        count = min(end - first, v.lanes)
+        for tap in range(_TAPS):
+            wanted[tap], found[tap] = load(v, job.queries + first) + splat(v, differences[tap]), splat_int(v, -1)
+        while job.sources[cursor + 2 * _UNROLLED] < job.queries[first] + low:
+            cursor += 2 * _UNROLLED
+        last, next_first = job.queries[first + count - 1] + high, job.queries[min(first + count, end - 1)] + low
+        cursor = _compare(v, job, cursor, wanted, found, last, next_first)
+        if address(job.query_rows):
+            _scatter(v, job, found, taps, table, first, count, scratch)
+        else:
+            for tap in range(_TAPS):
+                if tap < taps:
+                    store_part(v, table + (tap * job.query_count + first), found[tap], count)
+
+
+def match(v: Variant, sources: Keys, queries: Keys, taps: Array, team: Team) -> Array:
+    """The table [taps, queries], for `taps` as `passes` gives them. Sources must be distinct."""
+    shape = (int(taps[-1, 0] + taps[-1, 1]), count := len(queries.keys) - SENTINELS)
+    check_fits("the rulebook", shape, 4)
+    table = buffers.empty(shape, np.int32)
+    chunk = min(max(count * len(taps) // _TASKS, _SHORTEST), _LONGEST) & -SENTINELS
+    for blanking in (False,) if queries.rows is None else (True, False):
+        job = _Job(
+            sources=sources.keys,
+            source_rows=sources.rows,
+            source_count=len(sources.keys) - SENTINELS,
+            queries=queries.keys,
+            query_rows=queries.rows,
+            query_count=count,
+            passes=taps,
+            table=table,
+            chunk=chunk,
+            blanking=blanking,
+        )
+        launch = Launch(_match, v._replace(rank=0), job, _Scratch(found=_TAPS * SENTINELS))
+        launch.run(team, tasks=len(taps) * -(-count // chunk), work=table.size * _ENTRY_WORK)
+    return table

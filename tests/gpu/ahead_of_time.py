@@ -34,11 +34,26 @@ class Compiled(NamedTuple):
     atomics: bool
 
 
+class Launchable:
+    """Stands in for compiled code. A launch of it must have arguments for which Triton would have chosen it too."""
+
+    def __init__(self, hash, look_up, parameters, compiler):
+        self.hash, self._look_up, self._parameters, self._compiler = hash, look_up, parameters, compiler
+
+    def __getitem__(self, grid):
+        def launch(*values):
+            assert len(grid) == 3
+            assert self._look_up(dict(zip(self._parameters, values, strict=True))).hash == self.hash
+            self._compiler.relaunches += 1
+
+        return launch
+
+
 class Compiler:
     """Stands in for the card. `found` has each variant of each kernel once."""
 
     def __init__(self, card):
-        self.found, self.precision = {}, None
+        self.found, self.precision, self.relaunches = {}, None, 0
         if card.startswith("gfx"):
             target, torch.version.hip = GPUTarget("hip", card, 64), "ahead of time"
         else:
@@ -49,9 +64,9 @@ class Compiler:
         triton.runtime.driver.set_active(driver)
         device.obstacle = lambda target: None
         for name, kernel in declared().items():
-            kernel.jitted.run = self._compiling(name, kernel.jitted.run)
+            kernel.jitted.run = self._compiling(name, kernel.jitted.run, kernel.jitted.arg_names)
 
-    def _compiling(self, name, run):
+    def _compiling(self, name, run, parameters):
         def compile_only(warmup, **arguments):
             kernel = run(warmup=True, **arguments)
             if name == "rulebook.reach_keys":  # the host reads these, to learn how many sites there are
@@ -66,6 +81,7 @@ class Compiler:
                     tensor_cores=bool(re.search(r"\b(wg)?mma\.|\bv_mfma", assembly)),
                     atomics="tt.atomic" in kernel.asm["ttir"],
                 )
+            return Launchable(kernel.hash, lambda values: compile_only(True, **arguments | values), parameters, self)
 
         return compile_only
 
@@ -86,6 +102,8 @@ def faults(compiler, card, every_branch):
     compiler.compile(chosen, "float16")
     compiler.compile([cases.CASES[name] for name in cases.ONE_OF_EACH], "bfloat16")
 
+    if not card.startswith("gfx") and not compiler.relaunches:
+        yield "no launch went straight to its compiled code"
     kernels = compiler.found.values()
     yield from (f"nothing launches {name}" for name in declared().keys() - {kernel.name for kernel in kernels})
     for kernel in kernels:

@@ -7,13 +7,16 @@ image size reuses the compiled code. Grids have one axis, the only one that CUDA
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
+from torch import Tensor, version
 from triton.runtime.errors import InterpreterError
 
+from oddconv.dispatch import registry
 from oddconv.kernels.gpu.failures import KernelFailure
 
 Tile: TypeAlias = tl.tensor  # a pointer, a scalar or a block of either
@@ -21,23 +24,37 @@ Tiles: TypeAlias = tl.tuple
 Size: TypeAlias = tl.int32
 Long: TypeAlias = tl.int64
 
+_ALIGNMENT = 16  # bytes; Triton compiles other code for a pointer that is a multiple of it
+
 
 class TritonKernel:
     def __init__(self, function: Callable[..., None], unaligned: tuple[str, ...]) -> None:
         sizes = [name for name, kind in inspect.get_annotations(function).items() if kind is Size or kind is Long]
         self.name = f"{function.__module__.split('.')[-2]}.{function.__name__.lstrip('_')}"
         self.jitted = triton.jit(function, do_not_specialize=[*sizes, *unaligned])
+        self.sizes, self.in_order = frozenset(sizes), operator.itemgetter(*inspect.signature(function).parameters)
+        self._configured: dict[Hashable, Configured] = {}
 
-    def configure(self, *, warps: int = 4, stages: int = 1, **constants: object) -> "Configured":
+    def configure(self, *, warps: int = 4, stages: int = 1, **constants: Hashable) -> "Configured":
         """Fix the parameters that stay the same for every call of a layer."""
-        # Triton 3.9 warns that the default of the last is about to change.
-        options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-        return Configured(self, options).fixing(**constants)
+        key = (warps, stages, *constants.items())
+        if key not in self._configured:
+            # Triton 3.9 warns that the default of the last is about to change.
+            options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+            self._configured[key] = Configured(self, options).fixing(**constants)
+        return self._configured[key]
 
 
-class Configured(NamedTuple):
-    kernel: TritonKernel
-    fixed: dict[str, object]
+class Configured:
+    """Triton examines every argument of every launch to find its compiled code, which takes longer than a small layer.
+
+    So the code is kept here by what Triton could tell apart among the arguments that are not fixed. On ROCm it also
+    looks at the size of a tensor's storage, and is left to do so.
+    """
+
+    def __init__(self, kernel: TritonKernel, fixed: dict[str, object]) -> None:
+        self.kernel, self.fixed = kernel, fixed
+        self._compiled: dict[Hashable, Any] = registry.cache()
 
     def fixing(self, *groups: Mapping[str, object], **values: object) -> "Configured":
         """With further arguments given. `groups` hold arguments that several kernels share."""
@@ -50,11 +67,22 @@ class Configured(NamedTuple):
         """Run on the current stream, with the remaining arguments."""
         if programs == 0:
             return
-        arguments = self.fixed | arguments
         for group in groups:
             arguments.update(group)
+        sizes = self.kernel.sizes
+        marks = [
+            (x.dtype, x.get_device(), x.data_ptr() % _ALIGNMENT) if isinstance(x, Tensor) else x
+            for name, x in arguments.items()
+            if name not in sizes
+        ]
+        key, arguments = (*arguments, *marks), self.fixed | arguments
         try:
-            self.kernel.jitted.run(grid=(programs,), warmup=False, **arguments)
+            if (compiled := self._compiled.get(key)) is not None:
+                compiled[programs, 1, 1](*self.kernel.in_order(arguments))
+            else:
+                compiled = self.kernel.jitted.run(grid=(programs,), warmup=False, **arguments)
+                if compiled is not None and not version.hip:  # the interpreter compiles nothing
+                    registry.remember(self._compiled, key, compiled)
         except InterpreterError:  # it stands for a fault while running, which no fallback should hide
             raise
         except Exception as error:  # the front end, MLIR, ptxas, the C compiler and the driver each have their own

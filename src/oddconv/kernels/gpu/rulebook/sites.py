@@ -42,7 +42,7 @@ def centre_tap(kind: Kind, window: Window) -> int:
 def build(p: RulebookProblem, coords: Indices, targets: Indices | None, steps: Steps) -> tuple[Indices, Rulebook]:
     """The row counts in `p` are not read, so that it can stand for any sites on its grid."""
     with torch.inference_mode(False):  # so that training can use the results too
-        index, made = _checked_index(p, coords, p.size), Indices(coords.array.new_empty(0, p.window.rank + 1))
+        index, made = _checked_index(p, coords, p.size), None
         if p.kind == "submanifold":
             outputs, out_index = coords, index
         elif targets is not None:
@@ -52,7 +52,7 @@ def build(p: RulebookProblem, coords: Indices, targets: Indices | None, steps: S
             outputs = made = Indices(steps.decode(p, out_index.keys, coords.array.dtype))
             made.known[_index_name(p, made, p.out_size)] = out_index
         table = steps.look_up(p, index, outputs.array, out_index.rows)
-    return made, p.rulebook(table, out_index.distinct)
+    return made or Indices(coords.array.new_empty(0, p.window.rank + 1)), p.rulebook(table, out_index.distinct)
 
 
 def keys_of(coords: Tensor, extent: Shape) -> Tensor:

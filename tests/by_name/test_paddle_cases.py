@@ -21,7 +21,7 @@ class Case(dict):
     def __init__(self, name):
         with np.load(FOLDER / f"{name}.npz") as stored:
             super().__init__(stored)
-        if not name.startswith("deform_"):  # there it only holds torchvision's convention for a position of -1
+        if not name.startswith("deform_") or "_step" in name:  # the others only hold torchvision's rule at -1
             self.update({key[4:]: value for key, value in self.items() if key.startswith("ref_")})
         self.attrs = json.loads(str(self["attrs"]))
 

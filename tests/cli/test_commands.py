@@ -11,6 +11,7 @@ from PIL import Image
 
 from oddconv.cli.demo.ground import MODEL
 from oddconv.io import read_cloud, simulate_scan
+from oddconv.kernels.cases import tuned_kernels
 from oddconv.kernels.cpu.transposed import planar
 from tests.support import SHARED, needs_shared
 
@@ -86,7 +87,7 @@ def test_convert_checks_on_a_sample_and_spares_its_source(command, make_model):
 def test_doctor_checks_every_kernel(command):
     printed = command("doctor")
     assert all(word in printed for word in ("processor", "vectors", "threads", "GPU", "cache folder", "extra ray"))
-    assert len(re.findall(r" cpu +\w+ +ok", printed)) == 16
+    assert len(re.findall(r" cpu +\w+ +ok", printed)) == len(list(tuned_kernels("cpu"))) > 16
 
 
 def test_doctor_notices_a_wrong_kernel(command, monkeypatch):

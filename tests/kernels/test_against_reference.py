@@ -1,5 +1,7 @@
 """Every CPU kernel is tested here because it is registered, on the cases of its operator's definition."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -20,6 +22,8 @@ KERNELS = [pytest.param(op, kernel, id=f"{op.name}-{kernel.name}") for op, kerne
 DEFORMABLE = [row for row in KERNELS if row.values[0] in (DEFORM, DEFORM.gradient)]
 ON_FLOATS = [row for row in KERNELS if row.values[0].named(Role.DIFFERENTIABLE)]
 WITH_WEIGHTS = [row for row in KERNELS if row.values[0].named(Role.FUSED)]
+# Cases for each test whose time goes on compiling: nearly every one needs other code.
+FEW = int(os.environ.get("ODDCONV_TEST_VARIANTS", 3))
 
 
 @pytest.fixture(autouse=True)
@@ -40,8 +44,9 @@ def poisoned_memory(monkeypatch):
 
 
 def accepted(op, kernel, count, dtype="float32", **options):
-    cases = (case(op, seed, dtype, **options) for seed in range(20 * count))
-    cases = (each for each in cases if each.suits(kernel))
+    """Where there are few, none is empty."""
+    cases = (case(op, seed, dtype, **options) for seed in range(40 * count))
+    cases = (each for each in cases if each.suits(kernel) and (count > FEW or each.problem.work))
     return [next(cases) for _ in range(count)]
 
 
@@ -62,20 +67,20 @@ def test_matches_the_reference(op, kernel):
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 @pytest.mark.parametrize(("op", "kernel"), ON_FLOATS)
 def test_other_dtypes(op, kernel, dtype):
-    check(kernel, accepted(op, kernel, 8, dtype))
+    check(kernel, accepted(op, kernel, FEW, dtype))
 
 
 @pytest.mark.parametrize("rank", [1, 3])
 @pytest.mark.parametrize(("op", "kernel"), DEFORMABLE)
 def test_other_ranks(op, kernel, rank):
-    check(kernel, accepted(op, kernel, 8, rank=rank))
+    check(kernel, accepted(op, kernel, FEW, rank=rank))
 
 
 @pytest.mark.parametrize("instructions", ["AVX-512", "AVX2", "NEON"])
 @pytest.mark.parametrize(("op", "kernel"), ON_FLOATS)
 def test_other_vector_widths(op, kernel, instructions):
     with machine.forced(machine.INSTRUCTION_SETS[instructions]._replace(l1_bytes=4096, l2_bytes=32768)):
-        check(kernel, accepted(op, kernel, 10))
+        check(kernel, accepted(op, kernel, FEW))
 
 
 @pytest.mark.parametrize("instructions", ["AVX-512", "AVX2"])
@@ -83,7 +88,7 @@ def test_unrolled_transposed_windows(instructions, monkeypatch):
     monkeypatch.setattr(planar, "_UNROLLED_WORK", 0)
     kernel = registry.registered(registry.Key(TRANSPOSED.name))["phased"].kernel
     with machine.forced(machine.INSTRUCTION_SETS[instructions]):
-        check(kernel, accepted(TRANSPOSED, kernel, 12))
+        check(kernel, accepted(TRANSPOSED, kernel, FEW))
 
 
 @pytest.mark.parametrize(("op", "kernel"), KERNELS)

@@ -36,6 +36,7 @@ def column(x):
         (sparse.SubMConv3d, {"padding": 2, "dilation": 2, "groups": 4}),
         (sparse.SparseConv3d, {"stride": 2, "padding": (0, 1, 1), "groups": 2}),
         (sparse.SparseConvTranspose3d, {"stride": 2, "padding": 1, "output_padding": 1}),
+        (sparse.SparseConvTranspose3d, {"stride": 3, "output_padding": (0, 2, 1)}),
     ],
 )
 def test_values_and_gradients_are_those_of_a_dense_layer(layer, window):
@@ -205,3 +206,37 @@ def test_older_checkpoints(source, place):
     torch.testing.assert_close(sparse.convert_state_dict(net, old, source), net.state_dict())
     with pytest.raises(ValueError, match=r"0\.weight has shape"):
         sparse.convert_state_dict(net, net.state_dict(), source)
+
+
+def test_a_transposed_layer_whose_kernel_is_its_stride_keeps_spconvs_rules():
+    up = ones(sparse.SparseConvTranspose3d, 3, stride=3, indice_key="up")
+    back = ones(sparse.SparseInverseConv3d, indice_key="up")
+    x = tensor((0, 1, 1, 1), (0, 0, 0, 0), (0, 1, 1, 1))
+    with torch.no_grad():
+        out = sparse.SparseSequential(up, nn.ReLU())(x)
+    assert column(out) == [10.0] * 27 + [1.0] * 27
+    assert out.indice_dict["up"].pair_fwd.shape == (27, 54)
+    assert column(back(out)) == [27.0, 270.0, 27.0]
+    assert up(tensor()).features.shape == (0, 1)
+    with pytest.raises(ValueError, match=r"row 0 is \(0, -1, 0, 0\)"):
+        up(tensor((0, -1, 0, 0)))
+
+
+def test_a_fused_layer_notices_what_is_assigned_between_calls():
+    features, indices = cloud(200, 4)
+    layer, norm = sparse.SubMConv3d(4, 4, 3), nn.BatchNorm1d(4)
+    unit, x = sparse.SparseSequential(layer, norm, nn.ReLU()).eval(), SparseConvTensor(features, indices, GRID, 2)
+    changes = [
+        lambda: layer.dilation.__setitem__(0, 2),
+        lambda: setattr(layer, "bias", None),
+        lambda: setattr(layer.weight, "data", torch.randn(4, 3, 3, 3, 4)),
+        lambda: setattr(norm, "eps", 3.0),
+        lambda: setattr(x, "features", features.T.contiguous().T),
+        lambda: (unit.double(), setattr(x, "features", features.double())),
+    ]
+    for change in changes:
+        with torch.no_grad():
+            unit(x), unit(x)
+            change()
+            fused = unit(x).features
+        assert_same(fused, unit(x).features.detach(), 1e-5)

@@ -1,6 +1,8 @@
 """Convolution and pooling against dense PyTorch at the active sites, and against finite differences."""
 
 import itertools
+import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from numpy.testing import assert_allclose, assert_array_equal
 
+import oddconv
 from oddconv import sparse
+from oddconv.kernels.cpu.runtime import buffers
 from tests.sparse.tensors import assert_is_gradient, densified, random_coo
 from tests.support import assert_close
 
@@ -203,3 +207,32 @@ def test_rulebook_lists_the_pairs_that_the_convolution_multiplies():
     assert_allclose(out.values, expected, atol=1e-12)
     assert pairs.T.tolist() == sorted(pairs.T.tolist())
     assert_array_equal(counter, np.bincount(pairs[0], minlength=len(taps)))
+
+
+@pytest.mark.parametrize(("kernel", "groups", "extra"), [((3, 3, 3), 1, 0), ((4, 2, 3), 2, 1), ((20,), 3, 5)])
+def test_a_transposed_layer_whose_kernel_is_its_stride(kernel, groups, extra):
+    rng, window = np.random.default_rng(0), {"stride": kernel, "output_padding": extra}
+    x = random_coo(rng, (2, *[4] * len(kernel)), (2 * groups,), index_dtype="int32")
+    weight, bias = rng.standard_normal((*kernel, 2, 3 * groups)), rng.standard_normal(3 * groups)
+    out = sparse.conv_transpose(x, weight, bias, **window)
+    assert_array_equal(out.indices, reached(x, kernel, transposed=True, **window))
+
+    def gradient(grad):
+        return sparse.conv_transpose_grad(grad, x, weight, bias, **window)
+
+    assert_matches_dense(rng, out, gradient, x, weight, bias, partial(dense_conv, transposed=True, **window))
+
+
+def test_such_a_layer_holds_no_table_of_taps_by_outputs():
+    x = random_coo(np.random.default_rng(0), (1, 10, 10, 10), (16,), 0.5, "float32")
+    weight = np.ones((8, 8, 8, 16, 16), "float32")
+    sparse.conv_transpose(sparse.coalesce(x), weight, stride=8)
+    buffers.release()
+    tracemalloc.start()
+    try:
+        with oddconv.options(threads=2):
+            out = sparse.conv_transpose(x, weight, stride=8)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 6 * out.values.nbytes  # the table alone would be 32 times the output

@@ -67,6 +67,10 @@ class Caller:
             registry.forget()
         return self._examine(key, operands, attributes, wrt)
 
+    def remembered(self, operands: Operands, attributes: Mapping[str, Any]) -> Run | None:
+        """The function that a call like this would run with no more ado."""
+        return self._runs.get((self.fingerprint(operands), self.threads(), current(), None, *attributes.items()))
+
     def fingerprint(self, operands: Operands) -> Hashable:
         """An index array's strides are its holder's concern."""
         marks: list[Hashable] = []

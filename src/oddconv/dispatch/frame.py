@@ -54,6 +54,9 @@ class Frame:
         """The reverse of `native`."""
         return x
 
+    def new_empty(self, like: Any, shape: Shape) -> Any:
+        return np.empty(shape, like.dtype)
+
     def dense(self, x: Any, dtype: str, channels_last: bool) -> Any:
         """A copy with no gaps."""
         copy: Array = empty_image(x.shape, dtype, channels_last)

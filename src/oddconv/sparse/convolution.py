@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 from oddconv.kernels.arrays import Differentiable, arrays
 from oddconv.ops.checks import Array, Ints, float_dtype, wanted
 from oddconv.ops.rulebook import Kind
-from oddconv.ops.sparse_conv import SPARSE_CONV
+from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
+from oddconv.ops.spread import by_group, by_tap, side_by_side
 from oddconv.sparse.layer import inverse_route, route, spatial_rank
 from oddconv.sparse.tensor import CooTensor, SparseTensor, grad_rows
 
@@ -40,13 +41,39 @@ class _Layer:
         self._route = inverse_route(x, size, **settings) if kind == "inverse" else route(x, kind, size, **settings)
         self._operands["table"] = self._route.table
 
+    def _spread(self) -> tuple[SparseConvProblem, dict[str, Any]]:
+        """The layer as it was asked for, and the operands of the layer of one tap that stands for it."""
+        features, weight, bias = (self._operands[name] for name in ("features", "weight", "bias"))
+        bias_shape = None if bias is None else bias.shape
+        p = SparseConvProblem.of(features.shape, weight.shape, (len(weight), 0), bias_shape, dtype=features.dtype.name)
+        if bias is not None:
+            bias = by_group(np.broadcast_to(bias, (1, p.taps, p.out_channels)), p.groups)[0]
+        return p, {**self._operands, "weight": side_by_side(weight, p.groups), "bias": bias}
+
     def forward(self) -> CooTensor:
-        return self._route.tensor(_convolution(self._operands, {}))
+        if self._route.rows is None:
+            return self._route.tensor(_convolution(self._operands, {}))
+        p, operands = self._spread()
+        rows = by_tap(_convolution(operands, {}), p.taps, p.groups).reshape(-1, p.out_channels)
+        return self._route.tensor(rows.take(self._route.rows, 0))
+
+    def _gradients(self, grad: Array, names: list[str]) -> dict[str, Array]:
+        if self._route.rows is None:
+            return _convolution.backward(grad, self._operands, {}, names)
+        p, operands = self._spread()
+        rows = np.zeros((p.rows, p.taps, p.out_channels), grad.dtype)
+        rows.reshape(-1, p.out_channels)[self._route.rows] = grad
+        grads = _convolution.backward(by_group(rows, p.groups), operands, {}, names)
+        if "weight" in grads:
+            grads["weight"] = by_tap(grads["weight"][0], p.taps, p.groups).swapaxes(0, 1)
+        if "bias" in grads:
+            grads["bias"] = by_tap(grads["bias"][None], p.taps, p.groups)[0].sum(0)
+        return grads
 
     def backward(self, grad: SparseTensor | ArrayLike, wrt: str | Iterable[str] | None) -> ConvGrads:
         rows = grad_rows(grad, self._route.sites, self._weight_shape[-1:])
         names = wanted(wrt, {"x": self._x, "weight": self._operands["weight"], "bias": self._operands["bias"]})
-        grads = _convolution.backward(rows, self._operands, {}, ["features" if name == "x" else name for name in names])
+        grads = self._gradients(rows, ["features" if name == "x" else name for name in names])
         return ConvGrads(
             x=self._x._holding(grads["features"]) if "features" in grads else None,
             weight=grads["weight"].reshape(self._weight_shape) if "weight" in grads else None,

@@ -7,6 +7,7 @@ from oddconv.ops.checks import Array, Ints
 from oddconv.ops.rulebook import Kind
 from oddconv.ops.rulebook import Rulebook as Table
 from oddconv.ops.sites import Geometry, Sites
+from oddconv.ops.spread import spread, spreads
 from oddconv.ops.window import Window
 from oddconv.sparse.sites import Link, Partner, Rulebook, as_paddle, build
 from oddconv.sparse.tensor import CooTensor, row_for
@@ -16,6 +17,7 @@ class Route(NamedTuple):
     table: Table
     sites: Sites
     partners: Mapping[str, Partner]
+    rows: Array | None = None  # those of a `Spread`, whose table this then has
 
     def tensor(self, values: Array) -> CooTensor:
         return CooTensor(self.sites, values, self.partners)
@@ -49,6 +51,9 @@ def route(
     if not 2 <= x.sparse_dim <= 5:
         raise ValueError(f"the grid needs a batch axis and 1 to 4 spatial sizes, got {x._sites.grid}")
     geometry = Geometry.of(kind, Window.of(x.sparse_dim - 1, kernel_size, stride, padding, dilation), output_padding)
+    if spreads(geometry):
+        own, rows, sites = spread(x._sites, geometry, build, lambda array: array.astype(x._sites.array.dtype))
+        return Route(own, sites, x._partners, rows)
     (table, sites), partners = x._sites.follow(geometry, build), x._partners
     if key and kind == "strided":
         partners = {**partners, key: Partner(x._sites, Link(geometry))}

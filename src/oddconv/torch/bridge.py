@@ -3,9 +3,10 @@
 CPU kernels read the tensors' own memory, on PyTorch's own threads. All other tensors go to the GPU kernels.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,7 +28,7 @@ def on_host(tensor: Tensor) -> bool:
 
 
 class _HostFrame(TensorFrame):
-    """NumPy has no bfloat16, so to the CPU kernels that is float32."""
+    """NumPy has no bfloat16. So its problems and arrays are float32, and a kernel that writes it gives uint16."""
 
     def threads(self) -> int:
         return torch.get_num_threads()
@@ -39,8 +40,10 @@ class _HostFrame(TensorFrame):
     def native(self, x: Tensor) -> Array:
         return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
 
-    def own(self, x: Array) -> Tensor:
-        return torch.from_numpy(x)
+    def own(self, x: Array | Tensor) -> Tensor:
+        if isinstance(x, Tensor):
+            return x
+        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16) if x.dtype == np.uint16 else torch.from_numpy(x)
 
 
 _HOST = _HostFrame()
@@ -53,7 +56,14 @@ class TensorCaller(Caller):
 
     def __init__(self, operator: Operator) -> None:
         super().__init__(operator)
-        self.fingerprint = Fingerprints(self._static).of  # type: ignore[method-assign]
+        self._fingerprints = Fingerprints(self._static)
+        self.fingerprint = self._fingerprints.of  # type: ignore[method-assign]
+
+    def bound(self, operands: Operands, attributes: Mapping[str, Any]) -> tuple[Callable[..., bool], Run] | None:
+        """A test of whether other tensors are like these, and the function for those that are."""
+        run = self.remembered(operands, attributes)
+        guard = run and self._fingerprints.guard(operands)
+        return (guard, run) if run and guard else None
 
     def frame(self, operands: Operands) -> Frame:
         (first, x), *others = ((name, bare(x)) for name, x in operands.items() if x is not None)
@@ -84,5 +94,5 @@ class TensorCaller(Caller):
         if is_bound and frame is not _HOST:
             return run
         if is_bound and dtype not in HALVES:
-            return lambda operands: torch.from_numpy(run(operands))
+            return lambda operands: out if type(out := run(operands)) is Tensor else torch.from_numpy(out)
         return lambda operands: owned(run(operands))

@@ -21,7 +21,7 @@ def active() -> bool:
     """Whether `torch.onnx.export` is tracing the caller."""
     if _is_exporting():
         return _CAN_EXPORT and torch.onnx.is_in_onnx_export()
-    if not torch.compiler.is_compiling() and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
+    if not torch.compiler.is_compiling() and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():  # type: ignore[attr-defined, no-untyped-call]
         check_version()
         raise ValueError(
             "oddconv does not serve the old ONNX exporter, which is dynamo=False and PyTorch 2.8's default; "

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from oddconv.dispatch import registry
 from oddconv.dispatch.binding import Operands
-from oddconv.ops.indices import Indices
+from oddconv.ops.indices import Indices, bare
 from oddconv.torch import private
 
 _ALIKE = 4  # guards tried for tensors whose first two shapes agree
@@ -31,8 +31,9 @@ class Fingerprints:
                 names.append(name)
                 tensors.append(x.array if isinstance(x, Indices) else x)
         try:
-            hint = (*names, tensors[0].shape[-1], tensors[1].shape[self._static[names[1]]])
-        except (AttributeError, IndexError, RuntimeError):  # one of the two is missing, no tensor, or a scalar
+            second = len(tensors) > 1
+            hint = (*names, tensors[0].shape[-1], tensors[second].shape[self._static[names[second]]])
+        except (AttributeError, IndexError, RuntimeError):  # one of the two is no tensor, or a scalar
             return self._read(operands) if private.are_plain(tensors) else None
         guarded = self._latest.get(hint, [])
         for guard, fingerprint in guarded:
@@ -41,9 +42,12 @@ class Fingerprints:
         if not private.are_plain(tensors):
             return None
         fingerprint = self._read(operands)
-        if made := private.guard(tensors, *self._free(operands)):
+        if made := self.guard(operands):
             registry.remember(self._latest, hint, [(made, fingerprint), *guarded][:_ALIKE])
         return fingerprint
+
+    def guard(self, operands: Operands) -> Callable[..., bool] | None:
+        return private.guard([bare(x) for x in operands.values() if x is not None], *self._free(operands))
 
     def _read(self, operands: Operands) -> Hashable:
         """A frozenset keeps its hash. An index array's strides are its holder's concern."""

@@ -72,8 +72,8 @@ class Op:
         self._names = [(renamed or {}).get(name, name) for _, name in arguments]
         self._tensors = [name for name, (kind, _) in zip(self._names, arguments, strict=True) if "Tensor" in kind]
         self._holders = {operand.name: operand.holder for operand in operator.operands if operand.holder}
-        self._caller = TensorCaller(operator)
-        self._untraced = private.untraced(self._caller)
+        self.caller = TensorCaller(operator)
+        self._untraced = private.untraced(self.caller)
         self._op = _register(name, schema or _schema(operator), len(operator.outputs), self._kernel, self._fake)
         for device, key in private.autocast_keys().items():
             _library.impl(self._op, functools.partial(self._under_autocast, device), key)
@@ -82,7 +82,7 @@ class Op:
 
     def __call__(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
         """Results that are indices come in holders where the kernel knows something about them."""
-        if is_compiling() or private.watched() or not (fingerprint := self._caller.fingerprint(operands)):
+        if is_compiling() or private.watched() or not (fingerprint := self.caller.fingerprint(operands)):
             return self._dispatched(operands, attributes)
         if private.any_autocast() and torch.is_autocast_enabled(device := bare(operands[self._names[0]]).device.type):
             operands, fingerprint = self._cast(torch.get_autocast_dtype(device), operands), None
@@ -94,12 +94,12 @@ class Op:
 
     def run(self, operands: Operands, attributes: Mapping[str, Any], fingerprint: Hashable = None) -> Any:
         """The kernel alone, on plain tensors."""
-        caller = self._untraced if private.dynamo_may_watch() else self._caller
+        caller = self._untraced if private.dynamo_may_watch() else self.caller
         return caller(operands, {**attributes, **self._fixed} if self._fixed else attributes, None, fingerprint)
 
     def problem(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
         """For tensors whose sizes may be symbols."""
-        return self._caller.problem(operands, {**attributes, **self._fixed}, _TRACED, traced=True)
+        return self.caller.problem(operands, {**attributes, **self._fixed}, _TRACED, traced=True)
 
     def flattened(self, operands: Operands, attributes: Mapping[str, Any]) -> list[Any]:
         """A call's arguments in the schema's order."""
@@ -143,7 +143,7 @@ class Op:
         problem, first, results = self.problem(*self.named(args)), args[0], []
         found = functools.cache(lambda: torch.library.get_ctx().new_dynamic_size(min=2))
         for output in self.operator.outputs:
-            shape = [found() if size is None else size for size in output.shape(problem)]
+            shape: list[Any] = [found() if size is None else size for size in output.shape(problem)]
             dtype = first.dtype if output.dtype is None else getattr(torch, output.dtype)
             last = output.dtype is None and getattr(problem, "channels_last", False)
             results.append(empty_image(shape, dtype, first.device, last))

@@ -45,7 +45,7 @@ _function_modes: Callable[[], bool] = _probe("_C._is_torch_function_mode_enabled
 _profiling: Callable[[], bool] = _probe("_C._autograd._profiler_enabled", _yes)
 _functorch: Callable[[], bool] = _probe("_C._are_functorch_transforms_active", _yes)
 _has_storage = _probe("_C._has_storage", lambda tensor: False)
-tracing: Callable[[], bool] = _probe("_C._is_tracing", torch.jit.is_tracing)
+tracing: Callable[[], bool] = _probe("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 _get_tracing_state = _probe("_C._get_tracing_state", lambda: None)
 _set_tracing_state = _probe("_C._set_tracing_state", lambda state: None)
 _Guards = _probe("_C._dynamo.guards.TensorGuards", None)
@@ -147,10 +147,11 @@ def all_are_hooked() -> bool:
 
 def tensors(module: nn.Module, first: str, second: str) -> tuple[Any, Any]:
     """Two of a module's parameters or buffers. Reading them as attributes takes five times as long."""
-    for own in (module._parameters, module._buffers):
-        if first in own and second in own:
-            return own[first], own[second]
-    return getattr(module, first), getattr(module, second)
+    own: Mapping[str, Any] = module._parameters if first in module._parameters else module._buffers
+    try:
+        return own[first], own[second]
+    except KeyError:
+        return getattr(module, first), getattr(module, second)
 
 
 def buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
@@ -163,7 +164,7 @@ def children(module: nn.Module) -> Mapping[str, Any]:
 
 
 def before_loading(module: nn.Module, hook: Callable[..., None]) -> None:
-    module._register_load_state_dict_pre_hook(hook)  # type: ignore[no-untyped-call]
+    module._register_load_state_dict_pre_hook(hook)
 
 
 def output_padding(layer: nn.ConvTranspose2d, x: Tensor, output_size: list[int]) -> list[int]:

@@ -58,7 +58,7 @@ def _pool(v: Variant, job: _Pool, index: int, scratch: _Scratch) -> None:
     clear(v, notes, count * job.step)
     for tap in range(t.taps):
         cells = t.entries + (tap * t.out_rows + first)
-        left = found = present(v, cells, count, t.rows)
+        left = found = present(v, cells, count, 0, t.rows)
         while left:
             i = lowest_bit(left)
             row = at(job.features, 0, cells[i], 0)
@@ -85,7 +85,7 @@ def _spread(v: Variant, job: _Spread, tile: int, scratch: _Scratch) -> None:
     first, sums = tile * TILE, scratch.sums
     clear(v, sums, TILE * step)
     for tap in range(t.taps):
-        starts = p.starts + (tap * (p.tiles + 2) + tile)
+        starts = p.starts + (tap * (p.tiles + 1) + tile)
         for i in range(tap * t.out_rows + starts[0], tap * t.out_rows + starts[1]):
             row, notes = sums + (p.inputs[i] - first) * step, job.pool.notes + p.outputs[i] * step
             for j in range(0, channels, v.lanes):

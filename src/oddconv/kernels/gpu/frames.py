@@ -22,6 +22,7 @@ def empty_image(shape: Sequence[int], dtype: torch.dtype, device: torch.device, 
 
 class TensorFrame(Frame):
     address = staticmethod(Tensor.data_ptr)
+    new_empty = staticmethod(Tensor.new_empty)  # type: ignore[assignment]
 
     def dtype(self, floats: Mapping[str, Any]) -> str:
         """The first operand's. The others share it, or are float32 beside a half type."""

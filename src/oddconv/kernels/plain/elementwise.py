@@ -28,7 +28,8 @@ def masked(values: Array, keep: Array) -> Array:
 @serves("add_coo_coo", "add_csr_csr")
 def add(p: TensorProblem, x: Array, y: Array, groups: Groups | None) -> Array:
     """`groups` merges the rows of x followed by those of y; it is None where both have the same sites."""
-    return np.asarray(x + y) if groups is None else groups.sum(np.concatenate([x, y]))
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.asarray(x + y) if groups is None else groups.sum(np.concatenate([x, y]))
 
 
 @serves("add_coo_coo_grad", "add_csr_csr_grad")
@@ -43,7 +44,8 @@ def add_grad(p: TensorProblem, grad: Array, groups: Groups | None, wrt: frozense
 def add_dense(p: TensorProblem, coords: Array, x: Array, y: Array) -> Array:
     """`y` has the tensor's number of axes, and broadcasts to its shape."""
     cells = tuple(0 if size == 1 else axis for axis, size in zip(coords.T, y.shape, strict=False))
-    return np.asarray(np.add(x, y[cells], dtype=x.dtype))
+    with np.errstate(invalid="ignore", over="ignore"):
+        return np.asarray(np.add(x, y[cells], dtype=x.dtype))
 
 
 @serves("add_coo_dense_grad", "add_csr_dense_grad")

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from oddconv.ops import spread
 from oddconv.ops.checks import Ints, per_axis
-from oddconv.torch import private
 from oddconv.torch.layers import check_groups, initialise
 from oddconv.torch.sparse import custom_ops, export
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.geometry import Layer, Windowed, layer_of
-from oddconv.torch.sparse.layer import WindowLayer, check_input, step
+from oddconv.torch.sparse.inference import Inference
+from oddconv.torch.sparse.layer import WindowLayer, by_tap, check_input, spread_step, step
 from oddconv.torch.sparse.options import Activation, ConvAlgo, activated
 
 
@@ -34,20 +35,25 @@ class Convolving(Windowed, Protocol):
     def act_alpha(self) -> float: ...
 
 
-def _checked_layer(module: Convolving, x: SparseConvTensor) -> Layer:
-    layer = layer_of(module)
-    check_input(layer, x)
-    if x.features.shape[-1] != module.in_channels:
-        raise ValueError(f"features of shape {tuple(x.features.shape)} must have in_channels={module.in_channels}")
-    return layer
+def _spread(layer: Layer, x: SparseConvTensor, filters: Tensor, bias: Tensor | None) -> SparseConvTensor:
+    (own, rows, _), sites, indice_dict = spread_step(layer, x)
+    (taps, _, width), groups = filters.shape, x.features.shape[1] // filters.shape[1]
+    if bias is not None:
+        bias = spread.by_group(bias.expand(1, taps, width), groups)[0]
+    operands = {"features": x.features, "weight": spread.side_by_side(filters, groups), "table": own, "bias": bias}
+    unsorted = spread.by_tap(custom_ops.sparse_conv(operands, {}), taps, groups).flatten(0, 1)
+    return x._on(sites, unsorted.index_select(0, rows), indice_dict)
 
 
 def convolve(module: Convolving, x: SparseConvTensor, filters: Tensor, bias: Tensor | None) -> SparseConvTensor:
     """Run a convolution whose weight reads as `filters` [taps, C / groups, M]."""
-    layer = _checked_layer(module, x)
+    layer = layer_of(module)
+    check_input(layer, x, module.in_channels)
     if module.conv1x1:
         x._check_rows()
         return x.replace_feature(functional.linear(x.features, filters[0].t(), bias))
+    if not (torch.compiler.is_compiling() or export.active()) and spread.spreads(layer.geometry):
+        return _spread(layer, x, filters, bias)
     table, sites, indice_dict = step(layer, x)
     if export.active():
         features = export.sparse_conv(x.features, filters, table.array, bias, sites.sites.array.shape[0])
@@ -55,33 +61,6 @@ def convolve(module: Convolving, x: SparseConvTensor, filters: Tensor, bias: Ten
         operands = {"features": x.features, "weight": filters, "table": table, "bias": bias}
         features = custom_ops.sparse_conv(operands, {})
     return x._on(sites, features, indice_dict)
-
-
-def by_tap(weight: Tensor) -> Tensor:
-    """View a weight in spconv 2's layout as [taps, C / groups, M]."""
-    return weight.flatten(1, -2).permute(1, 2, 0)
-
-
-class _KeptView:
-    """`by_tap` of a CPU weight for inference, kept because making a view costs a tenth of a tiny call.
-
-    It would keep the memory of a weight that has moved, so none is kept for a GPU's, and none is pickled.
-    """
-
-    def __init__(self) -> None:
-        self._kept: tuple[Hashable, Tensor] | None = None
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(None), ()
-
-    def of(self, weight: Tensor) -> Tensor:
-        if type(weight) is not nn.Parameter or not (weight.is_cpu and weight.is_contiguous()):
-            self._kept = None
-            return by_tap(weight)
-        mark, kept = (weight.data_ptr(), weight.shape, weight.dtype), self._kept
-        if kept is None or kept[0] != mark:
-            kept = self._kept = mark, by_tap(weight.detach())
-        return kept[1]
 
 
 def spconv_forward(
@@ -108,7 +87,7 @@ class SparseConvolution(WindowLayer):
 
     act_type = Activation.None_
     scale, zero_point = 1.0, 0  # those of a layer that is not quantised
-    _view: _KeptView | None = None
+    _inference: Inference | None = None
 
     def __init_subclass__(cls) -> None:
         """A `SparseSequential` fuses layers whose `forward` is ours, which would skip a subclass's `_conv_forward`."""
@@ -197,16 +176,9 @@ class SparseConvolution(WindowLayer):
 
     def _infer(self, x: SparseConvTensor, norm: nn.BatchNorm1d | None, relu: bool) -> SparseConvTensor:
         """`forward`, a batch norm in eval mode and a ReLU as one kernel, which has no gradient."""
-        table, sites, indice_dict = step(_checked_layer(self, x), x)
-        weight, bias = private.tensors(self, "weight", "bias")
-        if self._view is None:
-            self._view = _KeptView()
-        operands = {"features": x.features, "weight": self._view.of(weight), "table": table, "bias": bias}
-        if norm is not None:
-            operands["mean"], operands["variance"] = private.tensors(norm, "running_mean", "running_var")
-            operands["scale"], operands["shift"] = private.tensors(norm, "weight", "bias")
-        features = custom_ops.sparse_conv_inference(operands, {"relu": relu, "eps": 0.0 if norm is None else norm.eps})
-        return x._on(sites, features, indice_dict)
+        if self._inference is None:
+            self._inference = Inference()
+        return self._inference.run(self, x, norm, relu)
 
     def extra_repr(self) -> str:
         channels = f"{self.in_channels}, {self.out_channels}"

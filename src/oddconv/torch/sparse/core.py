@@ -173,10 +173,10 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         """The sites as the attributes give them now, with the rulebooks that are still valid for them."""
         sites, features, size, batch = self._sites, self.features, self.spatial_shape, self.batch_size
         usual = type(size) is list and type(batch) is int and type(features) is Tensor
-        if sites is not None and usual and not is_compiling() and features.dim() == 2:
-            if not sites.describes(self.indices, size, batch):
+        if sites is not None and usual and not is_compiling() and len(shape := features.shape) == 2:
+            if not sites.still_describes(self.indices, size, batch):
                 sites = None
-            elif features.shape[0] == self.indices.shape[0]:
+            elif shape[0] == sites.rows:
                 return sites
         size, batch = self._extent()
         self._check_rows()
@@ -208,11 +208,22 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         """Attributes in their usual forms skip the constructor's checks, which the next layer makes anyway."""
         if is_compiling() or type(size) is not list or type(features) is not Tensor or features.dim() != 2:
             out = SparseConvTensor(features, indices, size, batch, indice_dict=indice_dict)
-        else:
-            out = object.__new__(SparseConvTensor)
-            out.features, out.indices, out.spatial_shape, out.batch_size = features, indices, size.copy(), batch
-            out.indice_dict = indice_dict
-        out._carried, out._sites = self._carried, sites
+            out._carried, out._sites = self._carried, sites
+            return out
+        return self._unchecked(features, indices, size, batch, indice_dict, sites)
+
+    def _unchecked(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        size: list[int],
+        batch: Any,
+        indice_dict: dict[Hashable, IndiceData],
+        sites: Placement | None,
+    ) -> "SparseConvTensor":
+        out = object.__new__(SparseConvTensor)
+        out.features, out.indices, out.spatial_shape, out.batch_size = features, indices, size.copy(), batch
+        out.indice_dict, out._carried, out._sites = indice_dict, self._carried, sites
         return out
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from oddconv.ops.checks import Ints, per_axis
 from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.spread import Spread, spread
 from oddconv.torch import private
 from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
 from oddconv.torch.sparse.geometry import VOXEL_COUNT, Geometry, Layer
 from oddconv.torch.sparse.options import ConvAlgo
 from oddconv.torch.sparse.records import ImplicitGemmIndiceData, IndiceData, LayerRecord
-from oddconv.torch.sparse.sites import Placement
+from oddconv.torch.sparse.sites import Placement, build
 
 
 class WindowLayer(SparseModule):
@@ -61,13 +62,20 @@ class WindowLayer(SparseModule):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in (*names, "indice_key"))
 
 
-def check_input(layer: Layer, x: SparseConvTensor) -> None:
+def by_tap(weight: Tensor) -> Tensor:
+    """View a weight in spconv 2's layout as [taps, C / groups, M]."""
+    return weight.flatten(1, -2).permute(1, 2, 0)
+
+
+def check_input(layer: Layer, x: SparseConvTensor, channels: int | None = None) -> None:
     if not isinstance(x, SparseConvTensor):
         kind = f"{type(x).__module__}.{type(x).__name__}"
         remedy = "; have the tracer's is_leaf_module accept this layer" if isinstance(x, torch.fx.Proxy) else ""
         raise TypeError(f"{layer.title} takes an oddconv.torch.sparse.SparseConvTensor, got {kind}{remedy}")
     if len(x.spatial_shape) != (rank := len(layer.geometry.kernel_size)):
         raise ValueError(f"{layer.title} needs {rank} axes, but spatial_shape is {x.spatial_shape}")
+    if channels is not None and x.features.shape[-1] != channels:
+        raise ValueError(f"features of shape {tuple(x.features.shape)} must have in_channels={channels}")
 
 
 def step(layer: Layer, x: SparseConvTensor) -> tuple[Rulebook, Placement, dict[Hashable, IndiceData]]:
@@ -83,11 +91,27 @@ def step(layer: Layer, x: SparseConvTensor) -> tuple[Rulebook, Placement, dict[H
             return *sites.back(partner.geometry, partner.sites), records
         return *_back_along_pairs(sites, partner), records
     rulebook, out_sites = sites.follow(geometry)
-    if key is not None and (key not in records or geometry.kind != "submanifold"):
-        records = {**records, key: LayerRecord(geometry, sites, out_sites)}
+    if key is None and most_voxels is None:
+        return rulebook, out_sites, records
+    return rulebook, out_sites, _noted(layer, records, sites, out_sites)
+
+
+def spread_step(layer: Layer, x: SparseConvTensor) -> tuple[Spread, Placement, dict[Hashable, IndiceData]]:
+    """The same for a layer that `spreads`."""
+    sites = x._current_sites(layer.key)
+    made = spread(sites.sites, layer.geometry, build, sites.sites.array.new_tensor)
+    return made, (out_sites := Placement(made.sites)), _noted(layer, x.indice_dict, sites, out_sites)
+
+
+def _noted(
+    layer: Layer, records: dict[Hashable, IndiceData], sites: Placement, out_sites: Placement
+) -> dict[Hashable, IndiceData]:
+    _, geometry, key, most_voxels = layer
     if most_voxels is not None:
         most_voxels.clamp_(min=out_sites.sites.array.shape[0])
-    return rulebook, out_sites, records
+    if key is not None and (key not in records or geometry.kind != "submanifold"):
+        return {**records, key: LayerRecord(geometry, sites, out_sites)}
+    return records
 
 
 def _partner(record: IndiceData | None, key: Hashable, geometry: Geometry) -> IndiceData:

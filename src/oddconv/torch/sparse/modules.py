@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
+from oddconv.ops.spread import spreads
 from oddconv.torch import private
 from oddconv.torch.sparse.conv import SparseConvolution
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.core import SparseModule as SparseModule
+from oddconv.torch.sparse.geometry import layer_of
 from oddconv.torch.sparse.norm import OnFeatures
 from oddconv.torch.sparse.norm import SparseBatchNorm as SparseBatchNorm
 from oddconv.torch.sparse.norm import SparseSyncBatchNorm as SparseSyncBatchNorm
+from oddconv.torch.sparse.options import Activation
 from oddconv.torch.sparse.tables import KeepsSize
 
 
@@ -144,9 +147,11 @@ def _is_plain(module: Any, types: tuple[type, ...]) -> bool:
 
 
 def _is_plain_convolution(module: Any) -> TypeGuard[SparseConvolution]:
-    if getattr(type(module), "forward", None) is not _FORWARD:
+    if getattr(type(module), "forward", None) is not _FORWARD or private.is_hooked(module) or module.conv1x1:
         return False
-    return not private.is_hooked(module) and not module.conv1x1 and module.act_type.name == "None_"
+    if module.transposed and spreads(layer_of(module).geometry):
+        return False
+    return module.act_type is Activation.None_ or module.act_type.name == "None_"  # spconv has an enum of its own
 
 
 def _is_fixed_norm(module: Any, channels: int) -> bool:

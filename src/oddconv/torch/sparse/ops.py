@@ -7,8 +7,8 @@ from torch import Tensor
 from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sites import Geometry, submanifold
 from oddconv.torch.sparse import custom_ops, pairs
-from oddconv.torch.sparse.conv import by_tap
 from oddconv.torch.sparse.core import SparseConvTensor
+from oddconv.torch.sparse.layer import by_tap
 from oddconv.torch.sparse.options import Activation, activated
 from oddconv.torch.sparse.options import ConvAlgo as ConvAlgo
 from oddconv.torch.sparse.records import LayerRecord

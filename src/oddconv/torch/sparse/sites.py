@@ -5,6 +5,7 @@ them only after making sure that the indices it is handed still are that copy.
 """
 
 import ctypes
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -67,11 +68,16 @@ class Placement:
                 self.indices = _copy(self.indices)
             self._version = private.version(self.indices)
         elif private.are_plain((self.indices, sites)):
-            self._memory = _memory_of(sites.array)
+            self._memory, self._own_memory = _memory_of(sites.array), (sites.array.data_ptr(), sites.array.nbytes)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy counts its writes afresh, so on a GPU it describes no tensor."""
         self.__dict__.update(state, _memory=None, _version=-1)
+
+    @functools.cached_property
+    def rows(self) -> int:
+        count: int = self.sites.array.shape[0]
+        return count
 
     @staticmethod
     def of(indices: Tensor, size: Sequence[int], batch: int) -> "Placement":
@@ -82,15 +88,21 @@ class Placement:
 
         It never waits for a GPU, so there it goes by PyTorch's count of writes, which misses those through `.data`.
         """
+        if not is_compiling():
+            return self.still_describes(indices, size, batch)
         if indices is not self.indices or size != self.size or batch != self.batch:
             return False
-        if is_compiling():
-            if not export.active():
-                message = "indices were changed in place between compiled layers; assign a new tensor to .indices"
-                private.assert_on_device((indices == self.sites.array).all(), message)
-            return True
-        if self._memory is not None and self._memory == _memory_of(indices) and indices.is_cpu:
-            return not _memcmp(indices.data_ptr(), self.sites.array.data_ptr(), indices.nbytes)
+        if not export.active():
+            message = "indices were changed in place between compiled layers; assign a new tensor to .indices"
+            private.assert_on_device((indices == self.sites.array).all(), message)
+        return True
+
+    def still_describes(self, indices: Tensor, size: list[int], batch: int) -> bool:
+        """The same, where no compiler is at work."""
+        if indices is not self.indices or size != self.size or batch != self.batch:
+            return False
+        if self._memory == (indices.shape, indices.dtype) and indices.is_contiguous() and indices.is_cpu:
+            return not _memcmp(indices.data_ptr(), *self._own_memory)
         if bridge.on_host(indices):
             return same_values(indices, self.sites.array)
         return private.version(indices) == self._version

@@ -17,7 +17,7 @@ from numba.core.typing import templates
 from oddconv.kernels.cpu.compiler.translate import numba_intrinsic
 
 # A job's fields. In Python they hold arrays (or None, for a null pointer); in a kernel, pointers.
-Floats: TypeAlias = Annotated[Any, "float"]  # of the variant's dtype
+Floats: TypeAlias = Annotated[Any, "float"]  # of the variant's dtype, or of a half type if the array is
 Int32s: TypeAlias = Annotated[Any, "int32"]
 Int64s: TypeAlias = Annotated[Any, "int64"]
 
@@ -36,6 +36,8 @@ class Variant(NamedTuple):
     depthwise: int = 0
     phases: int = 0
     row_lanes: int = 0  # of the vectors that read a short row; 0 if those are whole registers
+    weighs: int = 0  # whether a backward kernel also sums the weights' gradient
+    paired: int = 0  # whether the tile product's factors are pairs of bfloat16, each in the place of one float32
     window: tuple[Any, ...] = ()  # for kernels that unroll their taps
 
     @property
@@ -162,7 +164,7 @@ def int64s_at(address: Any) -> Any:
 
 @intrinsic
 def registers(example: Any) -> Any:
-    """Room for 16 values of the example's type. LLVM keeps them in registers once their loops are unrolled."""
+    """Room for 16 values of the example's type, until the function returns. Unrolled loops keep them in registers."""
     kind = types.unliteral(example)
     return Pointer(kind), lambda builder, _: cgutils.alloca_once(builder, llvm_type(kind), size=16)
 
@@ -173,19 +175,30 @@ def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
+def emit_prefetch(builder: Any, pointer: Any, writing: bool = False) -> None:
+    byte = builder.bitcast(pointer, cgutils.voidptr_t)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), byte, I32(int(writing)), I32(3), I32(1))
+
+
 @intrinsic
 def prefetch(pointer: Any) -> Any:
-    def emit(builder: Any, pointer: Any) -> None:
-        byte = builder.bitcast(pointer, cgutils.voidptr_t)
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), byte, I32(0), I32(3), I32(1))
+    return types.none, emit_prefetch
 
-    return types.none, emit
+
+@intrinsic
+def prefetch_to_write(pointer: Any) -> Any:
+    return types.none, lambda builder, pointer: emit_prefetch(builder, pointer, writing=True)
 
 
 @intrinsic
 def lowest_bit(bits: Any) -> Any:
     """The position of the lowest set bit."""
     return types.int64, lambda builder, bits: builder.cttz(bits, ir.IntType(1)(1))
+
+
+@intrinsic
+def bit_count(bits: Any) -> Any:
+    return types.int64, lambda builder, bits: builder.ctpop(bits)
 
 
 @intrinsic

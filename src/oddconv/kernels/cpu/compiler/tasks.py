@@ -15,11 +15,12 @@ import functools
 import itertools
 import typing
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from numba import types
 from numba.core import cgutils
 
+from oddconv.kernels.cpu.compiler.halves import HalfPointer
 from oddconv.kernels.cpu.compiler.jit import CFunction, c_function
 from oddconv.kernels.cpu.compiler.native import (
     I64,
@@ -41,10 +42,12 @@ ZERO, JOB, FIRST, COUNT, THREADS, CLAIMED, NUMBER, SCRATCH, SCRATCH_STEP = range
 HEADER = 9
 LINE = 16  # words between two counts, so that no two share a cache line
 
+Halves: TypeAlias = tuple[tuple[int, str], ...]  # the number and dtype of each job field that points to a half type
+
 
 @functools.cache
-def compiled(task: Callable[..., None], v: Variant, job: type, scratch: type | None) -> CFunction:
-    run, unpack = routine(task), _unpacker(v, job, scratch)
+def compiled(task: Callable[..., None], v: Variant, job: type, scratch: type | None, halves: Halves) -> CFunction:
+    run, unpack = routine(task), _unpacker(v, job, scratch, halves)
 
     def claim_tasks(block: int, number: int) -> None:
         header, alone = int64s_at(block), registers(0)
@@ -62,7 +65,7 @@ def compiled(task: Callable[..., None], v: Variant, job: type, scratch: type | N
                 run(v, job, header[FIRST] + index, *scratch)
 
     label = ".".join([*task.__module__.split(".")[-2:], task.__name__]).replace("._", ".").strip("_")
-    return c_function(claim_tasks, label, v, task)
+    return c_function(claim_tasks, label, (v, halves), task)
 
 
 def element(v: Variant, hint: Any) -> str | None:
@@ -73,12 +76,15 @@ def element(v: Variant, hint: Any) -> str | None:
     return v.dtype if name == "float" else name
 
 
-def _numba_type(v: Variant, hint: Any) -> Any:
-    if hint in (int, float):
-        return types.int64 if hint is int else types.float64
+def _numba_type(v: Variant, hint: Any, halves: Iterator[str | None]) -> Any:
+    if hint not in (int, float) and not element(v, hint):
+        fields = [_numba_type(v, field, halves) for field in hint.__annotations__.values()]
+        return types.BaseTuple.from_types(fields, hint)
+    if half := next(halves):
+        return HalfPointer(half)
     if dtype := element(v, hint):
         return Pointer(getattr(types, dtype))
-    return types.BaseTuple.from_types([_numba_type(v, field) for field in hint.__annotations__.values()], hint)
+    return types.int64 if hint is int else types.float64
 
 
 def _emit_field(builder: Any, kind: Any, words: Iterator[Any], moved_by: Any) -> Any:
@@ -87,16 +93,18 @@ def _emit_field(builder: Any, kind: Any, words: Iterator[Any], moved_by: Any) ->
         for i, field in enumerate(kind):
             value = builder.insert_value(value, _emit_field(builder, field, words, moved_by), i)
         return value
-    if isinstance(kind, Pointer):
+    if isinstance(kind, (Pointer, HalfPointer)):
         return builder.inttoptr(builder.add(next(words), moved_by), llvm_type(kind))
     return builder.bitcast(next(words), llvm_type(kind))
 
 
-def _unpacker(v: Variant, job: type, scratch: type | None) -> Callable[..., Any]:
+def _unpacker(v: Variant, job: type, scratch: type | None, halves: Halves) -> Callable[..., Any]:
     """The operation that reads (variant, job, (scratch,)) for the thread whose memory is `own` bytes on."""
 
     def unpack(block: Any, fields: Any, own: Any) -> Any:
-        job_type, scratch_type = _numba_type(v, job), types.Tuple([_numba_type(v, scratch)] if scratch else [])
+        by_field = map(dict(halves).get, itertools.count())
+        job_type = _numba_type(v, job, by_field)
+        scratch_type = types.Tuple([_numba_type(v, scratch, by_field)] if scratch else [])
 
         def emit(builder: Any, block: Any, fields: Any, own: Any) -> Any:
             def word(pointer: Any, place: Any) -> Any:

@@ -4,6 +4,7 @@
 integer literal that it is called with. That makes a kernel's first call several times slower.
 """
 
+import gc
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -99,11 +100,23 @@ def _jit_enabled() -> Iterator[None]:
         config.DISABLE_JIT = disabled
 
 
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Numba makes many objects that last, and with PyTorch loaded a tenth of its time would go on looking at them."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def link(function: Callable[..., Any], symbol: str) -> Any:
     """An LLVM module that exports a function of 64-bit integers, with C's calling convention, and nothing else."""
     word, count = ir.IntType(64), function.__code__.co_argcount
     context = cpu_target.target_context
-    with compiler_lock.global_compiler_lock, _jit_enabled():
+    with compiler_lock.global_compiler_lock, _jit_enabled(), _no_collections():
         context.refresh()
         result = _translate(function, (types.int64,) * count)
         outer = result.library.create_ir_module(symbol)

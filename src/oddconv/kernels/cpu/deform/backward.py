@@ -1,5 +1,6 @@
 """Deformable convolution and aggregation, backward: cutting the work up, and adding the parts together."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -11,17 +12,27 @@ from oddconv.kernels.cpu.deform import sampling
 from oddconv.kernels.cpu.deform.backward_task import Job, Scratch, Tiling, backward
 from oddconv.kernels.cpu.deform.depthwise import Depthwise, tap_weights
 from oddconv.kernels.cpu.deform.sampling import Sampling
+from oddconv.kernels.cpu.deform.windows import Blocks, add_windows, banding, late_windows, pixels_in
 from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
-from oddconv.kernels.cpu.runtime.views import View
-from oddconv.kernels.cpu.simd.packing import channel_sums, pack, pixels, reorder, summed
+from oddconv.kernels.cpu.runtime.views import Slot, View
+from oddconv.kernels.cpu.simd.packing import in_either_order, pack, pixels, reorder
+from oddconv.kernels.cpu.simd.sums import add_parts, sum_channels
 from oddconv.kernels.cpu.simd.tile import plain, round_up, row_step, tiled
-from oddconv.ops.checks import Array, Shape
+from oddconv.ops.checks import Array
 from oddconv.ops.deform import DEFORM
 from oddconv.ops.images import ImageSpec
 
+_BLOCK = 64  # channels
 _TASKS = 32  # wanted, where the shapes allow it
+_TASK_WORK = 1 << 20  # multiply-adds below which a task is not cut further
+_SHORTEST_BAND = 32  # outputs
+_USUAL_REACH = 16  # lines by which a window outgrows its band, for comparing the ways to cut
+
+
+def _work(p: Sampling, g: sampling.Geometry) -> int:
+    return 2 * (p.work + sampling.work(p, g))
 
 
 class Tiled(Bound):
@@ -40,117 +51,148 @@ class Tiled(Bound):
         else:
             self._groups, self._channels = p.groups, p.channels // p.groups
             self._out_channels = p.out_channels // p.groups
-            self._v = tiled(self._machine, p.dtype, min(self._channels, 32), rank=p.window.rank)
+            self._v = tiled(self._machine, p.dtype, min(self._channels, _BLOCK), rank=p.window.rank)
         self._geometry = sampling.geometry(self._v, p)
 
-    def _tiling(self, p: Sampling) -> Tiling:
+    def _cuts(self, p: Sampling, tasks: int) -> tuple[int, int]:
+        """The bands and the cuts of taps that make enough of `tasks`, with the least memory for their parts."""
+        taps, size = self._geometry.taps, math.prod(p.size)
+        wanted = -(-min(_TASKS, _work(p, self._geometry) // _TASK_WORK) // max(tasks, 1))
+        weights = taps * (1 if self.depthwise else self._out_channels)
+
+        def cost(way: tuple[int, int]) -> tuple[int, int]:
+            bands, cuts = way
+            windows = min(size + (bands - 1) * _USUAL_REACH * size // p.size[0], bands * size)
+            return max(wanted - bands * cuts, 0), bands * weights + cuts * (windows + size // 2)
+
+        most = min(max(math.prod(p.out_size) // _SHORTEST_BAND, 1), _TASKS)
+        return min(itertools.product([1 << n for n in range(most.bit_length())], range(1, taps + 1)), key=cost)
+
+    def _tiling(self, p: Sampling) -> tuple[Blocks, Tiling, int]:
+        """And the most bands in an image."""
         v, machine = self._v, self._machine
-        wide = p.batch * p.channels >= 64 * _TASKS // 2  # wider blocks repeat less work, but make fewer tasks
-        block = round_up(min(64 if wide else 32, self._channels), v.width)
+        block = round_up(min(_BLOCK, self._channels), v.width)
         blocks = -(-self._channels // block)
+        runs = min(p.batch, -(-_TASKS // (self._groups * blocks)))
+        bands, cuts = self._cuts(p, runs * self._groups * blocks)
         grad_step = row_step(v, block if v.depthwise else self._out_channels)
-        samples_step = row_step(v, (self._geometry.taps + 1) * block + v.lanes)
+        samples_step = row_step(v, (-(-self._geometry.taps // cuts) + 1) * block + v.lanes)
         fitting = machine.l2_bytes // 2 // ((grad_step + samples_step) * v.itemsize)
-        return Tiling(
-            batch=p.batch,
-            runs=min(p.batch, -(-_TASKS // (self._groups * blocks))),
+        band = -(-math.prod(p.out_size) // bands)
+        c = Blocks(
             groups=self._groups,
             channels=self._channels,
-            out_channels=self._out_channels,
             block=block,
             blocks=blocks,
-            tile=round_up(min(max(fitting, 24), 96), v.rows),
+            cuts=cuts,
+            step=min(block, self._channels),
+        )
+        z = Tiling(
+            batch=p.batch,
+            runs=runs,
+            out_channels=self._out_channels,
+            tile=round_up(-(-band // -(-band // min(max(fitting, 24), 96))), v.rows),
             grad_step=grad_step,
             samples_step=samples_step,
             sums_step=round_up(self._out_channels, v.width),
             cached=machine.l1_bytes // 2,
         )
+        return c, z, bands
 
-    def _weights(self, program: Program, z: Tiling) -> View:
+    def _weights(self, program: Program) -> View:
         v, taps = self._v, self._geometry.taps
         if v.depthwise:
             return tap_weights(program, taps)
-        packed = program.temporary((z.groups, -(-z.channels // v.width), taps, z.out_channels, v.width))
-        pack(program, program.operand("weight", 3).split(0, z.groups).transpose(0, 3, 1, 2), packed)
+        packed = program.temporary((self._groups, -(-self._channels // v.width), taps, self._out_channels, v.width))
+        pack(program, program.operand("weight", 3, halves=True).split(0, self._groups).transpose(0, 3, 1, 2), packed)
         return packed
 
-    def _program(self, call: Call, z: Tiling, parts: dict[str, Shape]) -> Program:
-        """It returns the image's gradient if that is wanted, and is given an array for each of `parts`."""
-        p, v, g, program, wrt = call.problem, self._v, self._geometry, Program(call, self._v), call.wanted
+    def _position_parts(self, program: Program, c: Blocks, name: str) -> tuple[View | None, View | None]:
+        """Where the blocks write their parts of the offsets' or the mask's gradient, and where the sum belongs."""
+        if name not in program.call.wanted:
+            return None, None
+        p, shape = program.call.problem, program.call.layouts[name].shape
+        owner = np.arange(p.channels).reshape(p.offset_groups, -1)
+        owner = owner // c.channels * c.blocks + owner % c.channels // c.block
+        sharing = owner[:, -1] - owner[:, 0] + 1  # the blocks in each offset group
+        out = program.output(name, shape)
+        if sharing.max() == 1:
+            return out, None
+        parts = program.temporary((int(sharing.max()), *shape))
+        if sharing.min() < sharing.max():
+            add_parts(program, replace(parts, shape=(0, *parts.shape)), parts)  # which clears them
+        return parts, out
+
+    def _record(self, program: Program, c: Blocks, z: Tiling, bands: int, weight_parts: Slot) -> None:
+        """Calls pass the windows and `tasks`."""
+        p, v, g, wanted = program.call.problem, self._v, self._geometry, program.call.wanted
         outputs, points = math.prod(p.out_size), p.offset_groups * g.taps
-        x_grad = x_sums = program.output((p.batch, p.channels, *p.size), p.channels_last) if "x" in wrt else None
-        if x_grad is not None and not p.channels_last:
-            x_sums = program.temporary(x_grad.shape, channels_last=True)
-        offset_grad, axis_step, mask_grad = pixels(None), 0, None
-        if "offset" in parts:
-            by_axis = View.dense(program.late("offset"), (2, points, p.window.rank, outputs), v.itemsize)
+        (offset, offset_sum), (mask, mask_sum) = (self._position_parts(program, c, name) for name in ("offset", "mask"))
+        offset_grad, axis_step = pixels(None), 0
+        if offset is not None:
+            by_axis = View.dense(offset.start, (2, points, p.window.rank, outputs), v.dtype)
             offset_grad, axis_step = sampling.offsets(p, by_axis)
-        if "mask" in parts:
-            mask_grad = View.dense(program.late("mask"), (2, points, outputs), v.itemsize)
+        rows = g.taps if self.depthwise else g.taps * c.channels
+        weight = (
+            program.temporary((max(z.runs * bands, 1), c.groups, rows, z.sums_step)) if "weight" in wanted else None
+        )
         job = Job(
             sampler=sampling.sampler(program, g),
-            grad=pixels(program.operand("grad", 3)),
-            weights=self._weights(program, z) if wrt & {"x", "offset", "mask"} else None,
+            grad=pixels(program.operand("grad", 3, halves=True)),
+            weights=self._weights(program) if wanted & {"x", "offset", "mask"} else None,
+            blocks=c,
             tiling=z,
-            pixels=math.prod(p.size),
-            x_grad=pixels(x_sums),
+            windows=late_windows(program),
             offset_grad=offset_grad,
             axis_step=axis_step,
-            mask_grad=pixels(mask_grad),
-            weight_grad=program.late("weight") if "weight" in parts else None,
+            mask_grad=pixels(mask and View.dense(mask.start, (2, points, outputs), v.dtype)),
+            weight_grad=weight,
         )
-        table, listed = sampling.table(v, z.tile), z.tile + g.taps * z.block + v.rows
+        table, listed = sampling.table(v, z.tile), z.tile + g.taps * c.block + v.rows
         scratch = Scratch(
             table=table,
             grad=z.tile * z.grad_step,
             samples=z.tile * z.samples_step,
             dots=v.corners * table.step,
-            waste=z.block + z.sums_step,
+            waste=c.block + z.sums_step,
             reads=listed,
             writes=listed,
         )
-        work = 2 * (p.work + sampling.work(p, g))
-        program.launch(backward, v, job, tasks=z.runs * z.groups * z.blocks, work=work, scratch=scratch)
-        if x_grad is not None and x_sums is not None and x_sums is not x_grad:
-            reorder(program, x_sums, x_grad)
-        return program
+        program.launch(backward, v, job, tasks=program.late("tasks"), work=_work(p, g), scratch=scratch)
+        if "x" in wanted:
+            add_windows(program, c, program.output("x", (p.batch, p.channels, *p.size), p.channels_last, halves=True))
+        for parts, out in ((offset, offset_sum), (mask, mask_sum)):
+            if parts is not None and out is not None:
+                add_parts(program, parts, out)
+        if weight is not None:
+            self._finish_weight(program, weight, weight_parts)
 
-    def _parts(self, call: Call, z: Tiling) -> dict[str, Shape]:
-        """The shape of each wanted gradient that comes in parts, with the parts first."""
-        p, taps = call.problem, self._geometry.taps
-        owner = np.arange(p.channels).reshape(p.offset_groups, -1)
-        owner = owner // z.channels * z.blocks + owner % z.channels // z.block
-        sharing = int((owner[:, -1] - owner[:, 0]).max()) + 1  # the most blocks in one offset group
-        shapes = {name: (sharing, *layout.shape) for name, layout in call.layouts.items()}
-        shapes["weight"] = (z.runs, z.groups, taps if self.depthwise else taps * z.channels, z.sums_step)
-        return {name: shapes[name] for name in ("offset", "mask", "weight") if name in call.wanted}
-
-    def _transposer(self, call: Call, shape: Shape) -> Program:
-        """From the weight's sums [groups, inputs and taps, padded outputs] to its own order."""
-        program = Program(call, self._v)
-        sums = View.dense(program.late("sums"), shape, self._v.itemsize).transpose(0, 2, 1)
-        sums = replace(sums, shape=(shape[0], self._out_channels, shape[1]))
-        reorder(program, sums, program.output(sums.shape))
-        return program
+    def _finish_weight(self, program: Program, parts: View, count: Slot) -> None:
+        """From parts of [groups, inputs and taps, padded outputs] to the weight's own order."""
+        if parts.shape[0] > 1 or not program.call.problem.batch:
+            add_parts(program, parts, parts, count)
+        _, groups, rows, _ = parts.shape
+        sums = replace(View.dense(parts.start, parts.shape[1:], parts.dtype), shape=(groups, rows, self._out_channels))
+        out = program.output("weight", program.call.layouts["weight"].shape)
+        reorder(program, sums.transpose(0, 2, 1), View.dense(out.start, (groups, self._out_channels, rows), out.dtype))
 
     def reshape(self, call: Call) -> Run:
-        z, dtype, wrt = self._tiling(call.problem), self._v.dtype, call.wanted
-        parts = self._parts(call, z)
-        program = self._program(call, z, parts) if wrt - {"bias"} else None
-        transposer = self._transposer(call, parts["weight"][1:]) if "weight" in parts else None
-        allocate = dict.fromkeys(parts, buffers.zeros) | ({} if self.depthwise else {"weight": buffers.empty})
+        program, (c, z, most) = Program(call, self._v), self._tiling(call.problem)
+        if "bias" in call.wanted:
+            sum_channels(program, in_either_order(program, "grad"))
+        if not call.wanted - {"bias"}:
+            return program
+        self._record(program, c, z, most, program.late("parts"))
+        banded, columns = banding(call, self._v, self._geometry, c, most), c.cuts * c.groups * c.blocks
 
         def run(operands: Operands) -> dict[str, Array]:
-            grads = {name: allocate[name](shape, dtype) for name, shape in parts.items()}
-            images = [] if program is None else program(operands, **grads)
-            grads = {name: summed(values) for name, values in grads.items()}
-            if transposer is not None:
-                grads["weight"] = transposer({}, sums=grads["weight"])[0].reshape(call.layouts["weight"].shape)
-            if images:
-                grads["x"] = images[0].astype(call.problem.dtype, copy=False)
-            if "bias" in wrt:
-                grads["bias"] = channel_sums(call.frame.native(operands["grad"]), dtype)
-            return grads
+            bands = banded(operands)
+            count, size = bands.shape[1], pixels_in(bands)
+            sums = buffers.empty((columns, size, c.step), self._v.dtype) if "x" in call.wanted else None
+            parts = z.runs * count
+            return program(
+                operands, bands=bands, count=count, sums=sums, pixels=size, parts=parts, tasks=parts * columns
+            )
 
         return run
 

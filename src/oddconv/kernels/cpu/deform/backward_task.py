@@ -1,11 +1,10 @@
 """Deformable convolution and aggregation, backward, with no column buffer and no atomics.
 
-Any output can add to any pixel, so a task owns a block of *channels* of the image's gradient, for a run of
-images. Tile by tile and tap by tap it multiplies the output's gradient by the transposed weights, scatters
-that to the corners, and keeps the samples for one product that adds to the weights' gradient.
+A task has a block of channels, a cut of the taps, and one band of outputs in each of a run of images. Tile by tile
+and tap by tap it multiplies the output's gradient by the transposed weights, scatters that to the corners in its
+window, and keeps the samples for one product that adds to the weights' gradient.
 
-Blocks each give a part of the offsets' and mask's gradients, and runs of images a part of the weights'. The
-parts follow from the shapes alone and are added in order, so the thread count changes no bit.
+Blocks each give a part of the offsets' and mask's gradients, and bands and runs a part of the weights'.
 """
 
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from oddconv.kernels.cpu.compiler.native import Floats, Int64s, Variant, address
 from oddconv.kernels.cpu.compiler.translate import inline, routine
 from oddconv.kernels.cpu.deform.sampling import Sampler, Table, locate, open_table
 from oddconv.kernels.cpu.deform.sampling_backward import Planes, position_grads, unblend
+from oddconv.kernels.cpu.deform.windows import COLUMNS, END, FIRST, HIGH, LOW, START, Blocks, Windows
 from oddconv.kernels.cpu.simd.matrix import Pixels, at, clear, read_tile
 from oddconv.kernels.cpu.simd.tile import Panels, list_rows, multiply
 from oddconv.kernels.cpu.simd.vector import fma, load, load_first, splat, store, store_part
@@ -24,11 +24,7 @@ class Tiling(NamedTuple):
 
     batch: int
     runs: int  # of images
-    groups: int
-    channels: int  # in a group
     out_channels: int  # in a group
-    block: int
-    blocks: int  # in a group
     tile: int
     grad_step: int
     samples_step: int
@@ -40,13 +36,13 @@ class Job(NamedTuple):
     sampler: Sampler
     grad: Pixels
     weights: Floats  # null if only the weights' gradient is wanted
+    blocks: Blocks
     tiling: Tiling
-    pixels: int  # in an image
-    x_grad: Pixels  # each gradient is null unless it is wanted
+    windows: Windows  # each gradient is null unless it is wanted
     offset_grad: Pixels  # of axis 0; its images are (part, image)
     axis_step: int
     mask_grad: Pixels
-    weight_grad: Floats  # [runs, groups, channels, taps, sums_step]; depthwise, [runs, taps, sums_step]
+    weight_grad: Floats  # [runs * bands, groups, channels, taps, sums_step]; depthwise, [runs * bands, taps, sums_step]
 
 
 class Scratch(NamedTuple):
@@ -59,54 +55,66 @@ class Scratch(NamedTuple):
     writes: Int64s
 
 
-class _Block(NamedTuple):
-    run: int
+class _Share(NamedTuple):
+    """What a task computes."""
+
+    part: int  # of the weights' gradient
     group: int
     start: int  # the first channel, within the group
     channels: int
+    first_tap: int
+    taps: int
+
+
+class _Window(NamedTuple):
+    sums: Floats
+    low: int
+    high: int
 
 
 @inline
-def _block_of(z: Tiling, channel: int) -> int:
-    return channel // z.channels * z.blocks + channel % z.channels // z.block
+def _block_of(c: Blocks, channel: int) -> int:
+    return channel // c.channels * c.blocks + channel % c.channels // c.block
 
 
 @routine
-def _samples_grad(v: Variant, job: Job, b: Scratch, block: _Block, tap: int, count: int, target: Floats) -> None:
-    z, taps, panels = job.tiling, job.sampler.geometry.taps, -(-block.channels // v.width)
+def _samples_grad(v: Variant, job: Job, b: Scratch, share: _Share, tap: int, count: int, target: Floats) -> None:
+    c, z, taps, panels = job.blocks, job.tiling, job.sampler.geometry.taps, -(-share.channels // v.width)
     if v.depthwise:
-        for j in range(0, block.channels, v.lanes):
-            weights = load_first(v, job.weights + (tap * z.sums_step + block.start + j), block.channels - j)
+        for j in range(0, share.channels, v.lanes):
+            weights = load_first(v, job.weights + (tap * z.sums_step + share.start + j), share.channels - j)
             for i in range(count):
                 store(target + (i * z.samples_step + j), weights * load(v, b.grad + (i * z.grad_step + j)))
         return
     for i in range(count):
-        clear(v, target + i * z.samples_step, z.block)
-    tap_size, panel = z.out_channels * v.width, block.group * -(-z.channels // v.width) + block.start // v.width
+        clear(v, target + i * z.samples_step, c.block)
+    tap_size, panel = z.out_channels * v.width, share.group * -(-c.channels // v.width) + share.start // v.width
     weights = Panels(job.weights + (panel * taps + tap) * tap_size, v.width, taps * tap_size, panels)
     multiply(v, b.reads, 1, weights, z.out_channels, b.writes, count, z.cached)
 
 
 @routine
-def _scatter(v: Variant, job: Job, b: Scratch, block: _Block, image: int, first: int, count: int) -> None:
+def _scatter(
+    v: Variant, job: Job, b: Scratch, share: _Share, window: _Window, image: int, first: int, count: int
+) -> None:
     """Everything for one tile but the weights' gradient."""
-    s, g, z, t = job.sampler, job.sampler.geometry, job.tiling, b.table
-    begin, grads = block.group * z.channels + block.start, b.samples + (g.taps * z.block + v.lanes)
+    s, g, c, z, t = job.sampler, job.sampler.geometry, job.blocks, job.tiling, b.table
+    begin, grads = share.group * c.channels + share.start, b.samples + (share.taps * c.block + v.lanes)
     list_rows(v, b.reads, b.grad, z.grad_step, count)
     list_rows(v, b.writes, grads, z.samples_step, count)
-    for tap in range(g.taps):
+    for tap in range(share.first_tap, share.first_tap + share.taps):
         if address(job.weights):
-            _samples_grad(v, job, b, block, tap, count, grads)
-        done = 0
-        while done < block.channels:
+            _samples_grad(v, job, b, share, tap, count, grads)
+        done, samples = 0, b.samples + (tap - share.first_tap) * c.block
+        while done < share.channels:
             channel = begin + done
             group = channel // g.offset_channels
-            run = min(block.channels - done, (group + 1) * g.offset_channels - channel)
-            x_grad = at(job.x_grad, image, 0, channel)  # null stays null, since its steps are zero
-            planes = Planes(at(s.image, image, 0, channel), x_grad, job.x_grad.pixel_step, b.waste, run)
+            run = min(share.channels - done, (group + 1) * g.offset_channels - channel)
+            sums = window.sums + (done if address(window.sums) else 0)
+            planes = Planes(at(s.image, image, 0, channel), sums, c.step, window.low, window.high, b.waste, run)
             locate(v, s, t, image, group, tap, first, count)
-            unblend(v, s, t, planes, count, grads + done, b.samples + (tap * z.block + done), z.samples_step, b.dots)
-            part = _block_of(z, channel) - _block_of(z, group * g.offset_channels)
+            unblend(v, s, t, planes, count, grads + done, samples + done, z.samples_step, b.dots)
+            part = _block_of(c, channel) - _block_of(c, group * g.offset_channels)
             place = part * z.batch + image, first, group * g.taps + tap
             position_grads(
                 v, s, t, count, b.dots, at(job.offset_grad, *place), job.axis_step, at(job.mask_grad, *place)
@@ -115,61 +123,70 @@ def _scatter(v: Variant, job: Job, b: Scratch, block: _Block, image: int, first:
 
 
 @inline
-def _weight_sums(job: Job, block: _Block) -> Floats:
-    z, taps = job.tiling, job.sampler.geometry.taps
-    return job.weight_grad + ((block.run * z.groups + block.group) * z.channels + block.start) * taps * z.sums_step
+def _weight_sums(v: Variant, job: Job, share: _Share, channel: int, tap: int) -> Floats:
+    """For one of the share's channels and taps."""
+    c, taps, step = job.blocks, job.sampler.geometry.taps, job.tiling.sums_step
+    if v.depthwise:
+        return job.weight_grad + ((share.part * taps + share.first_tap + tap) * step + share.start + channel)
+    row = (share.part * c.groups + share.group) * c.channels + share.start + channel
+    return job.weight_grad + (row * taps + share.first_tap + tap) * step
 
 
 @routine
-def _weight_grad(v: Variant, job: Job, b: Scratch, block: _Block, count: int) -> None:
-    z, taps = job.tiling, job.sampler.geometry.taps
+def _weight_grad(v: Variant, job: Job, b: Scratch, share: _Share, count: int) -> None:
+    z, block, rows = job.tiling, job.blocks.block, share.taps * share.channels
     if v.depthwise:
-        for tap in range(taps):
-            sums = job.weight_grad + ((block.run * taps + tap) * z.sums_step + block.start)
-            for j in range(0, block.channels, v.lanes):
-                samples, value = b.samples + (tap * z.block + j), splat(v, 0)
+        for tap in range(share.taps):
+            for j in range(0, share.channels, v.lanes):
+                samples, sums, value = b.samples + (tap * block + j), _weight_sums(v, job, share, j, tap), splat(v, 0)
                 for i in range(count):
                     value = fma(load(v, samples + i * z.samples_step), load(v, b.grad + (i * z.grad_step + j)), value)
-                store(sums + j, load(v, sums + j) + value)
+                store(sums, load(v, sums) + value)
         return
-    sums, rows = _weight_sums(job, block), taps * block.channels
-    for tap in range(taps):
-        for j in range(block.channels):
-            b.reads[tap * block.channels + j] = address(b.samples + (tap * z.block + j))
-            b.writes[tap * block.channels + j] = address(sums + (j * taps + tap) * z.sums_step)
+    for tap in range(share.taps):
+        for j in range(share.channels):
+            b.reads[tap * share.channels + j] = address(b.samples + (tap * block + j))
+            b.writes[tap * share.channels + j] = address(_weight_sums(v, job, share, j, tap))
     for i in range(rows, rows + v.rows):
         b.reads[i], b.writes[i] = b.reads[0], address(b.waste)
     grad = Panels(b.grad, z.grad_step, v.width, z.sums_step // v.width)
     multiply(v, b.reads, z.samples_step, grad, count, b.writes, rows, z.cached)
 
 
-@routine
-def _clear_image_grad(v: Variant, job: Job, block: _Block, image: int) -> None:
+@inline
+def _open_window(v: Variant, job: Job, band: Int64s, number: int) -> _Window:
     """Each task clears the sums that it owns, which also brings them into its cache."""
-    z = job.tiling
-    for pixel in range(job.pixels if address(job.x_grad.data) else 0):
-        row = at(job.x_grad, image, pixel, block.group * z.channels + block.start)
-        for j in range(0, block.channels, v.lanes):
-            store_part(v, row + j, splat(v, 0), block.channels - j)
+    w, step = job.windows, job.blocks.step
+    if not address(w.sums):
+        return _Window(w.sums, band[LOW], band[HIGH])
+    sums, size = w.sums + (number * w.pixels + band[START]) * step, (band[HIGH] - band[LOW]) * step
+    for i in range(0, size, v.lanes):
+        store_part(v, sums + i, splat(v, 0), size - i)
+    return _Window(sums, band[LOW], band[HIGH])
 
 
 def backward(v: Variant, job: Job, index: int, b: Scratch) -> None:
-    g, z = job.sampler.geometry, job.tiling
-    start = index % z.blocks * z.block
-    block = _Block(index // z.blocks // z.groups, index // z.blocks % z.groups, start, min(z.block, z.channels - start))
+    g, c, z, bands = job.sampler.geometry, job.blocks, job.tiling, job.windows.count
+    part, number = divmod(index, c.cuts * c.groups * c.blocks)
+    run, cut, start = part // bands, number // c.blocks // c.groups, number % c.blocks * c.block
+    first_tap, channels = cut * g.taps // c.cuts, min(c.block, c.channels - start)
+    taps = (cut + 1) * g.taps // c.cuts - first_tap
+    share = _Share(part, number // c.blocks % c.groups, start, channels, first_tap, taps)
     clear(v, b.grad, z.tile * z.grad_step)
     clear(v, b.samples, z.tile * z.samples_step)
     clear(v, b.dots, v.corners * b.table.step)
-    clear(v, b.waste, z.block + z.sums_step)
-    column, columns = (start, block.channels) if v.depthwise else (block.group * z.out_channels, z.out_channels)
-    if address(job.weight_grad) and not v.depthwise:
-        clear(v, _weight_sums(job, block), block.channels * g.taps * z.sums_step)
-    for image in range(block.run * z.batch // z.runs, (block.run + 1) * z.batch // z.runs):
-        _clear_image_grad(v, job, block, image)
-        for first in range(0, g.outputs, z.tile):
-            count = min(z.tile, g.outputs - first)
+    clear(v, b.waste, c.block + z.sums_step)
+    column, columns = (start, channels) if v.depthwise else (share.group * z.out_channels, z.out_channels)
+    for tap in range(taps if address(job.weight_grad) else 0):
+        for j in range(1 if v.depthwise else channels):
+            clear(v, _weight_sums(v, job, share, j, tap), channels if v.depthwise else z.sums_step)
+    for image in range(run * z.batch // z.runs, (run + 1) * z.batch // z.runs):
+        band = job.windows.bands + (image * bands + part % bands) * COLUMNS
+        window = _open_window(v, job, band, number)
+        for first in range(band[FIRST], band[END], z.tile):
+            count = min(z.tile, band[END] - first)
             open_table(v, g, b.table, first, count)
             read_tile(v, job.grad, (image, first, column), b.grad, z.grad_step, count, columns)
-            _scatter(v, job, b, block, image, first, count)
+            _scatter(v, job, b, share, window, image, first, count)
             if address(job.weight_grad):
-                _weight_grad(v, job, b, block, count)
+                _weight_grad(v, job, b, share, count)

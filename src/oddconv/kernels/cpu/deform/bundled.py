@@ -75,7 +75,8 @@ class Bundled(Bound):
                 blocks = np.ascontiguousarray(_diagonal(self._layer, result["weight"]))
                 result["weight"] = blocks.reshape(call.layouts["weight"].shape)
             parts = result.values() if isinstance(result, dict) else [result]
-            return result if all(np.isfinite(part).all() for part in parts) else apart()(operands)
+            finite = all(np.isfinite(frame.native(frame.own(part))).all() for part in parts)
+            return result if finite else apart()(operands)
 
         return run
 

@@ -62,7 +62,9 @@ def tap_weights(program: Program, taps: int) -> View:
     shape = (taps, round_up(program.call.problem.channels, program.v.lanes))
     if "weight" not in program.call.layouts:
         return program.fixed(np.ones(shape, program.v.dtype))
-    return program.derived("weight", by_tap, shape, lambda p, packed: by_tap(p, p.operand("weight", 2), packed))
+    return program.derived(
+        "weight", by_tap, shape, lambda p, packed: by_tap(p, p.operand("weight", 2, halves=True), packed)
+    )
 
 
 class Depthwise(Bound):
@@ -90,7 +92,7 @@ class Depthwise(Bound):
             sampler=sampling.sampler(program, g),
             weights=weights,
             weights_step=weights.shape[1],
-            epilogue=epilogue(program, program.output(p.out_shape, p.channels_last)),
+            epilogue=epilogue(program, program.output("out", p.out_shape, p.channels_last, halves=True)),
             channels=p.channels,
             tile=tile,
             sums_step=self._sums_step,

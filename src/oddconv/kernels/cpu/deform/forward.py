@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from oddconv.dispatch.binding import Bound, Call, Run, serve
 from oddconv.dispatch.kernel import Declined, Score
+from oddconv.kernels.cpu.compiler.halves import as_factors
 from oddconv.kernels.cpu.compiler.native import Floats, Int64s, Variant, for_rows
 from oddconv.kernels.cpu.deform import sampling
 from oddconv.kernels.cpu.deform.sampling import Sampler, Table, blend, locate, open_table
@@ -20,7 +21,7 @@ from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.epilogue import Epilogue, epilogue, store_sums
 from oddconv.kernels.cpu.simd.matrix import at, clear
 from oddconv.kernels.cpu.simd.packing import pack
-from oddconv.kernels.cpu.simd.tile import Panels, list_rows, multiply, round_up, row_step, tiled
+from oddconv.kernels.cpu.simd.tile import Panels, for_factors, list_rows, multiply, round_up, row_step, tiled
 from oddconv.ops.deform import DEFORM, DeformProblem
 from oddconv.ops.images import ImageSpec
 
@@ -68,7 +69,7 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
     for i in range(count, count + v.rows):  # stale memory could hold denormals, which are slow
         sample_rows[i] = sample_rows[0]
     clear(v, sums, count * z.sums_step)
-    panel_size, depth = g.taps * z.channels * v.width, 0
+    panel_size, depth, factors = (g.taps * z.channels >> v.paired) * v.width, 0, as_factors(v, samples)
     weights = job.weights + (group * -(-z.out_channels // v.width) + column // v.width) * panel_size
     for tap in range(g.taps):
         channel, end = group * z.channels, (group + 1) * z.channels
@@ -77,9 +78,10 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
             run = min(end, (offset_group + 1) * g.offset_channels) - channel
             locate(v, s, table, image, offset_group, tap, first, count)
             plane = at(s.image, image, 0, channel)
-            blend(for_rows(v), s, table, plane, run, count, samples + depth, z.samples_step, weights)
+            blend(for_rows(v), s, table, plane, run, count, factors + depth, z.samples_step << v.paired, weights)
             channel, depth = channel + run, depth + run
         if depth == z.taps * z.channels or tap == g.taps - 1:
+            depth >>= v.paired
             multiply(v, sample_rows, 1, Panels(weights, v.width, panel_size, panels), depth, sum_rows, count, z.cached)
             weights, depth = weights + depth * v.width, 0
     store_sums(v, job.epilogue, place, sums, z.sums_step, count, columns)
@@ -124,17 +126,18 @@ class Tiled(Bound):
         return z._replace(tile=round_up(-(-outputs // tiles), v.rows), part=part)
 
     def _pack(self, program: Program, packed: View) -> None:
-        pack(program, program.operand("weight", 3).split(0, self._largest.groups).transpose(0, 3, 2, 1), packed)
+        weight = program.operand("weight", 3, halves=True)
+        pack(program, weight.split(0, self._largest.groups).transpose(0, 3, 2, 1), packed)
 
     def reshape(self, call: Call) -> Run:
-        p, v, g, program = call.problem, self._v, self._geometry, Program(call, self._v)
-        work = p.work + sampling.work(p, g)
+        p, g, v = call.problem, self._geometry, for_factors(self._v, call.layouts["x"].dtype, self._largest.channels)
+        program, work = Program(call, v), p.work + sampling.work(p, g)
         z = self._tiling(p, min(call.team.size, max(work // THREAD_WORK, 1)))
-        panels = (z.groups, -(-z.out_channels // v.width), g.taps, z.channels, v.width)
+        panels = (z.groups, -(-z.out_channels // v.width), g.taps, z.channels >> v.paired, v.width)
         job = _Job(
             sampler=sampling.sampler(program, g),
             weights=program.derived("weight", Tiled, panels, self._pack),
-            epilogue=epilogue(program, program.output(p.out_shape, p.channels_last)),
+            epilogue=epilogue(program, program.output("out", p.out_shape, p.channels_last, halves=True)),
             tiling=z,
         )
         scratch = _Scratch(

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from oddconv.dispatch.kernel import Declined
+from oddconv.kernels.cpu.compiler.halves import typed_like
 from oddconv.kernels.cpu.compiler.native import (
     Floats,
     Int32s,
@@ -28,7 +29,18 @@ from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.matrix import Pixels, at
 from oddconv.kernels.cpu.simd.packing import pixels, reorder
 from oddconv.kernels.cpu.simd.tile import round_up
-from oddconv.kernels.cpu.simd.vector import floor, fma, load, load_first, splat, splat_int, store, to_int, where
+from oddconv.kernels.cpu.simd.vector import (
+    floor,
+    fma,
+    load,
+    load_first,
+    load_part,
+    splat,
+    splat_int,
+    store,
+    to_int,
+    where,
+)
 from oddconv.ops.aggregate import AggregateProblem
 from oddconv.ops.deform import DeformProblem
 from oddconv.ops.images import VAST, ImageSpec
@@ -114,26 +126,31 @@ def offsets(p: Sampling, offset: View) -> tuple[Pixels, int]:
     return Pixels(data=offset, image_step=image_step, pixel_step=pixel_step, channel_step=point_step), axis_step
 
 
-def sampler(program: Program, g: Geometry) -> Sampler:
-    """For the program's operands `x`, `offset` and `mask`."""
+def positions(program: Program, g: Geometry) -> Sampler:
+    """For the program's operands `offset` and `mask`, with no image: enough for `locate`."""
     p = program.call.problem
-    image = program.operand("x", 3, channels_last=True)
-    if image.steps[1] != 1:
-        source, image = image, program.temporary(image.shape, channels_last=True)
-        reorder(program, source, image)
     if len(program.call.layouts["offset"].shape) == p.window.rank + 3:
-        offset = program.operand("offset", 4)
+        offset = program.operand("offset", 4, halves=True)
     else:
-        offset = program.operand("offset", 3).split(1, p.offset_groups * g.taps)
+        offset = program.operand("offset", 3, halves=True).split(1, p.offset_groups * g.taps)
     first_axis, axis_step = offsets(p, offset)
     axes = np.array(list(zip(p.size, p.out_size, p.window.stride, strict=True)), np.int64)
     return Sampler(
         geometry=g._replace(axes=axes, outputs=math.prod(p.out_size)),
-        image=pixels(image),
+        image=pixels(None),
         offset=first_axis,
         axis_step=axis_step,
-        mask=pixels(program.optional("mask", 3)),
+        mask=pixels(program.optional("mask", 3, halves=True)),
     )
+
+
+def sampler(program: Program, g: Geometry) -> Sampler:
+    """The same with the operand `x`, which is copied unless it is channels-last."""
+    image = program.operand("x", 3, channels_last=True, halves=True)
+    if image.steps[1] != 1:
+        source, image = image, program.temporary(image.shape, channels_last=True)
+        reorder(program, source, image)
+    return positions(program, g)._replace(image=pixels(image))
 
 
 def table(v: Variant, tile: int) -> Table:
@@ -162,7 +179,7 @@ def open_table(v: Variant, g: Geometry, t: Table, first: int, count: int) -> Non
 def _fetch(v: Variant, source: Floats, step: int, target: Floats, count: int) -> None:
     if step == 1:
         for i in range(0, count, v.lanes):
-            store(target + i, load_first(v, source + i, count - i))
+            store(target + i, load_part(v, source + i, count - i))
     else:
         for i in range(count):
             target[i] = source[i * step]
@@ -210,9 +227,10 @@ def locate(v: Variant, s: Sampler, t: Table, image: int, group: int, tap: int, f
 
 
 @inline
-def corner_row(t: Table, corner: int, i: int, plane: Floats, step: int, outside: Floats) -> Floats:
+def corner_row(s: Sampler, t: Table, corner: int, i: int, plane: Floats) -> Floats:
     pixel = t.pixel[corner * t.step + i]
-    return plane + pixel * step if pixel >= 0 else outside
+    zeros: Floats = typed_like(plane, s.geometry.zeros)
+    return plane + pixel * s.image.pixel_step if pixel >= 0 else zeros
 
 
 @inline
@@ -235,7 +253,7 @@ def blend(
     whole = channels & -v.lanes
     for i in range(count):
         for corner in range(v.corners):
-            rows[corner] = corner_row(t, corner, i, plane, s.image.pixel_step, s.geometry.zeros)
+            rows[corner] = corner_row(s, t, corner, i, plane)
             weights[corner] = splat(v, t.weight[corner * t.step + i])
         row, j = target + i * step, 0
         while j < whole:

@@ -7,13 +7,17 @@ from oddconv.kernels.cpu.compiler.translate import routine
 from oddconv.kernels.cpu.deform.sampling import Sampler, Table, corner_row
 from oddconv.kernels.cpu.simd.vector import fma, load, load_part, splat, store, store_part, total
 
+_UNSIGNED = 2**32 - 1
+
 
 class Planes(NamedTuple):
-    """A run of channels in one image, and in its gradient. `grad` may be null."""
+    """A run of channels in one image, and in a window of its gradient. `grad` may be null."""
 
     image: Floats
     grad: Floats
     grad_step: int
+    low: int  # the window's pixels
+    high: int
     waste: Floats  # the gradient of the corners outside the image goes here
     channels: int
 
@@ -35,12 +39,13 @@ def unblend(
     That adds to the image's gradient, writes the rows of `samples` in whole vectors, and fills
     `dots` [corners, t.step] with the product of each corner and the sample's gradient.
     """
-    rows, targets = registers(samples), registers(samples)
+    rows, targets = registers(planes.image), registers(samples)
     weights, products = registers(splat(v, 0)), registers(splat(v, 0))
     for i in range(count):
         for corner in range(v.corners):
-            rows[corner] = corner_row(t, corner, i, planes.image, s.image.pixel_step, s.geometry.zeros)
-            targets[corner] = corner_row(t, corner, i, planes.grad, planes.grad_step, planes.waste)
+            pixel, rows[corner] = t.pixel[corner * t.step + i], corner_row(s, t, corner, i, planes.image)
+            inside = (pixel - planes.low) & _UNSIGNED < planes.high - planes.low
+            targets[corner] = planes.grad + (pixel - planes.low) * planes.grad_step if inside else planes.waste
             weights[corner], products[corner] = splat(v, t.weight[corner * t.step + i]), splat(v, 0)
         for j in range(0, planes.channels, v.lanes):
             left, sample = planes.channels - j, splat(v, 0)

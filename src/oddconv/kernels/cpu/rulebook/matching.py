@@ -10,7 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from oddconv.dispatch.options import Team
-from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, address, lowest_bit, registers
+from oddconv.kernels.cpu.compiler.native import (
+    Int32s,
+    Int64s,
+    Variant,
+    address,
+    lowest_bit,
+    prefetch_to_write,
+    registers,
+)
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.rulebook.keys import SENTINELS, Numbers
 from oddconv.kernels.cpu.rulebook.site_keys import Keys
@@ -22,6 +30,7 @@ from oddconv.ops.memory import check_fits
 
 _TAPS = 3  # in a pass over the sources
 _UNROLLED = 4  # sources between two looks at the end
+_AHEAD = 256  # entries between a store and the line that is asked for with it
 _TASKS = 64  # wanted, of at least `_SHORTEST` queries
 _SHORTEST, _LONGEST = 512, 8192
 _ENTRY_WORK = 32  # multiply-adds in the time that an entry takes
@@ -125,6 +134,7 @@ def _match(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
             for tap in range(_TAPS):
                 if tap < taps:
                     store_part(v, table + (tap * job.query_count + first), found[tap], count)
+                    prefetch_to_write(table + (tap * job.query_count + first + _AHEAD))
 
 
 def match(v: Variant, sources: Keys, queries: Keys, taps: Array, team: Team) -> Array:

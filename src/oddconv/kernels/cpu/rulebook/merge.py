@@ -26,14 +26,16 @@ class _Grid:
 
     def __init__(self, p: RulebookProblem, size: Shape, out_size: Shape, team: Team) -> None:
         w, (fine, coarse) = p.window, (size, out_size) if p.reads_finer else (out_size, size)
-        axes = zip(fine, w.pad_begin, coarse, w.stride, w.span, strict=True)
-        extents = [max(n + pad, (m - 1) * stride + span) for n, pad, m, stride, span in axes]
-        steps = np.array([math.prod(extents[axis:]) for axis in range(w.rank + 1)], np.int64)
-        origin = int(steps[1:] @ w.pad_begin)
-        self._p, self._team, self._v = p, team, key_variant(max(p.batch, 1) * int(steps[0]), w.rank)
-        self._fine = Numbering(np.array((p.batch, *fine), np.int64), steps, origin)
-        self._coarse = Numbering(np.array((p.batch, *coarse), np.int64), steps * (1, *w.stride), 0)
-        self._differences = w.displacements() @ steps[1:] + (0 if p.kind == "submanifold" else origin)
+        # A margin of at least one cell gives most layers on a grid the same keys.
+        margins = [max(pad, 1) for pad in w.pad_begin]
+        axes = zip(fine, margins, w.pad_begin, coarse, w.stride, w.span, strict=True)
+        extents = [margin + max(n + 1, (m - 1) * stride + span - pad) for n, margin, pad, m, stride, span in axes]
+        steps = tuple(math.prod(extents[axis:]) for axis in range(w.rank + 1))
+        origin = sum(margin * step for margin, step in zip(margins, steps[1:], strict=True))
+        self._p, self._team, self._v = p, team, key_variant(max(p.batch, 1) * steps[0], w.rank)
+        strided = tuple(step * stride for step, stride in zip(steps, (1, *w.stride), strict=True))
+        self._fine, self._coarse = Numbering((p.batch, *fine), steps, origin), Numbering((p.batch, *coarse), strided, 0)
+        self._differences = w.displacements() @ np.array(steps[1:]) + (0 if p.kind == "submanifold" else origin)
         self._passes = passes(self._differences if p.reads_finer else -self._differences, w.kernel[-1])
         self._reach = Reach(p, team) if p.kind in MAKE_SITES else None
 

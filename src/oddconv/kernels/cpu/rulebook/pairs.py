@@ -6,7 +6,7 @@ import numpy as np
 
 from oddconv.dispatch.binding import Call
 from oddconv.dispatch.frame import Frame
-from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, lowest_bit
+from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, bit_count, lowest_bit
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.launch import Launch
@@ -19,6 +19,7 @@ from oddconv.ops.indices import Indices
 
 TILE_BITS = 6
 TILE = 1 << TILE_BITS  # input rows; one word of `present`
+_TASKS, _PART_ROWS = 32, 4096
 
 
 class Table(NamedTuple):
@@ -33,8 +34,11 @@ class Pairs(NamedTuple):
 
     inputs: Int32s  # [taps, out_rows], filled from the start of each row
     outputs: Int32s
-    starts: Int64s  # [taps, tiles + 2]: where each tile's pairs start, then where the last ends
+    starts: Int64s  # [taps, tiles + 1]: where each tile's pairs start, then where the last ends
     tiles: int
+
+
+NO_PAIRS = Pairs(inputs=None, outputs=None, starts=None, tiles=0)
 
 
 def late_table(program: Program) -> Table:
@@ -55,15 +59,15 @@ def entries(table: Indices, frame: Frame) -> int:
     copies = table.known.get("dense copy")
     if copies is None:
         shape, strides, dtype = frame.layout(table.array)
-        as_it_is = dtype == "int32" and View(Slot(0), shape, strides, 4).is_dense()
+        as_it_is = dtype == "int32" and View(Slot(0), shape, strides, dtype).is_dense()
         copies = table.known["dense copy"] = [] if as_it_is else [frame.dense(table.array, "int32", False)]
     return frame.address(copies[0] if copies else table.array)
 
 
 @inline
-def present(v: Variant, cells: Int32s, count: int, rows: int) -> int:
-    """A bit for each of the next 64 entries, or `count` if fewer, that names a row."""
-    found, low, high = 0, splat_int(v, 0), splat_int(v, rows)
+def present(v: Variant, cells: Int32s, count: int, first: int, end: int) -> int:
+    """A bit for each of the next 64 entries, or `count` if fewer, that names a row from `first` up to `end`."""
+    found, low, high = 0, splat_int(v, first), splat_int(v, end)
     if count >= 64:
         for i in range(0, 64, v.lanes):
             values = load(v, cells + i)
@@ -78,29 +82,38 @@ def present(v: Variant, cells: Int32s, count: int, rows: int) -> int:
 class _Job(NamedTuple):
     table: Table
     pairs: Pairs
+    parts: int  # runs of tiles, for each tap
 
 
 class _Scratch(NamedTuple):
     found: Int32s
+    places: Int64s  # [tiles + 1]
 
 
-def _sort(v: Variant, job: _Job, tap: int, scratch: _Scratch) -> None:
-    """A counting sort. Counts are kept two places on, so that filling leaves the starts in place."""
-    t, p = job.table, job.pairs
-    cells, starts, found, count = t.entries + tap * t.out_rows, p.starts + tap * (p.tiles + 2), scratch.found, 0
+def _sort(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
+    """A counting sort, of the pairs of one tap whose inputs are in a run of tiles."""
+    t, p, (found, places), (tap, part) = job.table, job.pairs, scratch, divmod(index, job.parts)
+    begin, end = part * p.tiles // job.parts, (part + 1) * p.tiles // job.parts
+    cells, starts, count, earlier = t.entries + tap * t.out_rows, p.starts + tap * (p.tiles + 1), 0, 0
+    for tile in range(begin, end):
+        places[tile] = 0
     for first in range(0, t.out_rows, 64):
-        left = present(v, cells + first, t.out_rows - first, t.rows)
+        if begin:
+            earlier += bit_count(present(v, cells + first, t.out_rows - first, 0, begin * TILE))
+        left = present(v, cells + first, t.out_rows - first, begin * TILE, min(end * TILE, t.rows))
         while left:
             found[count] = first + lowest_bit(left)
-            starts[(cells[found[count]] >> TILE_BITS) + 2] += 1
+            places[cells[found[count]] >> TILE_BITS] += 1
             left, count = left & left - 1, count + 1
-    for tile in range(p.tiles):
-        starts[tile + 2] += starts[tile + 1]
+    for tile in range(begin, end):
+        starts[tile], places[tile], earlier = earlier, earlier, earlier + places[tile]
+    if part == job.parts - 1:
+        starts[end] = earlier
     for i in range(count):
         source = cells[found[i]]
-        slot = (source >> TILE_BITS) + 1
-        p.inputs[tap * t.out_rows + starts[slot]], p.outputs[tap * t.out_rows + starts[slot]] = source, found[i]
-        starts[slot] += 1
+        place = tap * t.out_rows + places[source >> TILE_BITS]
+        p.inputs[place], p.outputs[place] = source, found[i]
+        places[source >> TILE_BITS] += 1
 
 
 def by_input(table: Indices, rows: int, call: Call) -> Pairs:
@@ -109,10 +122,11 @@ def by_input(table: Indices, rows: int, call: Call) -> Pairs:
     def make() -> Pairs:
         (taps, out_rows), tiles = table.array.shape, -(-rows // TILE)
         inputs, outputs = buffers.empty((2, taps, out_rows), np.int32)
-        pairs = Pairs(inputs=inputs, outputs=outputs, starts=np.zeros((taps, tiles + 2), np.int64), tiles=tiles)
-        job = _Job(Table(entries=entries(table, call.frame), taps=taps, out_rows=out_rows, rows=rows), pairs)
-        sort = Launch(_sort, plain(host(), "float32"), job, _Scratch(found=out_rows))
-        sort.run(call.team, tasks=taps, work=inputs.size * 32)
+        pairs = Pairs(inputs=inputs, outputs=outputs, starts=buffers.empty((taps, tiles + 1), np.int64), tiles=tiles)
+        source = Table(entries=entries(table, call.frame), taps=taps, out_rows=out_rows, rows=rows)
+        job = _Job(table=source, pairs=pairs, parts=min(-(-_TASKS // taps), out_rows // _PART_ROWS + 1))
+        sort = Launch(_sort, plain(host(), "float32"), job, _Scratch(found=out_rows, places=tiles + 1))
+        sort.run(call.team, tasks=taps * job.parts, work=inputs.size * 32)
         return pairs
 
     return table.derived(("pairs by input", rows), make)

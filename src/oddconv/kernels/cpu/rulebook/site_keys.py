@@ -10,7 +10,7 @@ from oddconv.kernels.cpu.rulebook.keys import SENTINELS, Coords, Numbers, chunk_
 from oddconv.kernels.cpu.rulebook.sorting import COUNT, GREATEST, LEAST, sort
 from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.launch import Launch
-from oddconv.ops.checks import Array
+from oddconv.ops.checks import Array, Shape
 from oddconv.ops.indices import Indices
 
 _OUTSIDE, _UNSORTED = 1, 2
@@ -19,15 +19,15 @@ _OUTSIDE, _UNSORTED = 1, 2
 class Numbering(NamedTuple):
     """A site's key is `origin + coords @ steps`, if no coordinate is negative or reaches its limit."""
 
-    limits: Int64s  # [1 + rank]
-    steps: Int64s  # [1 + rank]
+    limits: Shape
+    steps: Shape
     origin: int
 
 
 class _Job(NamedTuple):
     coords: Coords
     order: Int32s  # the row behind each key; null for each its own
-    numbering: Numbering
+    numbering: Int64s  # its limits, steps and origin
     chunk: int
     keys: Numbers
     summary: Int64s  # [tasks, 3]
@@ -39,9 +39,10 @@ def _encode(v: Variant, job: _Job, index: int) -> None:
     signs, unsorted, previous, least, greatest = 0, False, -1, 2**63 - 1, 0
     lasts, steps = registers(0), registers(0)
     for axis in range(v.rank + 1):
-        lasts[axis], steps[axis] = job.numbering.limits[axis] - 1, job.numbering.steps[axis]
+        lasts[axis], steps[axis] = job.numbering[axis] - 1, job.numbering[v.rank + 1 + axis]
+    origin = job.numbering[2 * v.rank + 2]
     for i in range(max(first - 1, 0), end):
-        key, row = job.numbering.origin, job.order[i] if address(job.order) else i
+        key, row = origin, job.order[i] if address(job.order) else i
         for axis in range(v.rank + 1):
             position = coordinate(job.coords, row, axis)
             signs |= position | lasts[axis] - position
@@ -71,17 +72,19 @@ class Keys(NamedTuple):
 
 
 def sorted_keys(v: Variant, sites: Indices, numbering: Numbering, team: Team) -> Keys | None:
-    """None if some site has no key.
+    """None if some site has no key."""
+    return sites.derived(("keys", numbering, v.dtype), lambda: _sorted_keys(v, sites, numbering, team))
 
-    The keys differ from window to window, but their order does not, so the sites keep it and are sorted once.
-    """
+
+def _sorted_keys(v: Variant, sites: Indices, numbering: Numbering, team: Team) -> Keys | None:
+    """The keys differ from numbering to numbering, but their order does not, so the sites are sorted once."""
     count, rows = len(sites.array), sites.known.get("sorted rows")
     chunk = chunk_size(count)
     keys, flags = buffers.empty((count + SENTINELS,), v.dtype), np.empty(-(-count // chunk), np.int64)
     job = _Job(
         coords=coords_of(sites.array),
         order=rows,
-        numbering=numbering,
+        numbering=np.array((*numbering.limits, *numbering.steps, numbering.origin), np.int64),
         chunk=chunk,
         keys=keys,
         summary=np.empty((len(flags), 3), np.int64),

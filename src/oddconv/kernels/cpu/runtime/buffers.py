@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from oddconv.ops.checks import Array, Shape
 from oddconv.ops.memory import address_of, check_fits
 
-_UNALIGNED = 4 << 10  # bytes, below which aligning an array takes longer than it saves
+UNALIGNED = 4 << 10  # bytes, below which aligning an array takes longer than it saves
 _SMALLEST = 120 << 10  # the allocator reuses smaller blocks by itself
 _KEPT_BYTES, _KEPT_BLOCKS = 256 << 20, 64
 
@@ -28,7 +28,8 @@ class Block:
 
 
 _free: list[Block] = []  # the latest, and so the warmest, at the end
-_spare: list[Block] = []  # of the smallest size; at most one for each thread that has called
+_free_bytes = [0]  # threads may race for this, so it is counted again before it is relied on
+_spare: list[Block] = []  # of the smallest size; at most two for each thread that has called
 
 
 class Lease:
@@ -36,16 +37,20 @@ class Lease:
 
     __slots__ = ("__array_interface__", "_block", "start")
     __array_interface__: dict[str, object]
+    _most = _KEPT_BLOCKS
 
     def __init__(self, block: Block) -> None:
         self._block, self.start = block, block.start
 
-    def __del__(self, free: list[Block] = _free, limit: int = _KEPT_BYTES, most: int = _KEPT_BLOCKS) -> None:
+    def __del__(self, free: list[Block] = _free, total: list[int] = _free_bytes, limit: int = _KEPT_BYTES) -> None:
         """Its globals are bound ahead, since it may run while the interpreter shuts down."""
         if self._block.size <= limit:
             free.append(self._block)
-        while len(free) > most or sum([block.size for block in free]) > limit:
-            del free[:1]
+            total[0] += self._block.size
+        while total[0] > limit or len(free) > self._most:
+            total[0] = sum([block.size for block in free])
+            if total[0] > limit or len(free) > self._most:
+                del free[:1]
 
 
 def take(size: int) -> Block | Lease:
@@ -58,7 +63,9 @@ def take(size: int) -> Block | Lease:
                 _free.remove(block)
             except ValueError:  # another thread was faster
                 continue
+            _free_bytes[0] -= block.size
             return Lease(block)
+    _free_bytes[0] = sum([block.size for block in _free])
     check_fits("the working memory", (size,), 1)
     step = 1 << size.bit_length() - 4  # so that the next scan, with a few more points, fits too
     return Lease(Block(-(-size // step) * step))
@@ -89,9 +96,10 @@ def empty(shape: Shape, dtype: DTypeLike) -> Array:
     """An uninitialised array. Unless it is tiny, it starts on a cache line."""
     kind = np.dtype(dtype)
     size = math.prod(shape) * kind.itemsize
-    if size < _UNALIGNED:
+    if size < UNALIGNED:
         return np.empty(shape, kind)
-    check_fits("the output", shape, kind.itemsize)
+    if size > _KEPT_BYTES:
+        check_fits("the output", shape, kind.itemsize)
     taken = take(size)
     if isinstance(taken, Block):
         return np.ndarray(shape, kind, taken.memory, taken.start - address_of(taken.memory))

@@ -26,10 +26,11 @@ class Launch:
     """
 
     def __init__(self, task: Task, v: Variant, job: Fields, scratch: Fields | None = None) -> None:
-        self.function = compiled(task, v, type(job), None if scratch is None else type(scratch))
         self._job = job  # which keeps its arrays alive
         words: list[int] = []
-        _encode(job, words)
+        halves: list[tuple[int, str]] = []
+        _encode(job, words, halves)
+        self.function = compiled(task, v, type(job), None if scratch is None else type(scratch), tuple(halves))
         self.scratch_bytes = 0 if scratch is None else _lay_out(v, scratch, words, 0)
         self._words = array.array("q", words)
         self.job_address = self._words.buffer_info()[0]
@@ -41,17 +42,20 @@ class Launch:
         threads.share(self.function, block, tasks, work, self.scratch_bytes, team)
 
 
-def _encode(fields: Fields, words: list[int]) -> None:
+def _encode(fields: Fields, words: list[int], halves: list[tuple[int, str]]) -> None:
     for field in fields:
         if type(field) is int:
             words += ZERO, field
         elif isinstance(field, np.ndarray):
             words += ZERO, address_of(field)
         elif isinstance(field, tuple):
-            _encode(field, words)
-        elif isinstance(field, (Slot, View)):
-            slot = field.start if isinstance(field, View) else field
-            words += slot.place, slot.offset
+            _encode(field, words, halves)
+        elif isinstance(field, Slot):
+            words += field.place, field.offset
+        elif isinstance(field, View):
+            if field.itemsize == 2:
+                halves.append((len(words) // 2, field.dtype))
+            words += field.start.place, field.start.offset
         elif isinstance(field, float):
             words += ZERO, *struct.unpack("q", struct.pack("d", field))
         else:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from oddconv.dispatch import registry
-from oddconv.kernels.cpu.compiler.target import llvm_target
+from oddconv.kernels.cpu.compiler.target import features, llvm_target
 
 
 class Machine(NamedTuple):
@@ -16,6 +16,7 @@ class Machine(NamedTuple):
     registers: int
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    bfloat16_dot: bool = False
 
 
 INSTRUCTION_SETS = {
@@ -38,10 +39,9 @@ def processor() -> str:
 
 def instruction_set() -> str:
     """The widest of `INSTRUCTION_SETS` that we compile for here."""
-    if platform.machine().lower() in ("arm64", "aarch64"):
+    if "neon" in features():
         return "NEON"
-    enabled = llvm_target()[1].split(",")
-    return "AVX-512" if "+avx512f" in enabled else "AVX2" if "+avx" in enabled else "SSE"
+    return "AVX-512" if "avx512f" in features() else "AVX2" if "avx" in features() else "SSE"
 
 
 @functools.cache
@@ -52,7 +52,7 @@ def _detected() -> Machine:
             level, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))
             if level in ("1", "2") and kind != "Instruction" and (kib := int(size.removesuffix("K"))):
                 sizes[f"l{level}_bytes"] = kib << 10
-    return INSTRUCTION_SETS[instruction_set()]._replace(**sizes)
+    return INSTRUCTION_SETS[instruction_set()]._replace(**sizes, bfloat16_dot=bool(features() & {"avx512bf16", "bf16"}))
 
 
 def host() -> Machine:

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oddconv.dispatch.binding import Call, Operands, Run
+from oddconv.kernels.cpu.compiler.halves import readable_halves
 from oddconv.kernels.cpu.compiler.jit import c_function
 from oddconv.kernels.cpu.compiler.native import Variant, call_c, int64s_at
 from oddconv.kernels.cpu.compiler.tasks import COUNT, HEADER, JOB, SCRATCH, THREADS, ZERO
 from oddconv.kernels.cpu.runtime import buffers, threads
 from oddconv.kernels.cpu.runtime.launch import Fields, Launch, Task
 from oddconv.kernels.cpu.runtime.views import Slot, View
-from oddconv.ops.checks import Array, Shape
+from oddconv.ops.checks import ITEMSIZE, Array, Shape
 from oddconv.ops.memory import address_of, channels_to_front
 
 # Places in the block: the temporaries' address, and the arguments and result of `_run_if_small`.
@@ -43,21 +44,26 @@ def _sequencer() -> Callable[..., None]:
 class _Input(NamedTuple):
     name: str
     place: int
-    copy_channels_last: bool | None  # None if it is read where it is
+    copy: tuple[str, bool] | None  # its dtype and whether it is channels-last; None if it is read where it is
 
 
 class _Output(NamedTuple):
+    name: str
     place: int
+    rows: int | None  # the place of a row count, which comes before the shape
     stored_shape: Shape
     channels_last: bool
+    stored: np.dtype  # uint16 stands for bfloat16
+    few: int  # the row count, or 1, from which it is too large to leave to the framework's allocator
 
 
 class Program:
-    """All floats are of the variant's dtype. Threads may share a program, since each call has its own memory."""
+    """Floats are of the variant's dtype by default. Threads may share a program: each call has its own memory."""
 
     def __init__(self, call: Call, v: Variant) -> None:
         self.call, self.v = call, v
-        self._dtype, self._address, self._team = np.dtype(v.dtype), call.frame.address, call.team
+        self._address, self._team, self._first = call.frame.address, call.team, call.operator.operands[0].name
+        self._as_they_are = (v.dtype, *readable_halves()) if v.dtype == "float32" else (v.dtype,)
         self._blank = array.array("q", bytes(8 * (_DONE + 1)))
         self._blank[THREADS], self._blank[_MOST_WORK] = 1, 0 if call.team.affinity else 2 * threads.THREAD_WORK
         self._inputs: list[_Input] = []
@@ -68,33 +74,37 @@ class Program:
         self._sequence = _sequencer()
         self._temporary_bytes = self._scratch_bytes = 0
         self._kept: list[Array] = []
+        self._converted: list[tuple[str, str]] = []
 
     def _place(self, value: int = 0) -> int:
         self._blank.append(value)
         return len(self._blank) - 1
 
-    def operand(self, name: str, axes: int, unit_step: bool = False, channels_last: bool = False) -> View:
+    def operand(
+        self, name: str, axes: int, unit_step: bool = False, channels_last: bool = False, halves: bool = False
+    ) -> View:
         """An operand with `axes` axes, the last standing for all the rest and, with `unit_step`, contiguous.
 
-        If its dtype or strides do not allow that, each call makes a copy in the given memory order.
+        If its dtype or strides do not allow that, each call makes a copy in the given memory order. With `halves`, the
+        kernel reads a half type as it is, and is compiled for it.
         """
         shape, strides, dtype = self.call.layouts[name]
         if any(operand.name == name and operand.rows for operand in self.call.operator.operands):
             shape = (2, *shape[1:])  # any number of rows, so that their step counts
-        slot = Slot(self._place())
-        view = View(slot, shape, strides, self.v.itemsize).merged(axes) if dtype == self.v.dtype else None
+        slot, kept = Slot(self._place()), dtype if halves and dtype in self._as_they_are else self.v.dtype
+        view = View(slot, shape, strides, dtype).merged(axes) if dtype == kept else None
         copied = view is None or (unit_step and view.steps[-1] != 1)
         if copied:
-            view = View.dense(slot, shape, self.v.itemsize, channels_last).merged(axes)
+            view = View.dense(slot, shape, kept, channels_last).merged(axes)
         assert view is not None
-        self._inputs.append(_Input(name, slot.place, channels_last if copied else None))
+        self._inputs.append(_Input(name, slot.place, (kept, channels_last) if copied else None))
         return view
 
-    def optional(self, name: str, axes: int, unit_step: bool = False, channels_last: bool = False) -> View | None:
-        return self.operand(name, axes, unit_step, channels_last) if name in self.call.layouts else None
+    def optional(self, name: str, axes: int, unit_step: bool = False, halves: bool = False) -> View | None:
+        return self.operand(name, axes, unit_step, halves=halves) if name in self.call.layouts else None
 
     def late(self, name: str) -> Any:
-        """A number or an array that each call gives by name, as a `Slot` that a job's field of either type takes."""
+        """A number, an array or None that each call gives by name, as a `Slot` that any field of a job takes."""
         if name not in self._late:
             self._late[name] = self._place()
         return Slot(self._late[name])
@@ -102,19 +112,47 @@ class Program:
     def temporary(self, shape: Shape, channels_last: bool = False) -> View:
         start = Slot(_WORKSPACE, self._temporary_bytes)
         self._temporary_bytes += math.prod(shape) * self.v.itemsize + 63 & -64
-        return View.dense(start, shape, self.v.itemsize, channels_last)
+        return View.dense(start, shape, self.v.dtype, channels_last)
 
-    def output(self, shape: Shape, channels_last: bool = False) -> View:
-        """An array [N, C, *size] that each call returns. The view is [N, C, pixels]."""
-        slot = Slot(self._place())
-        stored = (shape[0], *shape[2:], shape[1]) if channels_last else shape
-        self._outputs.append(_Output(slot.place, stored, channels_last))
-        return View.dense(slot, (*shape[:2], math.prod(shape[2:])), self.v.itemsize, channels_last)
+    def output(
+        self,
+        name: str,
+        shape: Shape,
+        channels_last: bool = False,
+        *,
+        rows: Slot | None = None,
+        halves: bool = False,
+        rewritten: bool = False,
+    ) -> View:
+        """An array [N, C, *size] that each call returns, or [rows, *shape]. The view is [N, C, pixels], or [2, *shape].
+
+        With `halves` it has the first operand's dtype. The kernel writes a half type itself unless that would round
+        twice: where the output is `rewritten`, as it is to add a residual.
+        """
+        slot, given = Slot(self._place()), self.call.layouts[self._first].dtype
+        rewritten = rewritten or "residual" in self.call.layouts
+        direct = halves and given in self._as_they_are and (given == self.v.dtype or not rewritten)
+        dtype, wanted = given if direct else self.v.dtype, self.call.problem.dtype
+        small = direct and not channels_last and self.call.wrt is None
+        output = _Output(
+            name=name,
+            place=slot.place,
+            rows=None if rows is None else rows.place,
+            stored_shape=(shape[0], *shape[2:], shape[1]) if channels_last else shape,
+            channels_last=channels_last,
+            stored=np.dtype("uint16" if dtype == "bfloat16" else dtype),
+            few=buffers.UNALIGNED // max(math.prod(shape) * ITEMSIZE[dtype], 1) + 1 if small else 0,
+        )
+        self._outputs.append(output)
+        if halves and not direct and wanted != dtype:
+            self._converted.append((name, wanted))
+        seen = (*shape[:2], math.prod(shape[2:])) if rows is None else (2, *shape)
+        return View.dense(slot, seen, dtype, channels_last)
 
     def fixed(self, values: Array) -> View:
         """An array that the program keeps."""
         self._kept.append(values)
-        return View.dense(Slot(ZERO, address_of(values)), values.shape, values.itemsize)
+        return View.dense(Slot(ZERO, address_of(values)), values.shape, values.dtype.name)
 
     def derived(self, name: str, tag: Hashable, shape: Shape, fill: Callable[["Program", View], None]) -> View:
         """An array that `fill` computes from one operand: once if that is a constant, and otherwise in every call."""
@@ -125,7 +163,7 @@ class Program:
             return view
 
         def make() -> Array:
-            values, once = buffers.empty(shape, self._dtype), Program(self.call, self.v)
+            values, once = buffers.empty(shape, self.v.dtype), Program(self.call, self.v)
             fill(once, once.fixed(values))
             once(constants)
             return values
@@ -143,19 +181,25 @@ class Program:
         self._blank[_LAUNCHES], self._blank[_LAUNCH_COUNT] = self._listed.buffer_info()[0], len(self._launches)
         self._scratch_bytes = max(self._scratch_bytes, launch.scratch_bytes)
 
-    def __call__(self, operands: Operands, **late: Any) -> list[Array]:
-        block, address, copies, outputs = self._blank[:], self._address, [], []
-        for name, place, channels_last in self._inputs:
-            operand = operands[name]
-            if channels_last is not None:
-                copies.append(operand := self.call.frame.dense(operand, self.v.dtype, channels_last))
-            block[place] = address(operand)
-        for place, shape, channels_last in self._outputs:
-            out = buffers.empty(shape, self._dtype)
-            block[place] = address_of(out)
-            outputs.append(channels_to_front(out) if channels_last else out)
+    def __call__(self, operands: Operands, **late: Any) -> dict[str, Any]:
+        """The outputs by name. A small result is made by the framework, which is quicker than converting it."""
+        block, address, places, copies, outputs = self._blank[:], self._address, self._late, [], {}
         for name, value in late.items():
-            block[self._late[name]] = value if type(value) is int else address_of(value)
+            block[places[name]] = value if type(value) is int else 0 if value is None else address_of(value)
+        for name, place, copy in self._inputs:
+            operand = operands[name]
+            if copy is not None:
+                copies.append(operand := self.call.frame.dense(operand, *copy))
+            block[place] = address(operand)
+        for name, place, rows, shape, channels_last, stored, few in self._outputs:
+            if rows is not None:
+                shape = (block[rows], *shape)
+            if (1 if rows is None else shape[0]) < few:
+                out = outputs[name] = self.call.frame.new_empty(operands[self._first], shape)
+                block[place] = address(out)
+            else:
+                block[place] = address_of(out := buffers.empty(shape, stored))
+                outputs[name] = channels_to_front(out) if channels_last else out
         memory = buffers.borrow(self._temporary_bytes + self._scratch_bytes)
         block[_WORKSPACE], block[SCRATCH] = memory.start, memory.start + self._temporary_bytes
         self._sequence(block.buffer_info()[0])
@@ -164,11 +208,10 @@ class Program:
                 block[JOB] = launch.job_address
                 threads.share(launch.function, block, block[tasks_at], block[work_at], launch.scratch_bytes, self._team)
         buffers.give_back(memory)
+        for name, dtype in self._converted:
+            outputs[name] = outputs[name].astype(dtype)
         return outputs
 
     def result(self) -> Run:
-        """The run of a kernel whose one output is its result."""
-        dtype = self.call.problem.dtype
-        if dtype == self.v.dtype:
-            return lambda operands: self(operands)[0]
-        return lambda operands: self(operands)[0].astype(dtype)
+        """The run of a kernel whose one output, `out`, is its result."""
+        return lambda operands: self(operands)["out"]

@@ -26,7 +26,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 def share(function: CFunction, block: "array.array[int]", tasks: int, work: int, scratch: int, team: Team) -> None:
     """Run the tasks of the job in `block`, which cost `work` multiply-adds and need `scratch` bytes a thread."""
     threads = max(min(tasks, work // THREAD_WORK, team.size), 1)
-    memory, counts = buffers.take(scratch * threads), array.array("q", bytes(8 * LINE * (threads + 1)))
+    memory, counts = buffers.borrow(scratch * threads), array.array("q", bytes(8 * LINE * (threads + 1)))
     wave = max(tasks * _WAVE_WORK // max(work, 1), 4) * threads
     for first in range(0, tasks, wave):
         words = block + counts
@@ -34,6 +34,7 @@ def share(function: CFunction, block: "array.array[int]", tasks: int, work: int,
         words[FIRST], words[COUNT], words[THREADS] = first, min(wave, tasks - first), threads
         words[SCRATCH], words[SCRATCH_STEP], words[CLAIMED] = memory.start, scratch, address + 8 * (len(block) + LINE)
         _run(function, words, address, team, threads)
+    buffers.give_back(memory)
 
 
 def _run(function: CFunction, block: "array.array[int]", address: int, team: Team, threads: int) -> None:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from oddconv.ops.checks import Shape
+from oddconv.ops.checks import ITEMSIZE, Shape
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,17 @@ class View:
     start: Slot
     shape: Shape
     steps: Shape
-    itemsize: int
+    dtype: str
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
 
     @staticmethod
-    def dense(start: Slot, shape: Shape, itemsize: int, channels_last: bool = False) -> "View":
+    def dense(start: Slot, shape: Shape, dtype: str, channels_last: bool = False) -> "View":
         stored = (shape[0], *shape[2:], shape[1]) if channels_last else shape
         steps = tuple(math.prod(stored[axis + 1 :]) for axis in range(len(shape)))
-        return View(start, shape, (steps[0], 1, *steps[1:-1]) if channels_last else steps, itemsize)
+        return View(start, shape, (steps[0], 1, *steps[1:-1]) if channels_last else steps, dtype)
 
     def transpose(self, *axes: int) -> "View":
         return replace(self, shape=tuple(self.shape[a] for a in axes), steps=tuple(self.steps[a] for a in axes))
@@ -56,5 +60,5 @@ class View:
         return replace(self, shape=shape, steps=tuple(s if n > 1 else 1 for n, s in zip(shape, steps, strict=True)))
 
     def is_dense(self, channels_last: bool = False) -> bool:
-        expected = View.dense(self.start, self.shape, self.itemsize, channels_last).steps
+        expected = View.dense(self.start, self.shape, self.dtype, channels_last).steps
         return all(n <= 1 or a == b for n, a, b in zip(self.shape, self.steps, expected, strict=True))

@@ -3,19 +3,17 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from oddconv.kernels.cpu.compiler.native import Floats, Variant
-from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.matrix import Pixels, at, clear, copy_matrix, read_tile
 from oddconv.kernels.cpu.simd.tile import plain
-from oddconv.ops.checks import Array
+from oddconv.kernels.cpu.simd.vector import as_factor, load, store
 
 COPY_WORK = 16  # multiply-adds in the time that it takes to move one element through memory
 _TILE_ROWS, _TILE_COLUMNS = 256, 64
+_PACKED_RUN, _STAGED_ROWS = 16, 128
 
 
 def pixels(image: View | None) -> Pixels:
@@ -55,14 +53,20 @@ def reorder(program: Program, source: View, target: View) -> None:
     )
 
 
-def in_order(program: Program, name: str, channels_last: bool) -> View:
+def in_order(program: Program, name: str, channels_last: bool, halves: bool = False) -> View:
     """An operand as dense [N, C, pixels] in one memory order, copied if it is not that already."""
-    image = program.operand(name, 3, channels_last=channels_last)
+    image = program.operand(name, 3, channels_last=channels_last, halves=halves)
     if image.is_dense(channels_last):
-        return View.dense(image.start, image.shape, image.itemsize, channels_last)
+        return View.dense(image.start, image.shape, image.dtype, channels_last)
     copy = program.temporary(image.shape, channels_last)
     reorder(program, image, copy)
     return copy
+
+
+def in_either_order(program: Program, name: str) -> View:
+    """An operand as [N, C, pixels], whose channels or pixels are contiguous. It may be of a half type."""
+    image = program.operand(name, 3, halves=True)
+    return image if 1 in image.steps[1:] else in_order(program, name, channels_last=False, halves=True)
 
 
 class _Pack(NamedTuple):
@@ -75,30 +79,53 @@ class _Pack(NamedTuple):
     depth: int
     columns: int
     width: int
+    run: int  # of the depth, in a task
+    staged: int
     packed: Floats
 
 
-def _pack(v: Variant, job: _Pack, index: int) -> None:
-    group, panel = divmod(index, -(-job.columns // job.width))
-    source = job.weight + (group * job.group_step + panel * job.width * job.column_step)
-    tap_size, columns = job.depth * job.width, min(job.width, job.columns - panel * job.width)
-    target = job.packed + index * job.taps * tap_size
-    if columns < job.width:
-        clear(v, target, job.taps * tap_size)
-    if job.tap_step == 1 and job.taps >= v.square:
-        for k in range(job.depth):
-            copy_matrix(
-                v, source + k * job.depth_step, 1, job.column_step, target + k * job.width, tap_size, job.taps, columns
-            )
-    else:
-        for tap in range(job.taps):
-            start, end = source + tap * job.tap_step, target + tap * tap_size
-            copy_matrix(v, start, job.depth_step, job.column_step, end, job.width, job.depth, columns)
+class _Stage(NamedTuple):
+    rows: Floats  # [run, taps, width]
+
+
+def _pack(v: Variant, job: _Pack, index: int, stage: _Stage) -> None:
+    """Where the weight's own order is by depth and then tap, it is transposed in that order, and then dealt out."""
+    panel, run = divmod(index, -(-job.depth // job.run))
+    group, column = divmod(panel, -(-job.columns // job.width))
+    first, width, tap_size = run * job.run, job.width, (job.depth >> v.paired) * job.width
+    source = job.weight + (group * job.group_step + column * width * job.column_step + first * job.depth_step)
+    count, columns = min(job.run, job.depth - first), min(width, job.columns - column * width)
+    packed = job.packed + (panel * job.taps * tap_size + (first >> v.paired) * width)
+    target, tap_step, step = (stage.rows, width, job.taps * width) if job.staged else (packed, tap_size, width)
+    for tap in range(job.taps if columns < width else 0):
+        for k in range(count):
+            clear(v, target + (tap * tap_step + k * step), width)
+    # One matrix for each tap; or one for each depth, if taps are contiguous; or one for all, if depths follow on.
+    matrices, apart, rows = job.taps, (job.tap_step, tap_step), count
+    source_step, target_step = job.depth_step, step
+    if job.staged and job.depth_step == job.taps * job.tap_step:
+        matrices, rows, source_step, target_step = 1, count * job.taps, job.tap_step, width
+    elif job.tap_step == 1 and job.taps >= v.square:
+        matrices, apart, rows, source_step, target_step = count, (job.depth_step, step), job.taps, 1, tap_step
+    for i in range(matrices):
+        start, end = source + i * apart[0], target + i * apart[1]
+        copy_matrix(v, start, source_step, job.column_step, end, target_step, rows, columns)
+    for tap in range(job.taps if job.staged else 0):
+        for k in range(count >> v.paired):
+            row = target + (tap * width + (k << v.paired) * step)
+            for j in range(0, width, v.lanes):
+                value = as_factor(v, load(v, row + j), load(v, row + (v.paired * step + j)))
+                store(packed + (tap * tap_size + k * width + j), value)
 
 
 def pack(program: Program, weight: View, packed: View) -> None:
-    """[groups, taps, depth, columns] as panels for the tile product: [groups, panels, taps, depth, width]."""
-    groups, panels, taps, depth, width = packed.shape
+    """[groups, taps, depth, columns] as panels for the tile product: [groups, panels, taps, depth, width].
+
+    If `packed` has half the depth, it gets pairs of bfloat16.
+    """
+    (groups, taps, depth, columns), (_, panels, _, packed_depth, width) = weight.shape, packed.shape
+    paired = packed_depth < depth
+    staged = paired or (taps > 1 and weight.steps[1:3] == (1, taps))
     job = _Pack(
         weight=weight,
         group_step=weight.steps[0],
@@ -107,37 +134,24 @@ def pack(program: Program, weight: View, packed: View) -> None:
         column_step=weight.steps[3],
         taps=taps,
         depth=depth,
-        columns=weight.shape[3],
+        columns=columns,
         width=width,
+        run=_PACKED_RUN if weight.steps[2] == 1 or taps <= 9 else 2 + _STAGED_ROWS // taps // 2 * 2,
+        staged=staged,
         packed=packed,
     )
-    work = math.prod(packed.shape) * COPY_WORK
-    program.launch(_pack, plain(host(), program.v.dtype), job, tasks=groups * panels, work=work)
+    program.launch(
+        _pack,
+        plain(host(), program.v.dtype, paired=int(paired)),
+        job,
+        tasks=groups * panels * -(-depth // job.run),
+        work=math.prod(packed.shape) * COPY_WORK,
+        scratch=_Stage(rows=staged * job.run * taps * width),
+    )
 
 
 def by_tap(program: Program, weight: View, packed: View) -> None:
     """A depthwise weight [channels, taps] as `packed` [taps, channels to a whole number of vectors]."""
     (channels, taps), (channel_step, tap_step) = weight.shape, weight.steps
-    as_groups = View(weight.start, (1, 1, taps, channels), (0, 0, tap_step, channel_step), weight.itemsize)
-    pack(program, as_groups, View.dense(packed.start, (1, 1, 1, *packed.shape), packed.itemsize))
-
-
-def summed(parts: Array) -> Array:
-    """The sum over the first axis, in order."""
-    if len(parts) < 2:
-        return np.asarray(parts[0] if len(parts) else parts.sum(0))
-    total: Array = np.add(parts[0], parts[1], out=buffers.empty(parts.shape[1:], parts.dtype))
-    for part in parts[2:]:
-        total += part
-    return total
-
-
-def channel_sums(image: Array, dtype: str) -> Array:
-    """The sum of [N, C, *size] over all but its channels: the gradient of a bias."""
-    flat = image.astype(dtype, copy=False).reshape(*image.shape[:2], math.prod(image.shape[2:]))
-    if flat.strides[2] == flat.itemsize:
-        return np.asarray(flat.sum(2).sum(0))
-    run = max(math.isqrt(flat.shape[2]), 1)  # NumPy sums a slow axis in order, so go in two short steps
-    whole = flat.shape[2] // run * run
-    runs = flat[:, :, :whole].reshape(*flat.shape[:2], run, whole // run)
-    return np.asarray((runs.sum(2).sum(2) + flat[:, :, whole:].sum(2)).sum(0))
+    as_groups = View(weight.start, (1, 1, taps, channels), (0, 0, tap_step, channel_step), weight.dtype)
+    pack(program, as_groups, View.dense(packed.start, (1, 1, 1, *packed.shape), packed.dtype))

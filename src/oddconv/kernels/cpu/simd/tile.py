@@ -3,6 +3,8 @@
 A and C are given row by row, as lists of addresses. That is what lets a sparse layer multiply straight from
 the feature rows, and add straight into the rows that want them. A list is padded to whole tiles with a row
 that may be read (A) or overwritten (C). B is cut into panels of `v.width` columns.
+
+If `v.paired`, each element of A and B is two bfloat16 that are neighbours in depth, so depths are halved.
 """
 
 import functools
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple
 
 from numba import types
 
+from oddconv.kernels.cpu.compiler.halves import emit_dot
 from oddconv.kernels.cpu.compiler.native import (
     I64,
     Floats,
@@ -22,7 +25,7 @@ from oddconv.kernels.cpu.compiler.native import (
     llvm_type,
 )
 from oddconv.kernels.cpu.compiler.translate import inline, routine
-from oddconv.kernels.cpu.runtime.machine import Machine
+from oddconv.kernels.cpu.runtime.machine import Machine, host
 from oddconv.kernels.cpu.simd.vector import Vector, emit_fma, emit_load, emit_splat, emit_store
 
 _MAX_ROWS = 8  # each row's address takes a general register
@@ -54,6 +57,11 @@ def tiled(machine: Machine, dtype: str, columns: int, **constants: Any) -> Varia
     return v._replace(vectors=vectors, rows=min((machine.registers - vectors - 1) // vectors, _MAX_ROWS))
 
 
+def for_factors(v: Variant, dtype: str, depth: int) -> Variant:
+    """Multiply bfloat16 in pairs where the processor can, if a run of `depth` factors is whole pairs."""
+    return v._replace(paired=int(host().bfloat16_dot and dtype == "bfloat16" and depth % 2 == 0))
+
+
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
@@ -67,7 +75,7 @@ def row_step(v: Variant, count: int) -> int:
 @intrinsic
 def _product(v: Any, a_rows: Any, a_step: Any, b: Any, b_step: Any, depth: Any, c_rows: Any, column: Any) -> Any:
     lanes, rows, vectors = v.variant.lanes, range(v.variant.rows), range(v.variant.vectors)
-    kind = llvm_type(Vector(v.dtype, lanes))
+    kind, accumulate = llvm_type(Vector(v.dtype, lanes)), emit_dot if v.variant.paired else emit_fma
 
     def emit(builder: Any, _: Any, a_rows: Any, a_step: Any, b: Any, b_step: Any, depth: Any, *c: Any) -> None:
         def row(addresses: Any, i: int) -> Any:
@@ -81,7 +89,7 @@ def _product(v: Any, a_rows: Any, a_step: Any, b: Any, b_step: Any, depth: Any, 
             for i in rows:
                 value = emit_splat(builder, builder.load(builder.gep(a[i], [a_column])), lanes)
                 for weight, cell in zip(weights, sums[i], strict=True):
-                    builder.store(emit_fma(builder, value, weight, builder.load(cell)), cell)
+                    builder.store(accumulate(builder, value, weight, builder.load(cell)), cell)
         for i in rows:  # one row at a time, since a row of C may be listed twice
             start = builder.gep(row(c[0], i), [c[1]])
             for j in vectors:

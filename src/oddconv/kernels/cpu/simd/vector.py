@@ -1,7 +1,8 @@
 """The one vector type of the CPU kernels: an LLVM vector of `v.lanes` floats, integers or booleans.
 
 LLVM lowers it to the registers of whatever processor compiles it. The usual operators work lane by lane on
-two vectors of one type. Loads and stores need no alignment. Arithmetic is never reordered, so NaN and
+two vectors of one type. Loads and stores need no alignment, and convert if their pointer is to a half
+type. Arithmetic is never reordered, so NaN and
 infinity behave as they do in NumPy.
 """
 
@@ -13,6 +14,7 @@ from llvmlite import ir
 from numba import extending, types
 from numba.extending import models
 
+from oddconv.kernels.cpu.compiler.halves import emit_narrow, emit_pair, emit_widen, stored_type
 from oddconv.kernels.cpu.compiler.native import I32, I64, Variant, call_llvm, intrinsic, llvm_type
 from oddconv.kernels.cpu.compiler.translate import inline
 
@@ -51,24 +53,41 @@ def emit_splat(builder: Any, scalar: Any, lanes: int) -> Any:
 
 
 def emit_load(builder: Any, pointer: Any, kind: Any) -> Any:
-    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=4, typ=kind)
+    stored = stored_type(pointer, kind)
+    return emit_widen(builder, builder.load(builder.bitcast(pointer, stored.as_pointer()), align=2, typ=stored), kind)
 
 
 def emit_store(builder: Any, pointer: Any, value: Any) -> None:
-    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=4)
+    stored = stored_type(pointer, value.type)
+    builder.store(emit_narrow(builder, value, stored), builder.bitcast(pointer, stored.as_pointer()), align=2)
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call_llvm(builder, f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, c)
 
 
-def emit_interleave(builder: Any, values: list[Any]) -> Any:
-    lanes, count = values[0].type.count, len(values)
-    parts = values + values[-1:] * ((1 << (count - 1).bit_length()) - count)
+def _emit_join(builder: Any, values: list[Any]) -> Any:
+    parts = values + values[-1:] * ((1 << (len(values) - 1).bit_length()) - len(values))
     while len(parts) > 1:
         pairs = zip(parts[::2], parts[1::2], strict=True)
         parts = [emit_shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
-    return emit_shuffle(builder, parts[0], parts[0], [i * lanes + lane for lane in range(lanes) for i in range(count)])
+    return parts[0]
+
+
+def emit_interleave(builder: Any, values: list[Any]) -> Any:
+    lanes, count, joined = values[0].type.count, len(values), _emit_join(builder, values)
+    return emit_shuffle(builder, joined, joined, [i * lanes + lane for lane in range(lanes) for i in range(count)])
+
+
+def _emit_deal(builder: Any, values: list[Any], lanes: int) -> list[Any]:
+    """An even number is halved into even and odd lanes, which takes one shuffle of two registers for each."""
+    if (count := len(values)) % 2:
+        joined = _emit_join(builder, values)
+        return [emit_shuffle(builder, joined, joined, range(i, count * lanes, count)) for i in range(count)]
+    pairs = list(zip(values[::2], values[1::2], strict=True))
+    halves = ([emit_shuffle(builder, a, b, range(side, 2 * lanes, 2)) for a, b in pairs] for side in (0, 1))
+    evens, odds = (_emit_deal(builder, half, lanes) for half in halves)
+    return [value for both in zip(evens, odds, strict=True) for value in both]
 
 
 def _emit_first(builder: Any, count: Any, lanes: int) -> Any:
@@ -104,8 +123,10 @@ def load_first(v: Any, pointer: Any, count: Any) -> Any:
     kind = llvm_type(vector)
 
     def emit(builder: Any, _: Any, pointer: Any, count: Any) -> Any:
-        source, mask = builder.bitcast(pointer, kind.as_pointer()), _emit_first(builder, count, vector.lanes)
-        return call_llvm(builder, f"llvm.masked.load.{_suffix(kind)}.p0", kind, source, I32(4), mask, kind(None))
+        stored = stored_type(pointer, kind)
+        source, mask = builder.bitcast(pointer, stored.as_pointer()), _emit_first(builder, count, vector.lanes)
+        value = call_llvm(builder, f"llvm.masked.load.{_suffix(stored)}.p0", stored, source, I32(2), mask, stored(None))
+        return emit_widen(builder, value, kind)
 
     return vector, emit
 
@@ -115,8 +136,9 @@ def store_first(pointer: Any, value: Any, count: Any) -> Any:
     """Store the first `count` lanes. Slow on some processors: keep it to tails."""
 
     def emit(builder: Any, pointer: Any, value: Any, count: Any) -> None:
+        value = emit_narrow(builder, value, stored_type(pointer, value.type))
         target, mask = builder.bitcast(pointer, value.type.as_pointer()), _emit_first(builder, count, value.type.count)
-        call_llvm(builder, f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), value, target, I32(4), mask)
+        call_llvm(builder, f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), value, target, I32(2), mask)
 
     return types.none, emit
 
@@ -146,6 +168,27 @@ def store_interleaved(v: Any, pointer: Any, vectors: Any) -> Any:
     return types.none, emit
 
 
+@intrinsic
+def deinterleave(v: Any, vectors: Any) -> Any:
+    """Deal the lanes of `v.phases` consecutive vectors out among them, in place: the reverse of interleaving."""
+    count, lanes = v.variant.phases, v.variant.lanes
+
+    def emit(builder: Any, _: Any, vectors: Any) -> None:
+        places = [builder.gep(vectors, [I64(i)]) for i in range(count)]
+        values = [builder.load(place) for place in places]
+        for place, value in zip(places, _emit_deal(builder, values, lanes), strict=True):
+            builder.store(value, place)
+
+    return types.none, emit
+
+
+@intrinsic
+def first_lanes(v: Any, count: Any) -> Any:
+    """True in the first `count` lanes."""
+    lanes = v.variant.lanes
+    return Vector(types.boolean, lanes), lambda builder, _, count: _emit_first(builder, count, lanes)
+
+
 def _splat(dtype: Any, lanes: int) -> Any:
     def emit(builder: Any, _: Any, scalar: Any) -> Any:
         return emit_splat(builder, _emit_convert(builder, scalar, llvm_type(dtype)), lanes)
@@ -169,6 +212,12 @@ def splat_int(v: Any, scalar: Any) -> Any:
 def fma(a: Any, b: Any, c: Any) -> Any:
     """a * b + c."""
     return a, emit_fma
+
+
+@intrinsic
+def as_factor(v: Any, first: Any, second: Any) -> Any:
+    """If the variant is paired, both as bfloat16 in the bits of one vector. Otherwise the first."""
+    return first, lambda builder, _, first, second: emit_pair(builder, first, second) if v.variant.paired else first
 
 
 @intrinsic

@@ -1,40 +1,42 @@
 """Sparse convolution, backward.
 
-The features' gradient is the forward kernel on pairs sorted by input. For the weights', a task takes a run
-of one tap's pairs, gathers both sides a few rows at a time, and multiplies them into a partial sum of its own.
-The runs depend on the rulebook alone, and their sums are added in order.
+The features' gradient is the forward kernel, run the other way. For the weights', a task takes one tap of a run of
+outputs, gathers both sides of its pairs a few rows at a time, and multiplies them into a partial sum of its own.
+The runs depend on the shapes alone, and their sums are added in order.
 """
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
-from oddconv.kernels.cpu.compiler.native import Floats, Int64s, Variant
-from oddconv.kernels.cpu.rulebook.pairs import Pairs, by_input, entries, late_pairs
-from oddconv.kernels.cpu.runtime import buffers
+from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Int64s, Variant, lowest_bit, prefetch
+from oddconv.kernels.cpu.rulebook.pairs import NO_PAIRS, TILE, Table, by_input, entries, late_table, present
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.simd.matrix import Pixels, at, clear, pad_row
-from oddconv.kernels.cpu.simd.packing import channel_sums, pack, pixels
+from oddconv.kernels.cpu.simd.packing import COPY_WORK, pixels
+from oddconv.kernels.cpu.simd.sums import add_parts, sum_channels
 from oddconv.kernels.cpu.simd.tile import Panels, list_rows, multiply, round_up, row_step, tiled
-from oddconv.kernels.cpu.sparse_conv.forward import Product, by_group
+from oddconv.kernels.cpu.sparse_conv.forward import Product, by_group, tiles_wanted
 from oddconv.ops.checks import Array
 from oddconv.ops.rulebook import check_row_count
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
 
 _GATHERED = 64  # pairs multiplied at a time
-_SHORTEST_RUN = 4096
-_EXTRA_RUNS = 32  # beyond one for each tap
+_SHORTEST_RUN = 1024  # outputs
+_MOST_TASKS, _FEWEST_TASKS = 256, 48
+_PARTIAL_BYTES = 4 << 20  # more tasks than the fewest are made only while their sums fit in this
 
 
 class _Job(NamedTuple):
-    pairs: Pairs
-    runs: Int64s  # [runs, 2]: where each starts and ends in the pairs
+    table: Table
+    runs: int
     features: Pixels
     grad: Pixels
-    partial: Floats  # [runs, groups, padded channels, padded outputs]
+    partial: Floats  # [runs, taps, groups, padded channels, padded outputs]
     groups: int
     channels: int  # in a group
     out_channels: int  # in a group
@@ -48,37 +50,44 @@ class _Scratch(NamedTuple):
     grads: Floats  # [_GATHERED, grads_step]
     columns: Int64s
     sum_rows: Int64s
+    found: Int32s  # [3 * _GATHERED]: outputs that have a pair
 
 
-def _weights(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
-    run, group = divmod(index, job.groups)
+def _weights(v: Variant, job: _Job, index: int, s: _Scratch) -> None:
+    t, (run, group) = job.table, divmod(index, job.groups)
+    run, tap = divmod(run, t.taps)
     rows, panels = -(-job.channels // v.rows) * v.rows, -(-job.out_channels // v.width)
-    (inputs, grads, columns, sum_rows), sums = scratch, job.partial + index * rows * panels * v.width
-    clear(v, inputs, _GATHERED * job.inputs_step)
-    clear(v, grads, _GATHERED * job.grads_step)
+    sums, cells = job.partial + index * rows * panels * v.width, t.entries + tap * t.out_rows
+    features, grad = at(job.features, 0, 0, group * job.channels), at(job.grad, 0, 0, group * job.out_channels)
+    clear(v, s.inputs, _GATHERED * job.inputs_step)
+    clear(v, s.grads, _GATHERED * job.grads_step)
     clear(v, sums, rows * panels * v.width)
-    list_rows(v, columns, inputs, 1, rows)
-    list_rows(v, sum_rows, sums, panels * v.width, rows)
-    end = job.runs[2 * run + 1]
-    for first in range(job.runs[2 * run], end, _GATHERED):
-        count = min(_GATHERED, end - first)
+    list_rows(v, s.columns, s.inputs, 1, rows)
+    list_rows(v, s.sum_rows, sums, panels * v.width, rows)
+    word, end, waiting = run * t.out_rows // job.runs, (run + 1) * t.out_rows // job.runs, 0
+    while word < end or waiting:
+        while word < end and waiting < 2 * _GATHERED:  # a batch ahead, so that its rows are on their way
+            left = present(v, cells + word, end - word, 0, t.rows)
+            while left:
+                s.found[waiting] = output = word + lowest_bit(left)
+                prefetch(features + cells[output] * job.features.pixel_step)
+                prefetch(grad + output * job.grad.pixel_step)
+                left, waiting = left & left - 1, waiting + 1
+            word += 64
+        count = min(waiting, _GATHERED)
         for i in range(count):
-            row = at(job.features, 0, job.pairs.inputs[first + i], group * job.channels)
-            pad_row(v, row, inputs + i * job.inputs_step, job.channels)
-            row = at(job.grad, 0, job.pairs.outputs[first + i], group * job.out_channels)
-            pad_row(v, row, grads + i * job.grads_step, job.out_channels)
-        b = Panels(grads, job.grads_step, v.width, panels)
-        multiply(v, columns, job.inputs_step, b, count, sum_rows, rows, job.cached)
+            source = features + cells[s.found[i]] * job.features.pixel_step
+            pad_row(v, source, s.inputs + i * job.inputs_step, job.channels)
+            pad_row(v, grad + s.found[i] * job.grad.pixel_step, s.grads + i * job.grads_step, job.out_channels)
+        waiting -= count
+        for i in range(waiting):
+            s.found[i] = s.found[count + i]
+        if count:
+            b = Panels(s.grads, job.grads_step, v.width, panels)
+            multiply(v, s.columns, job.inputs_step, b, count, s.sum_rows, rows, job.cached)
 
 
-def _runs(pairs: Pairs) -> tuple[list[int], Array]:
-    """Each run's tap, and where it starts and ends. The longest come first, so that the threads finish together."""
-    counts, out_rows = pairs.starts[:, pairs.tiles].tolist(), pairs.inputs.shape[1]
-    length = max(_SHORTEST_RUN, sum(counts) // _EXTRA_RUNS)
-    runs = [(tap, i, min(i + length, count)) for tap, count in enumerate(counts) for i in range(0, count, length)]
-    runs.sort(key=lambda run: run[1] - run[2])
-    bounds = np.array([(tap * out_rows + i, tap * out_rows + j) for tap, i, j in runs], np.int64)
-    return [run[0] for run in runs], bounds.reshape(-1, 2)
+Step: TypeAlias = Callable[[Operands, int], dict[str, Array]]  # from the operands and the features' row count
 
 
 class Tiled(Bound):
@@ -89,75 +98,91 @@ class Tiled(Bound):
         self._product = Product(spec, self._out_channels, self._channels)
         self._v, self._cached = tiled(host(), spec.dtype, self._out_channels), host().l1_bytes // 2
 
-    def _features_grad(self, call: Call) -> Callable[[Operands, Pairs], Array]:
-        p, product, program = call.problem, self._product, Program(call, self._product.v)
-        pack(program, by_group(program).transpose(0, 1, 3, 2), weights := program.temporary(product.packed_shape))
-        product.record(program, "grad", weights, backwards=True)
+    def _features_grad(self, call: Call) -> Step:
+        product, shares = self._product, TILE * tiles_wanted(call)
+        program = product.program(call, lambda once: by_group(once).transpose(0, 1, 3, 2), backwards=True)
 
-        def run(operands: Operands, pairs: Pairs) -> Array:
-            rows, out_rows = operands["features"].shape[0], operands["grad"].shape[0]
-            out = buffers.empty((rows, p.channels), product.v.dtype)
-            program(
+        def run(operands: Operands, rows: int) -> dict[str, Array]:
+            table, out_rows = operands["table"], operands["grad"].shape[0]
+            mirrored = table.structure.symmetric and rows == out_rows
+            pairs = NO_PAIRS if mirrored else by_input(table, rows, call)
+            tile = min(product.longest_tile, (rows // shares + 1) * TILE)
+            return program(
                 operands,
-                **pairs._asdict(),
-                entries=entries(operands["table"], call.frame),
+                inputs=pairs.inputs,
+                outputs=pairs.outputs,
+                starts=pairs.starts,
+                tiles=pairs.tiles,
+                mirrored=int(mirrored),
+                entries=entries(table, call.frame),
                 rows=rows,
                 out_rows=out_rows,
-                out=out,
-                tile=product.longest_tile,
-                tasks=-(-rows // product.longest_tile) * p.groups,
+                tile=tile,
+                tasks=-(-rows // tile) * call.problem.groups,
                 work=out_rows * product.row_work,
             )
-            return out.astype(p.dtype, copy=False)
 
         return run
 
-    def _weight_grad(self, call: Call) -> Callable[[Operands, Pairs], Array]:
+    def _weight_grad(self, call: Call) -> Step:
         p, v, program = call.problem, self._v, Program(call, self._v)
-        channels, out_channels, rows = self._channels, self._out_channels, round_up(self._channels, v.rows)
+        channels, out_channels, padded = self._channels, self._out_channels, round_up(self._channels, v.rows)
+        shape, tasks = (p.taps, p.groups, padded, round_up(out_channels, v.width)), p.taps * p.groups
+        fitting = min(_PARTIAL_BYTES // (math.prod(shape) * v.itemsize), _MOST_TASKS // tasks)
+        partial = program.temporary((max(fitting, -(-_FEWEST_TASKS // tasks)), *shape))
         job = _Job(
-            pairs=late_pairs(program),
+            table=late_table(program),
             runs=program.late("runs"),
-            features=pixels(program.operand("features", 2, unit_step=True)),
-            grad=pixels(program.operand("grad", 2, unit_step=True)),
-            partial=program.late("partial"),
+            features=pixels(program.operand("features", 2, unit_step=True, halves=True)),
+            grad=pixels(program.operand("grad", 2, unit_step=True, halves=True)),
+            partial=partial,
             groups=p.groups,
             channels=channels,
             out_channels=out_channels,
-            inputs_step=row_step(v, rows),
+            inputs_step=row_step(v, padded),
             grads_step=row_step(v, out_channels),
             cached=self._cached,
         )
         scratch = _Scratch(
             inputs=_GATHERED * job.inputs_step,
             grads=_GATHERED * job.grads_step,
-            columns=rows + v.rows,
-            sum_rows=rows + v.rows,
+            columns=padded + v.rows,
+            sum_rows=padded + v.rows,
+            found=3 * _GATHERED,
         )
         program.launch(_weights, v, job, tasks=program.late("tasks"), work=program.late("work"), scratch=scratch)
+        add_parts(program, partial, program.output("weight", shape), count=program.late("runs"))
 
-        def run(operands: Operands, pairs: Pairs) -> Array:
-            taps, runs = operands["table"].derived(("runs of pairs", len(operands["features"])), lambda: _runs(pairs))
-            partial = buffers.empty((len(runs), p.groups, rows, round_up(out_channels, v.width)), v.dtype)
-            work = int(np.diff(runs).sum()) * (channels + 16) * p.out_channels
-            program(operands, **pairs._asdict(), runs=runs, partial=partial, tasks=len(runs) * p.groups, work=work)
-            total = np.zeros((p.taps, channels, p.groups, out_channels), v.dtype)
-            for tap, part in zip(taps, partial[:, :, :channels, :out_channels].swapaxes(1, 2), strict=True):
-                total[tap] += part
-            return total.reshape(p.taps, channels, p.out_channels)
+        def run(operands: Operands, rows: int) -> dict[str, Array]:
+            out_rows = operands["grad"].shape[0]
+            runs = min(out_rows // _SHORTEST_RUN + 1, partial.shape[0])
+            sums = program(
+                operands,
+                entries=entries(operands["table"], call.frame),
+                rows=rows,
+                out_rows=out_rows,
+                runs=runs,
+                tasks=runs * tasks,
+                work=out_rows * self._product.row_work,
+            )["weight"]
+            by_tap = np.ascontiguousarray(sums[:, :, :channels, :out_channels].swapaxes(1, 2))
+            return {"weight": by_tap.reshape(p.taps, channels, p.out_channels)}
 
         return run
 
+    def _bias_grad(self, call: Call) -> Step:
+        program, row_work = Program(call, self._v), call.problem.out_channels * COPY_WORK
+        grad = program.operand("grad", 2, unit_step=True, halves=True)
+        sum_channels(program, grad, rows=program.late("rows"), work=program.late("work"))
+        return lambda operands, _: program(operands, rows=(rows := operands["grad"].shape[0]), work=rows * row_work)
+
     def reshape(self, call: Call) -> Run:
-        makers = {"features": self._features_grad, "weight": self._weight_grad}
-        steps = {name: make(call) for name, make in makers.items() if name in call.wanted}
+        makers = {"features": self._features_grad, "weight": self._weight_grad, "bias": self._bias_grad}
+        steps = [make(call) for name, make in makers.items() if name in call.wanted]
 
         def run(operands: Operands) -> dict[str, Array]:
             rows = check_row_count(operands["features"].shape[0])
-            grads = {name: step(operands, by_input(operands["table"], rows, call)) for name, step in steps.items()}
-            if "bias" in call.wanted:
-                grads["bias"] = channel_sums(call.frame.native(operands["grad"]).T[None], self._v.dtype)
-            return grads
+            return {name: grad for step in steps for name, grad in step(operands, rows).items()}
 
         return run
 

@@ -19,16 +19,17 @@ from oddconv.kernels.cpu.compiler.native import (
     Int64s,
     Variant,
     address,
+    prefetch_to_write,
     registers,
 )
 from oddconv.kernels.cpu.compiler.translate import inline
-from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.runtime.views import Slot, View
 from oddconv.kernels.cpu.simd.epilogue import finish_run, scale_and_shift
 from oddconv.kernels.cpu.simd.matrix import clear
-from oddconv.kernels.cpu.simd.packing import COPY_WORK, channel_sums, in_order, reorder
+from oddconv.kernels.cpu.simd.packing import COPY_WORK, in_either_order, in_order, reorder
+from oddconv.kernels.cpu.simd.sums import add_parts, sum_channels
 from oddconv.kernels.cpu.simd.tile import plain
 from oddconv.kernels.cpu.simd.vector import (
     fma,
@@ -39,12 +40,14 @@ from oddconv.kernels.cpu.simd.vector import (
     store_part,
 )
 from oddconv.kernels.cpu.transposed.weights import channels_innermost
-from oddconv.ops.checks import Array, Shape
+from oddconv.ops.checks import Array
 from oddconv.ops.images import ImageSpec
 from oddconv.ops.memory import channels_to_end
 from oddconv.ops.transposed import TRANSPOSED, TransposedProblem
 
+_AHEAD = 1024  # outputs between a store and the line that is asked for with it
 _BANDS = 32  # parts of the weights' gradient
+_SHORTEST_BAND = 32  # pixels
 _TASK_SIZE = 8192  # outputs
 
 
@@ -110,6 +113,7 @@ def _gather(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: in
         for u in range(vectors):
             cell = at.cell + r * columns.period * job.channels + c + u * v.lanes
             store_part(v, job.target + cell, sums[r * vectors + u], left)
+            prefetch_to_write(job.target + (cell + _AHEAD))
 
 
 @inline
@@ -118,7 +122,8 @@ def _collect(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: i
     for r in range(repeats):
         for u in range(vectors):
             sums[r * vectors + u] = splat(v, 0)
-            inputs[r * vectors + u] = load_part(v, job.x + (first + r * job.channels + u * v.lanes), left)
+            if v.weighs:
+                inputs[r * vectors + u] = load_part(v, job.x + (first + r * job.channels + u * v.lanes), left)
     for i in range(job.rows.starts[at.y], job.rows.starts[at.y + 1]):
         for j in range(columns.starts[at.x], columns.starts[at.x + 1]):
             pixel, tap = at.source + (job.rows.others[i] + columns.others[j] + c), job.rows.taps[i] + columns.taps[j]
@@ -127,8 +132,11 @@ def _collect(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: i
                 for r in range(repeats):
                     value = load_part(v, pixel + (r * columns.shift + u * v.lanes), left)
                     sums[r * vectors + u] = fma(value, weight, sums[r * vectors + u])
-                    product = fma(value, inputs[r * vectors + u], product)
-                store(at.partial + (tap + c + u * v.lanes), load(v, at.partial + (tap + c + u * v.lanes)) + product)
+                    if v.weighs:
+                        product = fma(value, inputs[r * vectors + u], product)
+                if v.weighs:
+                    partial = at.partial + (tap + c + u * v.lanes)
+                    store(partial, load(v, partial) + product)
     if address(job.target):
         for r in range(repeats):
             for u in range(vectors):
@@ -178,7 +186,7 @@ def _forward(v: Variant, job: _Job, index: int) -> None:
 
 def _backward(v: Variant, job: _Job, index: int) -> None:
     partial = job.weight_grad + index * job.weights_size
-    clear(v, partial, job.weights_size)
+    clear(v, partial, job.weights_size if v.weighs else 0)
     _collect_band(v, job, index, partial)
 
 
@@ -221,7 +229,11 @@ def _links(p: TransposedProblem, padded: int, backward: bool) -> tuple[_Links, _
 
 def _image(program: Program) -> View | Slot:
     """x, channels-last, with each channel once for each of its outputs. `_repeated` makes any copy for that."""
-    return program.late("x") if program.call.problem.multiplier > 1 else in_order(program, "x", channels_last=True)
+    return (
+        program.late("x")
+        if program.call.problem.multiplier > 1
+        else in_order(program, "x", channels_last=True, halves=True)
+    )
 
 
 def _repeated(call: Call, operands: Operands, v: Variant) -> dict[str, Array]:
@@ -241,7 +253,7 @@ class Gather(Bound):
         p, v, program = call.problem, self._v, Program(call, self._v)
         channels, (scale, shift) = p.out_shape[1], scale_and_shift(program)
         weights = channels_innermost(program, scale)
-        out = sums = program.output(p.out_shape, p.channels_last)
+        out = sums = program.output("out", p.out_shape, p.channels_last, halves=True)
         if not p.channels_last:
             sums = program.temporary(out.shape, channels_last=True)
         rows, columns = _links(p, weights.shape[1], backward=False)
@@ -263,7 +275,7 @@ class Gather(Bound):
         program.launch(_forward, v, job, tasks=-(-job.all_rows // job.band), work=work)
         if sums is not out:
             reorder(program, sums, out)
-        return lambda operands: program(operands, **_repeated(call, operands, v))[0].astype(p.dtype, copy=False)
+        return lambda operands: program(operands, **_repeated(call, operands, v))["out"]
 
 
 class GatherGrad(Bound):
@@ -272,51 +284,54 @@ class GatherGrad(Bound):
     def __init__(self, spec: ImageSpec, target: None) -> None:
         self._v = _variant(spec, host().registers // 16)
 
-    def _program(self, call: Call) -> tuple[Program, Shape]:
-        """It returns the repeated x's gradient if that is wanted, and fills parts of the weight's, of this shape."""
-        p, v, program = call.problem, self._v, Program(call, self._v)
-        channels, weights = p.out_shape[1], channels_innermost(program, None)
-        x_grad = sums = program.output((p.batch, channels, *p.size), p.channels_last) if "x" in call.wanted else None
-        if x_grad is not None and not p.channels_last:
-            sums = program.temporary(x_grad.shape, channels_last=True)
+    def _record(self, program: Program) -> None:
+        """The gradient of x is that of the repeated x."""
+        p, wanted = program.call.problem, program.call.wanted
+        v, channels = self._v._replace(weighs=int("weight" in wanted)), p.out_shape[1]
+        weights, x_grad, all_rows = channels_innermost(program, None), None, p.batch * p.size[0]
+        if "x" in wanted:
+            x_grad = program.output("x", (p.batch, channels, *p.size), p.channels_last, halves=p.multiplier == 1)
+        sums = program.temporary(x_grad.shape, channels_last=True) if x_grad and not p.channels_last else x_grad
+        band = max(all_rows // _BANDS, -(-_SHORTEST_BAND // p.size[1]))
+        parts = program.temporary((max(-(-all_rows // band), 1) * v.weighs, *weights.shape))
         rows, columns = _links(p, weights.shape[1], backward=True)
         job = _Job(
             rows=rows,
             columns=columns,
-            source=in_order(program, "grad", channels_last=True),
+            source=in_order(program, "grad", channels_last=True, halves=True),
             image_size=math.prod(p.out_size) * channels,
             weights=weights,
             channels=channels,
             target=sums,
-            band=max(-(-p.batch * p.size[0] // _BANDS), -(-128 // p.size[1])),
-            all_rows=p.batch * p.size[0],
+            band=band,
+            all_rows=all_rows,
             x=_image(program),
-            weight_grad=program.late("parts"),
+            weight_grad=parts,
             weights_size=math.prod(weights.shape),
         )
-        bands = -(-job.all_rows // job.band)
+        bands = -(-all_rows // band)
         program.launch(_backward, v, job, tasks=bands, work=4 * p.work + math.prod(p.out_shape) * COPY_WORK)
         if x_grad is not None and sums is not None and sums is not x_grad:
             reorder(program, sums, x_grad)
-        return program, (bands, *weights.shape)
+        if v.weighs:
+            add_parts(program, parts, parts, bands)
+            by_tap = View(parts.start, (1, channels, p.window.taps), (0, 1, weights.shape[1]), v.dtype)
+            out = program.output("weight", program.call.layouts["weight"].shape)
+            reorder(program, by_tap, View.dense(out.start, by_tap.shape, v.dtype))
 
     def reshape(self, call: Call) -> Run:
-        p, v, (program, parts_shape) = call.problem, self._v, self._program(call)
+        p, program = call.problem, Program(call, self._v)
+        if "bias" in call.wanted:
+            sum_channels(program, in_either_order(program, "grad"))
+        if not call.wanted - {"bias"}:
+            return program
+        self._record(program)
 
         def run(operands: Operands) -> dict[str, Array]:
-            grads, parts, images = {}, buffers.empty(parts_shape, v.dtype), []
-            if call.wanted - {"bias"}:
-                images = program(operands, parts=parts, **_repeated(call, operands, v))
-            if images and p.multiplier > 1:
-                copies = images[0].reshape(p.batch, p.channels, p.multiplier, *p.size)
+            grads = program(operands, **_repeated(call, operands, self._v))
+            if "x" in grads and p.multiplier > 1:
+                copies = grads["x"].reshape(p.batch, p.channels, p.multiplier, *p.size)
                 grads["x"] = ARRAYS.dense(copies.sum(2), p.dtype, p.channels_last)
-            elif images:
-                grads["x"] = images[0].astype(p.dtype, copy=False)
-            if "weight" in call.wanted:
-                by_tap = parts.sum(0)[:, : p.out_shape[1]]
-                grads["weight"] = np.ascontiguousarray(by_tap.T).reshape(call.layouts["weight"].shape)
-            if "bias" in call.wanted:
-                grads["bias"] = channel_sums(call.frame.native(operands["grad"]), v.dtype)
             return grads
 
         return run

@@ -14,11 +14,13 @@ import numpy as np
 
 from oddconv.dispatch.binding import Bound, Call, Run, serve
 from oddconv.dispatch.kernel import Declined, Score
+from oddconv.kernels.cpu.compiler.halves import typed_like
 from oddconv.kernels.cpu.compiler.native import (
     Floats,
     Int64s,
     Variant,
     address,
+    prefetch_to_write,
     registers,
 )
 from oddconv.kernels.cpu.compiler.translate import inline
@@ -42,7 +44,8 @@ from oddconv.ops.transposed import TRANSPOSED, TransposedProblem
 _SUMS = 8  # registers for them, and so the largest stride
 _UNROLLED_WORK = 1 << 20  # multiply-adds from which a window is worth a compilation of its own
 _UNROLLED_TAPS = 512  # the longest block of straight-line code
-_TASK_SIZE = 16384  # outputs in a band; a task has a few bands, so that clearing its buffer costs little
+_TASK_SIZE = 16384  # outputs in a band
+_ENOUGH = 32  # tasks
 
 
 class _Tiling(NamedTuple):
@@ -89,7 +92,7 @@ class _Scratch(NamedTuple):
 def _rows(v: Variant, job: _Job, s: _Scratch, phase: int, buffer: Floats, bias: float, out: Floats, count: int) -> None:
     """Compute `v.rows` rows of one phase, and store the first `count`."""
     z, sums, run = job.tiling, registers(splat(v, 0)), v.phases * v.lanes
-    weights, spare = s.weights, s.spare
+    weights, spare = s.weights, typed_like(out, s.spare)
     for column in range(0, z.out_width, run):
         for i in range(v.rows * v.phases):
             sums[i] = splat(v, bias)
@@ -103,6 +106,8 @@ def _rows(v: Variant, job: _Job, s: _Scratch, phase: int, buffer: Floats, bias: 
             if i < count:
                 target = out + (i * z.stride * z.out_width + column)
                 store_interleaved(v, target if whole else spare + i * run, sums + i * v.phases)
+                for j in range(0, run, v.line):
+                    prefetch_to_write(target + (v.rows * z.stride * z.out_width + j))
         if not whole:
             for i in range(min(count, v.rows)):
                 copy_row(v, spare + i * run, out + (i * z.stride * z.out_width + column), z.out_width - column)
@@ -125,7 +130,7 @@ def _listed(v: Variant, job: _Job, s: _Scratch, weight: Floats, bias: float, out
 def _unrolled(v: Variant, job: _Job, s: _Scratch, weight: Floats, bias: float, out: Floats, height: int) -> None:
     """The same, for the variant's window."""
     z, run, start = job.tiling, v.phases * v.lanes, splat(v, bias)
-    buffer, spare, y = s.buffer, s.spare, 0
+    buffer, spare, y = s.buffer, typed_like(out, s.spare), 0
     while y < height:
         source, rows = buffer, min(v.rows * z.stride, height - y)
         for column in range(0, z.out_width, run):
@@ -175,6 +180,11 @@ def _moved(phases: list[list[tuple[int, int]]], tap_step: int, corner: int) -> P
     return tuple(tuple((tap * tap_step, shift - corner) for tap, shift in phase) for phase in phases)
 
 
+def bunch_size(planes: int, bands: int, band_size: int) -> int:
+    """The planes in a task, which has one band of each. Clearing its buffer costs as much as one more."""
+    return max(min(4 * _TASK_SIZE // band_size, planes * bands // _ENOUGH), _TASK_SIZE // 4 // band_size, 1)
+
+
 def _layout(p: TransposedProblem, machine: Machine) -> tuple[Variant, _Tiling, _Scratch]:
     down, across = _phases(p, 0), _phases(p, 1)
     (height, width), stride = p.out_size, len(down)
@@ -198,7 +208,7 @@ def _layout(p: TransposedProblem, machine: Machine) -> tuple[Variant, _Tiling, _
     ]
     offsets, taps = np.array(entries, np.int64).reshape(-1, 2).T.copy()
     starts = np.cumsum([0, *(len(phase) * most for phase in down)], dtype=np.int64)
-    channels, bunch = p.out_shape[1], max(4 * _TASK_SIZE // (height * width), 1)
+    channels, bands = p.out_shape[1], -(-height // (stride * band))
     z = _Tiling(
         starts=starts,
         offsets=offsets,
@@ -213,8 +223,8 @@ def _layout(p: TransposedProblem, machine: Machine) -> tuple[Variant, _Tiling, _
         channels=channels,
         multiplier=p.multiplier,
         band=band,
-        bands=-(-height // (stride * band)),
-        bunch=bunch,
+        bands=bands,
+        bunch=bunch_size(p.batch * channels, bands, band * stride * width),
         top=top,
         left=left,
         rows=rows,
@@ -249,12 +259,12 @@ class Phased(Bound):
         scale, shift = scale_and_shift(program)
         job = _Job(
             tiling=z,
-            x=in_order(program, "x", channels_last=False),
+            x=in_order(program, "x", channels_last=False, halves=True),
             weight=by_channel(program, scale),
             bias=shift,
             residual=in_order(program, "residual", channels_last=False) if "residual" in call.layouts else None,
             relu=p.relu,
-            out=program.output(p.out_shape),
+            out=program.output("out", p.out_shape, halves=True),
         )
         tasks, work = -(-z.planes // z.bunch) * z.bands, 2 * p.work + math.prod(p.out_shape) * COPY_WORK
         program.launch(_TASKS[bool(v.window)], v, job, tasks=tasks, work=work, scratch=scratch)

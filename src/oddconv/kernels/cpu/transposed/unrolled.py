@@ -1,6 +1,9 @@
 """One block of a planar transposed convolution as straight-line code, for the window in `v.window`.
 
 Neighbouring taps, phases and rows read the same inputs. Knowing the window lets each be loaded once for all.
+
+Stores go to several rows at once, which the processor does not foresee, so each block asks for the lines of the one
+below it. That is faster than non-temporal stores, in the cache and beyond it.
 """
 
 from collections import defaultdict
@@ -8,7 +11,7 @@ from typing import Any, TypeAlias
 
 from numba import types
 
-from oddconv.kernels.cpu.compiler.native import I64, intrinsic, llvm_type
+from oddconv.kernels.cpu.compiler.native import I64, emit_prefetch, intrinsic, llvm_type
 from oddconv.kernels.cpu.simd.vector import Vector, emit_fma, emit_interleave, emit_load, emit_splat, emit_store
 
 # For each phase of an axis, its (tap, shift): output `q * stride + phase` reads input `q + shift`.
@@ -40,5 +43,7 @@ def unrolled_block(v: Any, source: Any, step: Any, weights: Any, bias: Any, out:
                     sums[r][phase] = emit_fma(builder, value, weight, sums[r][phase])
             for r in rows:
                 emit_store(builder, at(out, out_step, r * len(down) + row_phase, 0), emit_interleave(builder, sums[r]))
+                for column in range(0, len(across) * lanes, v.variant.line):
+                    emit_prefetch(builder, at(out, out_step, (len(rows) + r) * len(down) + row_phase, column), True)
 
     return types.none, emit

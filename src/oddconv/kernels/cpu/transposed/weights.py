@@ -28,7 +28,7 @@ def by_channel(program: Program, scale: View | None) -> View:
     channels, taps = program.call.problem.out_shape[1], program.call.problem.window.taps
     weight = in_order(program, "weight", channels_last=False)
     if scale is None:
-        return View.dense(weight.start, (channels, taps), weight.itemsize)
+        return View.dense(weight.start, (channels, taps), weight.dtype)
     scaled = program.temporary((channels, taps))
     job = _Scale(weights=weight, scale=scale, scaled=scaled, channels=channels, taps=taps)
     program.launch(_scale, Variant(program.v.dtype), job, tasks=1, work=0)

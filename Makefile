@@ -10,7 +10,7 @@ demo: $(VENV)/.core
 	$(BIN)/oddconv demo $(SCAN)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile -m "not triton_check"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -14,6 +14,8 @@ ROOT = Path(__file__).parents[1]
 # The first card of each version also gets every branch of every kernel. The last version is the newest.
 CARDS = {"3.4.0": ["sm_80", "sm_75"], "3.6.0": ["sm_90", "gfx90a"], "3.9.0": ["sm_120", "sm_86", "gfx942"]}
 QUICK_TESTS = ["pytest", "-q", "tests/gpu/test_against_reference.py", "-k", "test_float32 and triton"]
+SLOW_TESTS = ["pytest", "-q", "tests/gpu", "-m", "triton_check"]
+USUAL = "3.6.0"  # the one version that runs those
 
 
 def install(version: str) -> Path:
@@ -33,10 +35,10 @@ def run(folder: Path, command: list[str]) -> subprocess.CompletedProcess[str]:
     return subprocess.run([sys.executable, "-m", *command], cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-def commands(cards: list[str]) -> dict[str, list[str]]:
+def commands(version: str, cards: list[str]) -> dict[str, list[str]]:
     compiling = {card: ["tests.gpu.ahead_of_time", card] for card in cards}
     compiling[cards[0]].append("--every-branch")
-    return {**compiling, "interpreter": QUICK_TESTS}
+    return {**compiling, "interpreter": QUICK_TESTS} | ({"network": SLOW_TESTS} if version == USUAL else {})
 
 
 def main() -> None:
@@ -49,8 +51,8 @@ def main() -> None:
     with ThreadPoolExecutor(os.cpu_count()) as workers:
         jobs = {}
         for version, cards in (chosen or CARDS).items():
-            folder = install(version)
-            jobs[version] = {name: workers.submit(run, folder, command) for name, command in commands(cards).items()}
+            folder, wanted = install(version), commands(version, cards)
+            jobs[version] = {name: workers.submit(run, folder, command) for name, command in wanted.items()}
         for version, checks in jobs.items():
             verdicts = []
             for name, job in checks.items():

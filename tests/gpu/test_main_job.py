@@ -60,6 +60,7 @@ def on_triton(net, inputs, device):
     return results
 
 
+@pytest.mark.triton_check
 def test_second_on_a_crop(scan, on_device):
     features, indices = scan
     # A tall patch, so that the last layer, which strides upwards only, still has sites to normalise over.

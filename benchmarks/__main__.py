@@ -10,7 +10,22 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import deformable, detector, gpu, gpu_runner, limits, peak, report, sparse, tiny, transposed, workloads
+from benchmarks import (
+    cores,
+    deformable,
+    detector,
+    gpu,
+    gpu_host,
+    gpu_runner,
+    halves,
+    limits,
+    peak,
+    report,
+    sparse,
+    tiny,
+    transposed,
+    workloads,
+)
 from benchmarks.tables import Facts, Table, summary
 from oddconv.dispatch.options import thread_count
 from oddconv.kernels.cpu.runtime import machine
@@ -29,7 +44,7 @@ def _setting(on_gpu: bool) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("only", nargs="*", help="deformable, sparse, transposed, tiny, detector, limits or peak")
+    parser.add_argument("only", nargs="*", help="groups of tables, such as deformable, sparse or cores")
     parser.add_argument("--scan", type=Path, help="a street scan in the sensor's frame; by default a simulated one")
     parser.add_argument("--room", type=Path, action="append", default=[], help="an indoor scan, for extra rows")
     parser.add_argument("--gpu", action="store_true", help="time the GPU kernels instead")
@@ -42,6 +57,9 @@ def main() -> None:
         "transposed": transposed.run,
         "tiny": tiny.run,
         "detector": detector.run,
+        "bfloat16": lambda: halves.run(street),
+        "cores": lambda: cores.run(street),
+        "gpu-host": lambda: gpu_host.run(street),
         "limits": lambda: limits.run(street),
         "peak": lambda: peak.run(street),
     }

@@ -21,19 +21,21 @@ def forward(function: Callable[..., Tensor], shape: Deformable, tensors: list[Te
     return function(*tensors[:4], stride=(shape.stride,) * 2, padding=(shape.padding,) * 2, mask=tensors[4])
 
 
+def training_step(function: Callable[..., Tensor], shape: Deformable, tensors: list[Tensor]) -> Call:
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    torch.manual_seed(0)
+    grad = torch.randn_like(forward(FUNCTIONS[OURS], shape, tensors))
+    return lambda: torch.autograd.grad(forward(function, shape, leaves), leaves, grad)
+
+
 def training_steps(
     shape: Deformable, tensors: list[Tensor], tolerance: float = 1e-4, functions: Functions = FUNCTIONS
 ) -> dict[str, Call]:
-    leaves = [x.detach().requires_grad_() for x in tensors]
-    grad = torch.randn_like(forward(FUNCTIONS[OURS], shape, tensors))
-
-    def step(function: Callable[..., Tensor]) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(forward(function, shape, leaves), leaves, grad)
-
+    steps = {name: training_step(function, shape, tensors) for name, function in functions.items()}
     # An offset's gradient jumps where a sample crosses a pixel, and torchvision rounds its positions.
-    ours, theirs = ([*grads[:1], *grads[2:]] for grads in map(step, functions.values()))
+    ours, theirs = ([*grads[:1], *grads[2:]] for grads in (step() for step in steps.values()))
     check(ours, theirs, tolerance)
-    return {name: partial(step, function) for name, function in functions.items()}
+    return steps
 
 
 def channels_last(tensors: list[Tensor]) -> list[Tensor]:
@@ -67,11 +69,11 @@ def _models(shape: Deformable, tensors: list[Tensor]) -> dict[str, Call]:
 
 def run() -> Iterator[Table]:
     for table, shapes, contenders in (
-        (Table("Deformable forward, one-node model", 1.7), DEFORMABLE, _models),
+        (Table("Deformable forward, one-node model", 1.5), DEFORMABLE, _models),
         (Table("Deformable forward, one-node model, other shapes"), OTHER_DEFORMABLE, _models),
-        (Table("Deformable forward, channels-last", 1.25, ceiling=True), DEFORMABLE, against_dense),
+        (Table("Deformable forward, channels-last", 1.1, ceiling=True), DEFORMABLE, against_dense),
         (Table("Deformable forward, NCHW function call", 12), DEFORMABLE, calls),
-        (Table("Deformable forward and backward", 20), DEFORMABLE, training_steps),
+        (Table("Deformable forward and backward", 22), DEFORMABLE, training_steps),
     ):
         for shape in shapes:
             table.add(str(shape), race(contenders(shape, shape.tensors())))

@@ -30,8 +30,8 @@ def run() -> Iterator[Table]:
 
     check(installed(model, image), expected, _TOLERANCE)
     times = race({OURS: lambda: installed(model, image), "torchvision": lambda: model(image)})
-    yield Table("Detector in PyTorch, after install()", 4).add("CenterNet DLA-34", times)
+    yield Table("Detector in PyTorch, after install()", 4.5).add("CenterNet DLA-34", times)
 
     program = installed(torch.onnx.export, model, (image,), input_names=["image"], verbose=False)
     times = race(runtimes.contenders(program.model_proto, {"image": image.numpy()}, _TOLERANCE))
-    yield Table("Detector as ONNX", 1.2, reported_only=("OpenVINO",)).add("CenterNet DLA-34", times)
+    yield Table("Detector as ONNX", 1.4, reported_only=("OpenVINO",)).add("CenterNet DLA-34", times)

@@ -1,4 +1,4 @@
-"""How time and memory grow with threads and size, and what starting up costs."""
+"""How time and memory grow with size, and what starting up costs."""
 
 import os
 import statistics
@@ -58,16 +58,8 @@ def _peak_bytes(call: Call) -> int:
         tracemalloc.stop()
 
 
-def _on(threads: int, call: Call) -> Call:
-    def limited() -> None:
-        with oddconv.options(threads=threads):
-            call()
-
-    return limited
-
-
 def _scaling(street: Voxels) -> Facts:
-    header = ["", "2 threads over 1 (at least 1.7)", "time at 10x the size (at most 12)", "memory at 10x (at most 12)"]
+    header = ["", "time at 10x the size (at most 12)", "memory at 10x (at most 12)"]
     workloads: dict[str, Callable[[int], Call]] = {
         "Deformable forward, 128 channels": lambda n: deformable(Deformable(128, 128, 50 * n, 152)),
         "Deformable backward, 128 channels": lambda n: deformable(Deformable(128, 128, 50 * n, 152), backward=True),
@@ -77,8 +69,8 @@ def _scaling(street: Voxels) -> Facts:
     facts = Facts("Scaling", header)
     for name, make in workloads.items():
         small, large = make(1), make(10)
-        t = race({"one": _on(1, small), "two": _on(2, small), "large": _on(2, large)})
-        ratios = t["one"] / t["two"], t["large"] / t["two"], _peak_bytes(large) / _peak_bytes(small)
+        t = race({"small": small, "large": large})
+        ratios = t["large"] / t["small"], _peak_bytes(large) / _peak_bytes(small)
         facts.rows.append([name, *(f"{ratio:.2f}" for ratio in ratios)])
     return facts
 

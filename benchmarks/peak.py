@@ -1,4 +1,4 @@
-"""Each kernel's share of what this machine can do: its multiply-add rate, or the rate at which it moves memory."""
+"""Each kernel's share of what this machine can do: its multiply-add rate, or the rate at which it writes memory."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import torch
 from benchmarks import limits
 from benchmarks.tables import Facts
 from benchmarks.timing import Call, race
-from benchmarks.workloads import DEFORMABLE, SPARSE_CHANNELS, TRANSPOSED, Voxels
+from benchmarks.workloads import DEFORMABLE, OTHER_TRANSPOSED, SPARSE_CHANNELS, TRANSPOSED, Voxels
 from oddconv import sparse
 from oddconv.dispatch.options import team
 from oddconv.kernels.cpu.compiler.native import Floats, Variant, registers
@@ -48,10 +48,10 @@ def _against_multipliers(label: str, call: Call, multiply_adds: int) -> list[str
     return [label, f"{rate:.0f} GFLOP/s", f"{peak:.0f} GFLOP/s", f"{rate / peak:.0%}"]
 
 
-def _against_memory(label: str, call: Call, moved: int) -> list[str]:
-    source, target = torch.ones(2, moved // 8)
-    times = race({"kernel": call, "peak": lambda: target.copy_(source)})
-    rate, peak = (1e-9 * moved / seconds for seconds in times.values())
+def _against_memory(label: str, call: Call, written: int) -> list[str]:
+    target = torch.ones(written // 4)
+    times = race({"kernel": call, "peak": lambda: target.fill_(1)})
+    rate, peak = (1e-9 * written / seconds for seconds in times.values())
     return [label, f"{rate:.0f} GB/s", f"{peak:.0f} GB/s", f"{rate / peak:.0%}"]
 
 
@@ -74,7 +74,7 @@ def run(street: Voxels) -> Iterator[Facts]:
             rows.append(_against_multipliers(f"Deformable {name}, {shape}", call, passes * shape.multiply_adds))
     for channels in SPARSE_CHANNELS:
         rows += _sparse_rows(street, channels)
-    for size in TRANSPOSED:
-        moved = 4 * size.channels * size.side**2 * (1 + size.stride**2)
-        rows.append(_against_memory(f"Transposed forward, {size}", limits.transposed(size), moved))
+    for size in (*TRANSPOSED, OTHER_TRANSPOSED[0]):
+        written = 4 * size.channels * (size.side * size.stride) ** 2
+        rows.append(_against_memory(f"Transposed forward, {size}", limits.transposed(size), written))
     yield Facts("Share of the machine's peak", ["NumPy call, channels", "kernel", "peak", "share"], rows)

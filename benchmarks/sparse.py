@@ -107,7 +107,7 @@ def network(
 
 def run(street: Voxels, rooms: list[Voxels]) -> Iterator[Table]:
     found, others = libraries(spconv="spconv.pytorch"), [street.shuffled(), *rooms]
-    built, reused = Table("Sparse layer, rulebook built", 5), Table("Sparse layer, rulebook cached")
+    built, reused = Table("Sparse layer, rulebook built", 6), Table("Sparse layer, rulebook cached")
     varied = Table("Sparse layer, rulebook built, other scans")
     for channels in SPARSE_CHANNELS:
         for table, voxels in [(built, street), (reused, street), *((varied, voxels) for voxels in others)]:
@@ -115,7 +115,8 @@ def run(street: Voxels, rooms: list[Voxels]) -> Iterator[Table]:
             table.add(f"{voxels.name}, {len(voxels.indices):,} voxels, {channels} channels", race(calls))
     yield from (built, reused, varied)
 
-    inference, training = Table("Sparse network, inference", 5), Table("Sparse network, training step", 4, ceiling=True)
+    inference = Table("Sparse network, inference", 5.5)
+    training = Table("Sparse network, training step", 3.5, ceiling=True)
     varied = Table("Sparse network, inference, other scans")
     for voxels in (street, *others):
         calls, step = network(found, voxels, torch.empty(0))

@@ -11,7 +11,7 @@ import oddconv.torch
 from benchmarks import runtimes
 from benchmarks.tables import OURS, Table
 from benchmarks.timing import Call, check, race
-from benchmarks.workloads import TRANSPOSED, Transposed
+from benchmarks.workloads import OTHER_TRANSPOSED, TRANSPOSED, Transposed
 
 ORDERS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
 
@@ -51,7 +51,7 @@ def _best_order(shape: Transposed, backward: bool, others: dict[str, Call]) -> d
 
 
 def run() -> Iterator[Table]:
-    forward, both = Table("Transposed forward", 1.5), Table("Transposed forward and backward", 2)
+    forward, both = Table("Transposed forward", 1.5), Table("Transposed forward and backward", 3)
     by_order = Table("Transposed in PyTorch, in one memory order")
     for shape in TRANSPOSED:
         forward.add(str(shape), _best_order(shape, False, _models(shape)))
@@ -59,4 +59,7 @@ def run() -> Iterator[Table]:
         for order in ORDERS:
             for passes, backward in (("forward", False), ("both passes", True)):
                 by_order.add(f"{shape}, {order}, {passes}", race(in_pytorch(shape, shape.tensors(), order, backward)))
-    yield from (forward, both, by_order)
+    others = Table("Transposed forward, other shapes")
+    for shape in OTHER_TRANSPOSED:
+        others.add(str(shape), _best_order(shape, False, _models(shape)))
+    yield from (forward, others, both, by_order)

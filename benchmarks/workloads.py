@@ -60,6 +60,8 @@ OTHER_DEFORMABLE = [
     Deformable(128, 128, 50, 76, groups=128),
     Deformable(64, 64, 64, 64, kernel=7),
     Deformable(3, 20, 128, 128),
+    Deformable(256, 256, 50, 76, kernel=1),
+    Deformable(512, 512, 8, 8),
 ]
 
 
@@ -83,6 +85,7 @@ class Transposed(NamedTuple):
 
 
 TRANSPOSED = [Transposed(64, 64, 2), Transposed(256, 32, 2), Transposed(64, 32, 4)]
+OTHER_TRANSPOSED = [Transposed(64, 128, 2), Transposed(21, 33, 8), Transposed(3, 128, 2), Transposed(16, 4, 2)]
 SPARSE_CHANNELS = (16, 32, 64, 128)
 SECOND = VoxelSettings((0.05, 0.05, 0.1), (0, -40, -3, 70.4, 40, 1), features=("x", "y", "z", "1"))
 SECOND_GRID = [41, 1600, 1408]

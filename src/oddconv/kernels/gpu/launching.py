@@ -71,11 +71,12 @@ class Configured:
             arguments.update(group)
         sizes = self.kernel.sizes
         marks = [
-            (x.dtype, x.get_device(), x.data_ptr() % _ALIGNMENT) if isinstance(x, Tensor) else x
+            (x.dtype, x.data_ptr() % _ALIGNMENT) if isinstance(x, Tensor) else x
             for name, x in arguments.items()
             if name not in sizes
         ]
-        key, arguments = (*arguments, *marks), self.fixed | arguments
+        device = next(x.get_device() for x in arguments.values() if isinstance(x, Tensor))
+        key, arguments = (device, *arguments, *marks), self.fixed | arguments
         try:
             if (compiled := self._compiled.get(key)) is not None:
                 compiled[programs, 1, 1](*self.kernel.in_order(arguments))

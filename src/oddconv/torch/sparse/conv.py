@@ -13,7 +13,7 @@ from oddconv.torch.layers import check_groups, initialise
 from oddconv.torch.sparse import custom_ops, export
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.geometry import Layer, Windowed, layer_of
-from oddconv.torch.sparse.inference import Inference
+from oddconv.torch.sparse.inference import Inference, is_fusable, may_fuse
 from oddconv.torch.sparse.layer import WindowLayer, by_tap, check_input, spread_step, step
 from oddconv.torch.sparse.options import Activation, ConvAlgo, activated
 
@@ -150,6 +150,9 @@ class SparseConvolution(WindowLayer):
         return self.indice_key is not None and not self.subm
 
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
+        plain = add_input is None and may_fuse() and getattr(self._conv_forward, "__func__", None) is _CONV_FORWARD
+        if plain and is_fusable(self):
+            return self._infer(input, None, relu=False)
         return self._conv_forward(self.training, input, self.weight, self.bias, add_input)
 
     def _conv_forward(
@@ -183,6 +186,9 @@ class SparseConvolution(WindowLayer):
     def extra_repr(self) -> str:
         channels = f"{self.in_channels}, {self.out_channels}"
         return f"{channels}, {super().extra_repr()}, groups={self.groups}, bias={self.bias is not None}"
+
+
+_CONV_FORWARD = SparseConvolution._conv_forward  # which clients may override or patch
 
 
 class _SubMConv(SparseConvolution):

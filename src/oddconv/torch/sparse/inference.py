@@ -5,15 +5,19 @@ import operator
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from oddconv.dispatch.binding import Operands
+from oddconv.ops.spread import spreads
 from oddconv.torch import private
 from oddconv.torch.shortcut import Shortcut
 from oddconv.torch.sparse import custom_ops
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.geometry import Layer, layer_of
 from oddconv.torch.sparse.layer import by_tap, check_input, step
+from oddconv.torch.sparse.options import Activation
 
 if TYPE_CHECKING:
     from oddconv.torch.sparse.conv import SparseConvolution
@@ -21,6 +25,19 @@ if TYPE_CHECKING:
 _settings = operator.attrgetter(
     "subm", "transposed", "inverse", "kernel_size", "stride", "padding", "dilation", "output_padding", "indice_key"
 )
+
+
+def may_fuse() -> bool:
+    """Whether nothing is recording the separate calls: no autograd, no tracer, no hook on all modules."""
+    if is_compiling() or torch.is_grad_enabled() or private.tracing():
+        return False
+    return not (private.transformed() or private.all_are_hooked())
+
+
+def is_fusable(module: "SparseConvolution") -> bool:
+    if module.conv1x1 or (module.transposed and spreads(layer_of(module).geometry)):
+        return False
+    return module.act_type is Activation.None_ or module.act_type.name == "None_"  # spconv has an enum of its own
 
 
 class Inference:

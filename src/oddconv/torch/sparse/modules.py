@@ -10,16 +10,14 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
-from oddconv.ops.spread import spreads
 from oddconv.torch import private
 from oddconv.torch.sparse.conv import SparseConvolution
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.core import SparseModule as SparseModule
-from oddconv.torch.sparse.geometry import layer_of
+from oddconv.torch.sparse.inference import is_fusable, may_fuse
 from oddconv.torch.sparse.norm import OnFeatures
 from oddconv.torch.sparse.norm import SparseBatchNorm as SparseBatchNorm
 from oddconv.torch.sparse.norm import SparseSyncBatchNorm as SparseSyncBatchNorm
-from oddconv.torch.sparse.options import Activation
 from oddconv.torch.sparse.tables import KeepsSize
 
 
@@ -119,7 +117,7 @@ class SparseSequential(SparseModule):
         return iter(private.children(self).values())
 
     def forward(self, input: Any) -> Any:
-        waiting, fuse = list(private.children(self).values()), _may_fuse() and not isinstance(input, Proxy)
+        waiting, fuse = list(private.children(self).values()), may_fuse() and not isinstance(input, Proxy)
         while waiting:
             module: Any = waiting.pop(0)
             if fuse and _is_plain_convolution(module):
@@ -134,24 +132,13 @@ class SparseSequential(SparseModule):
         return input
 
 
-def _may_fuse() -> bool:
-    """Whether nothing is recording the separate calls: no autograd, no tracer, no hook on all modules."""
-    if is_compiling() or torch.is_grad_enabled() or private.tracing():
-        return False
-    return not (private.transformed() or private.all_are_hooked())
-
-
 def _is_plain(module: Any, types: tuple[type, ...]) -> bool:
     """Whether a module is of exactly one of these types, with no hook or patch that would miss its call."""
     return type(module) in types and not private.is_hooked(module)
 
 
 def _is_plain_convolution(module: Any) -> TypeGuard[SparseConvolution]:
-    if getattr(type(module), "forward", None) is not _FORWARD or private.is_hooked(module) or module.conv1x1:
-        return False
-    if module.transposed and spreads(layer_of(module).geometry):
-        return False
-    return module.act_type is Activation.None_ or module.act_type.name == "None_"  # spconv has an enum of its own
+    return getattr(type(module), "forward", None) is _FORWARD and not private.is_hooked(module) and is_fusable(module)
 
 
 def _is_fixed_norm(module: Any, channels: int) -> bool:

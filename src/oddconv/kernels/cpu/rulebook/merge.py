@@ -15,7 +15,7 @@ from oddconv.kernels.cpu.rulebook.keys import key_variant
 from oddconv.kernels.cpu.rulebook.matching import match, passes
 from oddconv.kernels.cpu.rulebook.reach import Reach
 from oddconv.kernels.cpu.rulebook.site_keys import Keys, Numbering, sorted_keys
-from oddconv.ops.checks import Array, Shape
+from oddconv.ops.checks import Shape
 from oddconv.ops.indices import Indices
 from oddconv.ops.memory import check_fits
 from oddconv.ops.rulebook import MAKE_SITES, RULEBOOK, Rulebook, RulebookProblem, check_sites
@@ -44,13 +44,13 @@ class _Grid:
         keys = sorted_keys(self._v, sites, self._fine if fine else self._coarse, self._team)
         return None if keys is None or (keys.repeats and not self._p.lenient) else keys
 
-    def build(self, coords: Indices, targets: Indices | None) -> tuple[Array, Rulebook] | None:
+    def build(self, coords: Indices, targets: Indices | None) -> tuple[Indices, Rulebook] | None:
         """None if the grid refuses some site."""
         p = self._p
         if (sources := self._keys(coords, fine=p.reads_finer)) is None:
             return None
-        new = coords.array[:0].copy() if self._reach is None else self._reach.sites(self._v, coords.array)
-        queries = sources if p.kind == "submanifold" else self._keys(targets or Indices(new), fine=not p.reads_finer)
+        new = Indices(coords.array[:0].copy() if self._reach is None else self._reach.sites(self._v, coords.array))
+        queries = sources if p.kind == "submanifold" else self._keys(targets or new, fine=not p.reads_finer)
         if queries is None:
             return None
         table = match(self._v, sources.distinct(), queries, self._passes, self._team)
@@ -77,7 +77,7 @@ class Merge(Bound):
         p, team = call.problem, call.team
         declared = _Grid(p, p.size, p.out_size, team)
 
-        def run(operands: Operands) -> tuple[Array, Rulebook]:
+        def run(operands: Operands) -> tuple[Indices, Rulebook]:
             coords, targets = (call.native(operands.get(name)) for name in ("coords", "targets"))
             check_fits("the rulebook", (p.window.taps, max(len(coords.array), 1)), 4)
             if (built := declared.build(coords, targets)) is None:

@@ -53,7 +53,7 @@ class Lease:
                 del free[:1]
 
 
-def take(size: int) -> Block | Lease:
+def take(size: int, roomy: bool = True) -> Block | Lease:
     """`size` bytes from the result's `start` on, for as long as the result lives."""
     if size < _SMALLEST:
         return Block(size)
@@ -67,14 +67,14 @@ def take(size: int) -> Block | Lease:
             return Lease(block)
     _free_bytes[0] = sum([block.size for block in _free])
     check_fits("the working memory", (size,), 1)
-    step = 1 << size.bit_length() - 4  # so that the next scan, with a few more points, fits too
+    step = 1 << size.bit_length() - 4 if roomy else 1  # so that the next scan, with a few more points, fits too
     return Lease(Block(-(-size // step) * step))
 
 
 def borrow(size: int) -> Block | Lease:
     """`take` for one call's working memory. A small block comes at once, if one was given back."""
     if size >= _SMALLEST:
-        return take(size)
+        return take(size, roomy=False)
     try:
         return _spare.pop()
     except IndexError:

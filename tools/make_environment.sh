@@ -18,7 +18,7 @@ install() { pip install --quiet --no-compile "$@"; }
 case $1 in
 oldest)
     create python=3.10 numpy=1.26.0 'pytorch=2.4.0=cpu_generic*' 'torchvision=0.19.0=cpu*'
-    install --requirement tools/oldest.txt pytest pytest-xdist scipy pypcd4
+    install --requirement tools/oldest.txt pytest pytest-xdist scipy pypcd4 shapely
     before=$(pip list --format=freeze)
     install --editable '.[torch,clouds,plot]'
     if replaced=$(grep -vxFf <(pip list --format=freeze) <<<"$before"); then

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from oddconv.dense.aggregate import deform_aggregate2d, deform_aggregate2d_grad
+from oddconv.dense.attention import deform_attention, deform_attention_grad
 from oddconv.dense.deform import (
     deform_conv1d,
     deform_conv1d_grad,
@@ -21,7 +22,7 @@ from oddconv.dispatch.registry import register_kernel, unregister_kernel
 from oddconv.ops.signatures import signature
 
 if TYPE_CHECKING:
-    from oddconv import sparse
+    from oddconv import boxes, sparse
     from oddconv.by_name import call
     from oddconv.models import load, register_dialect
 
@@ -31,9 +32,12 @@ __all__ = [
     "Kernel",
     "as_strided",
     "as_strided_grad",
+    "boxes",
     "call",
     "deform_aggregate2d",
     "deform_aggregate2d_grad",
+    "deform_attention",
+    "deform_attention_grad",
     "deform_conv1d",
     "deform_conv1d_grad",
     "deform_conv2d",
@@ -60,8 +64,8 @@ _LAZY = {"call": "oddconv.by_name", "load": "oddconv.models", "register_dialect"
 
 
 def __getattr__(name: str) -> Any:
-    if name == "sparse":
-        return importlib.import_module("oddconv.sparse")
+    if name in ("boxes", "sparse"):
+        return importlib.import_module(f"oddconv.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'oddconv' has no attribute {name!r}")
     return getattr(importlib.import_module(_LAZY[name]), name)

@@ -109,7 +109,7 @@ def faults(compiler, card, every_branch):
     for kernel in kernels:
         if kernel.shared > SHARED_KIB[card] << 10:
             yield f"{kernel} needs more than {SHARED_KIB[card]} KiB of shared memory"
-        if kernel.atomics and kernel.name != "sampling.sample_grads":
+        if kernel.atomics and kernel.name not in ("sampling.sample_grads", "attention.backward"):
             yield f"{kernel} uses atomics"
         # Triton leaves the tensor cores of sm_75 unused, and those of AMD's cards multiply float32 exactly.
         expected = card != "sm_75" and (card.startswith("gfx") or kernel.precision != "float32")

@@ -16,6 +16,8 @@ from oddconv.dispatch.options import requesting
 from oddconv.kernels import cases, gpu
 from oddconv.kernels.gpu.frames import DeviceFrame
 from oddconv.ops.aggregate import AGGREGATE
+from oddconv.ops.attention import ATTENTION
+from oddconv.ops.boxes import CONTAIN, NMS, OVERLAP
 from oddconv.ops.deform import DEFORM
 from oddconv.ops.epilogue import NORM
 from oddconv.ops.indices import bare
@@ -54,7 +56,7 @@ class Case(NamedTuple):
             operator.gradient,
             kept | {"grad": floats(*self.call.problem.out_shape, seed=1)},
             {name: value for name, value in attributes.items() if name not in ("relu", "eps")},
-            frozenset(wrt or kept.keys() - {"table"}),
+            frozenset(wrt or kept.keys() - {"table", "shapes"}),
         )
         return self._replace(call=call, **settings)
 
@@ -178,6 +180,26 @@ def sparse_pool(links, channels, mode):
     return Case.of(SPARSE_POOL, {"features": features, "table": links.table}, {"mode": mode}, links.built_by)
 
 
+def attention(shapes, queries, heads, channels, points):
+    """Locations are multiples of 1/64, which every dtype holds."""
+    samples = (*queries, heads, len(shapes), points)
+    operands = {
+        "value": floats(queries[0], sum(map(math.prod, shapes)), heads, channels),
+        "shapes": np.array(shapes),
+        "locations": (32 + 24 * floats(*samples, 2)).round() / 64,
+        "weights": floats(*samples),
+    }
+    return Case.of(ATTENTION, operands, {})
+
+
+def boxes(count, axes=2, seed=0):
+    """The first is far from the others, and the second is empty."""
+    numbers = floats(count, 2 * axes + 1, seed=seed)
+    numbers[:, axes:-1] = 2 * abs(numbers[:, axes:-1])
+    numbers[0, 0], numbers[1, axes] = 100, np.nan
+    return numbers
+
+
 _EPILOGUE = {"extras": ("bias", "residual"), "relu": True}
 _STRIDED = rulebook("strided", 90, (9, 14), (2, 2), stride=2, padding=1)
 _LAYERS = {
@@ -194,6 +216,9 @@ _LAYERS = {
     "aggregate-groups": aggregate((1, 40, 7, 5), 5, (3, 1), stride=2, dilation=2, remove_center=True),
     "aggregate-channels-last": aggregate((1, 6, 4, 5), 2, (3, 2), padding=1, dilation=(1, 2), channels_last=True),
     "aggregate-open-border": aggregate((1, 2, 4, 4), 1, (2, 1), padding=1, border="open"),
+    "attention-wide": attention([(3, 4), (2, 1)], (2, 5), 2, 70, 1),
+    "attention-narrow": attention([(4, 3)], (1, 3), 3, 5, 2),
+    "attention-no-queries": attention([(2, 2)], (1, 0), 1, 3, 1),
     "transposed-planes": transposed((1, 2, 17, 33), 1, (3, 2), stride=2, padding=(1, 0), **_EPILOGUE),
     "transposed-dilated": transposed(
         (2, 2, 3, 4), 2, (2, 2), stride=(1, 3), dilation=(3, 2), output_padding=1, extras=NORM
@@ -221,6 +246,13 @@ CASES = {
     "deform-grad-in-few-parts": _LAYERS["deform-offsets-for-each-channel"].backward("weight", programs=2),
     "deform-grad-deterministic": _LAYERS["deform-depthwise"].backward(deterministic=True),
     "aggregate-grad-deterministic": _LAYERS["aggregate-groups"].backward(deterministic=True),
+    "attention-grad-of-value": _LAYERS["attention-narrow"].backward("value"),
+    "attention-grad-of-weights": _LAYERS["attention-narrow"].backward("weights"),
+    "attention-grad-deterministic": _LAYERS["attention-narrow"].backward(deterministic=True),
+    "overlap": Case.of(OVERLAP, {"a": boxes(3), "b": boxes(150, seed=1)}, {"paired": False}),
+    "overlap-paired": Case.of(OVERLAP, {"a": boxes(20), "b": boxes(20, seed=1)}, {"paired": True}),
+    "nms": Case.of(NMS, {"boxes": boxes(35)}, {"threshold": 0.1}),
+    "contain": Case.of(CONTAIN, {"boxes": boxes(4, axes=3), "points": floats(1100, 3)}, {"margin": 0.01}),
     "transposed-grad-of-x": _LAYERS["transposed-multiplier"].backward("x"),
     "transposed-grad-of-weight": _LAYERS["transposed-multiplier"].backward("weight"),
     "conv-grad-in-few-parts": _LAYERS["conv-many-rows"].backward("weight", programs=4),
@@ -240,6 +272,11 @@ CASES = {
 ONE_OF_EACH = (
     "aggregate-groups",
     "aggregate-grad-deterministic",
+    "attention-wide",
+    "attention-grad-deterministic",
+    "overlap",
+    "nms",
+    "contain",
     "conv-autocast",
     "transposed-channels-last",
     "transposed-planes-grad",

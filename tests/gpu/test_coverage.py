@@ -23,6 +23,11 @@ AXES = {
     "deform.weight_grad": [*_SAMPLING, "OUTPUTS, BLOCK", "tiles, parts"],
     "aggregate.forward": _SAMPLING,
     "sampling.sample_grads": [*_SAMPLING, "OUTPUTS, DEPTH"],
+    "attention.forward": ["rows, L.rows", "L.channels, L.lanes"],
+    "attention.backward": ["rows, L.rows", "L.channels, L.lanes"],
+    "overlap.areas": ["pairs, BLOCK"],
+    "nms.clashes": ["count, ROWS", "count, WORD"],
+    "contain.inside": ["count, BLOCK"],
     "transposed.forward": [
         "out_height, ROWS * Y.stride",
         "out_width, RUN",

@@ -18,6 +18,7 @@ def moved(device, net, *tensors):
     return copy.deepcopy(net).to(device), *(x.to(device) for x in tensors)
 
 
+@pytest.mark.triton_check
 @pytest.mark.parametrize("make", [lambda: (UNet(), *cloud(SITES)), lambda: (dense_net(), torch.randn(IMAGES))])
 def test_a_training_step(make, family, on_device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
@@ -28,7 +29,7 @@ def test_a_training_step(make, family, on_device, monkeypatch):
     assert {choice.kernel.name for choice in oddconv.explain(net, *inputs)} == {family}
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mode", [torch.no_grad, pytest.param(torch.inference_mode, marks=pytest.mark.triton_check)])
 def test_inference_with_norm_and_relu_in_the_epilogue(mode, family, on_device):
     case = UNet().eval(), *cloud(SITES)
     expected = case[0](*case[1:])

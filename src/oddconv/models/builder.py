@@ -82,5 +82,5 @@ def _plain(value: Any) -> Any:
 
 def new_model() -> ir.Model:
     """An empty model that takes standard nodes of `OPSET`, and ours."""
-    graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET, nodes.DOMAIN: nodes.VERSION}, name="main")
+    graph = ir.Graph([], [], nodes=[], opset_imports={"": OPSET, nodes.DOMAIN: nodes.FIRST_VERSION}, name="main")
     return ir.Model(graph, ir_version=10, producer_name="oddconv")

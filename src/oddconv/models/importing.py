@@ -29,7 +29,7 @@ def import_model(path: str | os.PathLike[str]) -> Imported:
     with graphs.blaming(str(path)):
         _tidy(model)
         found = dialects.translate(model)
-        model.opset_imports.setdefault(nodes.DOMAIN, nodes.VERSION)
+        model.opset_imports.setdefault(nodes.DOMAIN, nodes.FIRST_VERSION)
         validation.check_supported(model)
         _check_our_nodes(graph)
         free_row_counts(graph)

@@ -52,7 +52,7 @@ class Model:
         self.grid = _first_extent(model.graph)
         with graphs.blaming(str(path)):
             model = lowering.lower_subgraphs(model)
-            self.dialects = found + dialects.claim_transposed(model.graph)
+            self.dialects = found + dialects.claim_transposed(model.graph) + dialects.claim_attention(model.graph)
             fold_offset_packing(model.graph)
             fold_epilogues(model.graph)
             graphs.remove_dead(model.graph)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 DOMAIN = "oddconv"
-VERSION = 1
+FIRST_VERSION, VERSION = 1, 2  # a file is written in the lowest that has its nodes
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Definition:
     required: int
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    since: int = FIRST_VERSION
 
     @property
     def symbol(self) -> str:
@@ -82,6 +83,11 @@ DEPTHWISE_CONV_TRANSPOSE = Definition(
         "relu": 0,
     },
 )
+DEFORM_ATTENTION = Definition("DeformAttention", ("value", "shapes", "locations", "weights"), 4, ("y",), since=2)
+# An export writes that in standard nodes. They start by transposing value, locations and weights into these orders, and
+# end in a `Transpose` whose metadata has the number of levels under this key.
+ATTENTION_ORDERS = ((0, 2, 3, 1), (3, 0, 2, 1, 4, 5), (3, 0, 2, 1, 4))
+ATTENTION_MARK = "oddconv.attention_levels"
 RULEBOOK = Definition(
     "Rulebook",
     ("coords", "extent", "targets", "target_extent"),

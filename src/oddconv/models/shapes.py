@@ -12,7 +12,7 @@ from oddconv.models.graphs import Dim, Dims
 
 _SMALL = 64  # constants up to this size may be shapes or axes, which inference reads
 _FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
-_FLOAT_OPERANDS = ("x", "weight", "offset", "bias", "mask", "residual", "features", "other_features")
+_FLOAT_OPERANDS = ("x", "weight", "offset", "bias", "mask", "residual", "features", "other_features", "value")
 
 Given: TypeAlias = dict[str, ir.Value]
 Inferred: TypeAlias = list[tuple[ir.DataType | None, Dims | None]]
@@ -115,6 +115,11 @@ def _aggregate(given: Given, attrs: dict[str, Any]) -> Inferred:
     return [(x.dtype, tuple(_axis(x if axis in from_x else given["offset"], axis) for axis in range(4)))]
 
 
+def _attention(given: Given, attrs: dict[str, Any]) -> Inferred:
+    value, (heads, channels) = given["value"], (graphs.size(given["value"], axis) for axis in (2, 3))
+    return [(value.dtype, (_axis(value, 0), _axis(given["locations"], 1), heads and channels and heads * channels))]
+
+
 def _transposed(given: Given, attrs: dict[str, Any]) -> Inferred:
     x, weight = given["x"], graphs.dims(given["weight"])
     if weight is None:
@@ -170,6 +175,7 @@ def _view_dtype(given: Given, attrs: dict[str, Any]) -> Inferred:
 _RULES: dict[str, Callable[[Given, dict[str, Any]], Inferred]] = {
     "DeformConv": _deform,
     "DeformAggregate": _aggregate,
+    "DeformAttention": _attention,
     "DepthwiseConvTranspose": _transposed,
     "Rulebook": _rulebook,
     "SparseConv": _sparse_conv,

@@ -7,7 +7,8 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError("oddconv.torch needs PyTorch: pip install 'oddconv[torch]'", name="torch") from error
 
-from oddconv.torch import sparse
+from oddconv.torch import boxes, sparse
+from oddconv.torch.attention import deform_attention
 from oddconv.torch.dcn import DCNv3, DCNv4
 from oddconv.torch.functional import (
     deform_aggregate2d,
@@ -34,7 +35,9 @@ __all__ = [
     "DepthwiseConvTranspose2d",
     "ModulatedDeformConv2dPack",
     "accelerate",
+    "boxes",
     "deform_aggregate2d",
+    "deform_attention",
     "deform_conv1d",
     "deform_conv2d",
     "deform_conv3d",

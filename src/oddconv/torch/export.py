@@ -46,7 +46,7 @@ def node(
     **attrs: Any,
 ) -> Tensor:
     """An `oddconv` node with one output."""
-    return torch.onnx.ops.symbolic(definition.symbol, inputs, attrs, dtype=dtype, shape=shape, version=nodes.VERSION)
+    return torch.onnx.ops.symbolic(definition.symbol, inputs, attrs, dtype=dtype, shape=shape, version=definition.since)
 
 
 def window_attributes(window: Window) -> dict[str, Any]:

@@ -13,7 +13,6 @@ import torch
 
 from oddconv import imports
 from oddconv.ops.operator import Role
-from oddconv.ops.rulebook import RULEBOOK
 from oddconv.ops.sparse_conv import SPARSE_CONV
 from oddconv.ops.sparse_pool import SPARSE_POOL
 from oddconv.torch import private
@@ -26,7 +25,7 @@ _waiting: dict[str, Any] = {}
 
 
 def _forward(op: "Op", *args: Any, **result: Any) -> int:
-    if op.operator in (RULEBOOK, SPARSE_POOL):
+    if op.operator.gradients is None or op.operator is SPARSE_POOL:
         return 0
     operands, attributes = op.named(args)
     if op.operator is not SPARSE_CONV:

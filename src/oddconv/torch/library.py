@@ -97,6 +97,14 @@ class Op:
         caller = self._untraced if private.dynamo_may_watch() else self.caller
         return caller(operands, {**attributes, **self._fixed} if self._fixed else attributes, None, fingerprint)
 
+    def gradients(self, grad: Tensor, operands: Operands, attributes: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Those of every operand that has one, for another library's autograd function to return."""
+        assert self._gradient is not None
+        differentiable = self.operator.named(Role.DIFFERENTIABLE, Role.ADDEND)
+        wanted = [name in differentiable and operands.get(name) is not None for name in self._tensors]
+        results = self._gradient._run({"grad": grad}, wanted, operands, attributes)
+        return {name: x for name, x in zip(self._tensors, results, strict=True) if x is not None}
+
     def problem(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
         """For tensors whose sizes may be symbols."""
         return self.caller.problem(operands, {**attributes, **self._fixed}, _TRACED, traced=True)

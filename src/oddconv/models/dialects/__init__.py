@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from oddconv.models import graphs, validation
+from oddconv.models import graphs, nodes, validation
 from oddconv.models.builder import Builder
-from oddconv.models.dialects import autoware, deformable, fields, nvidia, sampling, standard
+from oddconv.models.dialects import attention, autoware, deformable, fields, nvidia, sampling, standard
 
 Result: TypeAlias = ir.Value | Sequence[ir.Value | None] | None
 Translation: TypeAlias = Callable[[Builder, ir.Node], Result]
@@ -23,6 +23,8 @@ _BUILT_IN: list[tuple[str, tuple[str, ...], str, Translation]] = [
     ("mmcv", ("mmcv", "mmdeploy", ""), "MMCVDeformConv2d", deformable.mmcv),
     ("mmcv", ("mmcv", "mmdeploy", ""), "MMCVModulatedDeformConv2d", deformable.mmcv_modulated),
     ("mmcv", ("mmcv", "mmdeploy", ""), "grid_sampler", sampling.grid_sampler),
+    ("mmcv", ("mmcv", "mmdeploy", ""), "MMCVMultiScaleDeformableAttention", attention.mmdeploy),
+    ("TensorRT", ("", "trt", "nvidia"), "MultiscaleDeformableAttnPlugin_TRT", attention.tensorrt),
     ("TensorRT", ("",), "ModulatedDeformConv2d", deformable.tensorrt),
     ("DCNv2", ("",), "DCNv2", deformable.dcnv2),
     ("DCNv2", ("",), "DCNv2_2", deformable.dcnv2_2),
@@ -69,6 +71,9 @@ def translate(model: ir.Model) -> Counter[tuple[str, str]]:
             _rewrite(node, standard.deform_conv)
         elif node.domain == graphs.EXTENSIONS:
             model.opset_imports.setdefault(graphs.EXTENSIONS, 1)
+        elif graphs.is_ours(node, nodes.DEFORM_ATTENTION) and "source" in node.meta:
+            version = max(model.opset_imports.get(nodes.DOMAIN, 0), nodes.DEFORM_ATTENTION.since)
+            model.opset_imports[nodes.DOMAIN] = version
     return found
 
 
@@ -76,6 +81,14 @@ def claim_transposed(candidates: Iterable[ir.Node]) -> Counter[tuple[str, str]]:
     """Move the depthwise `ConvTranspose` nodes to our domain. Telling which they are takes inferred shapes."""
     found = [node for node in candidates if graphs.is_standard(node, "ConvTranspose")]
     return Counter(("ONNX", node.op_type) for node in found if _rewrite(node, standard.conv_transpose))
+
+
+def claim_attention(candidates: Iterable[ir.Node]) -> Counter[tuple[str, str]]:
+    """Move the deformable attention that we exported as standard nodes to our domain."""
+    marked = [
+        node for node in candidates if nodes.ATTENTION_MARK in node.metadata_props and node.op_type == "Transpose"
+    ]
+    return Counter(("ONNX", "DeformAttention") for node in marked if _rewrite(node, attention.exported))
 
 
 def _rewrite(node: ir.Node, function: Translation) -> bool:

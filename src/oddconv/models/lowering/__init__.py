@@ -7,13 +7,14 @@ import onnx_ir as ir
 
 from oddconv.models import dialects, graphs, nodes
 from oddconv.models.builder import OPSET, Builder
-from oddconv.models.lowering import dense, sampling, sparse, views
+from oddconv.models.lowering import attention, dense, sampling, sparse, views
 from oddconv.models.lowering.opsets import upgraded
 from oddconv.models.passes.simplify import simplify
 
 _LOWERINGS: dict[str, Callable[[Builder, dict[str, ir.Value], dict[str, Any]], Sequence[ir.Value]]] = {
     "DeformConv": dense.deform_conv,
     "DeformAggregate": dense.deform_aggregate,
+    "DeformAttention": attention.deform_attention,
     "DepthwiseConvTranspose": dense.conv_transpose,
     "Rulebook": sparse.rulebook,
     "SparseConv": sparse.convolution,

@@ -11,6 +11,7 @@ from oddconv.dense.views import view_dtype
 from oddconv.models import geometry, graphs, nodes
 from oddconv.models.runner.step import Convolution, NodeStep, expect_count
 from oddconv.ops.aggregate import AGGREGATE, AggregateProblem
+from oddconv.ops.attention import ATTENTION
 from oddconv.ops.checks import Array, Shape
 from oddconv.ops.deform import DEFORM, DeformProblem
 from oddconv.ops.memory import channels_to_end, channels_to_front
@@ -124,6 +125,13 @@ class DeformAggregate(_Image):
 
     def result(self, y: Array) -> Array:
         return channels_to_end(y) if self.attrs["channels_last"] else y
+
+
+class DeformAttention(Convolution):
+    operator = ATTENTION
+
+    def attributes(self, operands: dict[str, Any]) -> dict[str, Any]:
+        return {}
 
 
 class DepthwiseConvTranspose(_Image):

@@ -11,6 +11,7 @@ from oddconv.models.runner.step import NodeStep, Step
 _STEPS: dict[str, type[NodeStep]] = {
     "DeformConv": dense.DeformConv,
     "DeformAggregate": dense.DeformAggregate,
+    "DeformAttention": dense.DeformAttention,
     "DepthwiseConvTranspose": dense.DepthwiseConvTranspose,
     "ViewDtype": dense.ViewDtype,
     "Rulebook": sparse.Rulebook,

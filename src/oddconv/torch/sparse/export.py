@@ -50,7 +50,7 @@ def rulebook(geometry: Geometry, source: Sites, targets: Sites | None) -> tuple[
         attrs,
         dtypes=[torch.int32, coords.dtype, torch.int64],
         shapes=[(math.prod(geometry.kernel_size), rows), (rows, coords.shape[1]), (coords.shape[1],)],
-        version=nodes.VERSION,
+        version=nodes.FIRST_VERSION,
     )
     # New sites were declared with a symbol that nothing else uses. Only now can they be counted.
     return any_rows(sites)[0] if makes_sites else sites, table
@@ -70,7 +70,7 @@ def coalesce(coords: Tensor, features: Tensor) -> list[Tensor]:
     rows, dtypes = _count(coords), [coords.dtype, features.dtype]
     shapes = [(rows, coords.shape[1]), (rows, features.shape[1])]
     outputs = torch.onnx.ops.symbolic_multi_out(
-        nodes.COALESCE.symbol, [coords, features], dtypes=dtypes, shapes=shapes, version=nodes.VERSION
+        nodes.COALESCE.symbol, [coords, features], dtypes=dtypes, shapes=shapes, version=nodes.FIRST_VERSION
     )
     return any_rows(*outputs)
 

@@ -18,6 +18,8 @@ from oddconv.kernels.cpu.compiler.translate import numba_intrinsic
 
 # A job's fields. In Python they hold arrays (or None, for a null pointer); in a kernel, pointers.
 Floats: TypeAlias = Annotated[Any, "float"]  # of the variant's dtype, or of a half type if the array is
+Float32s: TypeAlias = Annotated[Any, "float32"]
+Flags: TypeAlias = Annotated[Any, "uint8"]
 Int32s: TypeAlias = Annotated[Any, "int32"]
 Int64s: TypeAlias = Annotated[Any, "int64"]
 

@@ -244,6 +244,13 @@ def to_int(a: Any) -> Any:
 
 
 @intrinsic
+def to_float(v: Any, a: Any) -> Any:
+    """Integers as floats of the variant's dtype."""
+    vector = Vector(v.dtype, a.lanes)
+    return vector, lambda builder, _, a: builder.sitofp(a, llvm_type(vector))
+
+
+@intrinsic
 def total(a: Any) -> Any:
     """The sum of the lanes, by halves."""
 

@@ -144,7 +144,7 @@ class SampleGrads:
             mask, parts = positions.mask(operands), {name: room() for name, room in rooms.items()}
             x_sums = fixed_scale = None
             if "x" in wanted and torch.are_deterministic_algorithms_enabled() and p.batch:
-                fixed_scale = _fixed_point_scale(grad, mask, weight, layer.points * math.prod(p.out_size))
+                fixed_scale = fixed_point_scale(grad, mask, weight, layer.points * math.prod(p.out_size))
                 x_sums = fixed_sums().zero_()
             elif "x" in wanted:
                 x_sums = float_sums().zero_()
@@ -180,7 +180,7 @@ class SampleGrads:
         return allocator(call, shape, getattr(torch, layout.dtype) if parts == 1 else torch.float32)
 
 
-def _fixed_point_scale(grad: Tensor, mask: Tensor | None, weight: Tensor | None, terms: int) -> Tensor:
+def fixed_point_scale(grad: Tensor, mask: Tensor | None, weight: Tensor | None, terms: int) -> Tensor:
     """A power of two that keeps any sum of `terms` shares below 2**62; NaN if a share may not be finite."""
     bound = torch.linalg.vector_norm(grad, math.inf).double() * terms
     if mask is not None:

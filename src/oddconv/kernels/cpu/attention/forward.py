@@ -1,0 +1,92 @@
+"""Deformable attention, forward. A task owns a run of queries, and sums each head's samples in registers."""
+
+from typing import NamedTuple
+
+from oddconv.dispatch.binding import Bound, Call, Run, serve
+from oddconv.kernels.cpu.attention import samples
+from oddconv.kernels.cpu.attention.samples import (
+    CORNERS,
+    QUERIES,
+    Rows,
+    Samples,
+    Source,
+    corner_row,
+    fetch,
+    locate,
+    row_at,
+    set_levels,
+)
+from oddconv.kernels.cpu.compiler.native import Floats, Variant, registers
+from oddconv.kernels.cpu.compiler.translate import inline
+from oddconv.kernels.cpu.runtime.program import Program
+from oddconv.kernels.cpu.simd.vector import fma, load_part, splat, store_part
+from oddconv.ops.attention import ATTENTION, AttentionProblem
+
+
+class _Job(NamedTuple):
+    source: Source
+    value: Rows
+    out: Floats
+
+
+class _Scratch(NamedTuple):
+    samples: Samples
+
+
+@inline
+def _sum(v: Variant, job: _Job, t: Samples, first: int, head: Floats, out: Floats, vectors: int, left: int) -> None:
+    """Each corner has sums of its own, so that no addition waits for the last."""
+    s, sums = job.source, registers(splat(v, 0))
+    for i in range(CORNERS * vectors):
+        sums[i] = splat(v, 0)
+    for sample in range(first, first + s.level_count * s.points):
+        for corner in range(CORNERS):
+            cell = corner * t.step + sample
+            row, weight = corner_row(s, t, cell, head, job.value.step), splat(v, t.weight[cell])
+            for u in range(vectors):
+                sums[u * CORNERS + corner] = fma(
+                    load_part(v, row + u * v.lanes, left), weight, sums[u * CORNERS + corner]
+                )
+    for u in range(vectors):
+        own = sums + u * CORNERS
+        store_part(v, out + u * v.lanes, (own[0] + own[1]) + (own[2] + own[3]), left)
+
+
+def _attend(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
+    s, t = job.source, scratch.samples
+    image, run = divmod(index, -(-s.queries // QUERIES))
+    per_head = s.level_count * s.points
+    set_levels(s, t, 0, s.level_count)
+    for query in range(run * QUERIES, min((run + 1) * QUERIES, s.queries)):
+        fetch(s, t, image, query, 0, s.heads * per_head, 0)
+        locate(v, t, s.heads * per_head)
+        for head in range(s.heads):
+            values = row_at(job.value, image, 0) + head * s.channels
+            out, c = job.out + ((image * s.queries + query) * s.heads + head) * s.channels, 0
+            while c + v.width <= s.channels:
+                _sum(v, job, t, head * per_head, values + c, out + c, v.vectors, v.lanes)
+                c += v.width
+            while c < s.channels:
+                _sum(v, job, t, head * per_head, values + c, out + c, 1, s.channels - c)
+                c += v.lanes
+
+
+class Blended(Bound):
+    name = "blended"
+
+    def __init__(self, spec: AttentionProblem, target: None) -> None:
+        self._v = samples.variant(spec)
+
+    def reshape(self, call: Call) -> Run:
+        p, program = call.problem, Program(call, self._v)
+        job = _Job(
+            source=samples.source(program),
+            value=samples.rows(program, "value"),
+            out=program.output("out", p.out_shape, halves=True),
+        )
+        scratch, tasks = _Scratch(samples.samples(p.heads * p.levels * p.points)), p.batch * -(-p.queries // QUERIES)
+        program.launch(_attend, self._v, job, tasks=tasks, work=8 * p.work, scratch=scratch)
+        return lambda operands: program(operands, levels=samples.levels_of(call, operands))["out"]
+
+
+serve(ATTENTION, Blended)

@@ -1,0 +1,31 @@
+"""Suppression in plain PyTorch, a block of rows at a time."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oddconv.kernels.gpu.overlap.fallback import in_blocks, shared_areas, widest
+from oddconv.ops.boxes import BoxProblem
+from oddconv.ops.checks import Array
+
+
+def survivors(clashes: Iterable[Array], count: int, device: torch.device) -> Tensor:
+    """`clashes` has a row of bytes for each rectangle, with a bit for each other one, lowest first."""
+    kept, dropped = np.zeros(count, bool), 0
+    for row, others in enumerate(clashes):
+        if not dropped >> row & 1:
+            kept[row], dropped = True, dropped | int.from_bytes(others.tobytes(), "little")
+    return torch.from_numpy(kept).to(device)
+
+
+def forward(p: BoxProblem, boxes: Tensor) -> Tensor:
+    others = widest(boxes)
+
+    def clashes(block: Tensor) -> Array:
+        shared = shared_areas(block, others)
+        union = block[..., 2] * block[..., 3] + others[:, 2] * others[:, 3] - shared
+        return np.packbits(((shared > 0) & (shared > p.threshold * union)).numpy(force=True), 1, "little")
+
+    return survivors((row for block in in_blocks(boxes, p.rows) for row in clashes(block)), p.rows, boxes.device)

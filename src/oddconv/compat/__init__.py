@@ -6,9 +6,10 @@
 import multiprocessing.spawn
 import sys
 import warnings
+from types import ModuleType
 from typing import Any
 
-from oddconv.compat import patches, served
+from oddconv.compat import extensions, patches, served
 from oddconv.compat.finder import Finder
 
 __all__ = ["install", "uninstall"]
@@ -17,7 +18,7 @@ _finder: Finder | None = None
 
 
 def install() -> None:
-    """Serve `spconv`, and replace the deformable convolutions of `mmcv.ops` and `torchvision.ops`.
+    """Serve `spconv` and the compiled modules that are absent, and replace mmcv's and torchvision's deformable layers.
 
     Call it before importing the model. It warns about what was imported too early; a second call does nothing.
     """
@@ -52,6 +53,9 @@ def uninstall() -> None:
         sys.meta_path.remove(_finder)
     _finder.changes.undo()
     served.unload()
+    for name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and extensions.is_ours(module) and name != extensions.MMCV:
+            del sys.modules[name]
     sys.modules.update(_finder.hidden)
     _finder = None
 

@@ -1,11 +1,11 @@
-"""What changes in torchvision and mmcv. Their classes stay, and find our functions under the old names."""
+"""What changes in other libraries' modules. Their classes stay, and find our functions under the old names."""
 
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from oddconv.compat import served
+from oddconv.compat import extensions
 
 _ABSENT = object()
 
@@ -29,8 +29,9 @@ class Changes:
                 setattr(owner, name, value)
 
     def stale_references(self) -> list[str]:
-        """The names under which other modules had already imported a function that we replaced."""
-        replaced = {id(value) for owner, _, value in self._before if isinstance(owner, ModuleType)} - {id(_ABSENT)}
+        """The names under which other modules had already imported a deformable function that we replaced."""
+        layers = [value for owner, name, value in self._before if isinstance(owner, ModuleType) and "deform" in name]
+        replaced = set(map(id, layers)) - {id(_ABSENT)}
         modules = [(name, module) for name, module in list(sys.modules.items()) if type(module) is ModuleType]
         return [
             f"{name}.{key}"
@@ -48,6 +49,26 @@ def _torchvision(ops: Any, changes: Changes) -> None:
         changes.set(owner, "deform_conv2d", deform_conv2d)
 
 
+def _attention(module: Any, changes: Changes) -> None:
+    """Its authors' path for CPU tensors."""
+    from oddconv.compat import stand_ins
+
+    name = "multi_scale_deformable_attn_pytorch"
+    changes.set(module, name, stand_ins.for_attention(getattr(module, name)))
+
+
+def _pkg_resources(module: Any, changes: Changes) -> None:
+    """InternImage asks for the version of DCNv3 before it calls it."""
+    original = module.get_distribution
+
+    def get_distribution(name: Any) -> Any:
+        if name == "DCNv3" and extensions.is_ours(sys.modules.get(name)):
+            return module.Distribution(project_name=name, version="1.1")
+        return original(name)
+
+    changes.set(module, "get_distribution", get_distribution)
+
+
 def _mmcv(ops: Any, changes: Changes) -> None:
     from oddconv.compat import stand_ins
     from oddconv.torch import foreign
@@ -59,9 +80,16 @@ def _mmcv(ops: Any, changes: Changes) -> None:
     for owner in (ops, modulated):
         changes.set(owner, "modulated_deform_conv2d", stand_ins.mmcv_modulated_deform_conv2d)
     changes.set(modulated.ModulatedDeformConv2dFunction, "apply", staticmethod(stand_ins.mmcv_modulated_deform_conv2d))
-    if served.lacks_mmcv_extension():  # ours differ where layers share a key, so the compiled ones are left alone
+    _attention(ops.multi_scale_deform_attn, changes)
+    # Ours differ where layers share a key, so the compiled ones are left alone.
+    if extensions.is_ours(sys.modules.get(extensions.MMCV)):
         changes.set(ops.sparse_conv.SparseConvolution, "forward", foreign.mmcv_sparse_forward)
         changes.set(ops.sparse_pool.SparseMaxPool, "forward", foreign.pool_forward("max"))
 
 
-PATCHES: dict[str, Callable[[Any, Changes], None]] = {"torchvision.ops": _torchvision, "mmcv.ops": _mmcv}
+PATCHES: dict[str, Callable[[Any, Changes], None]] = {
+    "torchvision.ops": _torchvision,
+    "mmcv.ops": _mmcv,
+    "groundingdino.models.GroundingDINO.ms_deform_attn": _attention,
+    "pkg_resources": _pkg_resources,
+}

@@ -1,4 +1,4 @@
-"""The modules that exist only while `install` is in force: `spconv`, a little of `cumm`, and mmcv's extension."""
+"""The modules that exist only while `install` is in force: `spconv`, and a little of `cumm`."""
 
 import importlib
 import os
@@ -7,7 +7,6 @@ from types import ModuleType
 from typing import Any
 
 SPCONV_VERSION = "2.3.8"  # clients parse it, so it takes no suffix
-MMCV_EXTENSION = "mmcv._ext"
 
 _SPARSE = "oddconv.torch.sparse"
 _SUPPORT, _CONSTANTS = "oddconv.compat.spconv_support", "oddconv.compat.spconv_constants"
@@ -65,11 +64,6 @@ def is_package(name: str) -> bool:
 def fill(module: ModuleType) -> None:
     """Give a served module its names, and its submodules as attributes."""
     name, contents = module.__name__, vars(module)
-    if name == MMCV_EXTENSION:
-        # mmcv reports these two at the start of every training run.
-        contents.update(get_compiler_version=lambda: "n/a", get_compiling_cuda_version=lambda: "n/a")
-        contents["__getattr__"] = _compiled_function
-        return
     if name == "spconv":
         contents.update(__version__=SPCONV_VERSION, SPCONV_VERSION_NUMBERS=list(map(int, SPCONV_VERSION.split("."))))
     for source in MODULES[name]:
@@ -85,25 +79,7 @@ def fill(module: ModuleType) -> None:
             importlib.import_module(child)
 
 
-def _compiled_function(name: str) -> Any:
-    """mmcv checks on import that each of its compiled functions exists, so ours fail only when called."""
-    if name.startswith("__"):
-        raise AttributeError(name)
-
-    def missing(*args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(
-            f"mmcv's compiled function {name} is not part of oddconv, which serves its deformable and sparse "
-            "convolutions; install the full mmcv for the rest"
-        )
-
-    return missing
-
-
 def unload() -> dict[str, ModuleType]:
     """Take every `spconv` and `cumm` module out of `sys.modules`, real or served, and return them."""
     names = [name for name in sys.modules if name.partition(".")[0] in MODULES]
     return {name: sys.modules.pop(name) for name in names}
-
-
-def lacks_mmcv_extension() -> bool:
-    return getattr(sys.modules.get(MMCV_EXTENSION), "__getattr__", None) is _compiled_function

@@ -51,6 +51,18 @@ def for_torchvision(original: Callable[..., Tensor]) -> Callable[..., Any]:
     return deform_conv2d
 
 
+def for_attention(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(original)
+    def attend(
+        value: Tensor, value_spatial_shapes: Tensor, sampling_locations: Tensor, attention_weights: Tensor
+    ) -> Tensor:
+        recorded = isinstance(value, Proxy) or (_is_exporting() if is_compiling() else private.tracing())
+        function = original if recorded else foreign.multi_scale_deformable_attention
+        return function(value, value_spatial_shapes, sampling_locations, attention_weights)
+
+    return attend
+
+
 def _for_mmcv(ours: Callable[..., Tensor], module: str, name: str) -> Callable[..., Any]:
     """`name` is that of the autograd function in mmcv's `module`, whose `symbolic` the old ONNX exporter asks for."""
 

@@ -5,9 +5,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from oddconv.ops.checks import Ints
+from oddconv.torch.attention import deform_attention
 from oddconv.torch.functional import deform_conv, deform_conv2d
 from oddconv.torch.layers import split_prediction
 from oddconv.torch.sparse import conv, pool
@@ -108,6 +110,29 @@ def mmcv_pack_forward(layer: Deformable, x: Tensor) -> Tensor:
 
 def mmcv_modulated_pack_forward(layer: Deformable, x: Tensor) -> Tensor:
     return mmcv_forward(layer, x, *split_prediction(layer.conv_offset(x)))
+
+
+def multi_scale_deformable_attention(
+    value: Tensor, value_spatial_shapes: Any, sampling_locations: Tensor, attention_weights: Tensor
+) -> Tensor:
+    """What stands for a function of `grid_sample`, which also takes operands of mixed precision."""
+    exact = torch.promote_types(value.dtype, torch.float32)
+    locations, weights = (x if x.dtype == value.dtype else x.to(exact) for x in (sampling_locations, attention_weights))
+    return deform_attention(value, value_spatial_shapes, locations, weights)
+
+
+def transformers_attention_forward(
+    layer: nn.Module,
+    value: Tensor,
+    value_spatial_shapes: Tensor,
+    value_spatial_shapes_list: list[tuple[int, int]],
+    level_start_index: Tensor,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    im2col_step: int,
+) -> Tensor:
+    """The original reads the list of shapes alone, too."""
+    return multi_scale_deformable_attention(value, value_spatial_shapes_list, sampling_locations, attention_weights)
 
 
 def _adopted(x: Any) -> SparseConvTensor:

@@ -19,7 +19,7 @@ _DEFORM = {
     "zeros": Op("deform_conv", DEFORM, exported=export.deform_conv),
     "open": Op("deform_conv_open", DEFORM, fixed=_OPEN, exported=export.deform_conv),
 }
-_AGGREGATE = {
+AGGREGATE_OPS = {
     "zeros": Op("deform_aggregate2d", AGGREGATE, exported=export.deform_aggregate),
     "open": Op("deform_aggregate2d_open", AGGREGATE, fixed=_OPEN, exported=export.deform_aggregate),
 }
@@ -81,7 +81,7 @@ def aggregate(
         "offset_scale": float(offset_scale),
         "remove_center": bool(remove_center),
     }
-    out: Tensor = _AGGREGATE[border]({"x": x, "offset": offset, "mask": mask}, attributes)
+    out: Tensor = AGGREGATE_OPS[border]({"x": x, "offset": offset, "mask": mask}, attributes)
     return out
 
 

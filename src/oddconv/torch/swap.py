@@ -6,6 +6,7 @@ to a subclass of the old one.
 
 import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 from torch import nn
@@ -31,7 +32,7 @@ _FORWARDS: dict[str, Callable[..., Any]] = {
 def accelerate(model: Model) -> Model:
     """Swap, in place, every depthwise `ConvTranspose2d` and the layers of torchvision, mmcv and spconv that we have.
 
-    The `state_dict` stays as it was. Returns the model.
+    That includes Hugging Face's deformable attention. The `state_dict` stays as it was. Returns the model.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -60,7 +61,7 @@ def _accelerated(cls: type) -> type:
     for base in cls.__mro__:
         if base is DepthwiseConvTranspose2d or base.__module__ == __name__:
             return cls
-        forward = _FORWARDS.get(f"{base.__module__}.{base.__name__}")
+        forward = _FORWARDS.get(f"{base.__module__}.{base.__name__}") or _for_transformers(base)
         if forward is None and base is not nn.ConvTranspose2d:
             continue
         members = {"__module__": __name__, "__reduce_ex__": lambda self, _: (_blank, (cls,), self.__getstate__())}
@@ -68,6 +69,21 @@ def _accelerated(cls: type) -> type:
             return type(cls.__name__, (cls,), {**members, "forward": forward})
         return type(cls.__name__, (cls, _accelerated(base)), members)
     return cls
+
+
+def _for_transformers(cls: type) -> Callable[..., Any] | None:
+    """Each of Hugging Face's models has a copy of the attention core: a module, or a function that `forward` calls."""
+    forward, function = vars(cls).get("forward"), "multi_scale_deformable_attention"
+    if not cls.__module__.startswith("transformers.models.") or not isinstance(forward, FunctionType):
+        return None
+    if cls.__name__ == "MultiScaleDeformableAttention":
+        return foreign.transformers_attention_forward
+    if function not in forward.__code__.co_names:
+        return None
+    names = {**forward.__globals__, function: foreign.multi_scale_deformable_attention}
+    ours = FunctionType(forward.__code__, names, argdefs=forward.__defaults__, closure=forward.__closure__)
+    ours.__kwdefaults__ = forward.__kwdefaults__
+    return ours
 
 
 def _blank(cls: type) -> object:

@@ -1,0 +1,65 @@
+"""The module `dcn_v2` of the original DCNv2, as CenterNet and its descendants import it."""
+
+from typing import Any, NoReturn
+
+from torch import Tensor, nn
+
+from oddconv.ops.checks import Ints
+from oddconv.torch import foreign
+from oddconv.torch.layers import DCN
+
+__all__ = ["DCN", "DCNPooling", "DCNv2", "DCNv2Pooling", "dcn_v2_conv", "dcn_v2_pooling"]
+
+
+def dcn_v2_conv(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    deformable_groups: int,
+) -> Tensor:
+    return foreign.mmcv_modulated_deform_conv2d(
+        input, offset, mask, weight, bias, stride, padding, dilation, deform_groups=deformable_groups
+    )
+
+
+class DCNv2(nn.Module):
+    """`DCN` with its offsets and mask given."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints,
+        padding: Ints,
+        dilation: Ints = 1,
+        deformable_groups: int = 1,
+    ) -> None:
+        super().__init__()
+        whole = DCN(in_channels, out_channels, kernel_size, stride, padding, dilation, deformable_groups)
+        self.in_channels, self.out_channels, self.kernel_size = in_channels, out_channels, whole.kernel_size
+        self.stride, self.padding, self.dilation, self.deformable_groups = stride, padding, dilation, deformable_groups
+        self.weight, self.bias = whole.weight, whole.bias
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        assert self.bias is not None
+        window = self.stride, self.padding, self.dilation
+        return dcn_v2_conv(input, offset, mask, self.weight, self.bias, *window, self.deformable_groups)
+
+
+def dcn_v2_pooling(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError("DCNv2's position-sensitive pooling (DCNPooling, DCNv2Pooling) is not part of oddconv")
+
+
+class DCNv2Pooling(nn.Module):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        dcn_v2_pooling()
+
+
+class DCNPooling(DCNv2Pooling):
+    pass

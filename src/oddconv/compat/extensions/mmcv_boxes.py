@@ -1,0 +1,68 @@
+"""mmcv's functions on rotated boxes. Its "clockwise" angle, with y pointing down, is our heading."""
+
+import torch
+from torch import Tensor
+
+from oddconv.compat.extensions.footprints import fill, first_box, footprints, list_kept, over_union
+from oddconv.ops.boxes import BOX, rows_of
+from oddconv.torch import boxes
+
+__all__ = [
+    "box_iou_rotated",
+    "iou3d_boxes_overlap_bev_forward",
+    "iou3d_nms3d_forward",
+    "iou3d_nms3d_normal_forward",
+    "nms_rotated",
+    "points_in_boxes_all_forward",
+    "points_in_boxes_cpu_forward",
+    "points_in_boxes_part_forward",
+]
+
+
+def box_iou_rotated(a: Tensor, b: Tensor, out: Tensor, mode_flag: int, aligned: bool) -> None:
+    fill(out, over_union(a.detach(), b.detach(), paired=aligned, of_first=mode_flag == 1))
+
+
+def nms_rotated(
+    dets: Tensor,
+    scores: Tensor,
+    order: Tensor,
+    dets_sorted: Tensor,
+    labels: Tensor,
+    iou_threshold: float,
+    multi_label: bool,
+) -> Tensor:
+    """mmcv's kernels step over the labels' column without reading it, so boxes of any labels suppress each other."""
+    return order[boxes.survivors(dets_sorted[:, :-1] if multi_label else dets_sorted, iou_threshold)]
+
+
+def iou3d_boxes_overlap_bev_forward(a: Tensor, b: Tensor, out: Tensor) -> None:
+    fill(out, boxes.overlap(footprints(a), footprints(b)))
+
+
+def iou3d_nms3d_forward(box7: Tensor, keep: Tensor, count: Tensor, nms_overlap_thresh: float) -> None:
+    count.fill_(list_kept(box7, keep, nms_overlap_thresh, turned=True))
+
+
+def iou3d_nms3d_normal_forward(box7: Tensor, keep: Tensor, count: Tensor, nms_overlap_thresh: float) -> None:
+    count.fill_(list_kept(box7, keep, nms_overlap_thresh, turned=False))
+
+
+def _inside(box7: Tensor, points: Tensor) -> Tensor:
+    """Here a box's z is its bottom."""
+    rows_of("boxes", tuple(box7.shape), BOX)
+    return boxes.contain(torch.cat([box7[:, :2], box7[:, 2:3] + box7[:, 5:6] / 2, box7[:, 3:]], 1), points)
+
+
+def points_in_boxes_cpu_forward(box7: Tensor, points: Tensor, out: Tensor) -> None:
+    fill(out, _inside(box7, points))
+
+
+def points_in_boxes_part_forward(box7: Tensor, points: Tensor, out: Tensor) -> None:
+    for own_boxes, own_points, own_out in zip(box7, points, out, strict=True):
+        fill(own_out, first_box(_inside(own_boxes, own_points)))
+
+
+def points_in_boxes_all_forward(box7: Tensor, points: Tensor, out: Tensor) -> None:
+    for own_boxes, own_points, own_out in zip(box7, points, out, strict=True):
+        fill(own_out, _inside(own_boxes, own_points).T)

@@ -1,0 +1,141 @@
+"""mmcv's functions for detectors on images: NMS and RoIAlign by torchvision, the focal loss, and deformable pooling."""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from oddconv.torch.roi_pool import deform_roi_pool
+
+__all__ = [
+    "deform_roi_pool_backward",
+    "deform_roi_pool_forward",
+    "nms",
+    "roi_align_backward",
+    "roi_align_forward",
+    "sigmoid_focal_loss_backward",
+    "sigmoid_focal_loss_forward",
+]
+
+
+def _torchvision(function: str) -> ModuleType:
+    try:
+        from torchvision import ops
+    except ImportError as error:
+        raise ImportError(f"oddconv leaves mmcv's {function} to torchvision: pip install torchvision") from error
+    module: ModuleType = ops
+    return module
+
+
+def _at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
+    """`offset` is added to the sides."""
+    corners = _at_least_float32(boxes) + boxes.new_tensor([0, 0, offset, offset])
+    kept: Tensor = _torchvision("nms").nms(corners, scores.to(corners.dtype), iou_threshold)
+    return kept
+
+
+def roi_align_forward(
+    input: Tensor,
+    rois: Tensor,
+    output: Tensor,
+    argmax_y: Tensor,
+    argmax_x: Tensor,
+    aligned_height: int,
+    aligned_width: int,
+    spatial_scale: float,
+    sampling_ratio: int,
+    pool_mode: int,
+    aligned: bool,
+) -> None:
+    if pool_mode != 1:
+        raise NotImplementedError("mmcv's roi_align with pool_mode='max' is not part of oddconv; use 'avg'")
+    input, size = _at_least_float32(input), (aligned_height, aligned_width)
+    roi_align = _torchvision("roi_align").roi_align
+    output.copy_(roi_align(input, rois.to(input.dtype), size, spatial_scale, sampling_ratio, aligned))
+
+
+def roi_align_backward(
+    grad_output: Tensor,
+    rois: Tensor,
+    argmax_y: Tensor,
+    argmax_x: Tensor,
+    grad_input: Tensor,
+    aligned_height: int,
+    aligned_width: int,
+    spatial_scale: float,
+    sampling_ratio: int,
+    pool_mode: int,
+    aligned: bool,
+) -> None:
+    grad, backward = _at_least_float32(grad_output), torch.ops.torchvision._roi_align_backward
+    sizes = aligned_height, aligned_width, *grad_input.shape
+    grad_input.copy_(backward(grad, rois.to(grad.dtype), spatial_scale, *sizes, sampling_ratio, aligned))
+
+
+def _focal_loss(input: Tensor, target: Tensor, weight: Tensor, gamma: float, alpha: float) -> Tensor:
+    """A target past the last class is the background. With a `weight`, which has no entry for it, it is refused."""
+    positive = target[:, None] == torch.arange(input.shape[1], device=input.device)
+    logits = torch.where(positive, input, -input)
+    loss = -functional.logsigmoid(logits) * (gamma * functional.logsigmoid(-logits)).exp()
+    loss = torch.where(positive, alpha * loss, (1 - alpha) * loss)
+    return loss * weight[target, None] if weight.numel() else loss
+
+
+def sigmoid_focal_loss_forward(
+    input: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
+) -> None:
+    output.copy_(_focal_loss(_at_least_float32(input), target, weight, gamma, alpha))
+
+
+def sigmoid_focal_loss_backward(
+    input: Tensor, target: Tensor, weight: Tensor, grad_input: Tensor, gamma: float, alpha: float
+) -> None:
+    with torch.enable_grad():
+        leaf = _at_least_float32(input).detach().requires_grad_()
+        (grad,) = torch.autograd.grad(_focal_loss(leaf, target, weight, gamma, alpha).sum(), leaf)
+    grad_input.copy_(grad)
+
+
+def deform_roi_pool_forward(
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor,
+    output: Tensor,
+    pooled_height: int,
+    pooled_width: int,
+    spatial_scale: float,
+    sampling_ratio: int,
+    gamma: float,
+) -> None:
+    """An empty `offset` stands for none."""
+    size, moved = (pooled_height, pooled_width), offset if offset.numel() else None
+    output.copy_(deform_roi_pool(input, rois, moved, size, spatial_scale, sampling_ratio, gamma))
+
+
+def deform_roi_pool_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor,
+    grad_input: Tensor,
+    grad_offset: Tensor,
+    pooled_height: int,
+    pooled_width: int,
+    spatial_scale: float,
+    sampling_ratio: int,
+    gamma: float,
+) -> None:
+    if not len(rois):
+        return
+    with torch.enable_grad():
+        leaves = [x.detach().requires_grad_() for x in (input, offset) if x.numel()]
+        size, moved = (pooled_height, pooled_width), leaves[1] if offset.numel() else None
+        out = deform_roi_pool(leaves[0], rois.detach(), moved, size, spatial_scale, sampling_ratio, gamma)
+        grads = torch.autograd.grad(out, leaves, grad_output)
+    for target, grad in zip((grad_input, grad_offset), grads, strict=False):
+        target.copy_(grad)

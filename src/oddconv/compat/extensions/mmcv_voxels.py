@@ -1,0 +1,104 @@
+"""mmcv's voxelisation and `DynamicScatter`. Its coordinates run (z, y, x)."""
+
+import torch
+from torch import Tensor
+
+from oddconv.ops.voxels import VOXELS
+from oddconv.torch.bridge import TensorCaller
+from oddconv.torch.sparse.utils import PointToVoxel, gather_features_by_pc_voxel_id
+
+__all__ = [
+    "dynamic_point_to_voxel_backward",
+    "dynamic_point_to_voxel_forward",
+    "dynamic_voxelize_forward",
+    "hard_voxelize_forward",
+]
+
+_assign = TensorCaller(VOXELS)
+_REDUCTIONS = {"max": "amax", "sum": "sum", "mean": "mean"}
+
+
+def _generator(points: Tensor, voxel_size: Tensor, bounds: Tensor, axes: int, voxels: int, most: int) -> PointToVoxel:
+    if points.dim() != 2 or axes != len(voxel_size):
+        raise ValueError(f"points must be (n, features) and NDim {len(voxel_size)}, got {tuple(points.shape)}, {axes}")
+    return PointToVoxel(voxel_size.tolist(), bounds.tolist(), points.shape[1], voxels, most, points.device)
+
+
+def hard_voxelize_forward(
+    points: Tensor,
+    voxel_size: Tensor,
+    coors_range: Tensor,
+    voxels: Tensor,
+    coors: Tensor,
+    num_points_per_voxel: Tensor,
+    voxel_num: Tensor,
+    max_points: int,
+    max_voxels: int,
+    NDim: int = 3,
+    deterministic: bool = True,
+) -> None:
+    """`deterministic=False` allows any order, so it gets this one too."""
+    generator = _generator(points, voxel_size, coors_range, NDim, max_voxels, max_points)
+    made = generator(points) if points.dtype != torch.float64 else _in_float64(generator, points)
+    for target, values in zip((voxels, coors, num_points_per_voxel), made, strict=True):
+        target[: len(values)] = values
+    voxel_num.fill_(len(made[0]))
+
+
+def _in_float64(generator: PointToVoxel, points: Tensor) -> tuple[Tensor, ...]:
+    """The generator gives float32, so it is also given what that loses."""
+    generator.num_point_features *= 2
+    both, cells, counts = generator(torch.cat([points, points - points.float()], 1))
+    rounded, rest = both.double().chunk(2, 2)
+    return rounded + rest, cells, counts
+
+
+def dynamic_voxelize_forward(
+    points: Tensor, voxel_size: Tensor, coors_range: Tensor, coors: Tensor, NDim: int = 3
+) -> None:
+    """A point outside the range gets -1 on every axis."""
+    generator = _generator(points[:, :NDim], voxel_size, coors_range, NDim, max(len(points), 1), 1)
+    _, cells, _, voxel_of_point = generator.generate_voxel_with_id(points[:, :NDim])
+    coors.copy_(gather_features_by_pc_voxel_id(cells, voxel_of_point, -1))
+
+
+def dynamic_point_to_voxel_forward(feats: Tensor, coors: Tensor, reduce_type: str) -> list[Tensor]:
+    """The voxels' features and coordinates in sorted order, each point's voxel or -1, and the voxels' counts."""
+    if reduce_type not in _REDUCTIONS:
+        raise ValueError(f"reduce_type must be one of {list(_REDUCTIONS)}, got {reduce_type!r}")
+    if feats.dim() != 2 or coors.dim() != 2 or len(feats) != len(coors):
+        raise ValueError(f"feats and coors must have a row for each point, got {feats.shape} and {coors.shape}")
+    axes, highest = coors.shape[1], coors.amax(0).tolist() if len(coors) else [0] * coors.shape[1]
+    attributes = {
+        "origin": (0.0,) * axes,
+        "voxel_size": (1.0,) * axes,
+        "grid": tuple(1 << max(last, 0).bit_length() for last in reversed(highest)),  # which few scans change
+        "sort": True,
+    }
+    positions = coors.flip(1).to(torch.float32 if max(highest) < 2**24 else torch.float64)
+    cells, counts, voxel_of_point, _ = _assign({"positions": positions}, attributes)
+    rows = feats.new_zeros(len(cells) + 1, feats.shape[1])  # dropped points go to the first
+    places = (voxel_of_point + 1)[:, None].expand_as(feats)
+    rows.scatter_reduce_(0, places, feats, _REDUCTIONS[reduce_type], include_self=False)
+    return [rows[1:].clone(), cells.to(coors.dtype), voxel_of_point.int(), counts.int()]
+
+
+def dynamic_point_to_voxel_backward(
+    grad_feats: Tensor,
+    grad_voxel_feats: Tensor,
+    feats: Tensor,
+    voxel_feats: Tensor,
+    point2voxel: Tensor,
+    counts: Tensor,
+    reduce_type: str,
+) -> None:
+    """Of points that tie for a maximum, the first gets the gradient."""
+    voxel = point2voxel.long()
+    shares = grad_voxel_feats / counts[:, None] if reduce_type == "mean" else grad_voxel_feats
+    grads = gather_features_by_pc_voxel_id(shares, voxel)
+    if reduce_type == "max":
+        point, places = torch.arange(len(feats), device=feats.device)[:, None], (voxel + 1)[:, None].expand_as(feats)
+        candidates = torch.where(feats == gather_features_by_pc_voxel_id(voxel_feats, voxel), point, len(feats))
+        first = candidates.new_full((len(counts) + 1, feats.shape[1]), len(feats))
+        grads = torch.where(first.scatter_reduce_(0, places, candidates, "amin").gather(0, places) == point, grads, 0)
+    grad_feats.copy_(grads)

@@ -1,0 +1,49 @@
+"""OpenPCDet's `iou3d_nms_cuda`. Results go into the last tensor, and the functions return 1, as the originals do."""
+
+from torch import Tensor
+
+from oddconv.compat.extensions.footprints import fill, footprints, list_kept, over_union
+from oddconv.torch import boxes
+
+__all__ = [
+    "boxes_aligned_iou_bev_cpu",
+    "boxes_aligned_overlap_bev_gpu",
+    "boxes_iou_bev_cpu",
+    "boxes_iou_bev_gpu",
+    "boxes_overlap_bev_gpu",
+    "nms_gpu",
+    "nms_normal_gpu",
+    "paired_boxes_overlap_bev_gpu",
+]
+
+
+def boxes_overlap_bev_gpu(a: Tensor, b: Tensor, out: Tensor) -> int:
+    fill(out, boxes.overlap(footprints(a), footprints(b)))
+    return 1
+
+
+def paired_boxes_overlap_bev_gpu(a: Tensor, b: Tensor, out: Tensor) -> int:
+    fill(out, boxes.overlap(footprints(a), footprints(b), paired=True))
+    return 1
+
+
+def boxes_iou_bev_gpu(a: Tensor, b: Tensor, out: Tensor) -> int:
+    fill(out, over_union(footprints(a), footprints(b), paired=False))
+    return 1
+
+
+def boxes_aligned_iou_bev_cpu(a: Tensor, b: Tensor, out: Tensor) -> int:
+    fill(out, over_union(footprints(a), footprints(b), paired=True))
+    return 1
+
+
+def nms_gpu(box7: Tensor, keep: Tensor, threshold: float) -> int:
+    """It returns the number that are kept."""
+    return list_kept(box7, keep, threshold, turned=True)
+
+
+def nms_normal_gpu(box7: Tensor, keep: Tensor, threshold: float) -> int:
+    return list_kept(box7, keep, threshold, turned=False)
+
+
+boxes_aligned_overlap_bev_gpu, boxes_iou_bev_cpu = paired_boxes_overlap_bev_gpu, boxes_iou_bev_gpu

@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SCAN ?=
 
-.PHONY: demo test lint bench test-oldest test-triton test-gpu sanitize-gpu bench-gpu check-install
+.PHONY: demo test lint bench test-variants test-oldest test-triton test-gpu sanitize-gpu bench-gpu check-install
 
 demo: $(VENV)/.core
 	$(BIN)/oddconv demo $(SCAN)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile -m "not triton_check"
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile -m "not triton_check and not variants"
+
+test-variants: $(VENV)/.dev
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 tests/kernels -m variants
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -25,9 +28,10 @@ test-triton: $(VENV)/.dev
 	$(BIN)/python tools/check_triton.py $(ARGS)
 
 # The tests that versions can affect. Each Python compiles the kernels for itself.
-OLDEST_TESTS := tests/by_name tests/cli tests/compat/test_served.py tests/dispatch tests/io tests/kernels/test_numba.py \
+OLDEST_TESTS := tests/by_name tests/cli tests/compat/test_served.py tests/dense/test_boxes.py tests/dispatch \
+	tests/io tests/kernels/test_numba.py \
 	tests/models tests/paddle tests/pytorch tests/released tests/sparse tests/views \
-	--ignore tests/pytorch/test_distributed.py -k "not inductor and not opcheck"
+	--ignore tests/pytorch/test_distributed.py --ignore tests/pytorch/test_halves.py -k "not inductor and not opcheck"
 NEWEST_TESTS := tests/cli tests/io tests/kernels/test_numba.py tests/models/test_runner.py
 pytest_in = ODDCONV_CACHE_DIR=$(CURDIR)/$(1)/kernels $(1)/bin/python -m pytest -n auto --maxprocesses 8 --dist loadfile
 

@@ -64,18 +64,20 @@ def test_matches_the_reference(op, kernel):
     check(kernel, accepted(op, kernel, 40 if op.named(Role.DIFFERENTIABLE) else 150))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float64"])
+@pytest.mark.parametrize("dtype", [pytest.param("float16", marks=pytest.mark.variants), "float64"])
 @pytest.mark.parametrize(("op", "kernel"), ON_FLOATS)
 def test_other_dtypes(op, kernel, dtype):
     check(kernel, accepted(op, kernel, FEW, dtype))
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("rank", [1, 3])
 @pytest.mark.parametrize(("op", "kernel"), DEFORMABLE)
 def test_other_ranks(op, kernel, rank):
     check(kernel, accepted(op, kernel, FEW, rank=rank))
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("instructions", ["AVX-512", "AVX2", "NEON"])
 @pytest.mark.parametrize(("op", "kernel"), ON_FLOATS)
 def test_other_vector_widths(op, kernel, instructions):
@@ -83,7 +85,7 @@ def test_other_vector_widths(op, kernel, instructions):
         check(kernel, accepted(op, kernel, FEW))
 
 
-@pytest.mark.parametrize("instructions", ["AVX-512", "AVX2"])
+@pytest.mark.parametrize("instructions", ["AVX-512", pytest.param("AVX2", marks=pytest.mark.variants)])
 def test_unrolled_transposed_windows(instructions, monkeypatch):
     monkeypatch.setattr(planar, "_UNROLLED_WORK", 0)
     kernel = registry.registered(registry.Key(TRANSPOSED.name))["phased"].kernel

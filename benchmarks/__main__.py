@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    attention,
+    boxes,
     cores,
     deformable,
     detector,
@@ -55,6 +57,8 @@ def main() -> None:
         "deformable": deformable.run,
         "sparse": lambda: sparse.run(street, [workloads.room(path) for path in arguments.room]),
         "transposed": transposed.run,
+        "attention": attention.run,
+        "boxes": boxes.run,
         "tiny": tiny.run,
         "detector": detector.run,
         "bfloat16": lambda: halves.run(street),

@@ -6,25 +6,33 @@ the product did. The counter imports Triton, so the formulas wait until someone 
 
 import functools
 import sys
+from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from oddconv import imports
-from oddconv.ops.operator import Role
+from oddconv.dispatch.binding import Operands
+from oddconv.ops.operator import Operator, Role
 from oddconv.ops.sparse_conv import SPARSE_CONV
 from oddconv.ops.sparse_pool import SPARSE_POOL
 from oddconv.torch import private
-
-if TYPE_CHECKING:
-    from oddconv.torch.library import Op
 
 _COUNTER = "torch.utils.flop_counter"
 _waiting: dict[str, Any] = {}
 
 
-def _forward(op: "Op", *args: Any, **result: Any) -> int:
+class Counted(Protocol):
+    """What a formula asks of a registered op."""
+
+    operator: Operator
+
+    def named(self, args: Sequence[Any]) -> tuple[Operands, dict[str, Any]]: ...
+    def problem(self, operands: Operands, attributes: Mapping[str, Any]) -> Any: ...
+
+
+def _forward(op: Counted, *args: Any, **result: Any) -> int:
     if op.operator.gradients is None or op.operator is SPARSE_POOL:
         return 0
     operands, attributes = op.named(args)
@@ -38,7 +46,7 @@ def _forward(op: "Op", *args: Any, **result: Any) -> int:
     return 2 * pairs * per_pair
 
 
-def _backward(op: "Op", *args: Any, **result: Any) -> int:
+def _backward(op: Counted, *args: Any, **result: Any) -> int:
     """One factor is the weight, or without one the image. The gradients of all that make up the other share a pass."""
     wanted, *rest = args[len(op.operator.output_grads) :]
     factors = op.operator.named(Role.DIFFERENTIABLE)
@@ -54,7 +62,7 @@ def _register_waiting(counter: ModuleType) -> None:
         counter.flop_registry[getattr(torch.ops.oddconv, name)] = formula
 
 
-def register(name: str, op: "Op", backward: bool) -> None:
+def register(name: str, op: Counted, backward: bool) -> None:
     _waiting[name] = functools.partial(_forward, op)
     if backward:
         _waiting[f"{name}_backward"] = functools.partial(_backward, op)

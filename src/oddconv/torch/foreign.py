@@ -15,6 +15,7 @@ from oddconv.torch.layers import split_prediction
 from oddconv.torch.sparse import conv, pool
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.geometry import Windowed, layer_of
+from oddconv.torch.sparse.layer import Convolving
 from oddconv.torch.sparse.ops import get_conv_output_size
 
 
@@ -148,7 +149,7 @@ def _handed_back(ours: SparseConvTensor, like: Any) -> Any:
     return theirs
 
 
-def spconv_forward(layer: conv.Convolving, input: Any, add_input: Any = None) -> Any:
+def spconv_forward(layer: Convolving, input: Any, add_input: Any = None) -> Any:
     added = None if add_input is None else _adopted(add_input)
     return _handed_back(conv.spconv_forward(layer, _adopted(input), layer.weight, layer.bias, added), input)
 
@@ -157,7 +158,7 @@ def pool_forward(mode: str) -> Callable[[Windowed, Any], Any]:
     return lambda layer, input: _handed_back(pool.pool(layer_of(layer), _adopted(input), mode), input)
 
 
-def mmcv_sparse_forward(layer: conv.Convolving, input: Any) -> Any:
+def mmcv_sparse_forward(layer: Convolving, input: Any) -> Any:
     geometry, record = layer_of(layer).geometry, input.find_indice_pair(layer_of(layer).key)
     if record is not None and geometry.kind != "inverse" and not layer.conv1x1 and record.geometry != geometry:
         warnings.warn(

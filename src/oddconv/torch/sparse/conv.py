@@ -1,7 +1,7 @@
 """Sparse convolutions, with the arguments and the checkpoints of spconv 2.3."""
 
 from collections.abc import Hashable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,27 +12,10 @@ from oddconv.ops.checks import Ints, per_axis
 from oddconv.torch.layers import check_groups, initialise
 from oddconv.torch.sparse import custom_ops, export
 from oddconv.torch.sparse.core import SparseConvTensor
-from oddconv.torch.sparse.geometry import Layer, Windowed, layer_of
+from oddconv.torch.sparse.geometry import Layer, layer_of
 from oddconv.torch.sparse.inference import Inference, is_fusable, may_fuse
-from oddconv.torch.sparse.layer import WindowLayer, by_tap, check_input, spread_step, step
+from oddconv.torch.sparse.layer import Convolving, WindowLayer, by_tap, check_input, spread_step, step
 from oddconv.torch.sparse.options import Activation, ConvAlgo, activated
-
-
-class Convolving(Windowed, Protocol):
-    """A sparse convolution of ours, of spconv or of mmcv. The last two attributes are spconv's."""
-
-    in_channels: int
-    out_channels: int
-    conv1x1: bool
-
-    @property
-    def weight(self) -> Tensor: ...
-    @property
-    def bias(self) -> Tensor | None: ...
-    @property
-    def act_type(self) -> Activation: ...
-    @property
-    def act_alpha(self) -> float: ...
 
 
 def _spread(layer: Layer, x: SparseConvTensor, filters: Tensor, bias: Tensor | None) -> SparseConvTensor:

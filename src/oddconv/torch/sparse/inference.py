@@ -3,7 +3,7 @@
 import copy
 import operator
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,15 +16,18 @@ from oddconv.torch.shortcut import Shortcut
 from oddconv.torch.sparse import custom_ops
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.geometry import Layer, layer_of
-from oddconv.torch.sparse.layer import by_tap, check_input, step
+from oddconv.torch.sparse.layer import Convolving, by_tap, check_input, step
 from oddconv.torch.sparse.options import Activation
-
-if TYPE_CHECKING:
-    from oddconv.torch.sparse.conv import SparseConvolution
 
 _settings = operator.attrgetter(
     "subm", "transposed", "inverse", "kernel_size", "stride", "padding", "dilation", "output_padding", "indice_key"
 )
+
+
+class Fusable(Convolving, Protocol):
+    """One of our own convolution modules."""
+
+    transposed: bool
 
 
 def may_fuse() -> bool:
@@ -34,7 +37,7 @@ def may_fuse() -> bool:
     return not (private.transformed() or private.all_are_hooked())
 
 
-def is_fusable(module: "SparseConvolution") -> bool:
+def is_fusable(module: Fusable) -> bool:
     if module.conv1x1 or (module.transposed and spreads(layer_of(module).geometry)):
         return False
     return module.act_type is Activation.None_ or module.act_type.name == "None_"  # spconv has an enum of its own
@@ -51,9 +54,9 @@ class Inference:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()
 
-    def _layer_of(self, module: "SparseConvolution") -> Layer:
+    def _layer_of(self, module: Fusable) -> Layer:
         settings, kept = _settings(module), self._layer
-        if kept is None or kept[0] != settings or private.buffers(module):
+        if kept is None or kept[0] != settings or private.buffers(cast(nn.Module, module)):
             kept = self._layer = (*map(copy.copy, settings[:-1]), settings[-1]), layer_of(module)
         return kept[1]
 
@@ -71,13 +74,11 @@ class Inference:
             kept = self._view = mark, by_tap(weight.detach())
         return kept[1]
 
-    def run(
-        self, module: "SparseConvolution", x: SparseConvTensor, norm: nn.BatchNorm1d | None, relu: bool
-    ) -> SparseConvTensor:
+    def run(self, module: Fusable, x: SparseConvTensor, norm: nn.BatchNorm1d | None, relu: bool) -> SparseConvTensor:
         layer = self._layer_of(module)
         check_input(layer, x, module.in_channels)
         table, sites, indice_dict = step(layer, x)
-        weight, bias = private.tensors(module, "weight", "bias")
+        weight, bias = private.tensors(cast(nn.Module, module), "weight", "bias")
         operands: Operands = {"features": x.features, "weight": self._by_tap(weight), "table": table}
         if bias is not None:
             operands["bias"] = bias

@@ -1,7 +1,7 @@
 """What convolution and pooling layers share: a window, a key, and the step from input sites to output sites."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -11,10 +11,27 @@ from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.spread import Spread, spread
 from oddconv.torch import private
 from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
-from oddconv.torch.sparse.geometry import VOXEL_COUNT, Geometry, Layer
-from oddconv.torch.sparse.options import ConvAlgo
+from oddconv.torch.sparse.geometry import VOXEL_COUNT, Geometry, Layer, Windowed
+from oddconv.torch.sparse.options import Activation, ConvAlgo
 from oddconv.torch.sparse.records import ImplicitGemmIndiceData, IndiceData, LayerRecord
 from oddconv.torch.sparse.sites import Placement, build
+
+
+class Convolving(Windowed, Protocol):
+    """A sparse convolution of ours, of spconv or of mmcv. The last two attributes are spconv's."""
+
+    in_channels: int
+    out_channels: int
+    conv1x1: bool
+
+    @property
+    def weight(self) -> Tensor: ...
+    @property
+    def bias(self) -> Tensor | None: ...
+    @property
+    def act_type(self) -> Activation: ...
+    @property
+    def act_alpha(self) -> float: ...
 
 
 class WindowLayer(SparseModule):

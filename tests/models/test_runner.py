@@ -164,8 +164,8 @@ def test_a_truncated_file_is_named(share, path):
 
 def test_a_newer_version_of_our_nodes_is_refused(path):
     model = onnx.load(path)
-    model.opset_import.add(domain="oddconv", version=2)
+    model.opset_import.add(domain="oddconv", version=3)
     next(node for node in model.graph.node if node.op_type == "DeformConv").domain = "oddconv"
     onnx.save(model, path)
-    with pytest.raises(ValueError, match="version 2"):
+    with pytest.raises(ValueError, match="version 3"):
         oddconv.load(path)

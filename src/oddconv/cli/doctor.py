@@ -109,7 +109,9 @@ def _verdict(case: Case, kernel: str, device: str) -> str:
 
 
 def _agrees(result: Array, expected: Array) -> bool:
-    allowed = _TOLERANCE * np.abs(expected).max(initial=0) if expected.dtype.kind == "f" else 0
+    if expected.dtype.kind != "f":
+        return bool(np.array_equal(result, expected))
+    allowed = _TOLERANCE * np.abs(expected).max(initial=0)
     return bool(result.shape == expected.shape and (np.abs(result - expected) <= allowed).all())
 
 

@@ -93,7 +93,12 @@ def test_ctrl_c_ends_a_run_that_is_deep_in_native_code_and_the_next_resumes(comm
     os.mkdir("in")
     np.save("in/a.npy", 1)
     np.save("in/b.npy", 10**15)  # would take years
-    with subprocess.Popen([sys.executable, "-m", "oddconv.cli", *RUN], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "oddconv.cli", *RUN],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell's `&` leaves it ignored
+    ) as process:
         try:
             assert process.stderr.readline() == "1/2 files\n"
             time.sleep(0.5)

@@ -5,7 +5,7 @@ Operands: features [n, C]; table [taps, m].
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from oddconv.ops.drawing import Draw, Sample
 from oddconv.ops.operator import Operand, Operator, Output
 from oddconv.ops.rulebook import TABLE
 
-Mode: TypeAlias = Literal["max", "average"]
+Mode: TypeAlias = Literal["max", "average", "sum"]
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class SparsePoolProblem:
 
     @classmethod
     def of(cls, mode: Mode, features: Shape, table: Shape, *, dtype: str) -> "SparsePoolProblem":
-        if mode not in ("max", "average"):
-            raise ValueError(f"mode must be 'max' or 'average', got {mode!r}")
+        if mode not in get_args(Mode):
+            raise ValueError(f"mode must be one of {get_args(Mode)}, got {mode!r}")
         if len(features) != 2:
             raise ValueError(f"features must have shape (sites, channels), got {features}")
         if len(table) != 2:
@@ -54,6 +54,8 @@ def _shares(p: SparsePoolProblem, features: Array, table: Array) -> tuple[Array,
     """The gathered rows [taps, m, C], and the share of each in the result. A tie goes to the first tap."""
     present = (table >= 0)[:, :, None]
     rows = np.concatenate([features, np.zeros((1, p.channels))])[table]
+    if p.mode == "sum":
+        return rows, present
     if p.mode == "average":
         return rows, present / np.maximum(present.sum(0), 1)
     best = np.where(present, rows, -np.inf).max(0)
@@ -62,7 +64,7 @@ def _shares(p: SparsePoolProblem, features: Array, table: Array) -> tuple[Array,
 
 
 def forward(p: SparsePoolProblem, features: Array, table: Array) -> Array:
-    """The maximum or the mean of the rows that each output's taps meet."""
+    """The maximum, the mean or the sum of the rows that each output's taps meet."""
     rows, shares = _shares(p, features, table)
     return np.asarray((np.where(shares, rows, 0) * shares).sum(0))
 
@@ -78,12 +80,12 @@ def _sample(draw: Draw) -> Sample:
     rows, table = draw.table()
     features = draw.floats(rows, draw.pick(1, 5, 16, 35))
     with_ties = draw.pick(features, features.round())
-    return Sample({"features": with_ties, "table": table}, {"mode": draw.pick("max", "average")})
+    return Sample({"features": with_ties, "table": table}, {"mode": draw.pick(*get_args(Mode))})
 
 
 def _usual(draw: Draw, width: int) -> Iterator[Sample]:
     table = draw.rng.integers(-1, 60, (8, 20), np.int32)
-    for mode in ("max", "average"):
+    for mode in get_args(Mode):
         yield Sample({"features": draw.floats(60, width), "table": table}, {"mode": mode})
 
 

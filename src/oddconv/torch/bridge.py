@@ -93,6 +93,6 @@ class TensorCaller(Caller):
             return lambda operands: tuple(map(owned, run(operands)))
         if is_bound and frame is not _HOST:
             return run
-        if is_bound and dtype not in HALVES:
+        if is_bound and dtype.is_floating_point and dtype not in HALVES:
             return lambda operands: out if type(out := run(operands)) is Tensor else torch.from_numpy(out)
         return lambda operands: owned(run(operands))

@@ -25,6 +25,7 @@ from oddconv.ops.sparse_pool import SPARSE_POOL, SparsePoolProblem
 class _Pool(NamedTuple):
     table: Table
     features: Pixels
+    adds: int
     average: int
     channels: int
     step: int  # the channels, in whole vectors
@@ -41,7 +42,7 @@ class _Scratch(NamedTuple):
 def _fold(v: Variant, job: _Pool, row: Floats, tap: int, pooled: Floats, notes: Floats, is_first: bool) -> None:
     for j in range(0, job.channels, v.lanes):
         new, old, note = load_first(v, row + j, job.channels - j), load(v, pooled + j), splat(v, tap)
-        if job.average:
+        if job.adds:
             new, note = old + new, load(v, notes + j) + splat(v, 1)
         elif not is_first:
             keep = (old >= new) | (old != old)  # NaN wins, as in dense pooling
@@ -90,8 +91,11 @@ def _spread(v: Variant, job: _Spread, tile: int, scratch: _Scratch) -> None:
             row, notes = sums + (p.inputs[i] - first) * step, job.pool.notes + p.outputs[i] * step
             for j in range(0, channels, v.lanes):
                 grad, note = load_first(v, at(job.grad, 0, p.outputs[i], j), channels - j), load(v, notes + j)
-                share = grad / note if job.pool.average else where(note != splat(v, tap), splat(v, 0), grad)
-                store(row + j, load(v, row + j) + share)
+                if job.pool.average:
+                    grad = grad / note
+                elif not job.pool.adds:
+                    grad = where(note != splat(v, tap), splat(v, 0), grad)
+                store(row + j, load(v, row + j) + grad)
     copy_matrix(v, sums, step, 1, job.features_grad + first * channels, channels, min(TILE, t.rows - first), channels)
 
 
@@ -108,6 +112,7 @@ class Tiled(Bound):
         pool = _Pool(
             table=late_table(program),
             features=pixels(program.operand("features", 2, unit_step=True)),
+            adds=p.mode != "max",
             average=p.mode == "average",
             channels=p.channels,
             step=step,

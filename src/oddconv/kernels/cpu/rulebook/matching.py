@@ -5,6 +5,7 @@ compares every source between the first and the last of them with all at once. S
 for each line of taps, and no branch depends on whether it matches.
 """
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -36,16 +37,15 @@ _SHORTEST, _LONGEST = 512, 8192
 _ENTRY_WORK = 32  # multiply-adds in the time that an entry takes
 
 
-def passes(differences: Array, line: int) -> Array:
-    """[passes, _TAPS + 2]: the first tap, the number of taps, and their differences with the last one repeated.
-
-    Differences rise or fall, and every `line` taps lie along the last axis.
-    """
-    rows = []
-    for start in range(0, len(differences), line):
-        for first in range(start, start + line, _TAPS):
-            own = differences[first : min(first + _TAPS, start + line)].tolist()
-            rows.append([first, len(own), *own, *own[-1:] * (_TAPS - len(own))])
+def passes(offsets: Array) -> Array:
+    """[passes, 1 + _TAPS]: a number of taps that lie in order along the last axis, and those, with the last repeated."""
+    rows, places = [], offsets.tolist()
+    in_order = sorted(range(len(places)), key=places.__getitem__)
+    for _, members in itertools.groupby(in_order, key=lambda tap: places[tap][:-1]):
+        line = list(members)
+        for first in range(0, len(line), _TAPS):
+            own = line[first : first + _TAPS]
+            rows.append([len(own), *own, *own[-1:] * (_TAPS - len(own))])
     return np.array(rows, np.int64)
 
 
@@ -57,6 +57,7 @@ class _Job(NamedTuple):
     query_rows: Int32s
     query_count: int
     passes: Int64s
+    differences: Int64s  # [taps]
     table: Int32s
     chunk: int
     blanking: int  # whether this launch only writes -1, for queries that are not in order
@@ -91,7 +92,7 @@ def _compare(v: Variant, job: _Job, cursor: int, wanted: Numbers, found: Int32s,
 
 @inline
 def _scatter(
-    v: Variant, job: _Job, found: Int32s, taps: int, table: Int32s, first: int, count: int, s: _Scratch
+    v: Variant, job: _Job, found: Int32s, taps: int, starts: Int64s, first: int, count: int, s: _Scratch
 ) -> None:
     left = 0
     for tap in range(_TAPS):
@@ -100,22 +101,20 @@ def _scatter(
     left &= (1 << taps * SENTINELS) - 1
     while left:
         bit = lowest_bit(left)
-        table[(bit >> 4) * job.query_count + job.query_rows[first + (bit & SENTINELS - 1)]] = s.found[bit]
+        job.table[starts[bit >> 4] + job.query_rows[first + (bit & SENTINELS - 1)]] = s.found[bit]
         left &= left - 1
 
 
 def _match(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
     number, chunk = divmod(index, -(-job.query_count // job.chunk))
-    own, begin, end = (
-        job.passes + number * (_TAPS + 2),
-        chunk * job.chunk,
-        min((chunk + 1) * job.chunk, job.query_count),
-    )
-    table, taps, differences = job.table + own[0] * job.query_count, own[1], own + 2
+    own, begin = job.passes + number * (1 + _TAPS), chunk * job.chunk
+    taps, end, starts, differences = own[0], min(begin + job.chunk, job.query_count), registers(0), registers(0)
+    for tap in range(_TAPS):
+        starts[tap], differences[tap] = own[1 + tap] * job.query_count, job.differences[own[1 + tap]]
     if job.blanking:
         for tap in range(taps):
             for i in range(begin, end, v.lanes):
-                store_part(v, table + (tap * job.query_count + i), splat_int(v, -1), end - i)
+                store_part(v, job.table + (starts[tap] + i), splat_int(v, -1), end - i)
         return
     low, high = min(differences[0], differences[_TAPS - 1]), max(differences[0], differences[_TAPS - 1])
     cursor = _first_not_below(job.sources, job.source_count, job.queries[begin] + low)
@@ -129,17 +128,17 @@ def _match(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
         last, next_first = job.queries[first + count - 1] + high, job.queries[min(first + count, end - 1)] + low
         cursor = _compare(v, job, cursor, wanted, found, last, next_first)
         if address(job.query_rows):
-            _scatter(v, job, found, taps, table, first, count, scratch)
+            _scatter(v, job, found, taps, starts, first, count, scratch)
         else:
             for tap in range(_TAPS):
                 if tap < taps:
-                    store_part(v, table + (tap * job.query_count + first), found[tap], count)
-                    prefetch_to_write(table + (tap * job.query_count + first + _AHEAD))
+                    store_part(v, job.table + (starts[tap] + first), found[tap], count)
+                    prefetch_to_write(job.table + (starts[tap] + first + _AHEAD))
 
 
-def match(v: Variant, sources: Keys, queries: Keys, taps: Array, team: Team) -> Array:
+def match(v: Variant, sources: Keys, queries: Keys, taps: Array, differences: Array, team: Team) -> Array:
     """The table [taps, queries], for `taps` as `passes` gives them. Sources must be distinct."""
-    shape = (int(taps[-1, 0] + taps[-1, 1]), count := len(queries.keys) - SENTINELS)
+    shape = (len(differences), count := len(queries.keys) - SENTINELS)
     check_fits("the rulebook", shape, 4)
     table = buffers.empty(shape, np.int32)
     chunk = min(max(count * len(taps) // _TASKS, _SHORTEST), _LONGEST) & -SENTINELS
@@ -152,6 +151,7 @@ def match(v: Variant, sources: Keys, queries: Keys, taps: Array, team: Team) -> 
             query_rows=queries.rows,
             query_count=count,
             passes=taps,
+            differences=differences,
             table=table,
             chunk=chunk,
             blanking=blanking,

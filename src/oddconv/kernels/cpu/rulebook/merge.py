@@ -13,7 +13,7 @@ from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
 from oddconv.dispatch.options import Team
 from oddconv.kernels.cpu.rulebook.keys import key_variant
 from oddconv.kernels.cpu.rulebook.matching import match, passes
-from oddconv.kernels.cpu.rulebook.reach import Reach
+from oddconv.kernels.cpu.rulebook.reach import layer_reach
 from oddconv.kernels.cpu.rulebook.site_keys import Keys, Numbering, sorted_keys
 from oddconv.ops.checks import Shape
 from oddconv.ops.indices import Indices
@@ -35,9 +35,9 @@ class _Grid:
         self._p, self._team, self._v = p, team, key_variant(max(p.batch, 1) * steps[0], w.rank)
         strided = tuple(step * stride for step, stride in zip(steps, (1, *w.stride), strict=True))
         self._fine, self._coarse = Numbering((p.batch, *fine), steps, origin), Numbering((p.batch, *coarse), strided, 0)
-        self._differences = w.displacements() @ np.array(steps[1:]) + (0 if p.kind == "submanifold" else origin)
-        self._passes = passes(self._differences if p.reads_finer else -self._differences, w.kernel[-1])
-        self._reach = Reach(p, team) if p.kind in MAKE_SITES else None
+        differences = w.displacements() @ np.array(steps[1:]) + (0 if p.kind == "submanifold" else origin)
+        self._differences, self._passes = differences if p.reads_finer else -differences, passes(w.displacements())
+        self._reach = layer_reach(p, team) if p.kind in MAKE_SITES else None
 
     def _keys(self, sites: Indices, fine: bool) -> Keys | None:
         """None if a site is outside, or repeats where that is not allowed."""
@@ -53,7 +53,7 @@ class _Grid:
         queries = sources if p.kind == "submanifold" else self._keys(targets or new, fine=not p.reads_finer)
         if queries is None:
             return None
-        table = match(self._v, sources.distinct(), queries, self._passes, self._team)
+        table = match(self._v, sources.distinct(), queries, self._passes, self._differences, self._team)
         if p.kind == "submanifold" and sources.repeats:
             table[self._differences == 0] = np.arange(table.shape[1])
         return new, p.rulebook(table, distinct=not queries.repeats)

@@ -17,6 +17,7 @@ from oddconv.kernels.cpu.rulebook.sorting import COUNT, GREATEST, LEAST, sort
 from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.launch import Launch
 from oddconv.kernels.cpu.simd.vector import bits, load, splat
+from oddconv.ops.bounds import row_major_steps
 from oddconv.ops.checks import Array
 from oddconv.ops.memory import check_fits
 from oddconv.ops.rulebook import RulebookProblem
@@ -25,14 +26,26 @@ _WORD = 64  # sites whose taps are tried together
 _RECENT = 2048  # entries in the table that drops most repeated keys before they are sorted
 
 
-class _Window(NamedTuple):
-    """A *step* is one tap of one axis."""
+class Axis(NamedTuple):
+    """The quotient is that of `position * factor + padding`, which is not negative. A *step* is one tap of one axis."""
 
+    factor: int
+    padding: int
+    divisor: int
+    size: int  # of the output grid
+    steps: list[tuple[int, int]]  # shift, remainder
+    scale: int = 1  # an output's position is `cell * scale + origin`
+    origin: int = 0
+
+
+class _Window(NamedTuple):
     axes: Int64s  # [rank, 4]: factor, padding, divisor, output size
     steps: Int64s  # [step_count, 3]: axis, shift, remainder
     step_count: int
     taps: Int64s  # [tap_count, rank + 1]: its step on each axis, and what it adds to a key
     tap_count: int
+    first_batch: int
+    floors: int  # whether every remainder counts as 0
 
 
 class _Reach(NamedTuple):
@@ -55,14 +68,15 @@ class _Scratch(NamedTuple):
 @inline
 def _divide(v: Variant, job: _Reach, s: _Scratch, first: int, count: int) -> None:
     for i in range(count):
-        s.bases[i] = coordinate(job.coords, first + i, 0)
+        s.bases[i] = coordinate(job.coords, first + i, 0) - job.window.first_batch
     for axis in range(v.rank):
         a = job.window.axes + 4 * axis
         factor, padding, divisor, size, reciprocal = a[0], a[1], a[2], a[3], 1 / a[2]
         for i in range(count):
             position = coordinate(job.coords, first + i, axis + 1) * factor + padding
             whole = quotient(v, position, divisor, reciprocal)
-            s.quotients[axis * _WORD + i], s.remainders[axis * _WORD + i] = whole, position - whole * divisor
+            s.quotients[axis * _WORD + i] = whole
+            s.remainders[axis * _WORD + i] = 0 if job.window.floors else position - whole * divisor
             s.bases[i] = s.bases[i] * size + whole
 
 
@@ -107,60 +121,59 @@ def _reach(v: Variant, job: _Reach, index: int, s: _Scratch) -> None:
 class _Decode(NamedTuple):
     keys: Numbers
     runs: Int64s  # [tasks, 2], from `sort`
-    size: Int64s
+    columns: Int64s  # [rank + 1, 3]: size, scale, origin
     coords: Coords
 
 
 def _decode(v: Variant, job: _Decode, index: int) -> None:
-    row, sizes, reciprocals = 0, registers(0), registers(0.0)
+    row, sizes, reciprocals, scales, origins = 0, registers(0), registers(0.0), registers(0), registers(0)
     for run in range(index):
         row += job.runs[2 * run + 1]
-    for axis in range(v.rank):
-        sizes[axis], reciprocals[axis] = job.size[axis], 1 / job.size[axis]
+    for axis in range(v.rank + 1):
+        sizes[axis], reciprocals[axis] = job.columns[3 * axis], 1 / job.columns[3 * axis]
+        scales[axis], origins[axis] = job.columns[3 * axis + 1], job.columns[3 * axis + 2]
     keys = job.keys + job.runs[2 * index]
     for i in range(job.runs[2 * index + 1]):
         key = keys[i]
         for axis in range(v.rank, -1, -1):
             position = key
             if axis:
-                key = quotient(v, key, sizes[axis - 1], reciprocals[axis - 1])
-                position -= key * sizes[axis - 1]
+                key = quotient(v, key, sizes[axis], reciprocals[axis])
+                position -= key * sizes[axis]
+            position = position * scales[axis] + origins[axis]
             if address(job.coords.wide):
                 job.coords.wide[(row + i) * (v.rank + 1) + axis] = position
             else:
                 job.coords.narrow[(row + i) * (v.rank + 1) + axis] = position
 
 
-def _window(p: RulebookProblem) -> _Window:
-    w, axes, steps = p.window, [], []
-    for axis, size in enumerate(p.out_size):
-        stride, padding, reaches = w.stride[axis], w.pad_begin[axis], range(0, w.span[axis], w.dilation[axis])
-        if p.kind == "transposed":
-            axes.append((stride, 0, 1, size))
-            steps += [(axis, reach - padding, 0) for reach in reaches]
-        else:
-            axes.append((1, padding, stride, size))
-            steps += [(axis, -(reach // stride), reach % stride) for reach in reaches]
-    by_step = np.array(steps, np.int64)
-    by_tap = np.indices(w.kernel, np.int64).reshape(w.rank, -1).T + np.cumsum([0, *w.kernel[:-1]])
-    differences = by_step[by_tap, 1] @ np.array([math.prod(p.out_size[axis + 1 :]) for axis in range(w.rank)])
-    return _Window(
-        axes=np.array(axes, np.int64),
-        steps=by_step,
-        step_count=len(steps),
-        taps=np.ascontiguousarray(np.column_stack([by_tap, differences]), np.int64),
-        tap_count=w.taps,
-    )
-
-
 class Reach:
-    """For one layer and grid."""
+    """For one layer and grid. `taps` [taps, rank] has each tap's step on each axis; one site has at `most` so many."""
 
-    def __init__(self, p: RulebookProblem, team: Team) -> None:
-        w, self._dtype, self._team = p.window, p.dtype, team
-        self._window, self._size = _window(p), np.array(p.out_size, np.int64)
-        periods = [s // math.gcd(s, d) if p.reads_finer else 1 for s, d in zip(w.stride, w.dilation, strict=True)]
-        self._most = math.prod(-(-k // period) for k, period in zip(w.kernel, periods, strict=True))  # from one site
+    def __init__(
+        self,
+        axes: list[Axis],
+        taps: Array,
+        most: int,
+        dtype: str,
+        team: Team,
+        first_batch: int = 0,
+        floors: bool = False,
+    ) -> None:
+        steps = np.array([(place, *step) for place, axis in enumerate(axes) for step in axis.steps], np.int64)
+        by_tap = taps + np.cumsum([0, *(len(axis.steps) for axis in axes[:-1])])
+        differences = steps[by_tap, 1] @ np.array(row_major_steps(tuple(axis.size for axis in axes)))
+        self._window = _Window(
+            axes=np.array([(axis.factor, axis.padding, axis.divisor, axis.size) for axis in axes], np.int64),
+            steps=steps,
+            step_count=len(steps),
+            taps=np.ascontiguousarray(np.column_stack([by_tap, differences]), np.int64),
+            tap_count=len(taps),
+            first_batch=first_batch,
+            floors=floors,
+        )
+        self._columns = np.array([(1, 1, first_batch), *((a.size, a.scale, a.origin) for a in axes)], np.int64)
+        self._most, self._dtype, self._team = most, dtype, team
 
     def sites(self, v: Variant, coords: Array) -> Array:
         """Every site of the output grid that some tap links to one of `coords`, in sorted order."""
@@ -185,6 +198,21 @@ class Reach:
         Launch(_reach, v, job, scratch).run(self._team, tasks=tasks, work=work)
         runs = sort(v, job.keys, None, job.summary, job.chunk_step, self._team)
         sites = buffers.empty((int(runs[:, 1].sum()), v.rank + 1), self._dtype)
-        decode = _Decode(keys=job.keys, runs=runs, size=self._size, coords=coords_of(sites))
+        decode = _Decode(keys=job.keys, runs=runs, columns=self._columns, coords=coords_of(sites))
         Launch(_decode, v._replace(lanes=1), decode).run(self._team, tasks=tasks, work=len(sites) * 256)
         return sites
+
+
+def layer_reach(p: RulebookProblem, team: Team) -> Reach:
+    w, axes = p.window, []
+    for axis, size in enumerate(p.out_size):
+        stride, padding, reaches = w.stride[axis], w.pad_begin[axis], range(0, w.span[axis], w.dilation[axis])
+        if p.kind == "transposed":
+            steps = [(reach - padding, 0) for reach in reaches]
+            axes.append(Axis(factor=stride, padding=0, divisor=1, size=size, steps=steps))
+        else:
+            steps = [(-(reach // stride), reach % stride) for reach in reaches]
+            axes.append(Axis(factor=1, padding=padding, divisor=stride, size=size, steps=steps))
+    periods = [s // math.gcd(s, d) if p.reads_finer else 1 for s, d in zip(w.stride, w.dilation, strict=True)]
+    most = math.prod(-(-k // period) for k, period in zip(w.kernel, periods, strict=True))
+    return Reach(axes, np.indices(w.kernel, np.int64).reshape(w.rank, -1).T, most, p.dtype, team)

@@ -10,6 +10,7 @@ from oddconv.kernels.cpu.rulebook.keys import SENTINELS, Coords, Numbers, chunk_
 from oddconv.kernels.cpu.rulebook.sorting import COUNT, GREATEST, LEAST, sort
 from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.launch import Launch
+from oddconv.ops.bounds import Bounds
 from oddconv.ops.checks import Array, Shape
 from oddconv.ops.indices import Indices
 
@@ -17,17 +18,18 @@ _OUTSIDE, _UNSORTED = 1, 2
 
 
 class Numbering(NamedTuple):
-    """A site's key is `origin + coords @ steps`, if no coordinate is negative or reaches its limit."""
+    """A site's key is `origin + (coords - lows) @ steps`, if no difference is negative or reaches its limit."""
 
     limits: Shape
     steps: Shape
     origin: int
+    lows: Shape | None = None  # zeros
 
 
 class _Job(NamedTuple):
     coords: Coords
     order: Int32s  # the row behind each key; null for each its own
-    numbering: Int64s  # its limits, steps and origin
+    numbering: Int64s  # its limits, steps, lows and origin
     chunk: int
     keys: Numbers
     summary: Int64s  # [tasks, 3]
@@ -37,14 +39,15 @@ class _Job(NamedTuple):
 def _encode(v: Variant, job: _Job, index: int) -> None:
     first, end = index * job.chunk, min((index + 1) * job.chunk, job.coords.rows)
     signs, unsorted, previous, least, greatest = 0, False, -1, 2**63 - 1, 0
-    lasts, steps = registers(0), registers(0)
+    lasts, steps, lows = registers(0), registers(0), registers(0)
     for axis in range(v.rank + 1):
         lasts[axis], steps[axis] = job.numbering[axis] - 1, job.numbering[v.rank + 1 + axis]
-    origin = job.numbering[2 * v.rank + 2]
+        lows[axis] = job.numbering[2 * (v.rank + 1) + axis]
+    origin = job.numbering[3 * (v.rank + 1)]
     for i in range(max(first - 1, 0), end):
         key, row = origin, job.order[i] if address(job.order) else i
         for axis in range(v.rank + 1):
-            position = coordinate(job.coords, row, axis)
+            position = coordinate(job.coords, row, axis) - lows[axis]
             signs |= position | lasts[axis] - position
             key += position * steps[axis]
         unsorted |= key <= previous
@@ -71,6 +74,11 @@ class Keys(NamedTuple):
         return Keys(self.keys[first], self.rows[first], False)
 
 
+def bounds_of(sites: Indices) -> Bounds:
+    """Of sites that have no grid. Their maker may have left wider ones."""
+    return sites.derived(Bounds, lambda: Bounds.of(sites.array))
+
+
 def sorted_keys(v: Variant, sites: Indices, numbering: Numbering, team: Team) -> Keys | None:
     """None if some site has no key."""
     return sites.derived(("keys", numbering, v.dtype), lambda: _sorted_keys(v, sites, numbering, team))
@@ -79,12 +87,12 @@ def sorted_keys(v: Variant, sites: Indices, numbering: Numbering, team: Team) ->
 def _sorted_keys(v: Variant, sites: Indices, numbering: Numbering, team: Team) -> Keys | None:
     """The keys differ from numbering to numbering, but their order does not, so the sites are sorted once."""
     count, rows = len(sites.array), sites.known.get("sorted rows")
-    chunk = chunk_size(count)
+    chunk, lows = chunk_size(count), numbering.lows or (0,) * len(numbering.limits)
     keys, flags = buffers.empty((count + SENTINELS,), v.dtype), np.empty(-(-count // chunk), np.int64)
     job = _Job(
         coords=coords_of(sites.array),
         order=rows,
-        numbering=np.array((*numbering.limits, *numbering.steps, numbering.origin), np.int64),
+        numbering=np.array((*numbering.limits, *numbering.steps, *lows, numbering.origin), np.int64),
         chunk=chunk,
         keys=keys,
         summary=np.empty((len(flags), 3), np.int64),

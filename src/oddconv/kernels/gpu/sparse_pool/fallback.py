@@ -20,8 +20,8 @@ def _winners(p: SparsePoolProblem, padded: Tensor, table: Tensor) -> Tensor:
     return winner.long()
 
 
-def _counts(p: SparsePoolProblem, table: Tensor) -> Tensor:
-    return (table < p.rows).sum(0).clamp_(min=1)[:, None]
+def _divisors(p: SparsePoolProblem, table: Tensor) -> Tensor | int:
+    return (table < p.rows).sum(0).clamp_(min=1)[:, None] if p.mode == "average" else 1
 
 
 def forward(p: SparsePoolProblem, features: Tensor, table: Rulebook) -> Tensor:
@@ -31,7 +31,7 @@ def forward(p: SparsePoolProblem, features: Tensor, table: Rulebook) -> Tensor:
     sums = padded.new_zeros(p.out_shape)
     for rows in taps:
         sums += padded.index_select(0, rows)
-    return (sums / _counts(p, taps)).to(stored_dtype(p))
+    return (sums / _divisors(p, taps)).to(stored_dtype(p))
 
 
 def backward(
@@ -42,7 +42,7 @@ def backward(
     if p.mode == "max":
         sums.scatter_add_(0, _winners(p, padded, taps), grad)
     else:
-        shares = grad / _counts(p, taps)
+        shares = grad / _divisors(p, taps)
         for rows in taps:
             sums.index_add_(0, rows, shares)
     return dict.fromkeys(wrt, sums[:-1].to(stored_dtype(p)))

@@ -39,7 +39,8 @@ def _cells(row: Tile, exists: Tile, channel: Tile, CHANNELS: tl.constexpr) -> tu
 @kernel()
 def _reduce(
     features: Tile, table: Tile, out: Tile, shares: Tile, rows: Size, out_rows: Size,
-    MAXIMUM: tl.constexpr, TAPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+    MAXIMUM: tl.constexpr, AVERAGE: tl.constexpr,
+    TAPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     output, channel = _own_tile(CHANNELS, ROWS, LANES)
     pooled, share = tl.zeros((ROWS, LANES), tl.float32), tl.full((ROWS, LANES), -1 if MAXIMUM else 0, tl.int32)
@@ -56,13 +57,14 @@ def _reduce(
     if shares is not None:
         tl.store(shares + at, share, stored)
     else:
-        tl.store(out + at, pooled if MAXIMUM else tl.div_rn(pooled, tl.maximum(share, 1).to(tl.float32)), stored)
+        tl.store(out + at, tl.div_rn(pooled, tl.maximum(share, 1).to(tl.float32)) if AVERAGE else pooled, stored)
 
 
 @kernel()
 def _collect(
     grad: Tile, shares: Tile, reverse: Tile, successors: Tile, features_grad: Tile, rows: Size, out_rows: Size,
-    MAXIMUM: tl.constexpr, TAPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+    MAXIMUM: tl.constexpr, AVERAGE: tl.constexpr,
+    TAPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     row, channel = _own_tile(CHANNELS, ROWS, LANES)
     sums = tl.zeros((ROWS, LANES), tl.float32)
@@ -71,7 +73,9 @@ def _collect(
         while tl.max(reader, 0) >= 0:
             at, present = _cells(reader, reader >= 0, channel, CHANNELS)
             grads, share = tl.load(grad + at, present, 0.0).to(tl.float32), tl.load(shares + at, present, 1)
-            sums += tl.where(share == tap, grads, 0.0) if MAXIMUM else tl.div_rn(grads, share.to(tl.float32))
+            if MAXIMUM:
+                grads = tl.where(share == tap, grads, 0.0)
+            sums += tl.div_rn(grads, share.to(tl.float32)) if AVERAGE else grads
             if successors is None:
                 reader = tl.full((ROWS,), -1, tl.int32)
             else:
@@ -89,7 +93,12 @@ class Forward(Bound):
     def _configured(self, function: TritonKernel) -> Configured:
         p = self._spec
         return function.configure(
-            MAXIMUM=p.mode == "max", TAPS=p.taps, CHANNELS=p.channels, ROWS=self._rows, LANES=self._lanes
+            MAXIMUM=p.mode == "max",
+            AVERAGE=p.mode == "average",
+            TAPS=p.taps,
+            CHANNELS=p.channels,
+            ROWS=self._rows,
+            LANES=self._lanes,
         )
 
     def _programs(self, rows: int) -> int:

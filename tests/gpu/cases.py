@@ -18,9 +18,11 @@ from oddconv.kernels.gpu.frames import DeviceFrame
 from oddconv.ops.aggregate import AGGREGATE
 from oddconv.ops.attention import ATTENTION
 from oddconv.ops.boxes import CONTAIN, NMS, OVERLAP
+from oddconv.ops.cells import CELLS
 from oddconv.ops.deform import DEFORM
 from oddconv.ops.epilogue import NORM
 from oddconv.ops.indices import bare
+from oddconv.ops.neighbours import NEIGHBOURS
 from oddconv.ops.operator import Role
 from oddconv.ops.rulebook import RULEBOOK
 from oddconv.ops.sparse_conv import SPARSE_CONV
@@ -75,12 +77,16 @@ class Case(NamedTuple):
         call = self.on(device, dtype)
         if self.built_by is not None:
             builder = self.built_by.on(device)
-            with requesting(RULEBOOK.name, "torch"):
-                made, table = DeviceCaller(RULEBOOK)(builder.operands, builder.attributes)
-            call.operands.update({"coords": made} if call.operator is RULEBOOK else {"table": table})
+            with requesting(builder.operator.name, "torch"):
+                built = DeviceCaller(builder.operator)(builder.operands, builder.attributes)
+            if builder.operator is CELLS:
+                call.operands["coords"] = built
+            else:
+                call.operands.update({"coords": built[0]} if call.operator is RULEBOOK else {"table": built[1]})
         with contextlib.ExitStack() as stack:
             if self.programs is not None and kernel == "triton":
-                module = importlib.import_module(f"{gpu.__name__}.{call.operator.kernels}.kernels")
+                name = "channelwise" if getattr(self.call.problem, "is_channelwise", False) else "kernels"
+                module = importlib.import_module(f"{gpu.__name__}.{call.operator.kernels}.{name}")
                 stack.enter_context(mock.patch.object(module, "_PROGRAMS", self.programs))
             if self.deterministic:
                 torch.use_deterministic_algorithms(True)
@@ -149,6 +155,20 @@ def after(first, kind, kernel):
     """A rulebook on the output sites of another."""
     attributes = {"kind": kind, "batch": 2, "size": first.call.problem.out_size, "kernel_size": kernel}
     return Case.of(RULEBOOK, {"coords": first.call.answer()["sites"]}, attributes, first)
+
+
+def neighbours(count, size, offsets, targets=None, repeats=False):
+    """Half of the positions are negative."""
+    operands = {"coords": sites(count, size, repeats) - np.int32((0, *size)) // 2}
+    if targets is not None:
+        operands["targets"] = sites(targets, size, dtype="int64") - 2
+    return Case.of(NEIGHBOURS, operands, {"offsets": offsets})
+
+
+def on_cells(cell, offsets):
+    """Look-ups among floored sites, which come with their index."""
+    floored = Case.of(CELLS, {"coords": sites(40, (9, 8)) - 4}, {"cell": cell, "offsets": ()})
+    return Case.of(NEIGHBOURS, {"coords": floored.call.answer()["sites"]}, {"offsets": offsets}, floored)
 
 
 class Links(NamedTuple):
@@ -234,6 +254,13 @@ _LAYERS = {
     "conv-int64-table": sparse_conv(Links(9, any_table(9, 9, 2, 0.7).table.astype(np.int64)), 3, 5),
     "conv-no-inputs": sparse_conv(any_table(0, 3, 2, 0), 3, 5, extras=("bias",)),
     "conv-no-outputs": sparse_conv(any_table(5, 0, 2, 0), 3, 5),
+    "channelwise-wide": sparse_conv(any_table(20, 35, 2, 0.7), 70, 70, groups=70, **_EPILOGUE),
+    "channelwise-mirrored": sparse_conv(
+        table_of(rulebook("submanifold", 20, (5, 6), (1, 3))), 5, 5, groups=5, extras=("bias", *NORM)
+    ),
+    "channelwise-strided": sparse_conv(table_of(_STRIDED), 3, 3, groups=3),
+    "channelwise-no-outputs": sparse_conv(any_table(5, 0, 2, 0), 3, 3, groups=3),
+    "pool-sum": sparse_pool(any_table(9, 7, 3, 0.7), 3, "sum"),
     "pool-max": sparse_pool(any_table(20, 35, 3, 0.7), 70, "max"),
     "pool-average": sparse_pool(table_of(_STRIDED), 19, "average"),
     "pool-empty": sparse_pool(any_table(0, 3, 2, 0), 3, "max"),
@@ -257,6 +284,7 @@ CASES = {
     "transposed-grad-of-weight": _LAYERS["transposed-multiplier"].backward("weight"),
     "conv-grad-in-few-parts": _LAYERS["conv-many-rows"].backward("weight", programs=4),
     "conv-grad-deterministic": sparse_conv(any_table(20, 30, 2, 0.8), 3, 5).backward(deterministic=True),
+    "channelwise-grad-in-few-parts": _LAYERS["channelwise-wide"].backward("weight", programs=8),
     "pool-grad-deterministic": sparse_pool(any_table(20, 30, 2, 0.8), 3, "average").backward(deterministic=True),
     "rulebook-submanifold": rulebook("submanifold", 300, (6, 7, 8), (3, 1, 2), dilation=(1, 1, 2)),
     "rulebook-repeats": rulebook("submanifold", 40, (20,), 3, repeats=True),
@@ -267,6 +295,10 @@ CASES = {
     "rulebook-onto": rulebook("onto", 40, (7, 8), (3, 2), stride=2, padding=1),
     "rulebook-sorted": after(_STRIDED, "submanifold", (1, 3)),
     "rulebook-empty": rulebook("strided", 0, (5, 5), 2, stride=2),
+    "neighbours-onto": neighbours(90, (6, 7, 8), (0, 0, 0, 1, -2, 0), targets=300),
+    "neighbours-repeats": neighbours(40, (20,), (-1, 0, 1), repeats=True),
+    "neighbours-sorted": on_cells((2, 3), (2, 0, 0, -3)),
+    "neighbours-empty": neighbours(0, (5, 5), (0, 1), targets=3),
 }
 # With the layers of `widest`, these launch every kernel.
 ONE_OF_EACH = (
@@ -282,6 +314,8 @@ ONE_OF_EACH = (
     "transposed-planes-grad",
     "pool-max-grad",
     "rulebook-strided",
+    "channelwise-wide-grad",
+    "neighbours-onto",
 )
 
 

@@ -10,12 +10,13 @@ import oddconv
 from oddconv.dispatch import binding
 from oddconv.kernels.cases import tuned_kernels
 from oddconv.ops.deform import DEFORM
+from oddconv.ops.neighbours import NEIGHBOURS
 from oddconv.ops.rulebook import RULEBOOK, Rulebook
 from tests.gpu import cases
 from tests.gpu.cases import CASES, Case
 from tests.kernels import cases as awkward
 
-ON_FLOATS = [name for name, case in CASES.items() if case.call.operator is not RULEBOOK]
+ON_FLOATS = [name for name, case in CASES.items() if case.call.operator not in (RULEBOOK, NEIGHBOURS)]
 KERNELS = [pytest.param(op, kernel.name, id=f"{op.name}-{kernel.name}") for op, kernel in tuned_kernels("gpu")]
 
 

@@ -63,6 +63,10 @@ class SparseConvProblem:
         return (self.out_rows, self.out_channels)
 
     @property
+    def is_channelwise(self) -> bool:
+        return self.groups == self.channels == self.out_channels
+
+    @property
     def spec(self) -> "SparseConvProblem":
         return replace(self, rows=0, out_rows=0)
 
@@ -106,9 +110,12 @@ def backward(p: SparseConvProblem, grad: Array, features: Array, weight: Array, 
     }
 
 
+_MIXING = (5, 18, 1), (16, 16, 1), (20, 12, 4), (67, 70, 1)  # channels, output channels, groups
+
+
 def _sample(draw: Draw) -> Sample:
     rows, table = draw.table()
-    channels, out_channels, groups = draw.pick((1, 1, 1), (5, 18, 1), (16, 16, 1), (20, 12, 4), (67, 70, 1), (6, 6, 6))
+    channels, out_channels, groups = draw.pick(*_MIXING, *((width,) * 3 for width in (1, 6, 150)))
     operands = {
         "features": draw.floats(rows, channels),
         "weight": draw.floats(len(table), channels // groups, out_channels),

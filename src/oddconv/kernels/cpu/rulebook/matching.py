@@ -38,7 +38,7 @@ _ENTRY_WORK = 32  # multiply-adds in the time that an entry takes
 
 
 def passes(offsets: Array) -> Array:
-    """[passes, 1 + _TAPS]: a number of taps that lie in order along the last axis, and those, with the last repeated."""
+    """[passes, 1 + _TAPS]: a count, and so many taps in order along the last axis, the last one repeated."""
     rows, places = [], offsets.tolist()
     in_order = sorted(range(len(places)), key=places.__getitem__)
     for _, members in itertools.groupby(in_order, key=lambda tap: places[tap][:-1]):

@@ -6,23 +6,22 @@ The runs depend on the shapes alone, and their sums are added in order.
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
+from oddconv.dispatch.binding import Call, Operands, serve
 from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Int64s, Variant, lowest_bit, prefetch
-from oddconv.kernels.cpu.rulebook.pairs import NO_PAIRS, TILE, Table, by_input, entries, late_table, present
+from oddconv.kernels.cpu.rulebook.pairs import TILE, Table, entries, late_table, present
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.simd.matrix import Pixels, at, clear, pad_row
-from oddconv.kernels.cpu.simd.packing import COPY_WORK, pixels
-from oddconv.kernels.cpu.simd.sums import add_parts, sum_channels
+from oddconv.kernels.cpu.simd.packing import pixels
+from oddconv.kernels.cpu.simd.sums import add_parts
 from oddconv.kernels.cpu.simd.tile import Panels, list_rows, multiply, round_up, row_step, tiled
 from oddconv.kernels.cpu.sparse_conv.forward import Product, by_group, tiles_wanted
+from oddconv.kernels.cpu.sparse_conv.gradients import Gradients, Step, reversed_table
 from oddconv.ops.checks import Array
-from oddconv.ops.rulebook import check_row_count
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
 
 _GATHERED = 64  # pairs multiplied at a time
@@ -87,10 +86,7 @@ def _weights(v: Variant, job: _Job, index: int, s: _Scratch) -> None:
             multiply(v, s.columns, job.inputs_step, b, count, s.sum_rows, rows, job.cached)
 
 
-Step: TypeAlias = Callable[[Operands, int], dict[str, Array]]  # from the operands and the features' row count
-
-
-class Tiled(Bound):
+class Tiled(Gradients):
     name = "tiled"
 
     def __init__(self, spec: SparseConvProblem, target: None) -> None:
@@ -103,23 +99,13 @@ class Tiled(Bound):
         program = product.program(call, lambda once: by_group(once).transpose(0, 1, 3, 2), backwards=True)
 
         def run(operands: Operands, rows: int) -> dict[str, Array]:
-            table, out_rows = operands["table"], operands["grad"].shape[0]
-            mirrored = table.structure.symmetric and rows == out_rows
-            pairs = NO_PAIRS if mirrored else by_input(table, rows, call)
             tile = min(product.longest_tile, (rows // shares + 1) * TILE)
             return program(
                 operands,
-                inputs=pairs.inputs,
-                outputs=pairs.outputs,
-                starts=pairs.starts,
-                tiles=pairs.tiles,
-                mirrored=int(mirrored),
-                entries=entries(table, call.frame),
-                rows=rows,
-                out_rows=out_rows,
+                **reversed_table(call, operands, rows),
                 tile=tile,
                 tasks=-(-rows // tile) * call.problem.groups,
-                work=out_rows * product.row_work,
+                work=operands["grad"].shape[0] * product.row_work,
             )
 
         return run
@@ -167,22 +153,6 @@ class Tiled(Bound):
             )["weight"]
             by_tap = np.ascontiguousarray(sums[:, :, :channels, :out_channels].swapaxes(1, 2))
             return {"weight": by_tap.reshape(p.taps, channels, p.out_channels)}
-
-        return run
-
-    def _bias_grad(self, call: Call) -> Step:
-        program, row_work = Program(call, self._v), call.problem.out_channels * COPY_WORK
-        grad = program.operand("grad", 2, unit_step=True, halves=True)
-        sum_channels(program, grad, rows=program.late("rows"), work=program.late("work"))
-        return lambda operands, _: program(operands, rows=(rows := operands["grad"].shape[0]), work=rows * row_work)
-
-    def reshape(self, call: Call) -> Run:
-        makers = {"features": self._features_grad, "weight": self._weight_grad, "bias": self._bias_grad}
-        steps = [make(call) for name, make in makers.items() if name in call.wanted]
-
-        def run(operands: Operands) -> dict[str, Array]:
-            rows = check_row_count(operands["features"].shape[0])
-            return {name: grad for step in steps for name, grad in step(operands, rows).items()}
 
         return run
 

@@ -1,7 +1,7 @@
 """Narrow groups, merged until they fill a tensor-core tile.
 
-Weights are [taps, groups, inputs, outputs]. Neighbouring groups become one with a block-diagonal weight, so a
-depthwise layer needs no kernel of its own. The zeros cost little: such layers are bound by their gathers.
+Weights are [taps, groups, inputs, outputs]. Neighbouring groups become one with a block-diagonal weight.
+The zeros cost little: such layers are bound by their gathers.
 """
 
 from typing import NamedTuple

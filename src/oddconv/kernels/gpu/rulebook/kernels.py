@@ -85,6 +85,20 @@ def _decode_keys(
     tl.store(site, key, row < rows)
 
 
+@device_function
+def first_row(wanted: Tile, keys: Tile, key_rows: Tile, inputs: Tile, halvings: Tile) -> Tile:
+    """The row of the first of the sorted `keys` that equals each wanted one, or -1."""
+    real = wanted != _NO_SITE
+    below = tl.zeros(wanted.shape, tl.int32)  # how many keys are known to be smaller
+    for halving in range(halvings):
+        probe = below + (1 << (halvings - 1 - halving))
+        smaller = tl.load(keys + probe - 1, real & (probe <= inputs), _NO_SITE) < wanted
+        below = tl.where(smaller, probe, below)
+    found = tl.load(keys + below, real & (below < inputs), -1) == wanted
+    source = below if key_rows is None else tl.load(key_rows + below, found, 0).to(tl.int32)
+    return tl.where(found, source, -1)
+
+
 @kernel("coords")
 def _search(
     coords: Tile, order: Tile, keys: Tile, key_rows: Tile, table: Tile,
@@ -97,15 +111,8 @@ def _search(
     if order is not None:
         output = tl.load(order + output, live, 0).to(tl.int32)
     wanted = _linked_key(coords, output, live, tap, (e0, e1, e2, e3), AXES, UPWARDS, False)
-    real = wanted != _NO_SITE
-    below = tl.zeros_like(output)  # how many keys are known to be smaller
-    for halving in range(halvings):
-        probe = below + (1 << (halvings - 1 - halving))
-        smaller = tl.load(keys + probe - 1, real & (probe <= inputs), _NO_SITE) < wanted
-        below = tl.where(smaller, probe, below)
-    found = tl.load(keys + below, real & (below < inputs), -1) == wanted
-    source = below if key_rows is None else tl.load(key_rows + below, found, 0).to(tl.int32)
-    source = tl.where(tap == centre, output, tl.where(found, source, -1))
+    source = first_row(wanted, keys, key_rows, inputs, halvings)
+    source = tl.where(tap == centre, output, source)
     tl.store(table + tap.to(tl.int64) * outputs + output, source, live)
 
 

@@ -63,10 +63,13 @@ def keys_of(coords: Tensor, extent: Shape) -> Tensor:
     return keys
 
 
+def stream_of(sites: Indices) -> int | None:
+    """Each stream makes its own index, as another's may not be written yet."""
+    return torch.cuda.current_stream(sites.array.device).cuda_stream if sites.array.is_cuda else None
+
+
 def _index_name(p: RulebookProblem, sites: Indices, size: Shape) -> Hashable:
-    """Each stream makes its own, as another's may not be written yet."""
-    stream = torch.cuda.current_stream(sites.array.device).cuda_stream if sites.array.is_cuda else None
-    return Index, p.batch, size, stream
+    return Index, p.batch, size, stream_of(sites)
 
 
 def _checked_index(p: RulebookProblem, sites: Indices, size: Shape) -> Index:

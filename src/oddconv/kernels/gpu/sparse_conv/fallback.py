@@ -12,7 +12,7 @@ from oddconv.ops.sparse_conv import SparseConvProblem
 
 def _product_dtype(p: SparseConvProblem, features: Tensor) -> torch.dtype:
     """PyTorch's switch for TF32 is global, so where it is on and spconv's is off, only float64 keeps the precision."""
-    refuses_tf32 = p.dtype == "float32" and dense_allows_tf32() and not sparse_allows_tf32()
+    refuses_tf32 = p.dtype == "float32" and not p.is_channelwise and dense_allows_tf32() and not sparse_allows_tf32()
     return torch.float64 if refuses_tf32 and features.device.type in ("cuda", "cpu") else summed_dtype(p)
 
 
@@ -29,6 +29,11 @@ def forward(
     p: SparseConvProblem, features: Tensor, weight: Tensor, table: Rulebook, **epilogue: Tensor | None
 ) -> Tensor:
     padded = with_zero_row(features, _product_dtype(p, features))
+    if p.is_channelwise:
+        sums = padded.new_zeros(p.out_shape)
+        for factors, rows in zip(weight.to(sums.dtype), sources(table, p.rows), strict=True):
+            sums.addcmul_(padded.index_select(0, rows), factors)
+        return finished(sums, p.relu, p.eps, epilogue).to(stored_dtype(p))
     out = padded.new_zeros(p.groups, p.out_rows, p.out_channels // p.groups)
     for filters, rows in zip(_by_group(p, weight.to(out.dtype)), sources(table, p.rows), strict=True):
         out.baddbmm_(_by_group(p, padded.index_select(0, rows)), filters)
@@ -39,13 +44,17 @@ def backward(
     p: SparseConvProblem, grad: Tensor, features: Tensor, weight: Tensor, table: Rulebook, *, wrt: frozenset[str]
 ) -> dict[str, Tensor]:
     padded, taps, grads = with_zero_row(features, _product_dtype(p, features)), sources(table, p.rows), {}
-    grouped = _by_group(p, grad.to(padded.dtype))
+    wide = grad.to(padded.dtype)
+    grouped = _by_group(p, wide)
     if "features" in wrt:
         sums = padded.new_zeros(padded.shape)
-        for filters, rows in zip(_by_group(p, weight.to(sums.dtype)), taps, strict=True):
-            sums.index_add_(0, rows, _by_row(grouped @ filters.mT))
+        for filters, rows in zip(weight.to(sums.dtype), taps, strict=True):
+            shares = wide * filters if p.is_channelwise else _by_row(grouped @ _by_group(p, filters).mT)
+            sums.index_add_(0, rows, shares)
         grads["features"] = sums[:-1].to(stored_dtype(p))
-    if "weight" in wrt:
+    if "weight" in wrt and p.is_channelwise:
+        grads["weight"] = torch.stack([(padded.index_select(0, rows) * wide).sum(0, keepdim=True) for rows in taps])
+    elif "weight" in wrt:
         by_tap = [_by_group(p, padded.index_select(0, rows)).mT @ grouped for rows in taps]
         grads["weight"] = _by_row(torch.stack(by_tap))
     if "bias" in wrt:

@@ -5,7 +5,7 @@ the same kernel on the reverse table with the weights transposed. For the weight
 of one tap's weights and a share of that tap's `tables.Pairs`; the shares are added afterwards.
 
 Weights are read as [taps, groups, inputs, outputs] through their strides, so that no call has to repack them.
-`W` is that shape.
+`W` is that shape. A channelwise layer has kernels of its own.
 """
 
 from collections.abc import Callable, Mapping
@@ -30,6 +30,7 @@ from oddconv.kernels.gpu.launching import (
 )
 from oddconv.kernels.gpu.precision import input_precision, sparse_allows_tf32
 from oddconv.kernels.gpu.rulebook import tables
+from oddconv.kernels.gpu.sparse_conv import channelwise
 from oddconv.kernels.gpu.tensors import stored_dtype
 from oddconv.ops.checks import Shape
 from oddconv.ops.rulebook import Rulebook
@@ -202,7 +203,7 @@ class _Product:
         return out
 
 
-class Forward(Bound):
+class _TiledForward(Bound):
     def __init__(self, spec: SparseConvProblem, target: Target) -> None:
         self._shape = groups.bundles_of(spec.taps, spec.groups, spec.channels, spec.out_channels)
         self._product = _Product(self._shape, stored_dtype(spec), spec.relu, spec.eps)
@@ -218,7 +219,7 @@ class Forward(Bound):
         )
 
 
-class Backward(Bound):
+class _TiledBackward(Bound):
     def __init__(self, spec: SparseConvProblem, target: Target) -> None:
         shape, dtype = groups.bundles_of(spec.taps, spec.groups, spec.channels, spec.out_channels), stored_dtype(spec)
         input_block, output_block = tile(shape.inputs, 16, 64), tile(shape.outputs, 16, 128)
@@ -275,3 +276,16 @@ class Backward(Bound):
             PRECISION=input_precision(self._dtype, sparse_allows_tf32),
         )
         return partials
+
+
+class Forward(Bound):
+    def __init__(self, spec: SparseConvProblem, target: Target) -> None:
+        self._chosen = (channelwise.Forward if spec.is_channelwise else _TiledForward)(spec, target)
+
+    def reshape(self, call: Call) -> Run:
+        return self._chosen.reshape(call)
+
+
+class Backward(Forward):
+    def __init__(self, spec: SparseConvProblem, target: Target) -> None:
+        self._chosen = (channelwise.Backward if spec.is_channelwise else _TiledBackward)(spec, target)

@@ -8,32 +8,18 @@ import triton.language as tl
 from torch import Tensor
 
 from oddconv.dispatch.binding import Bound, Call, Operands, Run
+from oddconv.kernels.gpu.common.row_tiles import RowTiles, cells, own_tile
 from oddconv.kernels.gpu.device import Target
 from oddconv.kernels.gpu.launching import (
     Configured,
     Size,
     Tile,
     TritonKernel,
-    blocks,
-    device_function,
     kernel,
-    split,
-    tile,
 )
 from oddconv.kernels.gpu.rulebook import tables
 from oddconv.kernels.gpu.rulebook.tables import entries
 from oddconv.ops.sparse_pool import SparsePoolProblem
-
-
-@device_function
-def _own_tile(CHANNELS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr) -> tuple[Tile, Tile]:
-    block, index = split(tl.program_id(0), (CHANNELS + LANES - 1) // LANES)
-    return index * ROWS + tl.arange(0, ROWS), block * LANES + tl.arange(0, LANES)
-
-
-@device_function
-def _cells(row: Tile, exists: Tile, channel: Tile, CHANNELS: tl.constexpr) -> tuple[Tile, Tile]:
-    return row.to(tl.int64)[:, None] * CHANNELS + channel[None, :], exists[:, None] & (channel < CHANNELS)[None, :]
 
 
 @kernel()
@@ -42,18 +28,18 @@ def _reduce(
     MAXIMUM: tl.constexpr, AVERAGE: tl.constexpr,
     TAPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    output, channel = _own_tile(CHANNELS, ROWS, LANES)
+    output, channel = own_tile(CHANNELS, ROWS, LANES)
     pooled, share = tl.zeros((ROWS, LANES), tl.float32), tl.full((ROWS, LANES), -1 if MAXIMUM else 0, tl.int32)
     for tap in range(TAPS):
         source = entries(table, tap, output, output < out_rows, out_rows, rows)
-        at, present = _cells(source, source >= 0, channel, CHANNELS)
+        at, present = cells(source, source >= 0, channel, CHANNELS)
         values = tl.load(features + at, present, 0.0).to(tl.float32)
         if MAXIMUM:  # a tie goes to the first tap, and a NaN beats any number
             better = present & ((share < 0) | (values > pooled) | ((values != values) & (pooled == pooled)))
             pooled, share = tl.where(better, values, pooled), tl.where(better, tap, share)
         else:
             pooled, share = pooled + values, share + present.to(tl.int32)
-    at, stored = _cells(output, output < out_rows, channel, CHANNELS)
+    at, stored = cells(output, output < out_rows, channel, CHANNELS)
     if shares is not None:
         tl.store(shares + at, share, stored)
     else:
@@ -66,12 +52,12 @@ def _collect(
     MAXIMUM: tl.constexpr, AVERAGE: tl.constexpr,
     TAPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, channel = _own_tile(CHANNELS, ROWS, LANES)
+    row, channel = own_tile(CHANNELS, ROWS, LANES)
     sums = tl.zeros((ROWS, LANES), tl.float32)
     for tap in range(TAPS):
         reader = entries(reverse, tap, row, row < rows, rows, out_rows)
         while tl.max(reader, 0) >= 0:
-            at, present = _cells(reader, reader >= 0, channel, CHANNELS)
+            at, present = cells(reader, reader >= 0, channel, CHANNELS)
             grads, share = tl.load(grad + at, present, 0.0).to(tl.float32), tl.load(shares + at, present, 1)
             if MAXIMUM:
                 grads = tl.where(share == tap, grads, 0.0)
@@ -80,14 +66,13 @@ def _collect(
                 reader = tl.full((ROWS,), -1, tl.int32)
             else:
                 reader = entries(successors, tap, reader, reader >= 0, out_rows, out_rows)
-    at, stored = _cells(row, row < rows, channel, CHANNELS)
+    at, stored = cells(row, row < rows, channel, CHANNELS)
     tl.store(features_grad + at, sums, stored)
 
 
 class Forward(Bound):
     def __init__(self, spec: SparsePoolProblem, target: Target) -> None:
-        self._spec, self._lanes = spec, tile(spec.channels, 8, 64)
-        self._rows = 1024 // self._lanes  # in a tile
+        self._spec, self._tiles = spec, RowTiles.of(spec.channels)
         self._reduce = self._configured(_reduce)
 
     def _configured(self, function: TritonKernel) -> Configured:
@@ -97,19 +82,16 @@ class Forward(Bound):
             AVERAGE=p.mode == "average",
             TAPS=p.taps,
             CHANNELS=p.channels,
-            ROWS=self._rows,
-            LANES=self._lanes,
+            ROWS=self._tiles.rows,
+            LANES=self._tiles.lanes,
         )
-
-    def _programs(self, rows: int) -> int:
-        return blocks(rows, self._rows) * blocks(self._spec.channels, self._lanes)
 
     def _pool(self, operands: Operands, shares: bool) -> Tensor:
         """The result, or else each output's share."""
         features, table = operands["features"].contiguous(), tables.dense(operands["table"])
         out = (table if shares else features).new_empty(table.shape[1], self._spec.channels)
         self._reduce.enqueue(
-            self._programs(len(out)),
+            self._tiles.programs(len(out)),
             features=features,
             table=table,
             out=None if shares else out,
@@ -134,7 +116,7 @@ class Backward(Forward):
                 tables.reverse(operands["table"], len(features)),
             )
             collect.enqueue(
-                self._programs(len(features)),
+                self._tiles.programs(len(features)),
                 grad=operands["grad"].contiguous(),
                 shares=shares,
                 reverse=reverse.table.array,

@@ -1,0 +1,1 @@
+"""Output sites with no grid."""

@@ -1,0 +1,1 @@
+"""Rulebooks onto given sites, with no grid."""

@@ -1,0 +1,26 @@
+"""Look-ups by `torch.searchsorted`, all taps at once."""
+
+import torch
+
+from oddconv.kernels.gpu.rulebook.boxed import index_of
+from oddconv.ops.indices import Indices
+from oddconv.ops.neighbours import NeighboursProblem, with_structure
+from oddconv.ops.rulebook import Rulebook
+
+
+def forward(p: NeighboursProblem, coords: Indices, targets: Indices | None = None) -> Rulebook:
+    outputs = targets or coords
+    with torch.inference_mode(False):  # so that training can use the results too
+        if p.rows == 0 or p.out_rows == 0:
+            return Rulebook(coords.array.new_full((p.taps, p.out_rows), -1, dtype=torch.int32))
+        index = index_of(coords)
+        low, extent, steps = index.box
+        offsets = torch.constant_pad_nd(torch.from_numpy(p.displacements()), (1, 0)).to(low.device, non_blocking=True)
+        wanted, inside = low.new_zeros(()), low.new_ones((), dtype=torch.bool)
+        for axis, positions in enumerate((outputs.array - low).unbind(1)):
+            moved = positions + offsets[:, axis, None]
+            wanted, inside = wanted + moved * steps[axis], inside & (moved >= 0) & (moved < extent[axis])
+        place = torch.searchsorted(index.keys, wanted).clamp_(max=p.rows - 1)
+        found = inside & (index.keys[place] == wanted)
+        table = torch.where(found, place if index.rows is None else index.rows[place], -1).int()
+        return with_structure(table, index_of(outputs).distinct, p.is_mirrored)

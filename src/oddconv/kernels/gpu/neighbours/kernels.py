@@ -1,0 +1,75 @@
+"""Look-ups as binary searches of the sorted keys, in the targets' sorted order so that a warp's stay together."""
+
+import torch
+import triton.language as tl
+
+from oddconv.dispatch.binding import Bound, Call, Operands, Run
+from oddconv.kernels.gpu.device import Target
+from oddconv.kernels.gpu.launching import Size, Tile, blocks, kernel, split
+from oddconv.kernels.gpu.rulebook import sites
+from oddconv.kernels.gpu.rulebook.boxed import index_of
+from oddconv.kernels.gpu.rulebook.kernels import first_row
+from oddconv.ops.neighbours import NeighboursProblem, with_structure
+from oddconv.ops.rulebook import Rulebook
+
+_BLOCK = 256
+_NO_SITE = tl.constexpr(sites.NO_SITE)
+
+
+@kernel("targets")
+def _search(
+    targets: Tile, order: Tile, offsets: Tile, box: Tile, keys: Tile, key_rows: Tile, table: Tile,
+    taps: Size, outputs: Size, inputs: Size, halvings: Size, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """offsets is [taps, COLUMNS]."""
+    tap, block = split(tl.program_id(0), taps)
+    output = block * BLOCK + tl.arange(0, BLOCK)
+    live = output < outputs
+    if order is not None:
+        output = tl.load(order + output, live, 0).to(tl.int32)
+    wanted, inside = tl.zeros((BLOCK,), tl.int64), live
+    for axis in tl.static_range(COLUMNS):
+        position = tl.load(targets + output.to(tl.int64) * COLUMNS + axis, live, 0).to(tl.int64)
+        moved = position + tl.load(offsets + tap * COLUMNS + axis) - tl.load(box + axis)
+        inside = inside & (moved >= 0) & (moved < tl.load(box + COLUMNS + axis))
+        wanted += moved * tl.load(box + 2 * COLUMNS + axis)
+    source = first_row(tl.where(inside, wanted, _NO_SITE), keys, key_rows, inputs, halvings)
+    tl.store(table + tap.to(tl.int64) * outputs + output, source, live)
+
+
+class Forward(Bound):
+    def __init__(self, spec: NeighboursProblem, target: Target) -> None:
+        self._taps, self._mirrored = spec.taps, spec.is_mirrored
+        self._offsets = torch.constant_pad_nd(torch.from_numpy(spec.displacements()), (1, 0)).to(target.device)
+        self._search = _search.configure(COLUMNS=1 + spec.rank, BLOCK=_BLOCK)
+
+    def _table(self, operands: Operands) -> Rulebook:
+        coords = operands["coords"]
+        targets = operands.get("targets") or coords
+        inputs, outputs = len(coords.array), len(targets.array)
+        if inputs == 0 or outputs == 0:
+            return Rulebook(coords.array.new_full((self._taps, outputs), -1, dtype=torch.int32))
+        index, out_index = index_of(coords), index_of(targets)
+        table = coords.array.new_empty((self._taps, outputs), dtype=torch.int32)
+        self._search.enqueue(
+            self._taps * blocks(outputs, _BLOCK),
+            targets=targets.array.contiguous(),
+            order=out_index.rows,
+            offsets=self._offsets,
+            box=index.box,
+            keys=index.keys,
+            key_rows=index.rows,
+            table=table,
+            taps=self._taps,
+            outputs=outputs,
+            inputs=inputs,
+            halvings=inputs.bit_length(),
+        )
+        return with_structure(table, out_index.distinct, self._mirrored)
+
+    def reshape(self, call: Call) -> Run:
+        def run(operands: Operands) -> Rulebook:
+            with torch.inference_mode(False):  # so that training can use the results too
+                return self._table(operands)
+
+        return run

@@ -1,4 +1,4 @@
-"""Runs code written for spconv, mmcv or torchvision on our kernels, unchanged.
+"""Runs code written for spconv, MinkowskiEngine, mmcv or torchvision on our kernels, unchanged.
 
 `install` imports none of them, nor PyTorch: each is served or patched when the client imports it.
 """
@@ -18,14 +18,14 @@ _finder: Finder | None = None
 
 
 def install() -> None:
-    """Serve `spconv` and the compiled modules that are absent, and replace mmcv's and torchvision's deformable layers.
+    """Serve `spconv`, `MinkowskiEngine` and absent extensions; replace mmcv's and torchvision's deformable layers.
 
     Call it before importing the model. It warns about what was imported too early; a second call does nothing.
     """
     global _finder
     if _finder is not None:
         return
-    late = ["spconv"] if sys.modules.get("spconv") else []
+    late = [name for name in ("spconv", "MinkowskiEngine") if sys.modules.get(name)]
     _finder = Finder()
     _finder.hidden = served.unload()
     sys.meta_path.insert(0, _finder)
@@ -45,7 +45,7 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Undo `install`. Names that a client has imported from `spconv` in the meantime stay ours."""
+    """Undo `install`. Names that a client has imported from a served module in the meantime stay ours."""
     global _finder
     if _finder is None:
         return

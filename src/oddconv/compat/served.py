@@ -1,10 +1,12 @@
-"""The modules that exist only while `install` is in force: `spconv`, and a little of `cumm`."""
+"""The modules that exist only while `install` is in force: `spconv`, a little of `cumm`, and `MinkowskiEngine`."""
 
 import importlib
 import os
 import sys
 from types import ModuleType
 from typing import Any
+
+from oddconv.compat import minkowski_names
 
 SPCONV_VERSION = "2.3.8"  # clients parse it, so it takes no suffix
 
@@ -31,6 +33,7 @@ MODULES: dict[str, tuple[str, ...]] = {
         f"spconv.pytorch.{name}": (f"{_SPARSE}.{name}", *_COMMON)
         for name in ("core", "functional", "modules", "ops", "pool", "spatial", "tables", "utils")
     },
+    **minkowski_names.MODULES,
     "cumm": (),
     "cumm.tensorview": ("oddconv.compat.tensorview",),
     "cumm.tensorview.gemm": (_ACTIVATION,),
@@ -66,6 +69,8 @@ def fill(module: ModuleType) -> None:
     name, contents = module.__name__, vars(module)
     if name == "spconv":
         contents.update(__version__=SPCONV_VERSION, SPCONV_VERSION_NUMBERS=list(map(int, SPCONV_VERSION.split("."))))
+    if name == "MinkowskiEngine":
+        contents.update(__version__=minkowski_names.VERSION)
     for source in MODULES[name]:
         path, _, only = source.partition(":")
         ours = vars(importlib.import_module(path))
@@ -76,10 +81,13 @@ def fill(module: ModuleType) -> None:
         module.SAVED_WEIGHT_LAYOUT = os.getenv("SPCONV_SAVED_WEIGHT_LAYOUT", "")  # type: ignore[attr-defined]
     for child in MODULES:
         if child.rpartition(".")[0] == name:
+            namesake = contents.get(child.rpartition(".")[2])
             importlib.import_module(child)
+            if isinstance(namesake, type):  # as `MinkowskiConvolution` is, which the import has just replaced
+                contents[child.rpartition(".")[2]] = namesake
 
 
 def unload() -> dict[str, ModuleType]:
-    """Take every `spconv` and `cumm` module out of `sys.modules`, real or served, and return them."""
+    """Take every module of these libraries out of `sys.modules`, real or served, and return them."""
     names = [name for name in sys.modules if name.partition(".")[0] in MODULES]
     return {name: sys.modules.pop(name) for name in names}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 DOMAIN = "oddconv"
-FIRST_VERSION, VERSION = 1, 2  # a file is written in the lowest that has its nodes
+FIRST_VERSION, VERSION = 1, 3  # a file is written in the lowest that has its nodes
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,10 @@ CHOICES = {
     "auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"),
     "border": ("zeros", "edge"),
     "kind": ("submanifold", "strided", "transposed", "inverse"),
-    "mode": ("max", "average"),
+    "mode": ("max", "average", "sum"),
     "offset_layout": ("pairs", "pairs_mask", "planes_mask"),
 }
+CHOICES_SINCE = {("mode", "sum"): 3}  # those that are newer than their node
 
 _WINDOW: dict[str, Any] = {"strides": (), "pads": (), "dilations": ()}
 
@@ -95,6 +96,8 @@ RULEBOOK = Definition(
     ("table", "out_coords", "out_extent"),
     {**_WINDOW, "kind": str, "kernel_shape": tuple, "output_padding": (), "lenient": 0},
 )
+NEIGHBOURS = Definition("Neighbours", ("coords", "targets"), 1, ("table",), {"rank": int, "offsets": tuple}, since=3)
+CELLS = Definition("Cells", ("coords",), 1, ("out_coords",), {"cell": tuple, "offsets": ()}, since=3)
 SPARSE_CONV = Definition(
     "SparseConv", ("features", "weight", "table", "bias", "residual"), 3, ("y",), {"group": 1, "relu": 0}
 )

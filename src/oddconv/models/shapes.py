@@ -140,6 +140,15 @@ def _rulebook(given: Given, attrs: dict[str, Any]) -> Inferred:
     return [table, (coords.dtype, (rows, 1 + window.rank)), (ir.DataType.INT64, (1 + window.rank,))]
 
 
+def _neighbours(given: Given, attrs: dict[str, Any]) -> Inferred:
+    rows = _axis(given.get("targets", given["coords"]), 0)
+    return [(ir.DataType.INT32, (len(attrs["offsets"]) // attrs["rank"], rows))]
+
+
+def _cells(given: Given, attrs: dict[str, Any]) -> Inferred:
+    return [(given["coords"].dtype, (None, 1 + len(attrs["cell"])))]
+
+
 def _sparse_conv(given: Given, attrs: dict[str, Any]) -> Inferred:
     return [(given["features"].dtype, _with_residual((_axis(given["table"], 1), _axis(given["weight"], 2)), given))]
 
@@ -178,6 +187,8 @@ _RULES: dict[str, Callable[[Given, dict[str, Any]], Inferred]] = {
     "DeformAttention": _attention,
     "DepthwiseConvTranspose": _transposed,
     "Rulebook": _rulebook,
+    "Neighbours": _neighbours,
+    "Cells": _cells,
     "SparseConv": _sparse_conv,
     "SparsePool": _sparse_pool,
     "Coalesce": _new_sites,

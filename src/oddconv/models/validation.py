@@ -7,6 +7,8 @@ import onnx
 import onnx_ir as ir
 
 from oddconv.models import geometry, graphs, nodes, runtime
+from oddconv.ops.cells import CellsProblem
+from oddconv.ops.neighbours import NeighboursProblem
 
 _TYPE_NAMES = {int: "an integer", float: "a float", str: "a string", tuple: "a list of integers"}
 _FLAGS = ("relu", "mask_sigmoid", "remove_center", "channels_last", "lenient")
@@ -48,12 +50,17 @@ def check_supported(model: ir.Model) -> None:
 
 def _is_known(node: ir.Node, opset: int | None) -> bool:
     if graphs.is_ours(node):
-        return node.op_type in nodes.DEFINITIONS and nodes.DEFINITIONS[node.op_type].since <= (opset or 0)
+        return node.op_type in nodes.DEFINITIONS and _first_version(node) <= (opset or 0)
     if opset is None or not isinstance(node.op_type, str) or not isinstance(node.domain, str):
         return False
     if node.domain == "" and onnx.defs.has(node.op_type, opset, ""):
         return True
     return any(kernel.opsets.start <= opset for kernel in runtime.kernels().get((node.domain, node.op_type), []))
+
+
+def _first_version(node: ir.Node) -> int:
+    choices = [(name, value) for name, value in graphs.attributes(node).items() if isinstance(value, str)]
+    return max([nodes.DEFINITIONS[node.op_type].since, *(nodes.CHOICES_SINCE.get(choice, 0) for choice in choices)])
 
 
 def check_node(node: ir.Node) -> None:
@@ -76,6 +83,10 @@ def check_node(node: ir.Node) -> None:
         raise ValueError(f"offset_layout {attrs['offset_layout']!r} holds the mask, so it takes no mask input")
     if definition is nodes.RULEBOOK and len(given) != (4 if attrs["kind"] == "inverse" else 2):
         raise ValueError(f"targets and target_extent are for the inverse kind, which needs both; got {list(given)}")
+    if definition is nodes.NEIGHBOURS:
+        NeighboursProblem.of((0, 1 + attrs["rank"]), offsets=attrs["offsets"], dtype="int64")
+    if definition is nodes.CELLS:
+        CellsProblem.of((0, 1 + len(attrs["cell"])), cell=attrs["cell"], offsets=attrs["offsets"], dtype="int64")
     if definition is nodes.VIEW_DTYPE and not graphs.NUMERIC.issuperset((attrs["source"], attrs["to"])):
         raise ValueError(f"source and to must be ONNX dtypes that NumPy has, got {attrs['source']} and {attrs['to']}")
 

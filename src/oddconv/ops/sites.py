@@ -58,6 +58,8 @@ def submanifold(kernel_size: Sequence[int], dilation: Sequence[int]) -> Geometry
 
 # How a framework runs the rulebook operator: from sites, a geometry and any targets, the new sites and the table.
 Build: TypeAlias = Callable[["Sites", Geometry, "Sites | None"], tuple[Indices, Rulebook]]
+# How it runs the operator that needs no grid: from sites, any targets and the taps' offsets, the table.
+LookUp: TypeAlias = Callable[["Sites", "Sites | None", Shape], Rulebook]
 
 
 class Link:
@@ -69,7 +71,10 @@ class Link:
 
 
 class Sites(Indices):
-    """Coordinates [n, len(grid)] on a `grid` whose first axis is the batch. Kernels keep the sorted keys here."""
+    """Coordinates [n, 1 + rank] on a `grid` whose first axis is the batch. Kernels keep the sorted keys here.
+
+    With an empty `grid`, positions are any integers, and only `onto` applies.
+    """
 
     def __init__(self, coords: Any, grid: Shape, known: dict[Hashable, Any] | None = None) -> None:
         super().__init__(coords, known)
@@ -99,6 +104,13 @@ class Sites(Indices):
         if link.back is None:
             link.back = build(self, geometry.reversed(), targets)[1]
         return link.back
+
+    def onto(self, targets: "Sites", offsets: Shape, look_up: LookUp) -> Rulebook:
+        """The rulebook in which each of `targets` reads the sites that are at `offsets` from it."""
+        key = targets.derived("identity", object), offsets  # a token, since the targets may lead back here
+        if (link := self._links.get(key)) is None:
+            link = self._links[key] = Link(look_up(self, None if targets is self else targets, offsets), None)
+        return link.rulebook
 
 
 def rulebook_attributes(sites: Sites, geometry: Geometry, targets: Sites | None) -> dict[str, Any]:

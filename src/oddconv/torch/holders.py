@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import Rulebook
@@ -49,3 +50,10 @@ def hold(kind: type[Holder], tensor: Tensor, fresh: bool = False) -> Holder:
     entry = _entries.get(tensor.untyped_storage()) if private.are_plain([tensor]) else None
     found = entry is not None and entry.stamp == _stamp(tensor) and (entry.lasting or fresh)
     return kind(tensor, entry.known if entry and found else None)
+
+
+def from_kernel(kind: type[Holder], result: Holder | Tensor) -> Holder:
+    """An op's result in its holder, whether or not it went through the dispatcher."""
+    if not isinstance(result, Tensor):
+        return result
+    return kind(result) if is_compiling() else hold(kind, result, fresh=True)

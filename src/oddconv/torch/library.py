@@ -84,13 +84,19 @@ class Op:
         """Results that are indices come in holders where the kernel knows something about them."""
         if is_compiling() or private.watched() or not (fingerprint := self.caller.fingerprint(operands)):
             return self._dispatched(operands, attributes)
-        if private.any_autocast() and torch.is_autocast_enabled(device := bare(operands[self._names[0]]).device.type):
-            operands, fingerprint = self._cast(torch.get_autocast_dtype(device), operands), None
+        if private.any_autocast():
+            operands, fingerprint = self.as_autocast_asks(operands), None
         if self._gradient is not None and torch.is_grad_enabled():
             for x in operands.values():
                 if isinstance(x, Tensor) and x.requires_grad:
                     return self._gradient.record(operands, attributes)
         return self.run(operands, attributes, fingerprint)
+
+    def as_autocast_asks(self, operands: Operands) -> Operands:
+        """For a caller that runs the op later, where autocast may no longer be in force."""
+        if private.any_autocast() and torch.is_autocast_enabled(device := bare(operands[self._names[0]]).device.type):
+            return self._cast(torch.get_autocast_dtype(device), operands)
+        return operands
 
     def run(self, operands: Operands, attributes: Mapping[str, Any], fingerprint: Hashable = None) -> Any:
         """The kernel alone, on plain tensors."""

@@ -64,6 +64,11 @@ def transformed() -> bool:
     return _functorch() or getattr(_forward_ad, "_current_level", 0) >= 0
 
 
+def intercepted() -> bool:
+    """Whether a mode sees every call."""
+    return _dispatch_modes() or _function_modes()
+
+
 def watched() -> bool:
     """Whether PyTorch's dispatcher would do more for a call on plain tensors than autograd and autocast."""
     return _dispatch_modes() or _function_modes() or tracing() or _profiling() or transformed()

@@ -17,6 +17,8 @@ _LOWERINGS: dict[str, Callable[[Builder, dict[str, ir.Value], dict[str, Any]], S
     "DeformAttention": attention.deform_attention,
     "DepthwiseConvTranspose": dense.conv_transpose,
     "Rulebook": sparse.rulebook,
+    "Neighbours": sparse.neighbours,
+    "Cells": sparse.cells,
     "SparseConv": sparse.convolution,
     "SparsePool": sparse.pool,
     "Coalesce": sparse.coalesce,

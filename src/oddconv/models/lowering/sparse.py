@@ -92,6 +92,39 @@ def rulebook(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> S
     return b.Cast(table, to=INT32), coords, extent
 
 
+def _box(b: Builder, columns: Columns, below: Sequence[int], above: Sequence[int]) -> tuple[Columns, list[ir.Value]]:
+    """The first corner and the sizes of the box round some sites, with these margins."""
+    lows = [b.Add(b.ReduceMin(b.Concat(c, [2**40], axis=0)), n) for c, n in zip(columns, below, strict=True)]
+    highs = [b.Add(b.ReduceMax(b.Concat(c, [-(2**40)], axis=0)), n) for c, n in zip(columns, above, strict=True)]
+    return lows, [b.Max(b.Add(b.Sub(high, low), 1), [1]) for low, high in zip(lows, highs, strict=True)]
+
+
+def neighbours(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> Sequence[ir.Value]:
+    rank = attrs["rank"]
+    sites, targets = (_columns(b, given.get(name, given["coords"]), rank) for name in ("coords", "targets"))
+    offsets = np.pad(np.reshape(attrs["offsets"], (-1, rank)), ((0, 0), (1, 0))).T[:, :, None]
+    lows, sizes = _box(b, sites, [0] * (1 + rank), [0] * (1 + rank))
+    moved = [b.Add(b.Sub(column, low), taps) for column, low, taps in zip(targets, lows, offsets, strict=True)]
+    known = common.row_major(b, [b.Sub(column, low) for column, low in zip(sites, lows, strict=True)], sizes[1:])
+    asked = _keys(b, moved, sizes[1:], common.within(b, moved[0], 0, sizes[0]))
+    return [b.Cast(_rows(b, known, asked), to=INT32)]
+
+
+def cells(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> Sequence[ir.Value]:
+    rank = len(attrs["cell"])
+    offsets = np.pad(np.reshape(attrs["offsets"] or [0] * rank, (-1, rank)), ((0, 0), (1, 0)))
+    sites, sides = _columns(b, given["coords"], rank), (1, *attrs["cell"])
+    lows, sizes = _box(b, sites, (offsets.min(0) - sides + 1).tolist(), offsets.max(0).tolist())
+    moved, aligned = [], []
+    for column, low, taps, side in zip(sites, lows, offsets.T[:, :, None], sides, strict=True):
+        excess = b.Mod(position := b.Add(column, taps), side)
+        moved.append(b.Sub(b.Sub(position, excess), low))
+        aligned += [b.Equal(excess, 0)] * bool(attrs["offsets"])
+    found = _distinct_sites(b, _keys(b, moved, sizes[1:], *aligned), sizes[1:])
+    columns = [b.Unsqueeze(b.Add(column, low), [1]) for column, low in zip(found, lows, strict=True)]
+    return [b.CastLike(b.Concat(*columns, axis=1), given["coords"])]
+
+
 def convolution(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> Sequence[ir.Value]:
     wide, groups = common.widened(b, given, "features", "weight", "bias", "residual"), attrs["group"]
     (taps, per_group, out_channels), count = lengths(b, wide["weight"], 3), lengths(b, given["table"], 2)[1]
@@ -111,8 +144,9 @@ def pool(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> Seque
     features = wide["features"]
     present = b.CastLike(b.GreaterOrEqual(table, np.int32(0)), features)
     count = b.ReduceSum(present, [1])
-    if attrs["mode"] == "average":
-        y = b.Div(b.ReduceSum(common.take_rows(b, features, table), [1], keepdims=0), b.Max(count, b.like(1, features)))
+    if attrs["mode"] != "max":
+        y = b.ReduceSum(common.take_rows(b, features, table), [1], keepdims=0)
+        y = b.Div(y, b.Max(count, b.like(1, features))) if attrs["mode"] == "average" else y
     else:
         best = b.ReduceMax(common.take_rows(b, features, table, b.like(-np.inf, features)), [1], keepdims=0)
         y = b.Where(b.Greater(count, b.like(0, features)), best, b.like(0, features))

@@ -15,6 +15,8 @@ _STEPS: dict[str, type[NodeStep]] = {
     "DepthwiseConvTranspose": dense.DepthwiseConvTranspose,
     "ViewDtype": dense.ViewDtype,
     "Rulebook": sparse.Rulebook,
+    "Neighbours": sparse.Neighbours,
+    "Cells": sparse.Cells,
     "SparseConv": sparse.SparseConv,
     "SparsePool": sparse.SparsePool,
     "Coalesce": sparse.Coalesce,

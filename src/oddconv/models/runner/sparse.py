@@ -7,13 +7,17 @@ import numpy as np
 import onnx_ir as ir
 
 from oddconv import sparse
+from oddconv.dispatch.caller import Caller
 from oddconv.kernels.plain.rows import run_row
 from oddconv.models import geometry, graphs, nodes
 from oddconv.models.runner.step import Convolution, NodeStep, expect_count
 from oddconv.ops import rulebook
+from oddconv.ops.cells import CELLS
 from oddconv.ops.checks import Array, Shape
 from oddconv.ops.grouping import check_inside
+from oddconv.ops.indices import Indices, bare
 from oddconv.ops.memory import check_fits
+from oddconv.ops.neighbours import NEIGHBOURS
 from oddconv.ops.signatures import signature
 from oddconv.ops.sites import Geometry, Sites
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
@@ -59,14 +63,37 @@ class Rulebook(NodeStep):
         return book.array, out.array, np.array([declared, *out.grid[1:]], np.int64)
 
 
+def _check_rank(coords: Array, rank: int) -> None:
+    _check_sites(coords)
+    if coords.shape[1] != 1 + rank:
+        raise ValueError(f"indices need {1 + rank} numbers per site (batch, then position), got {coords.shape}")
+
+
+class Neighbours(NodeStep):
+    _call = Caller(NEIGHBOURS)
+
+    def run(self, *arrays: Array) -> Sequence[Array]:
+        _check_rank(arrays[0], self.attrs["rank"])
+        operands = {name: Indices(coords) for name, coords in zip(("coords", "targets"), arrays, strict=False)}
+        return (bare(self._call(operands, {"offsets": self.attrs["offsets"]})),)
+
+
+class Cells(NodeStep):
+    _call = Caller(CELLS)
+
+    def run(self, *arrays: Array) -> Sequence[Array]:
+        _check_rank(arrays[0], len(self.attrs["cell"]))
+        return (bare(self._call({"coords": Indices(arrays[0])}, self.attrs)),)
+
+
 class _Layer(Convolution):
     """Also reads the sites that its table was built from, to check that the features belong to them."""
 
     def __init__(self, node: ir.Node) -> None:
         super().__init__(node)
         producer = graphs.operands(node)["table"].producer()
-        if producer is None or not graphs.is_ours(producer, nodes.RULEBOOK):
-            raise ValueError(f"{self.label}: its table must come straight from a Rulebook node")
+        if producer is None or not graphs.is_ours(producer, nodes.RULEBOOK, nodes.NEIGHBOURS):
+            raise ValueError(f"{self.label}: its table must come straight from a Rulebook or a Neighbours node")
         self.reads = [*self.reads, graphs.operands(producer)["coords"]]
 
     def arranged(self, name: str, array: Array) -> Any:

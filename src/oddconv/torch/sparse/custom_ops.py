@@ -1,11 +1,15 @@
 """The ops beneath the sparse layers: rulebooks, and arithmetic on features and a table."""
 
+from oddconv.ops.cells import CELLS
+from oddconv.ops.neighbours import NEIGHBOURS
 from oddconv.ops.rulebook import RULEBOOK
 from oddconv.ops.sparse_conv import SPARSE_CONV
 from oddconv.ops.sparse_pool import SPARSE_POOL
 from oddconv.torch.library import Op
 
 rulebook = Op("rulebook", RULEBOOK, fixed={"lenient": True})
+neighbours = Op("neighbours", NEIGHBOURS)
+cells = Op("cells", CELLS)
 sparse_conv = Op("sparse_conv", SPARSE_CONV, lowers=True)
 sparse_pool = Op("sparse_pool", SPARSE_POOL)
 sparse_conv_inference = Op(
@@ -15,4 +19,12 @@ sparse_conv_inference = Op(
     schema="Tensor features, Tensor weight, Tensor table, Tensor? bias, bool relu, "
     "Tensor? mean, Tensor? var, Tensor? scale, Tensor? shift, float eps",
     renamed={"var": "variance"},
+)
+# The same with a residual. Exported programs name the one above, so its schema cannot grow.
+sparse_conv_fused = Op(
+    "sparse_conv_fused",
+    SPARSE_CONV,
+    lowers=True,
+    schema="Tensor features, Tensor weight, Tensor table, Tensor? bias, Tensor? mean, Tensor? variance, "
+    "Tensor? scale, Tensor? shift, Tensor? residual, bool relu, float eps",
 )

@@ -56,6 +56,17 @@ def rulebook(geometry: Geometry, source: Sites, targets: Sites | None) -> tuple[
     return any_rows(sites)[0] if makes_sites else sites, table
 
 
+def neighbours(coords: Tensor, targets: Tensor | None, offsets: Sequence[int]) -> Tensor:
+    rank, inputs = coords.shape[1] - 1, [coords] if targets is None else [coords, targets]
+    shape = (len(offsets) // rank, inputs[-1].shape[0])
+    return node(nodes.NEIGHBOURS, inputs, torch.int32, shape, rank=rank, offsets=list(offsets))
+
+
+def cells(coords: Tensor, cell: Sequence[int], offsets: Sequence[int]) -> Tensor:
+    attrs = {"cell": list(cell), "offsets": list(offsets)} if offsets else {"cell": list(cell)}
+    return any_rows(node(nodes.CELLS, [coords], coords.dtype, (_count(coords), coords.shape[1]), **attrs))[0]
+
+
 def sparse_conv(features: Tensor, weight: Tensor, table: Tensor, bias: Tensor | None, rows: int) -> Tensor:
     _, filters, shift = alike(features, weight, bias)
     groups, shape = int(features.shape[1] // weight.shape[1]), (rows, weight.shape[2])

@@ -121,7 +121,7 @@ class SparseSequential(SparseModule):
         while waiting:
             module: Any = waiting.pop(0)
             if fuse and _is_plain_convolution(module):
-                norm: Any = waiting.pop(0) if waiting and _is_fixed_norm(waiting[0], module.out_channels) else None
+                norm: Any = waiting.pop(0) if waiting and is_fixed_norm(waiting[0], module.out_channels) else None
                 relu = waiting.pop(0) if waiting and _is_plain(waiting[0], _RELUS) else None
                 input = module._infer(input, norm, relu is not None)
             elif is_spconv_module(module) or not isinstance(input, SparseConvTensor):
@@ -141,11 +141,8 @@ def _is_plain_convolution(module: Any) -> TypeGuard[SparseConvolution]:
     return getattr(type(module), "forward", None) is _FORWARD and not private.is_hooked(module) and is_fusable(module)
 
 
-def _is_fixed_norm(module: Any, channels: int) -> bool:
-    if not _is_plain(module, _NORMS):
+def is_fixed_norm(module: Any, channels: int | None = None) -> bool:
+    """Whether a module is a batch norm that only applies its running statistics."""
+    if not _is_plain(module, _NORMS) or module.training:
         return False
-    return (
-        not module.training
-        and private.buffers(module).get("running_mean") is not None
-        and module.num_features == channels
-    )
+    return private.buffers(module).get("running_mean") is not None and channels in (None, module.num_features)

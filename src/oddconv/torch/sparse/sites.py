@@ -49,9 +49,7 @@ def build(sites: core.Sites, geometry: core.Geometry, targets: core.Sites | None
         return held_outputs(export.rulebook(geometry, sites, targets))
     attributes = core.rulebook_attributes(sites, geometry, targets)
     made, table = custom_ops.rulebook({"coords": sites, "targets": targets}, attributes)
-    if isinstance(table, Tensor) and not is_compiling():
-        return holders.hold(Indices, made, fresh=True), holders.hold(Rulebook, table, fresh=True)
-    return held_outputs((made, table))
+    return holders.from_kernel(Indices, made), holders.from_kernel(Rulebook, table)
 
 
 class Placement:

@@ -279,6 +279,8 @@ class _TiledBackward(Bound):
 
 
 class Forward(Bound):
+    _chosen: Bound
+
     def __init__(self, spec: SparseConvProblem, target: Target) -> None:
         self._chosen = (channelwise.Forward if spec.is_channelwise else _TiledForward)(spec, target)
 

@@ -1,0 +1,52 @@
+"""MinkowskiEngine's modules, each with where its names are in ours. `served` says how to read the table."""
+
+VERSION = "0.5.4"
+
+_OURS = "oddconv.torch.minkowski"
+_TENSORS, _OPTIONS = f"{_OURS}.tensors:SparseTensor,TensorField", f"{_OURS}.options"
+_KEY, _MANAGER = f"{_OURS}.keys:CoordinateMapKey", f"{_OURS}.manager"
+
+# The original puts its folder on the path, so each of these is both a submodule and a module of its own.
+_FILES = {
+    "MinkowskiBroadcast": (f"{_OURS}.pooling",),
+    "MinkowskiChannelwiseConvolution": (f"{_OURS}.convolution",),
+    "MinkowskiCommon": (f"{_OURS}.regions", f"{_OURS}.layer"),
+    "MinkowskiConvolution": (f"{_OURS}.convolution",),
+    "MinkowskiCoordinateManager": (_MANAGER, _OPTIONS),
+    "MinkowskiFunctional": (f"{_OURS}.functional", _TENSORS),
+    "MinkowskiInterpolation": (f"{_OURS}.combining",),
+    "MinkowskiKernelGenerator": (f"{_OURS}.regions",),
+    "MinkowskiNetwork": (f"{_OURS}.layer",),
+    "MinkowskiNonlinearity": (f"{_OURS}.activations",),
+    "MinkowskiNormalization": (f"{_OURS}.norm", _TENSORS),
+    "MinkowskiOps": (
+        f"{_OURS}.combining",
+        f"{_OURS}.combining:_sum",
+        f"{_OURS}.conversion",
+        f"{_OURS}.activations:MinkowskiLinear",
+    ),
+    "MinkowskiPooling": (f"{_OURS}.pooling",),
+    "MinkowskiPruning": (f"{_OURS}.combining",),
+    "MinkowskiSparseTensor": (_TENSORS, _MANAGER, _OPTIONS),
+    "MinkowskiTensor": (_MANAGER, _OPTIONS, f"{_OURS}.base:Tensor"),
+    "MinkowskiTensorField": (_TENSORS, _MANAGER, _OPTIONS),
+    "MinkowskiUnion": (f"{_OURS}.combining",),
+}
+_PACKAGES = (
+    "modules",
+    "modules.resnet_block",
+    "modules.senet_block",
+    "utils",
+    "utils.collation",
+    "utils.init",
+    "utils.quantization",
+)
+
+MODULES: dict[str, tuple[str, ...]] = {
+    "MinkowskiEngine": (_OURS,),
+    **{f"MinkowskiEngine.{name}": (f"{_OURS}.{name}",) for name in _PACKAGES},
+    **{f"MinkowskiEngine.{name}": sources for name, sources in _FILES.items()},
+    **_FILES,
+    "MinkowskiEngineBackend": (),
+    "MinkowskiEngineBackend._C": (_OPTIONS, _KEY, f"{_OURS}:is_cuda_available"),
+}

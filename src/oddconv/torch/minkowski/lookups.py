@@ -1,0 +1,103 @@
+"""All that is done to coordinates, on top of two ops: looking sites up, and listing a layer's output sites."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from oddconv.ops.bounds import Bounds, rank_of
+from oddconv.ops.checks import Shape
+from oddconv.ops.indices import Indices
+from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.sites import Sites
+from oddconv.torch import holders
+from oddconv.torch.sparse import custom_ops, export
+
+
+def look_up(sites: Indices, targets: Indices | None, offsets: Shape) -> Rulebook:
+    if export.active():
+        return Rulebook(export.neighbours(sites.array, None if targets is None else targets.array, offsets))
+    table = custom_ops.neighbours({"coords": sites, "targets": targets}, {"offsets": offsets})
+    return holders.from_kernel(Rulebook, table)
+
+
+def cells(sites: Indices, cell: Shape, offsets: Shape = ()) -> Sites:
+    """Distinct and sorted: the sites floored to multiples of `cell`, or else the multiples that `offsets` reach."""
+    if export.active():
+        return Sites(export.cells(sites.array, cell, offsets), ())
+    made = holders.from_kernel(Indices, custom_ops.cells({"coords": sites}, {"cell": cell, "offsets": offsets}))
+    return Sites(made.array, (), made.known)
+
+
+def rows_of(sites: Indices, targets: Indices) -> Tensor:
+    """The row of each target among the sites, or -1."""
+    rows: Tensor = look_up(sites, targets, (0,) * (sites.array.shape[1] - 1)).array[0].long()
+    return rows
+
+
+def true_rows(mask: Tensor) -> Tensor:
+    rows = mask.nonzero()[:, 0]
+    return export.any_rows(rows)[0] if export.active() else rows
+
+
+def numbered(rows: Tensor) -> Tensor:
+    return torch.arange(rows.shape[0], device=rows.device)
+
+
+class Distinct(NamedTuple):
+    sites: Sites  # in order of first appearance
+    first: Tensor  # [sites]: the row at which each first appears
+    inverse: Tensor  # [rows]: each row's site
+
+
+def distinct(coords: Tensor) -> Distinct:
+    """The result may keep `coords`, so nobody else must."""
+    sites = Sites(coords, ())
+    rulebook = look_up(sites, None, (0,) * (coords.shape[1] - 1))
+    if rulebook.structure.injective:
+        return Distinct(sites, numbered(coords), numbered(coords))
+    firsts = rulebook.array[0].long()
+    is_first = firsts == numbered(coords)
+    first = true_rows(is_first)
+    inverse = (is_first.long().cumsum(0) - 1).index_select(0, firsts)
+    return Distinct(Sites(coords.index_select(0, first), ()), first, inverse)
+
+
+def check_coordinates(name: str, coordinates: Tensor, dimension: int | None = None) -> int:
+    """The number of spatial axes."""
+    if not isinstance(coordinates, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(coordinates).__name__}")
+    rank = rank_of(name, tuple(coordinates.shape))
+    if dimension not in (None, rank):
+        raise ValueError(f"{name} have {rank} spatial axes, but the coordinate manager has {dimension}")
+    return rank
+
+
+def whole(name: str, coordinates: Tensor) -> Tensor:
+    """A copy in int32, rounded down."""
+    values = coordinates.detach().floor() if coordinates.is_floating_point() else coordinates
+    if values.dtype != torch.int32 and not is_compiling() and values.numel():
+        least, most = torch.stack(values.aminmax()).tolist()
+        if not -(2**31) <= least <= most < 2**31:
+            raise ValueError(
+                f"{name} must be finite and fit int32, but reach from {least} to {most}; use larger voxels"
+            )
+    return values.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
+
+
+def floored(name: str, points: Tensor, cell: Shape) -> Tensor:
+    """The first corner of each point's cell, in int32. The batch is rounded to the nearest."""
+    batch = points[:, :1].round() if points.is_floating_point() else points[:, :1]
+    coords = whole(name, torch.cat([batch, points[:, 1:]], 1))
+    if max(cell) == 1:
+        return coords
+    if not is_compiling() and len(coords):
+        least = tuple(coords.amin(0).tolist())
+        Bounds(least, least).floored(cell).check_dtype("int32")
+    return coords - coords % coords.new_tensor((1, *cell))
+
+
+def batch_only(coords: Tensor) -> Indices:
+    """Every position moved to the origin."""
+    return Indices(torch.cat([coords[:, :1], torch.zeros_like(coords[:, 1:])], 1))

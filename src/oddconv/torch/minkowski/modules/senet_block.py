@@ -1,0 +1,66 @@
+"""The residual blocks with squeeze and excitation."""
+
+from torch import nn
+
+from oddconv.torch.minkowski.activations import MinkowskiLinear, MinkowskiReLU, MinkowskiSigmoid
+from oddconv.torch.minkowski.modules.resnet_block import BasicBlock, Bottleneck
+from oddconv.torch.minkowski.pooling import MinkowskiBroadcastMultiplication, MinkowskiGlobalPooling
+from oddconv.torch.minkowski.regions import PerAxis
+from oddconv.torch.minkowski.tensors import SparseTensor
+
+
+class SELayer(nn.Module):
+    """Scales each sample's channels by a function of their means. It works in any dimension `D`."""
+
+    def __init__(self, channel: int, reduction: int = 16, D: int = -1) -> None:
+        super().__init__()
+        squeeze = MinkowskiLinear(channel, channel // reduction), MinkowskiReLU(inplace=True)
+        self.fc = nn.Sequential(*squeeze, MinkowskiLinear(channel // reduction, channel), MinkowskiSigmoid())
+        self.pooling, self.broadcast_mul = MinkowskiGlobalPooling(), MinkowskiBroadcastMultiplication()
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        out: SparseTensor = self.broadcast_mul(x, self.fc(self.pooling(x)))
+        return out
+
+
+class SEBasicBlock(BasicBlock):
+    def __init__(
+        self,
+        inplanes: int,
+        planes: int,
+        stride: PerAxis = 1,
+        dilation: PerAxis = 1,
+        downsample: nn.Module | None = None,
+        reduction: int = 16,
+        D: int = -1,
+    ) -> None:
+        super().__init__(inplanes, planes, stride, dilation, downsample, dimension=D)
+        self.se = SELayer(planes, reduction)
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        out = self.se(self.norm2(self.conv2(self._unit(self.conv1, self.norm1, x))))
+        out += self._shortcut(x)
+        rectified: SparseTensor = self.relu(out)
+        return rectified
+
+
+class SEBottleneck(Bottleneck):
+    def __init__(
+        self,
+        inplanes: int,
+        planes: int,
+        stride: PerAxis = 1,
+        dilation: PerAxis = 1,
+        downsample: nn.Module | None = None,
+        D: int = 3,
+        reduction: int = 16,
+    ) -> None:
+        super().__init__(inplanes, planes, stride, dilation, downsample, dimension=D)
+        self.se = SELayer(planes * self.expansion, reduction)
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        out = self._unit(self.conv2, self.norm2, self._unit(self.conv1, self.norm1, x))
+        out = self.se(self.norm3(self.conv3(out)))
+        out += self._shortcut(x)
+        rectified: SparseTensor = self.relu(out)
+        return rectified

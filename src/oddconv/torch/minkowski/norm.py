@@ -1,0 +1,95 @@
+"""Batch norm, in one process or across all of them, and instance norm."""
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+
+from oddconv.torch import private
+from oddconv.torch.minkowski.base import Same, check_tensor
+from oddconv.torch.minkowski.convolution import expect_epilogue
+from oddconv.torch.minkowski.features import Features, may_wait
+from oddconv.torch.minkowski.layer import MinkowskiModuleBase
+from oddconv.torch.minkowski.reductions import reduce_rows, widened
+from oddconv.torch.sparse.modules import is_fixed_norm
+from oddconv.torch.sparse.norm import SparseSyncBatchNorm
+
+
+class MinkowskiBatchNorm(nn.Module):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+    ) -> None:
+        super().__init__()
+        self.bn = nn.BatchNorm1d(num_features, eps, momentum, affine, track_running_stats)
+        expect_epilogue(num_features)
+
+    def forward(self, input: Same) -> Same:
+        check_tensor(self, input)
+        norm = private.children(self)["bn"]
+        if not (may_wait() and is_fixed_norm(norm)):
+            return input._with(norm(input.features))
+        return input._like(input._features.normalised(norm) or Features(norm(input._features.read()), own=True))
+
+
+class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
+    """Its training statistics cover the rows of every process, on CPUs or GPUs."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: ProcessGroup | None = None,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats)
+        SparseSyncBatchNorm.convert_sync_batchnorm(self.bn, process_group)
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: ProcessGroup | None = None) -> nn.Module:
+        """Synchronise every `MinkowskiBatchNorm` of a model, in place, and return the model."""
+        for norm in module.modules():
+            if isinstance(norm, MinkowskiBatchNorm):
+                SparseSyncBatchNorm.convert_sync_batchnorm(norm.bn, process_group)
+            if type(norm) is MinkowskiBatchNorm:
+                norm.__class__ = cls
+        return module
+
+
+class MinkowskiInstanceNorm(MinkowskiModuleBase):
+    """By sample and channel, with the biased variance. `weight` and `bias` are [1, num_features]."""
+
+    eps = 1e-8
+
+    def __init__(self, num_features: int) -> None:
+        super().__init__()
+        self.num_features = num_features
+        self.weight = nn.Parameter(torch.ones(1, num_features))
+        self.bias = nn.Parameter(torch.zeros(1, num_features))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, input: Same) -> Same:
+        check_tensor(self, input)
+        features, (origin, samples) = input._features.read(), input._samples()
+        if features.shape[1] != self.num_features:
+            raise ValueError(f"features of shape {tuple(features.shape)} must have num_features={self.num_features}")
+        values, count = widened(features), input._manager._store[origin].sites.array.shape[0]
+        centred = values - reduce_rows(values, samples, count, "average").index_select(0, samples)
+        factors = self.weight * torch.rsqrt(reduce_rows(centred.square(), samples, count, "average") + self.eps)
+        out = torch.addcmul(self.bias, centred, factors.index_select(0, samples))
+        return input._like(Features(out.to(features.dtype), own=True))
+
+    def extra_repr(self) -> str:
+        return f"nchannels={self.num_features}"
+
+
+class MinkowskiStableInstanceNorm(MinkowskiInstanceNorm):
+    eps = 1e-6

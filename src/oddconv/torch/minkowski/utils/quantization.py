@@ -1,0 +1,123 @@
+"""From points to distinct voxels. The points have no batch column here."""
+
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oddconv.ops.bounds import Bounds, row_major_steps
+from oddconv.ops.checks import Array
+from oddconv.torch.minkowski import lookups
+from oddconv.torch.minkowski.regions import PerAxis
+
+Values: TypeAlias = Array | Tensor
+
+_FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
+
+
+def as_tensor(name: str, values: Values) -> Tensor:
+    """An array of any strides or byte order, even a read-only one."""
+    if isinstance(values, np.ndarray):
+        return torch.from_numpy(np.require(values, values.dtype.newbyteorder("="), ["C", "W"]))
+    if not isinstance(values, Tensor):
+        raise TypeError(f"{name} must be a tensor or a NumPy array, got {type(values).__name__}")
+    return values
+
+
+def fnv_hash_vec(arr: Array) -> Array:
+    """The 64-bit FNV-1 hash of each row, taking its whole numbers in the place of bytes."""
+    hashes = np.full(len(arr), _FNV_BASIS)
+    for column in _whole_rows(arr).T:
+        hashes = hashes * _FNV_PRIME ^ column.astype(np.uint64)
+    return hashes
+
+
+def ravel_hash_vec(arr: Array) -> Array:
+    """Each row's row-major place in the box that bounds them all."""
+    if not len(arr):
+        return np.zeros(0, np.uint64)
+    cells = _whole_rows(arr - arr.min(0))
+    return np.asarray(cells @ np.array(row_major_steps(Bounds.of(cells).extent())), np.uint64)
+
+
+def _whole_rows(arr: Array) -> Array:
+    if arr.ndim != 2:
+        raise ValueError(f"arr must have a row for each point, got shape {arr.shape}")
+    return arr.astype(np.int64)
+
+
+def _distinct(voxels: Tensor) -> tuple[Tensor, Tensor]:
+    """The first column serves as the batch, and a lone one gets a second."""
+    if voxels.dim() != 2 or not 1 <= voxels.shape[1] <= 5:
+        raise ValueError(f"coordinates must have a row of 1 to 5 numbers for each point, got {tuple(voxels.shape)}")
+    found = lookups.distinct(voxels.repeat(1, 2) if voxels.shape[1] == 1 else voxels)
+    return found.first, found.inverse
+
+
+def unique_coordinate_map(coordinates: Tensor, tensor_stride: PerAxis = 1) -> tuple[Tensor, Tensor]:
+    """The first row of each distinct site, and the site of each row. Neither depends on `tensor_stride`."""
+    return _distinct(lookups.whole("coordinates", as_tensor("coordinates", coordinates)))
+
+
+def _scaled(coordinates: Values, size: float | Values | None) -> Values:
+    """The division is the input's own library's, so that a point on a voxel's border falls as in the original."""
+    if size is None:
+        return coordinates
+    sides = np.asarray(size.tolist() if isinstance(size, Tensor) else size)
+    if sides.shape not in ((), coordinates.shape[1:]) or sides.dtype.kind not in "iuf" or not (sides > 0).all():
+        raise ValueError(f"quantization_size must be one positive number or one for each axis, got {size!r}")
+    if sides.ndim == 0:
+        return coordinates if sides == 1 else coordinates / (sides.item() if isinstance(size, Tensor) else size)
+    if isinstance(coordinates, Tensor):
+        return coordinates / torch.tensor(sides, dtype=torch.float32, device=coordinates.device)
+    return np.asarray(coordinates / sides)
+
+
+def _agreed(labels: Tensor, first: Tensor, inverse: Tensor, ignore_label: int) -> Tensor:
+    """Each voxel's label, or `ignore_label` where its points disagree."""
+    if labels.dim() != 1:
+        raise ValueError(f"labels must be one number for each point, got shape {tuple(labels.shape)}")
+    labels = lookups.whole("labels", labels).to(first.device)
+    kept = labels[first]
+    return kept.index_fill_(0, inverse[labels != kept[inverse]], ignore_label)
+
+
+def sparse_quantize(
+    coordinates: Values,
+    features: Values | None = None,
+    labels: Values | None = None,
+    ignore_label: int = -100,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_maps_only: bool = False,
+    quantization_size: float | Values | None = None,
+    device: torch.device | str = "cpu",
+) -> Values | tuple[Values, ...]:
+    """Floor `coordinates / quantization_size`, and keep the first point of each voxel.
+
+    Returns the voxels and, as far as they are given or asked for, their features, their labels, each one's point and
+    each point's voxel. As in the original, voxels and maps are tensors, unless there are `labels`: then they are of the
+    kind that `coordinates` are, and come whatever `return_maps_only` says.
+    """
+    count = len(as_tensor("coordinates", coordinates))
+    for name, values in (("features", features), ("labels", labels)):
+        if values is not None and len(values) != count:
+            raise ValueError(f"{name} has {len(values)} rows, but there are {count} points")
+    if return_inverse and not return_index:
+        raise ValueError("return_inverse needs return_index too")
+    voxels = lookups.whole("coordinates", as_tensor("coordinates", _scaled(coordinates, quantization_size))).to(device)
+    first, inverse = _distinct(voxels)
+    if return_maps_only and labels is None:
+        return (first, inverse) if return_inverse else first
+    made = [voxels[first]]
+    if labels is not None:
+        made.append(_agreed(as_tensor("labels", labels), first, inverse, ignore_label))
+    made += [first] * return_index + [inverse] * return_inverse
+    as_arrays = labels is not None and isinstance(coordinates, np.ndarray)
+    results: list[Values] = [x.numpy(force=True) if as_arrays else x for x in made]
+    if features is not None:
+        results.insert(
+            1, features[first.to(features.device) if isinstance(features, Tensor) else first.numpy(force=True)]
+        )
+    return results[0] if len(results) == 1 else tuple(results)

@@ -21,6 +21,7 @@ from benchmarks import (
     gpu_runner,
     halves,
     limits,
+    minkowski,
     peak,
     report,
     sparse,
@@ -48,14 +49,18 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("only", nargs="*", help="groups of tables, such as deformable, sparse or cores")
     parser.add_argument("--scan", type=Path, help="a street scan in the sensor's frame; by default a simulated one")
-    parser.add_argument("--room", type=Path, action="append", default=[], help="an indoor scan, for extra rows")
+    parser.add_argument(
+        "--room", type=Path, action="append", default=[], help="an indoor scan; by default a simulated one"
+    )
     parser.add_argument("--gpu", action="store_true", help="time the GPU kernels instead")
     parser.add_argument("--write", action="store_true", help="also put the tables and chart into docs/performance.md")
     arguments = parser.parse_args()
     street = workloads.street(arguments.scan)
+    rooms = [workloads.room(path) for path in arguments.room]
     groups: dict[str, Callable[[], Iterable[Table | Facts | gpu.Row]]] = {
         "deformable": deformable.run,
-        "sparse": lambda: sparse.run(street, [workloads.room(path) for path in arguments.room]),
+        "sparse": lambda: sparse.run(street, rooms),
+        "minkowski": lambda: minkowski.run(rooms or [workloads.simulated_room()]),
         "transposed": transposed.run,
         "attention": attention.run,
         "boxes": boxes.run,

@@ -123,3 +123,16 @@ def room(scan: Path) -> Voxels:
     """An indoor scan in 5 cm voxels."""
     indices = torch.from_numpy(VoxelSettings((0.05,) * 3, features=("1",)).apply(read_cloud(scan)).indices).int()
     return Voxels(scan.name, indices, (indices[:, 1:].amax(0) + 32).tolist())
+
+
+def simulated_room() -> Voxels:
+    """The surfaces of a room and of some boxes in it, in 5 cm voxels, of which a scan would have missed a third."""
+    rng, filled = np.random.default_rng(0), np.zeros((1, 56, 150, 170), bool)
+    filled[:, 0] = filled[:, :, [0, -1]] = filled[..., [0, -1]] = True
+    for (y, x), (height, depth, width) in zip(
+        rng.integers(120, size=(10, 2)), rng.integers(8, 30, (10, 3)), strict=True
+    ):
+        filled[:, :height, y : y + depth, x : x + width] = True
+        filled[:, : height - 1, y + 1 : y + depth - 1, x + 1 : x + width - 1] = False
+    indices = torch.from_numpy(np.argwhere(filled & (rng.random(filled.shape) < 2 / 3))).int()
+    return Voxels("simulated room", indices, (indices[:, 1:].amax(0) + 32).tolist())

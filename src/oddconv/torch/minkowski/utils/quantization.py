@@ -48,11 +48,13 @@ def _whole_rows(arr: Array) -> Array:
 
 
 def _distinct(voxels: Tensor) -> tuple[Tensor, Tensor]:
-    """The first column serves as the batch, and a lone one gets a second."""
-    if voxels.dim() != 2 or not 1 <= voxels.shape[1] <= 5:
-        raise ValueError(f"coordinates must have a row of 1 to 5 numbers for each point, got {tuple(voxels.shape)}")
-    found = lookups.distinct(voxels.repeat(1, 2) if voxels.shape[1] == 1 else voxels)
-    return found.first, found.inverse
+    """Four columns at a time, each time within the groups that the earlier ones made, which stand for the batch."""
+    if voxels.dim() != 2 or voxels.shape[1] == 0:
+        raise ValueError(f"coordinates must have a row of numbers for each point, got shape {tuple(voxels.shape)}")
+    groups = voxels.new_zeros(len(voxels))
+    for columns in voxels.split(4, 1):
+        _, first, groups = lookups.distinct(torch.cat([groups.int()[:, None], columns], 1))
+    return first, groups
 
 
 def unique_coordinate_map(coordinates: Tensor, tensor_stride: PerAxis = 1) -> tuple[Tensor, Tensor]:
@@ -79,7 +81,7 @@ def _agreed(labels: Tensor, first: Tensor, inverse: Tensor, ignore_label: int) -
     if labels.dim() != 1:
         raise ValueError(f"labels must be one number for each point, got shape {tuple(labels.shape)}")
     labels = lookups.whole("labels", labels).to(first.device)
-    kept = labels[first]
+    kept = labels[first].long()
     return kept.index_fill_(0, inverse[labels != kept[inverse]], ignore_label)
 
 
@@ -115,7 +117,7 @@ def sparse_quantize(
         made.append(_agreed(as_tensor("labels", labels), first, inverse, ignore_label))
     made += [first] * return_index + [inverse] * return_inverse
     as_arrays = labels is not None and isinstance(coordinates, np.ndarray)
-    results: list[Values] = [x.numpy(force=True) if as_arrays else x for x in made]
+    results: list[Values] = [x.int().numpy(force=True) if as_arrays else x for x in made]
     if features is not None:
         results.insert(
             1, features[first.to(features.device) if isinstance(features, Tensor) else first.numpy(force=True)]

@@ -11,10 +11,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from oddconv.torch import sparse
+from oddconv.torch import minkowski, sparse
+from tests.minkowski import nets as minkowski_nets
 from tests.pytorch.nets import UNet, assert_same, cloud
 
 ROOT = Path(__file__).parents[2]
+# Each network, with what synchronises its batch norms.
+NETS = {
+    "spconv": (UNet, sparse.SparseSyncBatchNorm),
+    "minkowski": (minkowski_nets.UNet, minkowski.MinkowskiSyncBatchNorm),
+}
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
 
@@ -43,9 +49,11 @@ def torchrun(*arguments):
 
 def test_two_processes_take_the_steps_of_one(tmp_path):
     torchrun("-m", "tests.pytorch.test_distributed", str(tmp_path))
-    train(net := UNet().double(), [0, 1], 1)
-    for rank in range(2):
-        assert_same(list(torch.load(tmp_path / f"{rank}.pt").values()), list(net.state_dict().values()), 1e-12)
+    for name, (make, _) in NETS.items():
+        train(net := make().double(), [0, 1], 1)
+        for rank in range(2):
+            trained = torch.load(tmp_path / f"{name}{rank}.pt")
+            assert_same(list(trained.values()), list(net.state_dict().values()), 1e-12)
 
 
 def test_the_example_learns():
@@ -55,7 +63,8 @@ def test_the_example_learns():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    model = sparse.SparseSyncBatchNorm.convert_sync_batchnorm(UNet().double())
-    train(torch.nn.parallel.DistributedDataParallel(model), [dist.get_rank()], 2)
-    torch.save(model.state_dict(), Path(sys.argv[1], f"{dist.get_rank()}.pt"))
+    for name, (make, norm) in NETS.items():
+        model = norm.convert_sync_batchnorm(make().double())
+        train(torch.nn.parallel.DistributedDataParallel(model), [dist.get_rank()], 2)
+        torch.save(model.state_dict(), Path(sys.argv[1], f"{name}{dist.get_rank()}.pt"))
     dist.destroy_process_group()

@@ -187,7 +187,7 @@ class Tensor(ABC):
 
     def _check_key(self, other: "Tensor", doing: str) -> None:
         self._check_manager(other, doing)
-        if other._key != self._key:
+        if other._key.name != self._key.name:
             raise ValueError(
                 f"{doing} needs tensors with the same coordinate map key, got {self._key} and {other._key}; equal "
                 "coordinates that were inserted twice have two keys, so build the second tensor from the first's key"
@@ -217,7 +217,7 @@ class Tensor(ABC):
         if not isinstance(other, Tensor):
             raise TypeError(f"{sign} takes a {type(self).__name__} or a torch tensor, got {type(other).__name__}")
         self._check_manager(other, sign)
-        if other._key != self._key:
+        if other._key.name != self._key.name:
             return self._on_the_union(other, function, sign)
         return self._like(Features(function(self._features.read(), other._features.read()), own=True))
 

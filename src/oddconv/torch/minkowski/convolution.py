@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from oddconv.dispatch.binding import Operands
-from oddconv.torch import private
+from oddconv.torch import bridge, private
 from oddconv.torch.layers import check_groups
 from oddconv.torch.minkowski.features import Features, Waiting, may_wait
 from oddconv.torch.minkowski.layer import Targets, WindowLayer
@@ -18,6 +18,7 @@ from oddconv.torch.minkowski.regions import KernelGenerator, PerAxis
 from oddconv.torch.minkowski.tensors import SparseTensor
 from oddconv.torch.sparse import custom_ops, export
 
+_KEEPS_SITES = "as in MinkowskiEngine, a layer of one tap and stride 1 keeps its input's sites, whatever it is given"
 _FEW_WEIGHTS = 2**16  # whose copy takes no longer than a call of PyTorch's batch norm does
 _newest: Callable[[], "Convolving | None"] = lambda: None  # noqa: E731
 
@@ -65,13 +66,14 @@ class Convolving(WindowLayer):
             raise ValueError(f"features of shape {tuple(features.shape)} must have in_channels={self.in_channels}")
         bias = None if bias is None else bias.reshape(-1)
         if self.use_mm:
-            if targets is not None and getattr(targets, "_key", targets) is not x._key:
-                warnings.warn(
-                    "as in MinkowskiEngine, a layer of one tap and stride 1 keeps its input's sites", stacklevel=1
-                )
-            return x._like(Features(nn.functional.linear(features, kernel.t(), bias), own=True))
-        table, name = self._step(x, targets)
-        weight = kernel[:, None] if kernel.dim() == 2 else kernel
+            if isinstance(targets, torch.Tensor) or getattr(targets, "_key", targets) not in (None, x._key):
+                warnings.warn(_KEEPS_SITES, stacklevel=1)
+            # Our kernel is worth its table only on a CPU, and only for the epilogue.
+            if not (may_wait() and bridge.on_host(features) and (finishes_now or self._should_wait(kernel, len(x)))):
+                return x._like(Features(nn.functional.linear(features, kernel.t(), bias), own=True))
+            (table, name), weight = self._step(x, x._key), kernel[None]
+        else:
+            (table, name), weight = self._step(x, targets), kernel[:, None] if kernel.dim() == 2 else kernel
         operands, rows = {"features": features, "weight": weight, "table": table, "bias": bias}, table.array.shape[1]
         out: torch.Tensor | Waiting
         if export.active():

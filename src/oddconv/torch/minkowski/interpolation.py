@@ -11,6 +11,7 @@ from oddconv.ops.sites import Sites
 from oddconv.torch.minkowski import lookups
 from oddconv.torch.minkowski.reductions import widened, with_zero_row
 from oddconv.torch.minkowski.regions import corner_offsets
+from oddconv.torch.sparse import export
 
 
 class Corners(NamedTuple):
@@ -22,6 +23,8 @@ class Corners(NamedTuple):
         lookups.check_coordinates("the query coordinates", points, len(stride))
         if min(stride) == 0:
             raise ValueError("a globally pooled tensor, whose tensor stride is 0, cannot be interpolated")
+        if export.active() and isinstance(points.shape[0], int):
+            (points,) = export.any_rows(points)
         first = lookups.floored("the query coordinates", points, stride)
         weights = [widened(points[:, 0].detach()).new_ones(points.shape[0])]
         for axis, side in enumerate(stride, 1):

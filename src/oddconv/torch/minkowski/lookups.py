@@ -54,7 +54,7 @@ class Distinct(NamedTuple):
 def distinct(coords: Tensor) -> Distinct:
     """The result may keep `coords`, so nobody else must."""
     sites = Sites(coords, ())
-    rulebook = look_up(sites, None, (0,) * (coords.shape[1] - 1))
+    rulebook = sites.onto(sites, (0,) * (coords.shape[1] - 1), look_up)
     if rulebook.structure.injective:
         return Distinct(sites, numbered(coords), numbered(coords))
     firsts = rulebook.array[0].long()

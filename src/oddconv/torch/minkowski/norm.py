@@ -83,7 +83,8 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
             raise ValueError(f"features of shape {tuple(features.shape)} must have num_features={self.num_features}")
         values, count = widened(features), input._manager._store[origin].sites.array.shape[0]
         centred = values - reduce_rows(values, samples, count, "average").index_select(0, samples)
-        factors = self.weight * torch.rsqrt(reduce_rows(centred.square(), samples, count, "average") + self.eps)
+        eps = values.new_full(self.bias.shape, self.eps)  # the ONNX exporter takes so small a scalar for zero
+        factors = self.weight * torch.rsqrt(reduce_rows(centred.square(), samples, count, "average") + eps)
         out = torch.addcmul(self.bias, centred, factors.index_select(0, samples))
         return input._like(Features(out.to(features.dtype), own=True))
 

@@ -1,0 +1,40 @@
+"""Export to ONNX, and `torch.compile`."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from oddconv.cli import main
+from oddconv.torch import minkowski as ME
+from oddconv.torch.minkowski.modules.resnet_block import BasicBlock
+from tests.minkowski.nets import Detector, UNet, cloud
+from tests.pytorch.nets import assert_same, gradients, needs_onnx_export
+from tests.pytorch.test_export import exported
+
+
+@needs_onnx_export
+@pytest.mark.parametrize("make", [UNet, Detector])
+def test_an_exported_network_runs_on_any_points(make, tmp_path):
+    check, ops = exported(net := make(), cloud(), tmp_path)
+    assert {("oddconv", "Neighbours"), ("oddconv", "Cells"), ("oddconv", "SparseConv")} <= ops
+    assert {each.domain: each.version for each in onnx.load(tmp_path / "model.onnx").opset_import}["oddconv"] == 3
+    for count in (150, 1, 700):
+        check(*cloud(count, seed=count))
+    features, coordinates = cloud()
+    check(features, coordinates // 2 * torch.tensor([3, 1, 1, 1], dtype=torch.int32))  # duplicates, and missing samples
+
+    np.savez(tmp_path / "in.npz", features=features, coordinates=coordinates)
+    model, given, result = (str(tmp_path / name) for name in ("model.onnx", "in.npz", "out.npz"))
+    assert main(["run", model, given, "-o", result]) == 0
+    (out,) = np.load(result).values()
+    assert_same(torch.from_numpy(out), net(features, coordinates))
+
+
+def test_a_compiled_block_trains():
+    class Block(BasicBlock):
+        def forward(self, features, coordinates):
+            return super().forward(ME.SparseTensor(features, coordinates)).F
+
+    block = Block(4, 4, dimension=3)
+    assert_same(gradients(torch.compile(block, backend="eager", dynamic=True), *cloud()), gradients(block, *cloud()))

@@ -9,8 +9,11 @@ import oddconv
 from oddconv.kernels.cases import Case
 from oddconv.kernels.cpu.deform import backward, windows
 from oddconv.kernels.cpu.runtime import buffers, threads
+from oddconv.kernels.cpu.sparse_conv.forward import Product
 from oddconv.ops.aggregate import AGGREGATE
 from oddconv.ops.deform import DEFORM
+from oddconv.ops.drawing import Draw, Sample
+from oddconv.ops.sparse_conv import SPARSE_CONV
 from tests.kernels.cases import assert_answers, case
 
 
@@ -68,3 +71,15 @@ def test_offsets_across_the_whole_image_do_not_give_each_band_a_copy_of_it(monke
     finally:
         tracemalloc.stop()
     assert peak < 10 * each.operands["x"].nbytes
+
+
+@pytest.mark.parametrize("operator", [SPARSE_CONV, SPARSE_CONV.gradient], ids=lambda operator: operator.name)
+def test_a_wide_sparse_layer_on_few_sites_is_cut_by_columns(operator, monkeypatch):
+    draw, width = Draw(seed=0), 2 * 150
+    table = draw.rng.integers(-1, 100, (27, 100), np.int32)
+    operands = {"features": draw.floats(100, width), "weight": draw.floats(27, width // 2, width), "table": table}
+    epilogue = {"bias": draw.floats(width), "residual": draw.floats(100, width)}
+    monkeypatch.setattr(threads, "THREAD_WORK", 1)
+    each = Case.of(operator, Sample(operands | epilogue, {"relu": True}), draw, every_gradient=True)
+    assert Product(each.problem, width // 2, width // 2).cut(rows=100, threads=7)[1] > 1
+    assert_right_at_any_thread_count(each)

@@ -51,9 +51,8 @@ def plain(machine: Machine, dtype: str, **constants: Any) -> Variant:
 def tiled(machine: Machine, dtype: str, columns: int, **constants: Any) -> Variant:
     """The widest tile that the registers hold and `columns` can fill without much waste."""
     v = plain(machine, dtype, **constants)
-    vectors, needed = machine.registers // 8, -(-columns // v.lanes)
-    while vectors > 1 and 4 * round_up(needed, vectors) > 5 * needed:
-        vectors //= 2
+    needed = -(-columns // v.lanes)
+    vectors = next(n for n in range(machine.registers // 8, 0, -1) if 4 * round_up(needed, n) <= 5 * needed)
     return v._replace(vectors=vectors, rows=min((machine.registers - vectors - 1) // vectors, _MAX_ROWS))
 
 

@@ -12,14 +12,14 @@ import numpy as np
 
 from oddconv.dispatch.binding import Call, Operands, serve
 from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Int64s, Variant, lowest_bit, prefetch
-from oddconv.kernels.cpu.rulebook.pairs import TILE, Table, entries, late_table, present
+from oddconv.kernels.cpu.rulebook.pairs import Table, entries, late_table, present
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.simd.matrix import Pixels, at, clear, pad_row
 from oddconv.kernels.cpu.simd.packing import pixels
 from oddconv.kernels.cpu.simd.sums import add_parts
 from oddconv.kernels.cpu.simd.tile import Panels, list_rows, multiply, round_up, row_step, tiled
-from oddconv.kernels.cpu.sparse_conv.forward import Product, by_group, tiles_wanted
+from oddconv.kernels.cpu.sparse_conv.forward import Product, by_group
 from oddconv.kernels.cpu.sparse_conv.gradients import Gradients, Step, reversed_table
 from oddconv.ops.checks import Array
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
@@ -95,16 +95,17 @@ class Tiled(Gradients):
         self._v, self._cached = tiled(host(), spec.dtype, self._out_channels), host().l1_bytes // 2
 
     def _features_grad(self, call: Call) -> Step:
-        product, shares = self._product, TILE * tiles_wanted(call)
+        product = self._product
         program = product.program(call, lambda once: by_group(once).transpose(0, 1, 3, 2), backwards=True)
 
         def run(operands: Operands, rows: int) -> dict[str, Array]:
-            tile = min(product.longest_tile, (rows // shares + 1) * TILE)
+            tile, parts, tasks = product.cut(rows, call.team.size)
             return program(
                 operands,
                 **reversed_table(call, operands, rows),
                 tile=tile,
-                tasks=-(-rows // tile) * call.problem.groups,
+                parts=parts,
+                tasks=tasks,
                 work=operands["grad"].shape[0] * product.row_work,
             )
 

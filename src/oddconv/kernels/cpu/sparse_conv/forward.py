@@ -24,6 +24,7 @@ from oddconv.ops.checks import Array
 from oddconv.ops.rulebook import check_row_count
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
 
+_TASKS_PER_THREAD = 4
 _WIDENED = 8  # register tiles of half-precision rows that are converted at a time
 
 
@@ -32,13 +33,14 @@ class _Job(NamedTuple):
     pairs: Pairs  # if given, they are followed backwards and the table is not read
     mirrored: int
     features: Pixels
-    weights: Floats
+    weights: Floats  # [groups, panels, taps, depth, v.width]
     epilogue: Epilogue
     out_rows: int
     groups: int
     channels: int  # in a group
     out_channels: int  # in a group
     tile: int  # rows, a multiple of TILE
+    parts: int  # runs of panels, into which a group's output channels are cut
     cached: int
 
 
@@ -84,15 +86,18 @@ def _multiply(v: Variant, job: _Job, s: _Scratch, weights: Panels, listed: int) 
 
 
 def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
-    tile, group = divmod(index, job.groups)
-    t, p, first, panels = job.table, job.pairs, tile * job.tile, -(-job.out_channels // v.width)
-    count, place, step = min(job.tile, job.out_rows - first), (0, first, group * job.out_channels), panels * v.width
+    t, p, (tile, part) = job.table, job.pairs, divmod(index, job.parts)
+    (tile, group), all_panels = divmod(tile, job.groups), -(-job.out_channels // v.width)
+    first, panel = tile * job.tile, part * all_panels // job.parts
+    count, panels = min(job.tile, job.out_rows - first), (part + 1) * all_panels // job.parts - panel
+    place, step = (0, first, group * job.out_channels + panel * v.width), panels * v.width
     sums, features = scratch.sums, job.features.data + group * job.channels
     lists = _Lists(scratch.reads, scratch.writes, features, job.features.pixel_step, sums, step)
     clear(v, sums, count * step)
     tap_size, next_tap = (job.channels >> v.paired) * v.width, -t.out_rows if job.mirrored else t.out_rows
+    own = job.weights + (group * all_panels + panel) * t.taps * tap_size
     for tap in range(t.taps):
-        weights = Panels(job.weights + (group * panels * t.taps + tap) * tap_size, v.width, t.taps * tap_size, panels)
+        weights = Panels(own + tap * tap_size, v.width, t.taps * tap_size, panels)
         start, end = first, first + count
         if address(p.starts):
             starts = p.starts + tap * (p.tiles + 1)
@@ -116,7 +121,7 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
                 scratch.writes[listed + i] = address(sums + job.tile * step)
             _multiply(v, job, scratch, weights, listed)
             start += job.tile
-    store_sums(v, job.epilogue, place, sums, step, count, job.out_channels)
+    store_sums(v, job.epilogue, place, sums, step, count, min(step, job.out_channels - panel * v.width))
 
 
 class Product:
@@ -128,11 +133,24 @@ class Product:
         self._cached, self._step, self._taps = machine.l2_bytes // 4, round_up(out_channels, v.width), p.taps
         # Tiles are as long as the cache allows: a tap's weights are loaded once for all its pairs in a tile.
         fitting = self._cached // (self._step * v.itemsize)
-        self.longest_tile = 1 << min(max(fitting.bit_length() - 1, 7), 9)
+        self._longest = 1 << min(max(fitting.bit_length() - 1, 7), 9)
         self.row_work = -(-p.taps // 4) * p.groups * (channels + 16) * self._step
+        self._panels = self._step // v.width
+        self._is_heavy = p.taps * channels * self._step * v.itemsize > self._cached
+
+    def cut(self, rows: int, threads: int) -> tuple[int, int, int]:
+        """The `tile`, `parts` and `tasks` of a call. No sum depends on them, so they can suit the thread count.
+
+        Each tile reads all the weights. So where those overflow the cache, columns are cut before tiles are shortened.
+        """
+        wanted = _TASKS_PER_THREAD * threads
+        parts = min(wanted // (rows // self._longest + 1) + 1, self._panels) if self._is_heavy else 1
+        tiles = max(-(-wanted // parts), -(-rows // self._longest))
+        tile = min(self._longest, round_up(rows // tiles + 1, TILE))
+        return tile, parts, -(-rows // tile) * self._groups * parts
 
     def program(self, call: Call, weight: Callable[[Program], View], backwards: bool) -> Program:
-        """Calls pass the table, `tile`, `tasks` and `work`, and if `backwards` the pairs and `mirrored`.
+        """Calls pass the table, `tile`, `parts`, `tasks` and `work`, and if `backwards` the pairs and `mirrored`.
 
         `weight` gives [groups, taps, channels, out_channels].
         """
@@ -140,7 +158,7 @@ class Product:
         v = for_factors(self.v, call.layouts[source].dtype, self._channels)
         program = Program(call, v)
         table, rows = late_table(program), program.late("rows" if backwards else "out_rows")
-        shape = (self._groups, self._step // v.width, self._taps, self._channels >> v.paired, v.width)
+        shape = (self._groups, self._panels, self._taps, self._channels >> v.paired, v.width)
         features = program.operand(source, 2, unit_step=True, halves=True)
         out = program.output(result, (self._groups * self._out_channels,), rows=rows, halves=True)
         job = _Job(
@@ -155,12 +173,13 @@ class Product:
             channels=self._channels,
             out_channels=self._out_channels,
             tile=program.late("tile"),
+            parts=program.late("parts"),
             cached=self._cached,
         )
         scratch = _Scratch(
-            sums=(self.longest_tile + 1) * self._step,
-            reads=self.longest_tile + v.rows,
-            writes=self.longest_tile + v.rows,
+            sums=(self._longest + 1) * self._step,
+            reads=self._longest + v.rows,
+            writes=self._longest + v.rows,
             widened=_WIDENED * v.rows * round_up(self._channels, v.lanes) * (features.itemsize == 2),
         )
         program.launch(_convolve, v, job, tasks=program.late("tasks"), work=program.late("work"), scratch=scratch)
@@ -172,11 +191,6 @@ def by_group(program: Program) -> View:
     return program.operand("weight", 3, halves=True).split(2, program.call.problem.groups).transpose(2, 0, 1, 3)
 
 
-def tiles_wanted(call: Call) -> int:
-    """No sum depends on where tiles are cut, so they can be cut to suit the thread count."""
-    return 4 * call.team.size
-
-
 class Tiled(Bound):
     name = "tiled"
 
@@ -184,21 +198,22 @@ class Tiled(Bound):
         self._product = Product(spec, spec.channels // spec.groups, spec.out_channels // spec.groups)
 
     def reshape(self, call: Call) -> Run:
-        program, frame, groups = self._product.program(call, by_group, backwards=False), call.frame, call.problem.groups
-        longest, row_work, shares = self._product.longest_tile, self._product.row_work, TILE * tiles_wanted(call)
+        product, frame, threads = self._product, call.frame, call.team.size
+        program = product.program(call, by_group, backwards=False)
 
         def run(operands: Operands) -> Array:
             table = operands["table"]
             out_rows = table.array.shape[1]
-            tile = min(longest, (out_rows // shares + 1) * TILE)
+            tile, parts, tasks = product.cut(out_rows, threads)
             out: Array = program(
                 operands,
                 entries=entries(table, frame),
                 rows=check_row_count(operands["features"].shape[0]),
                 out_rows=out_rows,
                 tile=tile,
-                tasks=-(-out_rows // tile) * groups,
-                work=out_rows * row_work,
+                parts=parts,
+                tasks=tasks,
+                work=out_rows * product.row_work,
             )["out"]
             return out
 

@@ -154,3 +154,13 @@ def test_operations_are_counted_where_they_are_called():
     with FlopCounterMode(display=False) as counter:
         conv(x)
     assert counter.get_total_flops() == 2 * 4 * 4 * sum(each.shape[1] for each in pairs)
+
+
+def test_training_after_inference_mode_on_the_same_sites():
+    conv, x = ME.MinkowskiConvolution(4, 4, 3, 2, dimension=3), ME.SparseTensor(*cloud())
+    net = torch.nn.Sequential(conv, ME.MinkowskiInstanceNorm(4), ME.MinkowskiMaxPooling(2, 2, dimension=3))
+    with torch.inference_mode():
+        expected = net(x).F
+    assert_same((out := net(x)).F, expected)
+    out.F.sum().backward()
+    assert conv.kernel.grad.any()

@@ -1,4 +1,4 @@
-"""Export to ONNX, and `torch.compile`."""
+"""Export to ONNX, and PyTorch's own ways to record a model."""
 
 import numpy as np
 import onnx
@@ -38,3 +38,16 @@ def test_a_compiled_block_trains():
 
     block = Block(4, 4, dimension=3)
     assert_same(gradients(torch.compile(block, backend="eager", dynamic=True), *cloud()), gradients(block, *cloud()))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_trace_merges_the_duplicates_that_its_example_lacked():
+    net, (features, coordinates) = UNet().eval(), cloud()
+    traced = torch.jit.trace(net, (features, coordinates), check_trace=False)
+    assert_same(traced(features, coordinates // 2), net(features, coordinates // 2))
+
+
+def test_an_exported_program_runs_on_other_points():
+    net, rows = UNet().eval(), {0: torch.export.Dim("rows", min=2)}
+    program = torch.export.export(net, cloud(), dynamic_shapes=[rows, rows], strict=False)
+    assert_same(program.module()(*cloud(90)), net(*cloud(90)))

@@ -1,4 +1,4 @@
-"""PyTorch functions and layers. The sparse ones are in `oddconv.torch.sparse`."""
+"""PyTorch functions and layers. The sparse ones are in `oddconv.torch.sparse` and `oddconv.torch.minkowski`."""
 
 try:
     import torch as _torch  # noqa: F401

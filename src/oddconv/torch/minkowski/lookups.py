@@ -1,5 +1,6 @@
 """All that is done to coordinates, on top of two ops: looking sites up, and listing a layer's output sites."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -11,14 +12,25 @@ from oddconv.ops.checks import Shape
 from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sites import Sites
-from oddconv.torch import holders
+from oddconv.torch import holders, private
 from oddconv.torch.sparse import custom_ops, export
+
+
+def is_recorded() -> bool:
+    """Whether a compiler or a tracer is at work, for which no branch may depend on the coordinates."""
+    return is_compiling() or private.tracing()
+
+
+def lasting() -> AbstractContextManager[object]:
+    """For what a manager keeps. A training step could not save a tensor that was made in inference mode."""
+    return nullcontext() if is_compiling() or not torch.is_inference_mode_enabled() else torch.inference_mode(False)
 
 
 def look_up(sites: Indices, targets: Indices | None, offsets: Shape) -> Rulebook:
     if export.active():
         return Rulebook(export.neighbours(sites.array, None if targets is None else targets.array, offsets))
-    table = custom_ops.neighbours({"coords": sites, "targets": targets}, {"offsets": offsets})
+    with lasting():
+        table = custom_ops.neighbours({"coords": sites, "targets": targets}, {"offsets": offsets})
     return holders.from_kernel(Rulebook, table)
 
 
@@ -38,7 +50,11 @@ def rows_of(sites: Indices, targets: Indices) -> Tensor:
 
 def true_rows(mask: Tensor) -> Tensor:
     rows = mask.nonzero()[:, 0]
-    return export.any_rows(rows)[0] if export.active() else rows
+    if export.active():
+        return export.any_rows(rows)[0]
+    if is_compiling() and not torch.compiler.is_dynamo_compiling():
+        private.expect(rows.shape[0] >= 2)  # under `torch.export`, where BatchNorm1d asks
+    return rows
 
 
 def numbered(rows: Tensor) -> Tensor:
@@ -55,7 +71,7 @@ def distinct(coords: Tensor) -> Distinct:
     """The result may keep `coords`, so nobody else must."""
     sites = Sites(coords, ())
     rulebook = sites.onto(sites, (0,) * (coords.shape[1] - 1), look_up)
-    if rulebook.structure.injective:
+    if rulebook.structure.injective and not is_recorded():
         return Distinct(sites, numbered(coords), numbered(coords))
     firsts = rulebook.array[0].long()
     is_first = firsts == numbered(coords)

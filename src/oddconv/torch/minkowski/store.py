@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from oddconv.ops.checks import Shape
 from oddconv.ops.indices import Indices
@@ -68,9 +67,7 @@ class Store:
     ) -> tuple[Name, lookups.Distinct]:
         """`coords` are int32, and nobody else's."""
         found, spacing = lookups.distinct(coords), stride
-        if min(stride) == 0 or (
-            max(stride) > 1 and (is_compiling() or (coords % coords.new_tensor((1, *stride))).any())
-        ):
+        if min(stride) == 0 or (max(stride) > 1 and (lookups.is_recorded() or _strays(coords, stride))):
             spacing = self._ones
         return self._add(stride, label, SiteSet(found.sites, spacing, root or found.sites)), found
 
@@ -118,7 +115,9 @@ class Store:
         """A site at the origin for each sample, in ascending order. Equal batches share theirs."""
         if root not in self._origins:
             sites, known = lookups.cells(lookups.batch_only(root.array), self._ones), self._origins.values()
-            alike = (name for name in known if not is_compiling() and _equal(self[name].sites.array, sites.array))
+            alike = (
+                name for name in known if not lookups.is_recorded() and _equal(self[name].sites.array, sites.array)
+            )
             name = next(alike, None) or self._add((0,) * self.dimension, "", SiteSet(sites, self._ones, root))
             self._origins[root] = name
         return self._origins[root]
@@ -137,14 +136,16 @@ class Store:
         return self[name].sites.onto(self[out].sites, offsets, lookups.look_up)
 
 
+def _strays(coords: Tensor, stride: Shape) -> bool:
+    return bool((coords % coords.new_tensor((1, *stride))).any())
+
+
 def _equal(first: Tensor, second: Tensor) -> bool:
     return first.device == second.device and torch.equal(first, second)
 
 
 def _lasting_rows(pooled: Sites, sites: Indices) -> Tensor:
-    if is_compiling():
-        return lookups.rows_of(pooled, lookups.batch_only(sites.array))
-    with torch.inference_mode(False):  # so that training can use them too
+    with lookups.lasting():
         return lookups.rows_of(pooled, lookups.batch_only(sites.array))
 
 

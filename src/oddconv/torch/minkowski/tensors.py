@@ -100,9 +100,9 @@ class SparseTensor(Tensor):
         """Always a copy."""
         mode, count = self.quantization_mode, self.unique_index.shape[0]
         how = "first" if mode is Mode.NO_QUANTIZATION else _reduction(mode)
-        if not is_compiling() and count == len(features):
+        if not lookups.is_recorded() and count == len(features):
             return features.clone(memory_format=torch.contiguous_format)
-        if mode is Mode.NO_QUANTIZATION and not is_compiling():
+        if mode is Mode.NO_QUANTIZATION and not lookups.is_recorded():
             raise ValueError(f"NO_QUANTIZATION needs distinct coordinates, but {len(features)} rows are {count} sites")
         if how == "first":
             return features.index_select(0, self.unique_index)

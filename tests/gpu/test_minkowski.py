@@ -7,7 +7,7 @@ import torch
 
 import oddconv
 from oddconv.torch import minkowski as ME
-from tests.gpu.test_networks import SITES, moved
+from tests.gpu.test_networks import SITES, moved, waits_of_a_step
 from tests.minkowski import test_recorded
 from tests.minkowski.nets import Detector, UNet, cloud
 from tests.pytorch.nets import assert_same, gradients
@@ -41,15 +41,7 @@ def test_recorded_answers(path, on_device, monkeypatch):
 @pytest.mark.parametrize("family", ["torch"], indirect=True)
 def test_the_host_waits_once_for_each_new_set_of_sites(family, on_device, monkeypatch):
     net, *inputs = moved(on_device(), UNet(), *cloud(SITES))
-    waits = []
-
-    def counted(function):
-        return lambda *args, **kwargs: (waits.append(function.__name__), function(*args, **kwargs))[1]
-
-    for name in ("tolist", "item", "nonzero", "__bool__", "__int__"):
-        monkeypatch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
-    monkeypatch.setattr(torch, "unique", counted(torch.unique))
-    gradients(net, *inputs)
+    waits = waits_of_a_step(net, inputs, monkeypatch)
     assert len(waits) == 2, waits  # the input's sites, and the strided layers'
 
 

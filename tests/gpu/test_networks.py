@@ -52,8 +52,8 @@ def test_autocast(family, on_device):
     assert_same(out, expected, 4 * torch.finfo(torch.float16).eps)
 
 
-def test_the_host_waits_once_for_each_new_set_of_sites(family, on_device, monkeypatch):
-    net, *inputs = moved(on_device(), UNet(), *cloud(SITES))
+def waits_of_a_step(net, inputs, monkeypatch):
+    """The calls that would make the host wait for the device."""
     waits = []
 
     def counted(function):
@@ -63,6 +63,12 @@ def test_the_host_waits_once_for_each_new_set_of_sites(family, on_device, monkey
         monkeypatch.setattr(torch.Tensor, name, counted(getattr(torch.Tensor, name)))
     monkeypatch.setattr(torch, "unique", counted(torch.unique))
     gradients(net, *inputs)
+    return waits
+
+
+def test_the_host_waits_once_for_each_new_set_of_sites(family, on_device, monkeypatch):
+    net, *inputs = moved(on_device(), UNet(), *cloud(SITES))
+    waits = waits_of_a_step(net, inputs, monkeypatch)
     assert len(waits) == 2, waits  # the input's sites, and the strided layer's
 
 

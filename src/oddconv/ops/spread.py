@@ -53,7 +53,7 @@ def side_by_side(filters: Any, groups: int) -> Any:
     return by_group(filters.swapaxes(0, 1), groups)[None]
 
 
-def by_tap(wide: Any, taps: int, groups: int) -> Any:
+def taps_apart(wide: Any, taps: int, groups: int) -> Any:
     """[n, groups * taps * M / groups] as [n, taps, M]."""
     rows, width = wide.shape
     return wide.reshape(rows, groups, taps, width // (groups * taps)).swapaxes(1, 2).reshape(rows, taps, width // taps)

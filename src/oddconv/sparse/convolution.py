@@ -10,7 +10,7 @@ from oddconv.kernels.arrays import Differentiable, arrays
 from oddconv.ops.checks import Array, Ints, float_dtype, wanted
 from oddconv.ops.rulebook import Kind
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
-from oddconv.ops.spread import by_group, by_tap, side_by_side
+from oddconv.ops.spread import by_group, side_by_side, taps_apart
 from oddconv.sparse.layer import inverse_route, route, spatial_rank
 from oddconv.sparse.tensor import CooTensor, SparseTensor, grad_rows
 
@@ -54,7 +54,7 @@ class _Layer:
         if self._route.rows is None:
             return self._route.tensor(_convolution(self._operands, {}))
         p, operands = self._spread()
-        rows = by_tap(_convolution(operands, {}), p.taps, p.groups).reshape(-1, p.out_channels)
+        rows = taps_apart(_convolution(operands, {}), p.taps, p.groups).reshape(-1, p.out_channels)
         return self._route.tensor(rows.take(self._route.rows, 0))
 
     def _gradients(self, grad: Array, names: list[str]) -> dict[str, Array]:
@@ -65,9 +65,9 @@ class _Layer:
         rows.reshape(-1, p.out_channels)[self._route.rows] = grad
         grads = _convolution.backward(by_group(rows, p.groups), operands, {}, names)
         if "weight" in grads:
-            grads["weight"] = by_tap(grads["weight"][0], p.taps, p.groups).swapaxes(0, 1)
+            grads["weight"] = taps_apart(grads["weight"][0], p.taps, p.groups).swapaxes(0, 1)
         if "bias" in grads:
-            grads["bias"] = by_tap(grads["bias"][None], p.taps, p.groups)[0].sum(0)
+            grads["bias"] = taps_apart(grads["bias"][None], p.taps, p.groups)[0].sum(0)
         return grads
 
     def backward(self, grad: SparseTensor | ArrayLike, wrt: str | Iterable[str] | None) -> ConvGrads:

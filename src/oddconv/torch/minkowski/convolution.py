@@ -3,12 +3,10 @@
 import math
 import warnings
 import weakref
-from collections.abc import Callable
 
 import torch
 from torch import nn
 
-from oddconv.dispatch.binding import Operands
 from oddconv.torch import bridge, private
 from oddconv.torch.layers import check_groups
 from oddconv.torch.minkowski.features import Features, Waiting, may_wait
@@ -20,7 +18,7 @@ from oddconv.torch.sparse import custom_ops, export
 
 _KEEPS_SITES = "as in MinkowskiEngine, a layer of one tap and stride 1 keeps its input's sites, whatever it is given"
 _FEW_WEIGHTS = 2**16  # whose copy takes no longer than a call of PyTorch's batch norm does
-_newest: Callable[[], "Convolving | None"] = lambda: None  # noqa: E731
+_newest: "weakref.ref[Convolving] | None" = None
 
 
 def expect_epilogue(channels: int | None = None) -> None:
@@ -29,9 +27,9 @@ def expect_epilogue(channels: int | None = None) -> None:
     This is only a guess at what is fastest. A layer with nothing behind it, such as a network's last, runs at once.
     """
     global _newest
-    if (layer := _newest()) is not None and channels in (None, layer.out_channels):
+    if _newest and (layer := _newest()) is not None and channels in (None, layer.out_channels):
         layer._expects_epilogue = True
-    _newest = lambda: None  # noqa: E731
+    _newest = None
 
 
 class Convolving(WindowLayer):
@@ -75,12 +73,12 @@ class Convolving(WindowLayer):
         else:
             (table, name), weight = self._step(x, targets), kernel[:, None] if kernel.dim() == 2 else kernel
         operands, rows = {"features": features, "weight": weight, "table": table, "bias": bias}, table.array.shape[1]
-        out: torch.Tensor | Waiting
+        out: torch.Tensor | Waiting | None = None
         if export.active():
             out = export.sparse_conv(features, weight, table.array, bias, rows)
-        elif may_wait() and (finishes_now or self._should_wait(weight, rows)) and private.are_plain(operands.values()):
-            out = _waiting(x._features, operands, copies=not finishes_now)
-        else:
+        elif may_wait() and (finishes_now or self._should_wait(weight, rows)):
+            out = Waiting.of(x._features, operands, copies=not finishes_now)
+        if out is None:
             out = custom_ops.sparse_conv(operands, {})
         return SparseTensor._at(x._manager, name, Features(out, own=True))
 
@@ -91,25 +89,6 @@ class Convolving(WindowLayer):
 
     def extra_repr(self) -> str:
         return f"in={self.in_channels}, out={self.out_channels}, {super().extra_repr()}"
-
-
-def _waiting(source: Features, given: Operands, copies: bool) -> Waiting | torch.Tensor:
-    operands = {name: x for name, x in custom_ops.sparse_conv.as_autocast_asks(given).items() if x is not None}
-    features = operands.pop("features")
-    parameters = {name: x for name, x in operands.items() if name != "table"}
-    dtypes = (features.dtype, torch.promote_types(features.dtype, torch.float32))
-    if not features.is_floating_point() or any(
-        x.dtype not in dtypes or x.device != features.device for x in parameters.values()
-    ):
-        refused: torch.Tensor = custom_ops.sparse_conv(given, {})  # now, where the caller can tell which layer it is
-        return refused
-    if features is not given["features"]:
-        source = Features(features, own=True)
-    elif copies:
-        source = source.pinned()
-    if copies:
-        operands |= {name: x.clone() for name, x in parameters.items()}
-    return Waiting(source, operands, torch.is_inference_mode_enabled())
 
 
 class MinkowskiConvolutionBase(Convolving):

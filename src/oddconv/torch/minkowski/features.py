@@ -34,6 +34,24 @@ class Waiting(NamedTuple):
     eps: float = 0.0
     residual: "Features | None" = None
 
+    @staticmethod
+    def of(source: "Features", given: Operands, copies: bool) -> "Waiting | None":
+        """None for a call that must be made at once: on other than plain tensors, or to be refused."""
+        if not private.are_plain(given.values()):
+            return None
+        operands = {name: x for name, x in custom_ops.sparse_conv.as_autocast_asks(given).items() if x is not None}
+        features = operands.pop("features")
+        parameters = {name: x for name, x in operands.items() if name != "table"}
+        dtypes = (features.dtype, torch.promote_types(features.dtype, torch.float32))
+        alike = all(x.dtype in dtypes and x.device == features.device for x in parameters.values())
+        if not (alike and features.is_floating_point()):
+            return None
+        if features is not given["features"]:
+            source = Features(features, own=True)
+        if copies:
+            source, operands = source.pinned(), operands | {name: x.clone() for name, x in parameters.items()}
+        return Waiting(source, operands, torch.is_inference_mode_enabled())
+
     def run(self, relu: bool) -> Tensor:
         features = self.source.read()
         operands = {"features": features, **self.operands}

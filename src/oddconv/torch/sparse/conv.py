@@ -24,7 +24,7 @@ def _spread(layer: Layer, x: SparseConvTensor, filters: Tensor, bias: Tensor | N
     if bias is not None:
         bias = spread.by_group(bias.expand(1, taps, width), groups)[0]
     operands = {"features": x.features, "weight": spread.side_by_side(filters, groups), "table": own, "bias": bias}
-    unsorted = spread.by_tap(custom_ops.sparse_conv(operands, {}), taps, groups).flatten(0, 1)
+    unsorted = spread.taps_apart(custom_ops.sparse_conv(operands, {}), taps, groups).flatten(0, 1)
     return x._on(sites, unsorted.index_select(0, rows), indice_dict)
 
 

@@ -9,7 +9,6 @@ Entry [k, o] of the table [taps, m] is the first row of `coords` at `targets[o] 
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from oddconv.ops.checks import Array, Ints, Shape
 from oddconv.ops.drawing import Draw, Sample
 from oddconv.ops.indices import Indices
 from oddconv.ops.operator import Operand, Operator, Output, Role
-from oddconv.ops.rulebook import Rulebook, Structure
 
 
 @dataclass(frozen=True)
@@ -61,11 +59,6 @@ class NeighboursProblem:
         """Whether the taps in reverse order lead back."""
         displacements = self.displacements()
         return self.on_itself and np.array_equal(displacements[::-1], -displacements)
-
-
-def with_structure(table: Any, distinct: bool, mirrored: bool) -> Rulebook:
-    """A kernel's table, with what follows from whether its targets are `distinct`."""
-    return Rulebook(table, {"structure": Structure(injective=distinct, symmetric=distinct and mirrored)})
 
 
 def look_up(p: NeighboursProblem, coords: Array, targets: Array | None = None) -> Array:

@@ -55,6 +55,11 @@ class Rulebook(Indices):
 TABLE = Operand("table", Role.INDEX, rows="out_rows", rows_axis=1, holder=Rulebook)
 
 
+def with_structure(table: Any, distinct: bool, mirrored: bool) -> Rulebook:
+    """A kernel's table, with what follows from whether its output sites are `distinct`, and its taps `mirrored`."""
+    return Rulebook(table, {"structure": Structure(injective=distinct, symmetric=distinct and mirrored)})
+
+
 def held_outputs(outputs: tuple[Any, Any]) -> tuple[Indices, Rulebook]:
     """A kernel's new sites and table. It gives them in holders only if it knows something about them."""
     sites, table = outputs
@@ -146,9 +151,7 @@ class RulebookProblem:
         return self.kind, self.window, self.dtype
 
     def rulebook(self, table: Any, distinct: bool) -> Rulebook:
-        """A kernel's table, with what follows from whether its output sites are `distinct`."""
-        mirrored = self.kind == "submanifold" and self.window.taps % 2 == 1
-        return Rulebook(table, {"structure": Structure(distinct, distinct and mirrored)})
+        return with_structure(table, distinct, mirrored=self.kind == "submanifold" and self.window.taps % 2 == 1)
 
     @property
     def work(self) -> int:

@@ -84,8 +84,8 @@ class Op:
         """Results that are indices come in holders where the kernel knows something about them."""
         if is_compiling() or private.watched() or not (fingerprint := self.caller.fingerprint(operands)):
             return self._dispatched(operands, attributes)
-        if private.any_autocast():
-            operands, fingerprint = self.as_autocast_asks(operands), None
+        if private.any_autocast() and (cast := self.as_autocast_asks(operands)) is not operands:
+            operands, fingerprint = cast, None
         if self._gradient is not None and torch.is_grad_enabled():
             for x in operands.values():
                 if isinstance(x, Tensor) and x.requires_grad:

@@ -9,8 +9,8 @@ from oddconv.kernels.cpu.rulebook.matching import match, passes
 from oddconv.kernels.cpu.rulebook.site_keys import Numbering, bounds_of, sorted_keys
 from oddconv.ops.bounds import row_major_steps
 from oddconv.ops.indices import Indices
-from oddconv.ops.neighbours import NEIGHBOURS, NeighboursProblem, with_structure
-from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.neighbours import NEIGHBOURS, NeighboursProblem
+from oddconv.ops.rulebook import Rulebook, with_structure
 
 
 class Merge(Bound):

@@ -88,7 +88,7 @@ class MinkowskiUnion(nn.Module):
             raise ValueError(f"MinkowskiUnion needs tensors with the same channels, got {sorted(channels)}")
         name, places = manager._store.union([x._key.name for x in inputs])
         dtype = functools.reduce(torch.promote_types, (each.dtype for each in features))
-        out = features[0].new_zeros(manager._store[name].sites.array.shape[0], features[0].shape[1], dtype=dtype)
+        out = features[0].new_zeros(manager._store.size(name), features[0].shape[1], dtype=dtype)
         for rows, each in zip(places, features, strict=True):
             out = out.scatter_add(0, rows[:, None].expand_as(each), each.to(dtype))
         return SparseTensor._at(manager, name, Features(out, own=True))

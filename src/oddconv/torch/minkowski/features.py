@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from oddconv.dispatch.binding import Operands
+from oddconv.ops.epilogue import NORM
 from oddconv.torch import private
 from oddconv.torch.sparse import custom_ops
 from oddconv.torch.sparse.inference import may_fuse
@@ -110,13 +111,13 @@ class Features:
         return self if self._own else Features(self.read().clone(), own=True)
 
     def normalised(self, norm: nn.BatchNorm1d) -> "Features | None":
-        """With a batch norm in eval mode in the epilogue, if that is still open to one."""
+        """With a batch norm in eval mode in the epilogue, if that is still open to one. The caller asks `may_wait`."""
         waiting = self._value
-        if not isinstance(waiting, Waiting) or "mean" in waiting.operands or not may_wait():
+        if not isinstance(waiting, Waiting) or "mean" in waiting.operands:
             return None
-        names, weight = ("mean", "variance", "scale", "shift"), waiting.operands["weight"]
+        weight = waiting.operands["weight"]
         values = (*private.tensors(norm, "running_mean", "running_var"), *private.tensors(norm, "weight", "bias"))
-        given = {name: x for name, x in zip(names, values, strict=True) if x is not None}
+        given = {name: x for name, x in zip(NORM, values, strict=True) if x is not None}
         if not all(waiting.takes(x, weight.shape[2:], weight.dtype) for x in given.values()):
             return None
         copies = dict(zip(given, torch.stack(list(given.values())).unbind(), strict=True))

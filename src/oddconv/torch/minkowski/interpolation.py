@@ -5,11 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from oddconv.kernels.gpu.rulebook.rows import with_zero_row
 from oddconv.ops.checks import Shape
 from oddconv.ops.indices import Indices
 from oddconv.ops.sites import Sites
 from oddconv.torch.minkowski import lookups
-from oddconv.torch.minkowski.reductions import widened, with_zero_row
+from oddconv.torch.minkowski.reductions import widened
 from oddconv.torch.minkowski.regions import corner_offsets
 from oddconv.torch.sparse import export
 
@@ -35,7 +36,7 @@ class Corners(NamedTuple):
 
     def blend(self, features: Tensor) -> Tensor:
         """[points, C]."""
-        padded = with_zero_row(widened(features))
+        padded = with_zero_row(features, torch.promote_types(features.dtype, torch.float32))
         out = padded.new_zeros(())
         for rows, weights in zip(self.rows.unbind(), self.weights.to(padded.dtype).unbind(), strict=True):
             out = out + padded.index_select(0, torch.where(rows < 0, features.shape[0], rows)) * weights[:, None]

@@ -64,14 +64,15 @@ class WindowLayer(MinkowskiModuleBase):
 
     def _step(self, x: SparseTensor, targets: Targets, pools: bool = False) -> tuple[Rulebook, Name]:
         store, name, window = x._manager._store, x._key.name, self.kernel_generator
-        if targets is not None and not (isinstance(targets, CoordinateMapKey) and not targets.is_key_set()):
+        unset = targets if isinstance(targets, CoordinateMapKey) and not targets.is_key_set() else None
+        if targets is not None and unset is None:
             out = self._given(x, targets)
         elif self.is_transpose or window.expand_coordinates:
             out = store.reached(name, window, self.is_transpose)
         else:
             out = store.strided(name, tuple(window.kernel_stride))
-        if isinstance(targets, CoordinateMapKey) and not targets.is_key_set():
-            targets.set_key(*out)
+        if unset is not None:
+            unset.set_key(*out)
         return store.rulebook(name, out, window, self.is_transpose, pools), out
 
     def _given(self, x: SparseTensor, targets: Targets) -> Name:

@@ -83,8 +83,7 @@ class CoordinateManager:
         return self.size(self.origin())
 
     def size(self, coordinate_map_key: CoordinateMapKey) -> int:
-        rows: int = self._store[coordinate_map_key.name].sites.array.shape[0]
-        return rows
+        return self._store.size(coordinate_map_key.name)
 
     def get_coordinates(self, coords_key_or_tensor_strides: CoordinateMapKey | PerAxis) -> Tensor:
         """A copy, so that writing to it moves no site."""

@@ -81,7 +81,7 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
         features, (origin, samples) = input._features.read(), input._samples()
         if features.shape[1] != self.num_features:
             raise ValueError(f"features of shape {tuple(features.shape)} must have num_features={self.num_features}")
-        values, count = widened(features), input._manager._store[origin].sites.array.shape[0]
+        values, count = widened(features), input._manager._store.size(origin)
         centred = values - reduce_rows(values, samples, count, "average").index_select(0, samples)
         eps = values.new_full(self.bias.shape, self.eps)  # the ONNX exporter takes so small a scalar for zero
         factors = self.weight * torch.rsqrt(reduce_rows(centred.square(), samples, count, "average") + eps)

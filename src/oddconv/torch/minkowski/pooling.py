@@ -110,7 +110,7 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
         key = coordinates._key if isinstance(coordinates, SparseTensor) else coordinates
         if key is not None and getattr(key, "name", None) != origin:
             raise ValueError("global pooling has a site for each sample and takes no others; leave coordinates out")
-        count = input._manager._store[origin].sites.array.shape[0]
+        count = input._manager._store.size(origin)
         out = reduce_rows(input._features.read(), samples, count, _reduction(self.pooling_mode))
         return SparseTensor._at(input._manager, origin, Features(out, own=True))
 

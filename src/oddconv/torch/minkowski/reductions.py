@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from oddconv.kernels.gpu.rulebook.rows import with_zero_row
 from oddconv.torch.minkowski.lookups import numbered
 
 Reduction: TypeAlias = Literal["sum", "average", "max", "first"]
@@ -15,17 +16,12 @@ def widened(features: Tensor) -> Tensor:
     return features.to(torch.promote_types(features.dtype, torch.float32))
 
 
-def with_zero_row(features: Tensor) -> Tensor:
-    """The row -1 then stands for a missing one."""
-    return torch.cat([features, features.new_zeros(1, features.shape[1])])
-
-
 def reduce_rows(features: Tensor, groups: Tensor, count: int, how: Reduction) -> Tensor:
     """[count, C], from each row's group. A group with no row gives zeros, and of equal maxima the first is taken."""
     rows, channels, index = features.shape[0], features.shape[1], groups[:, None].expand_as(features)
     if how == "first":
         first = groups.new_full((count,), rows).scatter_reduce(0, groups, numbered(groups), "amin")
-        return with_zero_row(features).index_select(0, first)
+        return with_zero_row(features, features.dtype).index_select(0, first)
     values = widened(features)
     if how == "max":
         values = values.detach()
@@ -34,7 +30,7 @@ def reduce_rows(features: Tensor, groups: Tensor, count: int, how: Reduction) ->
             (values == best.index_select(0, groups)) | values.isnan(), numbered(groups)[:, None], rows
         )
         winners = groups.new_full((count, channels), rows).scatter_reduce(0, index, candidates, "amin")
-        return with_zero_row(features).gather(0, winners)
+        return with_zero_row(features, features.dtype).gather(0, winners)
     sums = values.new_zeros(count, channels).scatter_add(0, index, values)
     if how == "average":
         sums = sums / groups.new_zeros(count).scatter_add(0, groups, torch.ones_like(groups)).clamp(min=1)[:, None]

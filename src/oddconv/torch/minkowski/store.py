@@ -46,6 +46,10 @@ class Store:
             )
         return found
 
+    def size(self, name: Name) -> int:
+        rows: int = self[name].sites.array.shape[0]
+        return rows
+
     def field(self, name: Name) -> Field:
         if (found := self.fields.get(name)) is None:
             raise ValueError(f"the coordinate manager has no field at tensor stride {list(name[0])} under this key")

@@ -138,7 +138,7 @@ class SparseTensor(Tensor):
             raise ValueError(f"{sign} needs tensors with the same channels, got {first.shape[1]} and {second.shape[1]}")
         name, (mine, theirs) = store.union([self._key.name, other._key.name])
         first = first.to(torch.promote_types(first.dtype, second.dtype))
-        out = first.new_zeros(store[name].sites.array.shape[0], first.shape[1]).index_copy(0, mine, first)
+        out = first.new_zeros(store.size(name), first.shape[1]).index_copy(0, mine, first)
         out = out.index_copy(0, theirs, function(out.index_select(0, theirs), second))
         return SparseTensor._at(self._manager, name, Features(out, own=True))
 

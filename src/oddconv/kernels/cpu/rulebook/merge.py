@@ -5,8 +5,6 @@ tap * dilation. Both sets of sites get keys on the padded fine grid, where a tap
 keys and cannot wrap into the next line.
 """
 
-import math
-
 import numpy as np
 
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
@@ -15,6 +13,7 @@ from oddconv.kernels.cpu.rulebook.keys import key_variant
 from oddconv.kernels.cpu.rulebook.matching import match, passes
 from oddconv.kernels.cpu.rulebook.reach import layer_reach
 from oddconv.kernels.cpu.rulebook.site_keys import Keys, Numbering, sorted_keys
+from oddconv.ops.bounds import row_major_steps
 from oddconv.ops.checks import Shape
 from oddconv.ops.indices import Indices
 from oddconv.ops.memory import check_fits
@@ -30,7 +29,7 @@ class _Grid:
         margins = [max(pad, 1) for pad in w.pad_begin]
         axes = zip(fine, margins, w.pad_begin, coarse, w.stride, w.span, strict=True)
         extents = [margin + max(n + 1, (m - 1) * stride + span - pad) for n, margin, pad, m, stride, span in axes]
-        steps = tuple(math.prod(extents[axis:]) for axis in range(w.rank + 1))
+        steps = row_major_steps((p.batch, *extents))
         origin = sum(margin * step for margin, step in zip(margins, steps[1:], strict=True))
         self._p, self._team, self._v = p, team, key_variant(max(p.batch, 1) * steps[0], w.rank)
         strided = tuple(step * stride for step, stride in zip(steps, (1, *w.stride), strict=True))

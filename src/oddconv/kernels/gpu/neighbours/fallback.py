@@ -4,8 +4,8 @@ import torch
 
 from oddconv.kernels.gpu.rulebook.boxed import index_of
 from oddconv.ops.indices import Indices
-from oddconv.ops.neighbours import NeighboursProblem, with_structure
-from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.neighbours import NeighboursProblem
+from oddconv.ops.rulebook import Rulebook, with_structure
 
 
 def forward(p: NeighboursProblem, coords: Indices, targets: Indices | None = None) -> Rulebook:

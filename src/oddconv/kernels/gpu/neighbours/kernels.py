@@ -9,8 +9,8 @@ from oddconv.kernels.gpu.launching import Size, Tile, blocks, kernel, split
 from oddconv.kernels.gpu.rulebook import sites
 from oddconv.kernels.gpu.rulebook.boxed import index_of
 from oddconv.kernels.gpu.rulebook.kernels import first_row
-from oddconv.ops.neighbours import NeighboursProblem, with_structure
-from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.neighbours import NeighboursProblem
+from oddconv.ops.rulebook import Rulebook, with_structure
 
 _BLOCK = 256
 _NO_SITE = tl.constexpr(sites.NO_SITE)

@@ -144,6 +144,13 @@ def reverse(rulebook: Rulebook, rows: int) -> Reverse:
     return rulebook.derived((Reverse, rows, _stream(rulebook)), lambda: _new_reverse(dense(rulebook), rows, injective))
 
 
+def way_back(rulebook: Rulebook, rows: int) -> tuple[Reverse, bool]:
+    """What a gradient follows, and whether with its taps flipped: a symmetric table is then its own reverse."""
+    if rulebook.structure.symmetric and rows == rulebook.array.shape[1]:
+        return Reverse(rulebook, None), True
+    return reverse(rulebook, rows), False
+
+
 def _new_schedule(table: Tensor, rows: int) -> Schedule:
     taps, outputs = table.shape
     masks, tiles = table.new_empty(outputs), blocks(outputs, TILE)

@@ -143,10 +143,8 @@ class Backward(Forward):
         return run
 
     def _features_grad(self, grad: Tensor, weight: Tensor, table: Rulebook, rows: int) -> Tensor:
-        if table.structure.symmetric and rows == len(grad):
-            return self._sums(grad, weight, table, epilogue={}, flip=True)
-        firsts, successors = tables.reverse(table, rows)
-        return self._sums(grad, weight, firsts, epilogue={}, successors=successors)
+        (firsts, successors), flip = tables.way_back(table, rows)
+        return self._sums(grad, weight, firsts, epilogue={}, successors=successors, flip=flip)
 
     def _weight_grad(self, features: Tensor, grad: Tensor, table: Rulebook) -> Tensor:
         p, tiles = self._spec, self._tiles

@@ -255,10 +255,8 @@ class _TiledBackward(Bound):
         return run
 
     def _features_grad(self, grad: Tensor, filters: _Filters, table: Rulebook, rows: int) -> Tensor:
-        if table.structure.symmetric and rows == grad.shape[0]:
-            return self._product(grad, filters, table, epilogue={}, flip=True)
-        firsts, successors = tables.reverse(table, rows)
-        return self._product(grad, filters, firsts, epilogue={}, successors=successors)
+        (firsts, successors), flip = tables.way_back(table, rows)
+        return self._product(grad, filters, firsts, epilogue={}, successors=successors, flip=flip)
 
     def _weight_partials(self, features: Tensor, grad: Tensor, table: Rulebook) -> Tensor:
         pairs = tables.pairs(table, features.shape[0])

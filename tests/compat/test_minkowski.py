@@ -16,6 +16,7 @@ def test_the_imports_of_clients(installed):
     import MinkowskiEngine.MinkowskiOps as me
     from MinkowskiEngine.MinkowskiPooling import MinkowskiAvgPooling
     from MinkowskiEngine.modules.resnet_block import BasicBlock
+    from MinkowskiEngine.sparse_matrix_functions import MinkowskiSPMMFunction
     from MinkowskiEngineBackend._C import ConvolutionMode
     from MinkowskiOps import to_sparse
 
@@ -23,6 +24,7 @@ def test_the_imports_of_clients(installed):
     assert (me.cat, me.SparseTensor, to_sparse) == (minkowski.cat, minkowski.SparseTensor, minkowski.to_sparse)
     assert (MinkowskiAvgPooling, ConvolutionMode) == (minkowski.MinkowskiAvgPooling, minkowski.ConvolutionMode)
     assert (MEF.relu, BasicBlock) == (ME.MinkowskiFunctional.relu, ME.modules.resnet_block.BasicBlock)
+    assert MinkowskiSPMMFunction is ME.MinkowskiSPMMFunction
     assert ME.utils.sparse_quantize is ME.utils.quantization.sparse_quantize is minkowski.utils.sparse_quantize
 
 

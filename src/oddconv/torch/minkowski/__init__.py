@@ -63,6 +63,13 @@ from oddconv.torch.minkowski.convolution import (
     MinkowskiDepthwiseConvolution,
     MinkowskiGenerativeConvolutionTranspose,
 )
+from oddconv.torch.minkowski.direct import (
+    MinkowskiDirectMaxPoolingFunction,
+    MinkowskiInterpolationFunction,
+    MinkowskiSPMMAverageFunction,
+    MinkowskiSPMMFunction,
+    spmm,
+)
 from oddconv.torch.minkowski.keys import CoordinateMapKey
 from oddconv.torch.minkowski.layer import MinkowskiModuleBase, MinkowskiNetwork
 from oddconv.torch.minkowski.manager import (
@@ -130,6 +137,7 @@ __all__ = [
     "MinkowskiConvolution",
     "MinkowskiConvolutionTranspose",
     "MinkowskiDepthwiseConvolution",
+    "MinkowskiDirectMaxPoolingFunction",
     "MinkowskiDropout",
     "MinkowskiELU",
     "MinkowskiFunctional",
@@ -145,6 +153,7 @@ __all__ = [
     "MinkowskiHardtanh",
     "MinkowskiInstanceNorm",
     "MinkowskiInterpolation",
+    "MinkowskiInterpolationFunction",
     "MinkowskiLeakyReLU",
     "MinkowskiLinear",
     "MinkowskiLogSigmoid",
@@ -159,6 +168,8 @@ __all__ = [
     "MinkowskiReLU",
     "MinkowskiReLU6",
     "MinkowskiSELU",
+    "MinkowskiSPMMAverageFunction",
+    "MinkowskiSPMMFunction",
     "MinkowskiSiLU",
     "MinkowskiSigmoid",
     "MinkowskiSinusoidal",
@@ -200,6 +211,7 @@ __all__ = [
     "set_memory_manager_backend",
     "set_sparse_tensor_operation_mode",
     "sparse_tensor_operation_mode",
+    "spmm",
     "sum",
     "to_sparse",
     "to_sparse_all",

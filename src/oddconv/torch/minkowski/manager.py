@@ -79,11 +79,15 @@ class CoordinateManager:
             return CoordinateMapKey(*self._store.origin(roots[0]))
         raise ValueError("the coordinate manager holds no coordinates yet")
 
+    origin_field = origin
+
     def number_of_unique_batch_indices(self) -> int:
         return self.size(self.origin())
 
     def size(self, coordinate_map_key: CoordinateMapKey) -> int:
-        return self._store.size(coordinate_map_key.name)
+        """The sites of a key or, if only a field has it, that field's points."""
+        store, name = self._store, coordinate_map_key.name
+        return len(store.fields[name].points) if name in store.fields.keys() - store.sets.keys() else store.size(name)
 
     def get_coordinates(self, coords_key_or_tensor_strides: CoordinateMapKey | PerAxis) -> Tensor:
         """A copy, so that writing to it moves no site."""
@@ -141,7 +145,15 @@ class CoordinateManager:
 
     def stride_map(self, in_key: CoordinateMapKey, stride_key: CoordinateMapKey) -> Maps:
         """The rows of the first set that lie in a site of the second, and those sites' rows."""
-        rows = self._containing(self._store[in_key.name].sites, stride_key.name)
+        return self._inside(self._store[in_key.name].sites, stride_key.name)
+
+    def field_to_sparse_map(self, field_map_key: CoordinateMapKey, sparse_map_key: CoordinateMapKey) -> Maps:
+        """The same for a field's points, but the sites' rows come first, and both are int32."""
+        points, rows = self._inside(self._store.field(field_map_key.name).root, sparse_map_key.name)
+        return rows.int(), points.int()
+
+    def _inside(self, points: Indices, name: Name) -> Maps:
+        rows = self._containing(points, name)
         inside = lookups.true_rows(rows >= 0)
         return inside, rows[inside]
 

@@ -80,6 +80,11 @@ class KernelGenerator:
         """As in the original, this is true where the stride is 1."""
         return max(self.kernel_stride) == 1
 
+    def get_kernel(self, tensor_stride: PerAxis, is_transpose: bool) -> tuple[RegionType, Tensor, int]:
+        """What a manager's `kernel_map` takes, and the number of taps. No stride changes them."""
+        sizes("tensor_stride", tensor_stride, self.dimension, minimum=0)
+        return self.region_type, self.region_offsets, self.kernel_volume
+
     def offsets(self, spacing: Shape, backwards: bool = False) -> Shape:
         """Tap after tap, where neighbouring sites are `spacing` apart."""
         steps = tuple(d * (-t if backwards else t) for d, t in zip(self.kernel_dilation, spacing, strict=True))

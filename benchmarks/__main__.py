@@ -75,7 +75,13 @@ def main() -> None:
     if arguments.gpu:
         if not torch.cuda.is_available():
             parser.error("--gpu needs a CUDA device, and PyTorch sees none")
-        groups = {"deformable": gpu.deform, "sparse": lambda: gpu.sparse_layers(street), "transposed": gpu.upsample}
+        groups = {
+            "deformable": gpu.deform,
+            "sparse": lambda: gpu.sparse_layers(street),
+            "transposed": gpu.upsample,
+            "minkowski": lambda: gpu.gridless(rooms[0] if rooms else workloads.simulated_room()),
+            "attention": gpu.attend,
+        }
     if unknown := set(arguments.only) - set(groups):
         parser.error(f"choose from {list(groups)}, got {sorted(unknown)}")
     if arguments.write and (arguments.only or arguments.gpu):

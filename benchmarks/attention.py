@@ -44,8 +44,8 @@ def _grid_sample(value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
     return torch.stack(sums).sum(0).flatten(0, 1).T[None].contiguous()
 
 
-def _contenders(encoder: bool, backward: bool) -> dict[str, Call]:
-    leaves = [x.requires_grad_(backward) for x in _operands(encoder)]
+def contenders(encoder: bool, backward: bool, device: str = "cpu") -> dict[str, Call]:
+    leaves = [x.to(device).requires_grad_(backward) for x in _operands(encoder)]
     grad = torch.randn_like(_ours(*leaves))
 
     def step(function: Callable[..., Tensor]) -> tuple[Tensor, ...]:
@@ -74,7 +74,7 @@ def _whole_model() -> Table:
 def run() -> Iterator[Table]:
     decoder = Table("Attention, decoder")
     for passes, backward, target in (("forward", False, 15), ("forward and backward", True, 12)):
-        yield Table(f"Attention, encoder, {passes}", target).add("20,197 queries", race(_contenders(True, backward)))
-        decoder.add(f"{_DECODER_QUERIES} queries, {passes}", race(_contenders(False, backward)))
+        yield Table(f"Attention, encoder, {passes}", target).add("20,197 queries", race(contenders(True, backward)))
+        decoder.add(f"{_DECODER_QUERIES} queries, {passes}", race(contenders(False, backward)))
     yield decoder
     yield _whole_model()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import deformable, sparse, transposed
+from benchmarks import attention, deformable, minkowski, sparse, transposed
 from benchmarks.tables import OURS, Table
 from benchmarks.timing import Call, race, wall_clock
 from benchmarks.workloads import (
@@ -139,6 +139,39 @@ def sparse_layers(street: Voxels) -> Iterator[Row]:
             yield Row(
                 _table(title, dtype, 1.3), scans.name, partial(_network_calls, scans, dtype, training), _until_done
             )
+
+
+def _engines() -> sparse.Libraries:
+    return {name: ME for name, ME in minkowski.engines().items() if name == OURS or ME.is_cuda_available()}
+
+
+def _unet_calls(room: Voxels, training: bool) -> dict[str, Call]:
+    return minkowski.networks(_engines(), room, "cuda", _TOLERANCES[torch.float32])[training]
+
+
+def _channelwise_calls(channels: int, side: int, training: bool) -> dict[str, Call]:
+    return minkowski.channelwise(_engines(), channels, side, "cuda", _TOLERANCES[torch.float32])[training]
+
+
+def gridless(room: Voxels) -> Iterator[Row]:
+    """In float32, since MinkowskiEngine has no half types."""
+    table = Table(
+        "MinkUNet-34, beside our spconv layers, float32", 1.1, ceiling=True, reported_only=("MinkowskiEngine",)
+    )
+    for title, training in (("inference", False), ("training step", True)):
+        yield Row(table, f"{room.name}, {title}", partial(_unet_calls, room, training), _until_done)
+    for title, training in (("Channelwise 7x7, forward", False), ("Channelwise 7x7, forward and backward", True)):
+        table = Table(f"{title}, float32")
+        for channels, side in minkowski.STAGES:
+            label = f"{channels} channels at {side}x{side}"
+            yield Row(table, label, partial(_channelwise_calls, channels, side, training))
+
+
+def attend() -> Iterator[Row]:
+    for title, backward in (("Attention, forward", False), ("Attention, forward and backward", True)):
+        table = Table(f"{title}, float32")
+        for label, encoder in (("encoder", True), ("decoder", False)):
+            yield Row(table, label, partial(attention.contenders, encoder, backward, "cuda"))
 
 
 def _upsample_calls(shape: Transposed, dtype: torch.dtype, order: str, backward: bool) -> dict[str, Call]:

@@ -30,7 +30,7 @@ def test_the_package_asks_for_the_tested_versions():
 
 def test_a_failed_compile_step_says_which_numba_is_needed(monkeypatch, tmp_path):
     monkeypatch.setenv("ODDCONV_CACHE_DIR", str(tmp_path))
-    monkeypatch.delattr(translate.compiler, "compile_internal")
+    monkeypatch.delattr(translate.compiler, "DefaultPassBuilder")
     with pytest.raises(RuntimeError, match=rf"nothing does not compile \(AttributeError\).*{ADVICE}"):
         jit.c_function(lambda word: None, "nothing")
     assert not any(tmp_path.iterdir())

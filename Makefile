@@ -13,7 +13,7 @@ test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile -m "not triton_check and not variants"
 
 test-variants: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 tests/kernels -m variants
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m variants
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

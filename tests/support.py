@@ -20,3 +20,14 @@ def assert_close(actual, expected, terms=1, dtype=None, message=""):
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     tolerance = (np.finfo(stored).eps + 4 * np.sqrt(terms) * np.finfo(summed).eps) * scale
     np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance, err_msg=message)
+
+
+# For a test that takes the `family` of GPU kernels.
+slow_in_the_interpreter = pytest.mark.parametrize(
+    "family", ["torch", pytest.param("triton", marks=pytest.mark.triton_check)], indirect=True
+)
+
+
+def variant(*values):
+    """A case that costs a compilation of its own, of what other cases have covered."""
+    return pytest.param(*values, marks=pytest.mark.variants)

@@ -7,7 +7,7 @@ import torchvision
 
 import oddconv
 from tests.dense.deformable_cases import IMAGE, SAMPLES
-from tests.support import assert_close
+from tests.support import assert_close, variant
 
 
 def operands(seed, batch=2, channels=4, outputs=6, groups=1, offset_groups=1, kernel=(3, 3), size=(7, 9), **window):
@@ -45,7 +45,7 @@ def test_a_missing_corner_reads_no_pixel():
     assert sample(image, (2.5, 2.5), "float32")[0] == 1000
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", variant("float64")])
 @pytest.mark.parametrize(
     "options",
     [
@@ -71,7 +71,7 @@ def test_values_and_gradients_are_torchvisions(options, dtype):
         assert_close(ours, theirs.numpy(), 1000)
 
 
-@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("rank", [variant(1), 2, variant(3)])
 def test_gradients_match_finite_differences(rank):
     arrays, window = operands(rank, groups=2, offset_groups=2, kernel=(2,) * rank, size=(5,) * rank, padding=1)
     forward, backward = (getattr(oddconv, f"deform_conv{rank}d{suffix}") for suffix in ("", "_grad"))

@@ -15,6 +15,7 @@ from oddconv.ops.rulebook import RULEBOOK, Rulebook
 from tests.gpu import cases
 from tests.gpu.cases import CASES, Case
 from tests.kernels import cases as awkward
+from tests.support import slow_in_the_interpreter
 
 ON_FLOATS = [name for name, case in CASES.items() if case.call.operator not in (RULEBOOK, NEIGHBOURS)]
 KERNELS = [pytest.param(op, kernel.name, id=f"{op.name}-{kernel.name}") for op, kernel in tuned_kernels("gpu")]
@@ -48,6 +49,7 @@ def test_float32(name, family, device):
 
 @pytest.mark.parametrize("name", ON_FLOATS)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@slow_in_the_interpreter
 def test_half_precision(dtype, name, family, device):
     if family == "triton" and device.type == "cpu" and dtype == "bfloat16":
         pytest.skip("Triton's interpreter has no bfloat16 arithmetic")

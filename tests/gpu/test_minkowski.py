@@ -11,12 +11,10 @@ from tests.gpu.test_networks import SITES, moved, waits_of_a_step
 from tests.minkowski import test_recorded
 from tests.minkowski.nets import Detector, UNet, cloud
 from tests.pytorch.nets import assert_same, gradients
-from tests.support import needs_shared
-
-SLOW_IN_THE_INTERPRETER = ["torch", pytest.param("triton", marks=pytest.mark.triton_check)]
+from tests.support import needs_shared, slow_in_the_interpreter
 
 
-@pytest.mark.parametrize("family", SLOW_IN_THE_INTERPRETER, indirect=True)
+@slow_in_the_interpreter
 @pytest.mark.parametrize("make", [UNet, Detector])
 def test_training_and_inference(make, family, on_device):
     case = make().eval(), *cloud(SITES)

@@ -9,6 +9,7 @@ import oddconv
 from oddconv.torch import deform_conv2d, sparse
 from tests.dense.deformable_cases import IMAGE, SAMPLES
 from tests.pytorch.nets import GRID, UNet, assert_same, cloud, dense_net, gradients
+from tests.support import slow_in_the_interpreter
 
 # These test how layers fit together, and the interpreter is slow. `cases` has the problems of several tiles.
 SITES, IMAGES = (60, (2, 4, 5, 6)) if torch.cuda.is_available() else (14, (1, 4, 3, 4))
@@ -41,6 +42,7 @@ def test_inference_with_norm_and_relu_in_the_epilogue(mode, family, on_device):
         ] * 4
 
 
+@slow_in_the_interpreter
 def test_autocast(family, on_device):
     case = UNet().eval(), *cloud(SITES)
     expected = case[0](*case[1:])
@@ -66,12 +68,14 @@ def waits_of_a_step(net, inputs, monkeypatch):
     return waits
 
 
+@slow_in_the_interpreter
 def test_the_host_waits_once_for_each_new_set_of_sites(family, on_device, monkeypatch):
     net, *inputs = moved(on_device(), UNet(), *cloud(SITES))
     waits = waits_of_a_step(net, inputs, monkeypatch)
     assert len(waits) == 2, waits  # the input's sites, and the strided layer's
 
 
+@slow_in_the_interpreter
 def test_duplicate_sites_and_pooling(family, on_device):
     features, indices = cloud(40)
     case = features.repeat(2, 1) * torch.linspace(1, 2, 80)[:, None], indices.repeat(2, 1)

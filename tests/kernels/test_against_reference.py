@@ -17,6 +17,7 @@ from oddconv.ops.memory import channels_to_end
 from oddconv.ops.operator import Role
 from oddconv.ops.transposed import TRANSPOSED
 from tests.kernels.cases import assert_answers, case
+from tests.support import variant
 
 KERNELS = [pytest.param(op, kernel, id=f"{op.name}-{kernel.name}") for op, kernel in tuned_kernels("cpu")]
 DEFORMABLE = [row for row in KERNELS if row.values[0] in (DEFORM, DEFORM.gradient)]
@@ -64,7 +65,8 @@ def test_matches_the_reference(op, kernel):
     check(kernel, accepted(op, kernel, 40 if op.named(Role.DIFFERENTIABLE) else 150))
 
 
-@pytest.mark.parametrize("dtype", [pytest.param("float16", marks=pytest.mark.variants), "float64"])
+@pytest.mark.variants
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
 @pytest.mark.parametrize(("op", "kernel"), ON_FLOATS)
 def test_other_dtypes(op, kernel, dtype):
     check(kernel, accepted(op, kernel, FEW, dtype))
@@ -85,7 +87,7 @@ def test_other_vector_widths(op, kernel, instructions):
         check(kernel, accepted(op, kernel, FEW))
 
 
-@pytest.mark.parametrize("instructions", ["AVX-512", pytest.param("AVX2", marks=pytest.mark.variants)])
+@pytest.mark.parametrize("instructions", ["AVX-512", variant("AVX2")])
 def test_unrolled_transposed_windows(instructions, monkeypatch):
     monkeypatch.setattr(planar, "_UNROLLED_WORK", 0)
     kernel = registry.registered(registry.Key(TRANSPOSED.name))["phased"].kernel

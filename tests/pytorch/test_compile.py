@@ -7,6 +7,7 @@ import torch
 
 from oddconv.torch import DeformConv2d, DepthwiseConvTranspose2d, deform_aggregate2d
 from tests.pytorch.nets import UNet, assert_same, cloud, dense_net, gradients
+from tests.support import variant
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +39,12 @@ def image(n):
 
 @pytest.mark.parametrize(
     ("make", "inputs", "backend"),
-    [(UNet, scan, "inductor"), (OursAlone, image, "inductor"), (dense_net, image, "aot_eager")],
+    [
+        (UNet, scan, "aot_eager"),
+        (dense_net, image, "aot_eager"),
+        variant(UNet, scan, "inductor"),
+        variant(OursAlone, image, "inductor"),
+    ],
 )
 def test_training(make, inputs, backend):
     net = make()

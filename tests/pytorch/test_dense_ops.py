@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import oddconv.torch
 from oddconv.torch import deform_aggregate2d, deform_conv2d, depthwise_conv_transpose2d
 from tests.pytorch.nets import assert_same
+from tests.support import variant
 
 
 def leaves(*shapes, dtype=torch.float64):
@@ -73,7 +74,7 @@ def test_opcheck(name, call, attributes, order):
 
 
 @every_op
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [variant(torch.float16), torch.bfloat16])
 def test_half_precision_is_summed_in_float32(function, make, dtype):
     tensors = make(dtype)
     actual = with_gradients(function, tensors)

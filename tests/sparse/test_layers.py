@@ -14,7 +14,7 @@ import oddconv
 from oddconv import sparse
 from oddconv.kernels.cpu.runtime import buffers
 from tests.sparse.tensors import assert_is_gradient, densified, random_coo
-from tests.support import assert_close
+from tests.support import assert_close, variant
 
 
 def draw(seed, rank):
@@ -181,7 +181,7 @@ def test_gradients_match_finite_differences(name, rank):
     assert_is_gradient(getattr(grad, "x", grad), layer, x, weights, rng)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("dtype", [variant("float16"), "float32"])
 @pytest.mark.parametrize(("channels", "groups"), [(5, 1), (18, 1), (16, 4)])
 def test_narrow_dtypes_and_awkward_widths(dtype, channels, groups):
     rng = np.random.default_rng(0)

@@ -8,11 +8,11 @@ import gc
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from llvmlite import binding, ir
 from numba import extending
-from numba.core import bytecode, codegen, compiler, compiler_lock, compiler_machinery, config, types
+from numba.core import codegen, compiler, compiler_lock, config, types
 from numba.core.registry import cpu_target
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -50,35 +50,12 @@ class _Unlinked(codegen.CodeLibrary):  # type: ignore[misc]
     get_function = get_asm_str = finalize
 
 
-class _Compiler(compiler.CompilerBase):  # type: ignore[misc]
-    """Numba's passes in two halves. The first needs no types, so all the variants of a function share it."""
-
-    _untyped: ClassVar[dict[Callable[..., Any], Any]] = {}
-
-    def translate(self, function: Callable[..., Any]) -> Any:
-        identity = self.state.func_id = bytecode.FunctionIdentity.from_function(function)
-        if function not in self._untyped:
-            self.state.bc = bytecode.ByteCode(identity)
-            compiler.DefaultPassBuilder.define_untyped_pipeline(self.state).run(self.state)
-            self._untyped[function] = self.state.func_ir
-        code = self._untyped[function].copy()
-        code.func_id = identity  # which names its symbol
-        return self.compile_ir(code)
-
-    def define_pipelines(self) -> list[Any]:
-        passes, builder = compiler_machinery.PassManager("typed"), compiler.DefaultPassBuilder
-        passes.passes += builder.define_typed_pipeline(self.state).passes
-        passes.passes += builder.define_nopython_lowering_pipeline(self.state).passes
-        passes.finalize()
-        return [passes]
-
-
 def _translate(function: Callable[..., Any], arguments: tuple[Any, ...], force_inline: bool = False) -> Any:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
     flags.nrt, flags.error_model, flags.forceinline = False, "numpy", force_inline
     contexts = cpu_target.typing_context, cpu_target.target_context
-    return _Compiler(*contexts, _Unlinked(function.__name__), arguments, None, flags, {}).translate(function)
+    return compiler.compile_internal(*contexts, _Unlinked(function.__name__), function, arguments, None, flags, {})
 
 
 def routine(function: Function, force_inline: bool = False) -> Function:

@@ -87,7 +87,9 @@ class CoordinateManager:
     def size(self, coordinate_map_key: CoordinateMapKey) -> int:
         """The sites of a key or, if only a field has it, that field's points."""
         store, name = self._store, coordinate_map_key.name
-        return len(store.fields[name].points) if name in store.fields.keys() - store.sets.keys() else store.size(name)
+        if name in store.fields and name not in store.sets:
+            return len(store.fields[name].points)
+        return store.size(name)
 
     def get_coordinates(self, coords_key_or_tensor_strides: CoordinateMapKey | PerAxis) -> Tensor:
         """A copy, so that writing to it moves no site."""

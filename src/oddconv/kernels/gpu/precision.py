@@ -19,6 +19,13 @@ def sparse_allows_tf32() -> bool:
     return dense_allows_tf32() if constants is None else bool(getattr(constants, "SPCONV_ALLOW_TF32", False))
 
 
+def _card_has_tf32() -> bool:
+    """NVIDIA's have it from compute capability 8.0. Most of AMD's have none, and Triton refuses it there."""
+    if torch.version.hip:
+        return False
+    return not torch.cuda.is_available() or torch.cuda.get_device_capability() >= (8, 0)
+
+
 def input_precision(dtype: torch.dtype, allows_tf32: Callable[[], bool]) -> str:
-    """The argument of `tl.dot`. Most of AMD's cards have no TF32, and Triton refuses it there."""
-    return "tf32" if dtype == torch.float32 and allows_tf32() and not torch.version.hip else "ieee"
+    """The `PRECISION` of `common.products.add_product`, on the current device."""
+    return "tf32" if dtype == torch.float32 and allows_tf32() and _card_has_tf32() else "ieee"

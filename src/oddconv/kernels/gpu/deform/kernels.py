@@ -15,6 +15,7 @@ from oddconv.dispatch.binding import Call, Operands, Run
 from oddconv.kernels.gpu.common import groups
 from oddconv.kernels.gpu.common.epilogue import NO_EPILOGUE, PER_CHANNEL, normalised, per_channel, relu
 from oddconv.kernels.gpu.common.images import OnImages
+from oddconv.kernels.gpu.common.products import add_product
 from oddconv.kernels.gpu.device import Target
 from oddconv.kernels.gpu.launching import Long, Size, Tile, blocks, kernel, split, tile
 from oddconv.kernels.gpu.precision import dense_allows_tf32, input_precision
@@ -64,7 +65,7 @@ def _forward(
             filters = tap_weight + channel[:, None] * OUTPUTS + output[None, :]
             filters = tl.load(filters, exists[:, None] & (output < OUTPUTS)[None, :], 0.0)
             samples = tl.reshape(samples, (L.pixels, L.together * L.lanes))
-            sums = tl.dot(samples, filters, sums, input_precision=PRECISION)
+            sums = add_product(sums, samples, filters, PRECISION)
 
     pixel, channel = first + tl.arange(0, L.pixels), group * OUTPUTS + output
     base, at = output_at(image, pixel[:, None], channel[None, :], frame, L.groups * OUTPUTS, CHANNELS_LAST)
@@ -100,7 +101,7 @@ def _weight_grad(
         base, at = output_at(image, pixel[:, None], group * OUTPUTS + output[None, :], frame, L.groups * OUTPUTS, True)
         grads = tl.load(grad + base + at, (pixel < out_height * out_width)[:, None] & (output < OUTPUTS)[None, :], 0.0)
         samples = tl.trans(tl.reshape(samples, (L.pixels, L.together * L.lanes)))
-        sums = tl.dot(samples, grads, sums, input_precision=PRECISION)
+        sums = add_product(sums, samples, grads, PRECISION)
 
     channel, exists = tile_channels(segment_set, block, L)
     partials += ((part * L.points + tap) * L.groups + group).to(tl.int64) * (L.segments * L.segment * OUTPUTS)

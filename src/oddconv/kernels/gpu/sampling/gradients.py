@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from oddconv.dispatch.binding import Call, Operands
+from oddconv.kernels.gpu.common.products import add_product
 from oddconv.kernels.gpu.launching import (
     Long,
     Size,
@@ -61,7 +62,7 @@ def _through_weights(
         grads = tl.load(grad + base + at, (pixel < frame[2] * frame[3])[:, None] & (output < OUTPUTS)[None, :], 0.0)
         filters = weight + channel[None, :] * OUTPUTS + output[:, None]
         filters = tl.load(filters, exists[None, :] & (output < OUTPUTS)[:, None], 0.0)
-        sums = tl.dot(grads, filters, sums, input_precision=PRECISION)
+        sums = add_product(sums, grads, filters, PRECISION)
     return tl.reshape(sums, (L.pixels * L.together, L.lanes))
 
 

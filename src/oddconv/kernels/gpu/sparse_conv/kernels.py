@@ -18,6 +18,7 @@ from torch import Tensor
 from oddconv.dispatch.binding import Bound, Call, Operands, Run
 from oddconv.kernels.gpu.common import groups
 from oddconv.kernels.gpu.common.epilogue import NO_EPILOGUE, PER_CHANNEL, normalised, per_channel, relu
+from oddconv.kernels.gpu.common.products import add_product
 from oddconv.kernels.gpu.device import Target
 from oddconv.kernels.gpu.launching import (
     Size,
@@ -56,7 +57,7 @@ def _multiply(
     weight += tap.to(tl.int64) * STRIDES[0] + group.to(tl.int64) * STRIDES[1]
     at = channel.to(tl.int64)[:, None] * STRIDES[2] + output.to(tl.int64)[None, :] * STRIDES[3]
     filters = tl.load(weight + at, (channel < W.inputs)[:, None] & (output < W.outputs)[None, :], 0.0)
-    return tl.dot(rows, filters.to(rows.dtype), sums, input_precision=PRECISION)
+    return add_product(sums, rows, filters.to(rows.dtype), PRECISION)
 
 
 @kernel(*PER_CHANNEL)
@@ -127,7 +128,7 @@ def _weight_grad(
             pair = first + tl.arange(0, DEPTH)
             rows = _gather(features, tl.load(sources + pair, pair < count, -1), group, channel, W.groups, INPUTS)
             grads = _gather(grad, tl.load(sources + CHUNK + pair, pair < count, -1), group, output, W.groups, OUTPUTS)
-            sums = tl.dot(tl.trans(rows), grads, sums, input_precision=PRECISION)
+            sums = add_product(sums, tl.trans(rows), grads, PRECISION)
 
     at = (matrix.to(tl.int64) * INPUTS + channel[:, None]) * OUTPUTS + output[None, :]
     tl.store(partials + at, sums, (channel < INPUTS)[:, None] & (output < OUTPUTS)[None, :])

@@ -1,6 +1,6 @@
 """Watching the dispatcher's choices."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -10,6 +10,8 @@ from oddconv.dispatch.registry import Choice
 
 class Explanation(list[Choice]):
     """One choice for each kernel that ran, in order. Prints as a table."""
+
+    finished = False  # a backward pass may still hold it after that, and must add nothing
 
     def __str__(self) -> str:
         return "\n".join(map(str, self))
@@ -25,9 +27,21 @@ watchers = _watchers.get
 def recording() -> Iterator[Explanation]:
     """Collect the choice behind every kernel that runs in a `with` block."""
     choices = Explanation()
-    token = _watchers.set((*_watchers.get(), choices))
     try:
-        yield choices
+        with watching([choices]):
+            yield choices
+    finally:
+        choices.finished = True
+
+
+@contextmanager
+def watching(others: Iterable[Explanation]) -> Iterator[None]:
+    """In a `with` block, also report to those of `others` that are not finished, and to none twice."""
+    own = _watchers.get()
+    added = [other for other in others if not other.finished and not any(other is watcher for watcher in own)]
+    token = _watchers.set((*own, *added))
+    try:
+        yield
     finally:
         _watchers.reset(token)
 

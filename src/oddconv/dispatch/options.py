@@ -28,7 +28,8 @@ class Team(NamedTuple):
     affinity: tuple[int, ...] | None
 
 
-_current: ContextVar[Options] = ContextVar("oddconv_options", default=Options())  # noqa: B039
+DEFAULTS = Options()
+_current: ContextVar[Options] = ContextVar("oddconv_options", default=DEFAULTS)
 current = _current.get
 
 
@@ -58,6 +59,12 @@ def options(
 def requesting(op: str, kernel: str | None) -> AbstractContextManager[None]:
     """In a `with` block, give one operator to the kernel of that name. The others still get their best."""
     return _in_force(current()._replace(requested=None if kernel is None else (op, kernel)))
+
+
+def falling_back_on(outer: Options) -> AbstractContextManager[None]:
+    """In a `with` block, the options that are still at their defaults take their values from `outer`."""
+    fields = zip(current(), DEFAULTS, outer, strict=True)
+    return _in_force(Options._make(theirs if own == default else own for own, default, theirs in fields))
 
 
 @contextmanager

@@ -11,15 +11,18 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from oddconv.dispatch import scope
 from oddconv.dispatch.binding import Operands
 from oddconv.kernels.gpu.frames import HALVES, TensorFrame, empty_image
 from oddconv.ops.indices import Indices, bare
 from oddconv.ops.operator import Operator, Role
 from oddconv.torch import export, flops, holders, private
+from oddconv.torch.backward_scope import inheriting
 from oddconv.torch.bridge import TensorCaller
 
 _library = torch.library.Library("oddconv", "DEF")
 _TRACED = TensorFrame()
+_current_scope = inheriting(scope.here)
 
 
 def _schema(operator: Operator) -> str:
@@ -73,7 +76,8 @@ class Op:
         self._tensors = [name for name, (kind, _) in zip(self._names, arguments, strict=True) if "Tensor" in kind]
         self._holders = {operand.name: operand.holder for operand in operator.operands if operand.holder}
         self.caller = TensorCaller(operator)
-        self._untraced = private.untraced(self.caller)
+        self._inheriting = inheriting(self.caller)
+        self._untraced = private.untraced(self._inheriting)
         self._op = _register(name, schema or _schema(operator), len(operator.outputs), self._kernel, self._fake)
         for device, key in private.autocast_keys().items():
             _library.impl(self._op, functools.partial(self._under_autocast, device), key)
@@ -100,7 +104,10 @@ class Op:
 
     def run(self, operands: Operands, attributes: Mapping[str, Any], fingerprint: Hashable = None) -> Any:
         """The kernel alone, on plain tensors."""
-        caller = self._untraced if private.dynamo_may_watch() else self.caller
+        if private.dynamo_may_watch():
+            caller = self._untraced
+        else:
+            caller = self._inheriting if private.has_backward_context() else self.caller
         return caller(operands, {**attributes, **self._fixed} if self._fixed else attributes, None, fingerprint)
 
     def gradients(self, grad: Tensor, operands: Operands, attributes: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -195,7 +202,7 @@ class _Gradient:
         self._op, self._tensors, self._grads = op, op._tensors, list(operator.output_grads)
         self._graded = [op.operator.outputs.index(output) for output in operator.output_grads.values()]
         self._differentiable = op.operator.named(Role.DIFFERENTIABLE, Role.ADDEND)
-        self._caller = TensorCaller(operator)
+        self._caller = inheriting(TensorCaller(operator))
         self._untraced = private.untraced(self._caller)
         schema = ", ".join([*(f"Tensor {grad}" for grad in self._grads), "bool[] wanted", _schema(op.operator)])
         self._backward_op = _register(f"{name}_backward", schema, len(self._tensors), self._kernel, self._fake)
@@ -222,15 +229,24 @@ class _Gradient:
         *tensors, ctx.attributes = args
         operands = dict(zip(self._tensors, tensors, strict=True))
         ctx.holders = {name: x for name, x in operands.items() if isinstance(x, Indices)}
+        ctx.scope = _current_scope()
         ctx.save_for_backward(*map(bare, tensors))
         return self._op.run(operands, ctx.attributes)
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         operands, ctx.attributes = self._op.named(inputs)
         ctx.holders = {}
+        ctx.scope = _current_scope()
         ctx.save_for_backward(*operands.values())
 
     def _backward(self, ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        """In the forward pass's scope, since autograd may be on a thread of its own."""
+        if ctx.scope is None:
+            return self._input_grads(ctx, output_grads)
+        with scope.resumed(ctx.scope):
+            return self._input_grads(ctx, output_grads)
+
+    def _input_grads(self, ctx: Any, output_grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
         operands = dict(zip(self._tensors, ctx.saved_tensors, strict=True)) | ctx.holders
         grads = {name: output_grads[place] for name, place in zip(self._grads, self._graded, strict=True)}
         needed = zip(self._tensors, ctx.needs_input_grad, strict=False)

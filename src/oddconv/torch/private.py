@@ -9,6 +9,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import Context
 from typing import Any
 
 import torch
@@ -54,9 +55,18 @@ _pre_hooks = _probe("nn.modules.module._global_forward_pre_hooks", True)
 _hooks = _probe("nn.modules.module._global_forward_hooks", True)
 _check = _probe("_check", _assert_on_host)
 _assert_async = _probe("_assert_async", _assert_on_host)
+_is_stashed = _probe("_C._is_key_in_tls", lambda key: False)
+_stashed = _probe("_C._get_obj_in_tls", lambda key: None)
 
 any_autocast: Callable[[], bool] = _probe("_C._is_any_autocast_enabled", _yes)
 dynamo_may_watch: Callable[[], object] = _probe("_C._dynamo.eval_frame.get_eval_frame_callback", _dynamo_is_loaded)
+has_backward_context: Callable[[], bool] = functools.partial(_is_stashed, "context")
+
+
+def backward_context() -> Context | None:
+    """The context variables of the caller of `backward()`, which recent releases hand to autograd's threads."""
+    found = _stashed("context") if has_backward_context() else None
+    return found if isinstance(found, Context) else None
 
 
 def transformed() -> bool:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _RETRIES = 3  # after a worker's death
 _IN_FLIGHT = 2000
+_NEWEST_TRIED = "2.61"  # of Ray
 _PRIVATE_INSTANCE = {
     # Despite its name this holds on Linux too: listen on loopback, and probe no outside address to find our own.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -92,11 +93,21 @@ def _start_private(ray: Any) -> None:
     """Start an instance that talks to no other machine."""
     from unittest import mock
 
-    if ray._private.ray_constants.ENABLE_RAY_CLUSTER:
+    # Neither has a public equivalent: `ray.util.get_node_ip_address` would itself probe an outside address.
+    try:
+        listens_outside = ray._private.ray_constants.ENABLE_RAY_CLUSTER
+        node = ray._private.node.Node
+        no_api_server = mock.create_autospec(node.start_api_server)
+    except AttributeError as error:
+        raise ImportError(
+            f"oddconv cannot keep Ray {ray.__version__} on loopback ({error}); pip install 'ray<={_NEWEST_TRIED}', "
+            "or start Ray yourself and give --ray its address"
+        ) from error
+    if listens_outside:
         raise ValueError("ray was imported too early to keep it on loopback; call ray.init yourself first")
     # Even with the dashboard and usage statistics off, Ray's API server asks three clouds' metadata services
     # where it runs, and no setting stops that. Tasks do not need the server.
-    with mock.patch.object(ray._private.node.Node, "start_api_server"):
+    with mock.patch.object(node, "start_api_server", no_api_server):
         ray.init(
             "local",
             num_cpus=thread_count(),

@@ -16,6 +16,7 @@ import onnx_ir as ir
 from oddconv.dispatch.options import current, thread_count
 
 _KEPT = 3  # sessions per model, each with its own threads and its own copy of the weights
+_NEWEST_TRIED = "1.32"  # of onnxruntime
 _SILENT = 4  # errors arrive as exceptions; they need not be logged too
 _DTYPES = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
 _alive: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -125,6 +126,19 @@ class Kernel(NamedTuple):
 @functools.cache
 def kernels() -> dict[tuple[str, str], list[Kernel]]:
     """ONNX Runtime's CPU kernels by domain and op type, its own extensions included."""
+    import onnxruntime
+
+    try:
+        return _read_kernels()
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise ImportError(
+            f"oddconv cannot read the list of kernels of onnxruntime {onnxruntime.__version__} ({error}); "
+            f"pip install 'onnxruntime<={_NEWEST_TRIED}'"
+        ) from error
+
+
+def _read_kernels() -> dict[tuple[str, str], list[Kernel]]:
+    """No public function lists them, so the module and the fields here are private."""
     from onnxruntime.capi import _pybind_state
 
     found: dict[tuple[str, str], list[Kernel]] = {}

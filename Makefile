@@ -31,7 +31,7 @@ test-triton: $(VENV)/.dev
 OLDEST_TESTS := tests/by_name tests/cli tests/compat/test_served.py tests/dense/test_boxes.py tests/dispatch \
 	tests/io tests/kernels/test_numba.py $(patsubst %,tests/minkowski/test_%.py,inference tensors utils) \
 	tests/models tests/paddle tests/pytorch tests/released tests/sparse tests/views \
-	--ignore tests/pytorch/test_distributed.py --ignore tests/pytorch/test_halves.py -m "not variants" -k "not opcheck"
+	--ignore tests/pytorch/test_distributed.py -m "not variants" -k "not opcheck"
 NEWEST_TESTS := tests/cli tests/io tests/kernels/test_numba.py tests/models/test_runner.py
 pytest_in = ODDCONV_CACHE_DIR=$(CURDIR)/$(1)/kernels $(1)/bin/python -m pytest -n auto --maxprocesses 8 --dist loadfile
 

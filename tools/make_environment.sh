@@ -15,16 +15,30 @@ create() { micromamba create --quiet --yes --prefix "$folder" --override-channel
 pip() { "$folder/bin/python" -m pip "$@"; }
 install() { pip install --quiet --no-compile "$@"; }
 
-case $1 in
-oldest)
-    create python=3.10 numpy=1.26.0 'pytorch=2.4.0=cpu_generic*' 'torchvision=0.19.0=cpu*'
-    install --requirement tools/oldest.txt pytest pytest-xdist scipy pypcd4 shapely
-    before=$(pip list --format=freeze)
+add_oddconv() {
+    local before after replaced
+    before=$(pip list --format=freeze --exclude oddconv)
     install --editable '.[torch,clouds,plot]'
-    if replaced=$(grep -vxFf <(pip list --format=freeze) <<<"$before"); then
+    after=$(pip list --format=freeze)
+    if replaced=$(grep -vxF "$after" <<<"$before"); then
         echo "Installing oddconv replaced these:" $replaced >&2
         exit 1
     fi
+}
+
+case $1 in
+oldest)
+    # A user who has only PyTorch, NumPy and Numba gets the newest of all else.
+    create python=3.10 numpy=1.26.0 'pytorch=2.4.0=cpu_generic*' 'torchvision=0.19.0=cpu*'
+    install "$(grep '^numba==' tools/oldest.txt)"
+    add_oddconv
+    pip check
+    # The tests use the kernels that this compiles.
+    ODDCONV_CACHE_DIR=$folder/kernels "$folder/bin/oddconv" demo -o "$folder/labels.ply" >/dev/null
+
+    # Another already has the oldest of everything.
+    install --requirement tools/oldest.txt pytest pytest-xdist scipy pypcd4 shapely
+    add_oddconv
     ;;
 newest)
     create python=3.14 # onnxruntime has no build for 3.15

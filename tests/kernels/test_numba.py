@@ -1,33 +1,39 @@
-"""A Numba other than the tested one."""
+"""Which versions of Numba we accept, and what happens with another."""
 
 import importlib
 import re
 import sys
 from pathlib import Path
 
-import llvmlite
 import numba
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
+from packaging.specifiers import Specifier
 
 from oddconv.kernels.cpu import compiler
 from oddconv.kernels.cpu.compiler import jit, translate
 from oddconv.kernels.cpu.compiler.native import int64s_at
 
-ADVICE = rf"needs Numba {compiler.TESTED_NUMBA}\.x.* found Numba {numba.__version__} .*pip install"
+ROOT = Path(__file__).parents[2]
+ADVICE = rf"needs {compiler.NUMBA_REQUIREMENT}.* found Numba {numba.__version__} .*pip install"
 
 
-def only(name, version):
-    """The requirement that admits one minor version."""
-    major, minor = map(int, version.split(".")[:2])
-    return f'"{name}>={major}.{minor},<{major}.{minor + 1}"'
+def test_the_package_asks_for_the_range_that_messages_name_and_leaves_llvmlite_to_numba():
+    declared = re.findall(r'^ +"((?:numba|llvmlite)[<>=~!].*?)",', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
+    assert declared == [compiler.NUMBA_REQUIREMENT]
 
 
-def test_the_package_asks_for_the_tested_versions():
-    declared = (Path(__file__).parents[2] / "pyproject.toml").read_text()
-    assert only("numba", numba.__version__) == only("numba", compiler.TESTED_NUMBA)
-    assert only("numba", compiler.TESTED_NUMBA) in declared
-    assert only("llvmlite", llvmlite.__version__) in declared
+def test_the_range_starts_at_the_numba_of_the_oldest_environment_and_holds_this_one():
+    accepted = Requirement(compiler.NUMBA_REQUIREMENT).specifier
+    (oldest,) = re.findall(r"^numba==(.*)", (ROOT / "tools/oldest.txt").read_text(), re.MULTILINE)
+    assert Specifier(f">={oldest}") in set(accepted)
+    assert numba.__version__ in accepted
+
+
+@pytest.mark.parametrize(("version", "is_accepted"), [("0.60.0", False), ("0.65.1", True), ("0.69.0", False)])
+def test_the_range_holds_the_last_numba_that_compiles_openpcdets_evaluation_and_no_untried_one(version, is_accepted):
+    assert (version in Requirement(compiler.NUMBA_REQUIREMENT).specifier) == is_accepted
 
 
 def test_a_failed_compile_step_says_which_numba_is_needed(monkeypatch, tmp_path):

@@ -3,14 +3,14 @@
 import llvmlite
 import numba
 
-TESTED_NUMBA = "0.68"
+NUMBA_REQUIREMENT = "numba>=0.61,<0.69"  # as in pyproject.toml
 
 
 def which_numba() -> str:
     """The end of an error message, for a failure that a change in those private parts would explain."""
     return (
-        f"oddconv needs Numba {TESTED_NUMBA}.x and its llvmlite, and found Numba {numba.__version__} with llvmlite "
-        f"{llvmlite.__version__}; pip install 'numba=={TESTED_NUMBA}.*'"
+        f"oddconv needs {NUMBA_REQUIREMENT} and its llvmlite, and found Numba {numba.__version__} with llvmlite "
+        f"{llvmlite.__version__}; pip install '{NUMBA_REQUIREMENT}'"
     )
 
 

@@ -68,7 +68,7 @@ def level_table(shapes: Sequence[Sequence[int]], pixels: int) -> list[tuple[int,
     for height, width in shapes:
         table.append((height, width, start))
         start += height * width
-    if start != pixels or min(map(min, shapes)) < 1:
+    if start != pixels or min(map(min, shapes), default=0) < 1:
         raise ValueError(
             f"shapes {[tuple(shape) for shape in shapes]} must be positive sizes (H, W) with as many pixels as value, "
             f"which has {pixels}; they have {start}"

@@ -165,6 +165,7 @@ OVERLAP = Operator(
 NMS = Operator(
     name="boxes_nms",
     kernels="nms",
+    reads_device=True,
     operands=(Operand("boxes", Role.CONSTANT),),
     attributes={"threshold": "float"},
     outputs=(Output("kept", dtype="bool"),),

@@ -82,6 +82,7 @@ CELLS = Operator(
     name="cells_coo",
     layout="coo",
     kernels="cells",
+    reads_device=True,
     operands=(Operand("coords", Role.INDEX, rows="rows", holder=Indices),),
     attributes={"cell": "int[]", "offsets": "int[]"},
     outputs=(Output("sites", lambda p: (None, 1 + p.rank)),),

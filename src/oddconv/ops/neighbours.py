@@ -99,6 +99,7 @@ NEIGHBOURS = Operator(
     name="neighbours_coo",
     layout="coo",
     kernels="neighbours",
+    reads_device=True,
     operands=(
         Operand("coords", Role.INDEX, rows="rows", holder=Indices),
         Operand("targets", Role.INDEX, optional=True, rows="out_rows", holder=Indices),

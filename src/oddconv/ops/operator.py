@@ -83,6 +83,7 @@ class Operator:
     gradients: Callable[..., Any] | None = None  # the reference for them
     outputs: tuple[Output, ...] = (Output("out"),)
     layout: str = "dense"
+    reads_device: bool = False  # whether a GPU kernel makes the host wait for values, which no CUDA graph can hold
     outline: Callable[..., Any] | None = None  # `describe` for tracing, if that cannot take symbols for sizes
     forward: "Operator | None" = None  # whose gradient this is
 

@@ -285,6 +285,7 @@ RULEBOOK = Operator(
     name="rulebook_coo",
     layout="coo",
     kernels="rulebook",
+    reads_device=True,
     operands=(
         Operand("coords", Role.INDEX, rows="rows", holder=Indices),
         Operand("targets", Role.INDEX, optional=True, rows="target_rows", holder=Indices),

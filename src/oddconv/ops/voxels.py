@@ -116,6 +116,7 @@ def _usual(draw: Draw, width: int) -> Iterator[Sample]:
 VOXELS = Operator(
     name="assign_voxels",
     kernels="voxels",
+    reads_device=True,
     operands=(Operand("positions", Role.CONSTANT),),
     attributes={
         "origin": "float[]",

@@ -1,42 +1,43 @@
 """Multi-scale deformable attention on tensors."""
 
 import functools
-import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.nn import functional
 
+from oddconv.dispatch.binding import Operands
 from oddconv.models import nodes
 from oddconv.ops.attention import ATTENTION
-from oddconv.torch import export, private
+from oddconv.torch import bridge, export, levels, private
 from oddconv.torch.library import Op
 
-attention_op = Op("deform_attention", ATTENTION)
+_check_untraced = private.untraced(levels.check_on_device)
 
 
-@functools.lru_cache(256)
-def _on_device(shapes: tuple[tuple[int, ...], ...], device: torch.device) -> Tensor:
-    """Kept, so that a GPU gets them and has them checked only once."""
-    with torch.inference_mode(False):
-        return torch.tensor(shapes, dtype=torch.int64, device=device)
+def _check_levels(operands: Operands) -> None:
+    if not bridge.on_host(value := operands["value"]):
+        check = _check_untraced if private.dynamo_may_watch() else levels.check_on_device
+        check(operands["shapes"], value.shape[1])
 
 
-def _as_tensor(shapes: Any, device: torch.device) -> Tensor:
-    if isinstance(shapes, Tensor):
-        return shapes.to(device) if shapes.is_cpu else shapes
-    if is_compiling() or private.watched():
-        sizes = [size if isinstance(size, Tensor) else torch.full((), size) for level in shapes for size in level]
-        return torch.stack([size.to(device) for size in sizes]).view(len(shapes), -1)
-    try:
-        return _on_device(tuple(tuple(map(operator.index, level)) for level in shapes), device)
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"shapes must be a tensor or a list of integers (H, W) for each level, got {shapes!r}"
-        ) from None
+class _Attention(Op):
+    """GPU kernels leave the levels' sizes unchecked. That follows the call, which refuses malformed operands."""
+
+    def run(self, operands: Operands, attributes: Mapping[str, Any], fingerprint: Hashable = None) -> Any:
+        out = super().run(operands, attributes, fingerprint)
+        _check_levels(operands)
+        return out
+
+    def gradients(self, grad: Tensor, operands: Operands, attributes: Mapping[str, Any]) -> dict[str, Tensor]:
+        grads = super().gradients(grad, operands, attributes)
+        _check_levels(operands)
+        return grads
+
+
+attention_op = _Attention("deform_attention", ATTENTION)
 
 
 def _with_grid_sample(value: Tensor, shapes: Sequence[Sequence[int]], locations: Tensor, weights: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ def deform_attention(
     if not isinstance(value, Tensor):
         raise TypeError(f"value must be a tensor, got {type(value).__name__}")
     if not export.active():
-        operands = {"value": value, "shapes": _as_tensor(shapes, value.device), "locations": locations}
+        operands = {"value": value, "shapes": levels.beside(value, shapes), "locations": locations}
         out: Tensor = attention_op({**operands, "weights": weights}, {})
         return out
     sizes = shapes.tolist() if isinstance(shapes, Tensor) else shapes

@@ -21,6 +21,7 @@ from oddconv.torch.backward_scope import inheriting
 from oddconv.torch.bridge import TensorCaller
 
 _library = torch.library.Library("oddconv", "DEF")
+_UNSAFE = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 _TRACED = TensorFrame()
 _current_scope = inheriting(scope.here)
 
@@ -30,9 +31,14 @@ def _schema(operator: Operator) -> str:
     return ", ".join([*operands, *(f"{kind} {name}" for name, kind in operator.attributes.items())])
 
 
-def _register(name: str, schema: str, results: int, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def register(
+    name: str, schema: str, results: int, kernel: Callable[..., Any], fake: Callable[..., Any], needs_host: bool = False
+) -> Any:
+    """Define `torch.ops.oddconv.<name>`. If it `needs_host`, Inductor leaves it out of CUDA graphs."""
     returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
-    _library.define(f"{name}({schema}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
+    _library.define(
+        f"{name}({schema}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag, *(_UNSAFE if needs_host else ()))
+    )
     _library.impl(name, private.untraced(kernel), "CompositeExplicitAutograd")
     torch.library.register_fake(f"oddconv::{name}", fake, lib=_library)
     return getattr(torch.ops.oddconv, name).default
@@ -78,7 +84,9 @@ class Op:
         self.caller = TensorCaller(operator)
         self._inheriting = inheriting(self.caller)
         self._untraced = private.untraced(self._inheriting)
-        self._op = _register(name, schema or _schema(operator), len(operator.outputs), self._kernel, self._fake)
+        self._op = register(
+            name, schema or _schema(operator), len(operator.outputs), self._kernel, self._fake, operator.reads_device
+        )
         for device, key in private.autocast_keys().items():
             _library.impl(self._op, functools.partial(self._under_autocast, device), key)
         self._gradient = _Gradient(name, self) if operator.gradients and schema is None else None
@@ -205,10 +213,12 @@ class _Gradient:
         self._caller = inheriting(TensorCaller(operator))
         self._untraced = private.untraced(self._caller)
         schema = ", ".join([*(f"Tensor {grad}" for grad in self._grads), "bool[] wanted", _schema(op.operator)])
-        self._backward_op = _register(f"{name}_backward", schema, len(self._tensors), self._kernel, self._fake)
-        register = functools.partial(torch.library.register_autograd, lib=_library)
-        register(op._op, self._backward, setup_context=self._save)
-        register(self._backward_op, _refuse_second_derivative, setup_context=_save_nothing)
+        self._backward_op = register(
+            f"{name}_backward", schema, len(self._tensors), self._kernel, self._fake, operator.reads_device
+        )
+        differentiate = functools.partial(torch.library.register_autograd, lib=_library)
+        differentiate(op._op, self._backward, setup_context=self._save)
+        differentiate(self._backward_op, _refuse_second_derivative, setup_context=_save_nothing)
         self._transformable_backward = _function(
             f"{name}_backward",
             vmap=True,

@@ -6,7 +6,7 @@
 import torch
 from torch import Tensor
 
-from oddconv.torch import private
+from oddconv.torch import levels, private
 from oddconv.torch.attention import attention_op, deform_attention
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
@@ -39,6 +39,6 @@ def ms_deform_attn_backward(
     grad: Tensor,
     im2col_step: int,
 ) -> list[Tensor]:
-    operands = {"value": value, "shapes": shapes.to(value.device), "locations": locations, "weights": weights}
+    operands = {"value": value, "shapes": levels.beside(value, shapes), "locations": locations, "weights": weights}
     grads = attention_op.gradients(grad, operands, {})
     return [grads["value"], grads["locations"], grads["weights"]]

@@ -1,36 +1,68 @@
-"""Deformable attention: for each level and point, sample the level's image and add."""
+"""Deformable attention: for each level, point and corner, gather rows of the values and add.
+
+The levels' sizes stay on the device, so nothing waits for it. Whatever they are, no pixel lies outside the values.
+"""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from oddconv.kernels.gpu.sampling.fallback import sample, sample_grad
 from oddconv.kernels.gpu.tensors import stored_dtype, summed_dtype
-from oddconv.ops.attention import AttentionProblem, level_table
+from oddconv.ops.attention import AttentionProblem
 
 
-def _images(p: AttentionProblem, value: Tensor, shapes: Tensor) -> Iterator[Tensor]:
-    """Each level's, as [N, heads, D, H, W]."""
-    for height, width, start in level_table(shapes.tolist(), p.pixels):
-        level = value[:, start : start + height * width].permute(0, 2, 3, 1)
-        yield level.to(summed_dtype(p)).contiguous().unflatten(3, (height, width))
+class _Corner(NamedTuple):
+    """One of the four pixels round every sample of a level. The tensors are [N, Q, heads, points]."""
+
+    level: int
+    signs: tuple[int, int]  # whether its share grows or shrinks with x, and with y
+    row: Tensor  # of the values as [N * pixels * heads, D]
+    outside: Tensor
+    along_x: Tensor  # its share on that axis
+    along_y: Tensor
 
 
-def _points(image: Tensor, locations: Tensor, weights: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each point of a level: its positions [N, heads, 2, Q], and its weights [N, heads, 1, Q]."""
-    for location, weight in zip(locations.to(image.dtype).unbind(3), weights.to(image.dtype).unbind(3), strict=True):
-        x, y = location.transpose(1, 2).unbind(3)
-        yield torch.stack([y * image.shape[3], x * image.shape[4]], 2) - 0.5, weight.transpose(1, 2)[:, :, None]
+def _corners(p: AttentionProblem, shapes: Tensor, locations: Tensor) -> Iterator[_Corner]:
+    sizes = shapes.long()
+    areas = sizes[:, 0] * sizes[:, 1]
+    starts = areas.cumsum(0) - areas
+    images = torch.arange(p.batch, device=shapes.device)[:, None, None, None]
+    first_rows = images * (p.pixels * p.heads) + torch.arange(p.heads, device=shapes.device)[:, None]
+    for level in range(p.levels):
+        size = sizes[level].flip(0)  # as (x, y), like the locations
+        position = locations[:, :, :, level].to(summed_dtype(p)) * size - 0.5
+        far = ~((position >= -1) & (position < size)).all(4, keepdim=True)  # true for NaN too
+        position = position.masked_fill(far, 0)
+        whole, fraction = position.floor().long(), position - position.floor()
+        places, shares = (whole, whole + 1), (1 - fraction, fraction)
+        missing = [far | (place < 0) | (place >= size) for place in places]
+        for right, down in ((0, 0), (1, 0), (0, 1), (1, 1)):
+            pixel = starts[level] + places[down][..., 1] * size[0] + places[right][..., 0]
+            yield _Corner(
+                level=level,
+                signs=(2 * right - 1, 2 * down - 1),
+                row=first_rows + pixel.clamp(0, p.pixels - 1) * p.heads,
+                outside=missing[right][..., 0] | missing[down][..., 1],
+                along_x=shares[right][..., 0],
+                along_y=shares[down][..., 1],
+            )
+
+
+def _gathered(rows: Tensor, corner: _Corner, point: int) -> Tensor:
+    """[N, Q, heads, D]. One point at a time keeps the temporaries as small as the result."""
+    return rows[corner.row[..., point]].masked_fill_(corner.outside[..., point, None], 0)
 
 
 def forward(p: AttentionProblem, value: Tensor, shapes: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
-    out = value.new_zeros((p.batch, p.heads, p.channels, p.queries), dtype=summed_dtype(p))
-    origin = shapes.new_zeros((2, 1), dtype=torch.int64)
-    for level, image in enumerate(_images(p, value, shapes)):
-        for position, weight in _points(image, locations[:, :, :, level], weights[:, :, :, level]):
-            out += weight * sample(image, origin, position, "zeros")
-    return value.new_empty(p.out_shape, dtype=stored_dtype(p)).copy_(out.flatten(1, 2).transpose(1, 2))
+    rows = value.to(summed_dtype(p)).flatten(0, 2)
+    out = rows.new_zeros((p.batch, p.queries, p.heads, p.channels))
+    for corner in _corners(p, shapes, locations):
+        share = corner.along_x * corner.along_y * weights[:, :, :, corner.level]
+        for point in range(p.points):
+            out.addcmul_(_gathered(rows, corner, point), share[..., point, None])
+    return value.new_empty(p.out_shape, dtype=stored_dtype(p)).copy_(out.flatten(2))
 
 
 def backward(
@@ -43,18 +75,20 @@ def backward(
     *,
     wrt: frozenset[str],
 ) -> dict[str, Tensor]:
-    grad = grad.to(summed_dtype(p)).transpose(1, 2).unflatten(1, (p.heads, p.channels))
-    origin, images = shapes.new_zeros((2, 1), dtype=torch.int64), []
-    grads = {"locations": grad.new_empty(locations.shape), "weights": grad.new_empty(weights.shape)}
-    for level, image in enumerate(_images(p, value, shapes)):
-        images.append(image_grad := torch.zeros_like(image).flatten(3))
-        for point, (position, weight) in enumerate(_points(image, locations[:, :, :, level], weights[:, :, :, level])):
-            slopes = sample_grad(
-                weight * grad, image, origin, position, "zeros", image_grad if "value" in wrt else None
-            )
-            along_y, along_x = slopes.transpose(1, 3).unbind(2)
-            by_axis = [along_x * image.shape[4], along_y * image.shape[3]]
-            grads["locations"][:, :, :, level, point] = torch.stack(by_axis, 3)
-            grads["weights"][:, :, :, level, point] = (grad * sample(image, origin, position, "zeros")).sum(2).mT
-    grads["value"] = torch.cat(images, 3).permute(0, 3, 1, 2).to(stored_dtype(p)).contiguous()
+    rows = value.to(summed_dtype(p)).flatten(0, 2)
+    grad = grad.to(rows.dtype).unflatten(2, (p.heads, p.channels))
+    sums, slopes, blends = (rows.new_zeros(x.shape) for x in (value, locations, weights))
+    for corner in _corners(p, shapes, locations):
+        if "value" in wrt:
+            share = corner.along_x * corner.along_y * weights[:, :, :, corner.level]
+            for point in range(p.points):
+                part = (grad * share[..., point, None]).masked_fill_(corner.outside[..., point, None], 0)
+                sums.flatten(0, 2).index_add_(0, corner.row[..., point].flatten(), part.flatten(0, 2))
+        if wrt - {"value"}:
+            met = torch.stack([(_gathered(rows, corner, point) * grad).sum(3) for point in range(p.points)], 3)
+            blends[:, :, :, corner.level].addcmul_(met, corner.along_x * corner.along_y)
+            slopes[:, :, :, corner.level, :, 0].addcmul_(met, corner.along_y, value=corner.signs[0])
+            slopes[:, :, :, corner.level, :, 1].addcmul_(met, corner.along_x, value=corner.signs[1])
+    slopes.mul_(weights[..., None]).mul_(shapes.flip(1)[:, None])
+    grads = {"value": sums.to(stored_dtype(p)), "locations": slopes, "weights": blends}
     return {name: grads[name] for name in wrt}

@@ -11,7 +11,6 @@ import triton.language as tl
 from torch import Tensor
 
 from oddconv.dispatch.binding import Bound, Call, Operands, Run
-from oddconv.kernels.gpu.attention.levels import check_once
 from oddconv.kernels.gpu.device import Target
 from oddconv.kernels.gpu.launching import Long, Size, Tile, Tiles, blocks, device_function, kernel, split, tile
 from oddconv.kernels.gpu.sampling.gradients import fixed_point_scale
@@ -142,7 +141,6 @@ class Forward(Bound):
         empty = allocator(call, p.out_shape, stored_dtype(p))
 
         def run(operands: Operands) -> Tensor:
-            check_once(operands["shapes"], p.pixels)
             forward.enqueue(programs, {name: read(operands) for name, read in readers.items()}, out=(out := empty()))
             return out
 
@@ -161,7 +159,6 @@ class Backward(Bound):
         moved = ("locations", "weights") if wanted - {"value"} else ()
 
         def run(operands: Operands) -> dict[str, Tensor]:
-            check_once(operands["shapes"], p.pixels)
             given = {name: read(operands) for name, read in readers.items()}
             grads = {name: given[name].new_empty(given[name].shape) for name in moved}
             sums = fixed_scale = None

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -42,21 +41,20 @@ def _stubbed(counts: Counter[str]) -> Iterator[None]:
     import triton
 
     class Compiled:
-        def __init__(self, reaches: bool) -> None:
-            self._reaches = reaches
+        def __init__(self, marks: bool) -> None:
+            self._marks = marks
 
         def __getitem__(self, grid: Any) -> Any:
             return self.launch
 
         def launch(self, *arguments: Any) -> None:
             counts["launches"] += 1
-            if self._reaches:  # the host reads these keys, to learn how many sites there are
-                keys = arguments[1].numpy()
-                keys[:] = np.arange(len(keys)) % 100
+            if self._marks:  # the host adds these counts up, to learn how many sites there are
+                arguments[2].numpy()[0] = 100
 
     def bind(function: Any, **arguments: Any) -> Compiled:
         counts["bound by Triton"] += 1
-        compiled = Compiled(function.fn.__name__ == "_reach_keys")
+        compiled = Compiled(function.fn.__name__ == "_mark_cells")
         compiled.launch(*(arguments[name] for name in function.arg_names))
         return compiled
 

@@ -22,6 +22,9 @@ from tests.gpu.declared import declared
 # The most shared memory that one block may have: from the table of compute capabilities in NVIDIA's CUDA guide,
 # and the size of the local data share in AMD's.
 SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_120": 99, "gfx90a": 64, "gfx942": 64}
+# The rulebook's are on integers, where the order of arrival cannot matter.
+WITH_ATOMICS = ("sampling.sample_grads", "attention.backward")
+WITH_ATOMICS += ("rulebook.encode_sites", "rulebook.find_repeats", "rulebook.mark_cells")
 CPU = torch.device("cpu")
 
 
@@ -71,6 +74,8 @@ class Compiler:
             kernel = run(warmup=True, **arguments)
             if name == "rulebook.reach_keys":  # the host reads these, to learn how many sites there are
                 torch.arange(len(arguments["keys"]), out=arguments["keys"])
+            if name == "rulebook.mark_cells":
+                arguments["counts"][0] = arguments["rows"]
             if kernel.hash not in self.found:
                 assembly = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
                 self.found[kernel.hash] = Compiled(
@@ -109,7 +114,7 @@ def faults(compiler, card, every_branch):
     for kernel in kernels:
         if kernel.shared > SHARED_KIB[card] << 10:
             yield f"{kernel} needs more than {SHARED_KIB[card]} KiB of shared memory"
-        if kernel.atomics and kernel.name not in ("sampling.sample_grads", "attention.backward"):
+        if kernel.atomics and kernel.name not in WITH_ATOMICS:
             yield f"{kernel} uses atomics"
         # Triton leaves the tensor cores of sm_75 unused, and those of AMD's cards multiply float32 exactly.
         expected = card != "sm_75" and (card.startswith("gfx") or kernel.precision != "float32")

@@ -294,6 +294,9 @@ CASES = {
     "rulebook-inverse": rulebook("inverse", 40, (7, 8), (3, 2), stride=2, padding=1),
     "rulebook-onto": rulebook("onto", 40, (7, 8), (3, 2), stride=2, padding=1),
     "rulebook-sorted": after(_STRIDED, "submanifold", (1, 3)),
+    "rulebook-pages": rulebook("strided", 4, (150, 170), 2),
+    "rulebook-huge-grid": rulebook("strided", 300, (2**20, 2**21), (3, 2), stride=(2, 1)),
+    "rulebook-huge-transposed": rulebook("transposed", 9, (2**30,), 3, dtype="int64", stride=5),
     "rulebook-empty": rulebook("strided", 0, (5, 5), 2, stride=2),
     "neighbours-onto": neighbours(90, (6, 7, 8), (0, 0, 0, 1, -2, 0), targets=300),
     "neighbours-repeats": neighbours(40, (20,), (-1, 0, 1), repeats=True),
@@ -314,6 +317,7 @@ ONE_OF_EACH = (
     "transposed-planes-grad",
     "pool-max-grad",
     "rulebook-strided",
+    "rulebook-huge-grid",
     "channelwise-wide-grad",
     "neighbours-onto",
 )

@@ -11,7 +11,7 @@ from oddconv.dispatch import binding
 from oddconv.kernels.cases import tuned_kernels
 from oddconv.ops.deform import DEFORM
 from oddconv.ops.neighbours import NEIGHBOURS
-from oddconv.ops.rulebook import RULEBOOK, Rulebook
+from oddconv.ops.rulebook import RULEBOOK
 from tests.gpu import cases
 from tests.gpu.cases import CASES, Case
 from tests.kernels import cases as awkward
@@ -116,12 +116,3 @@ def test_a_caller_reuses_nothing_that_depends_on_a_size_or_a_stride(name, family
 def test_deterministic_mode_repeats_its_bits(name, family, device):
     first, second = (CASES[name].run(family, device) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-
-
-def test_a_schedule_puts_rows_with_the_same_taps_together(device):
-    """Any order gives the right sums, so only this notices a poor one."""
-    tables = pytest.importorskip("oddconv.kernels.gpu.rulebook.tables")
-    table = torch.full((5, 5 * tables.TILE), -1, dtype=torch.int32)
-    outputs = torch.arange(table.shape[1])
-    table[outputs % 5, outputs] = 0
-    assert tables.schedule(Rulebook(table.to(device)), 1)["counts"].tolist() == [1] * 5

@@ -75,6 +75,20 @@ def test_the_host_waits_once_for_each_new_set_of_sites(family, on_device, monkey
     assert len(waits) == 2, waits  # the input's sites, and the strided layer's
 
 
+def test_only_the_callers_sites_are_sorted(on_device, monkeypatch):
+    pytest.importorskip("triton")
+    layers = (
+        sparse.SubMConv3d(4, 4, (1, 1, 3)),
+        sparse.SparseConv3d(4, 4, (1, 2, 1), 2),
+        sparse.SubMConv3d(4, 4, (3, 1, 1)),
+    )
+    net, features, indices = moved(on_device(), sparse.SparseSequential(*layers), *cloud(SITES))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        net(sparse.SparseConvTensor(features, indices, GRID, 2)).features.sum().backward()
+    calls = [event.name for event in profile.events() if event.cpu_parent and "oddconv" in event.cpu_parent.name]
+    assert [name for name in calls if "sort" in name or "unique" in name] == ["aten::sort"]
+
+
 @slow_in_the_interpreter
 def test_duplicate_sites_and_pooling(family, on_device):
     features, indices = cloud(40)

@@ -6,14 +6,13 @@ import triton.language as tl
 from oddconv.dispatch.binding import Bound, Call, Operands, Run
 from oddconv.kernels.gpu.device import Target
 from oddconv.kernels.gpu.launching import Size, Tile, blocks, kernel, split
-from oddconv.kernels.gpu.rulebook import sites
 from oddconv.kernels.gpu.rulebook.boxed import index_of
-from oddconv.kernels.gpu.rulebook.kernels import first_row
+from oddconv.kernels.gpu.rulebook.kernels import count_smaller
+from oddconv.kernels.gpu.rulebook.keys import NO_SITE
 from oddconv.ops.neighbours import NeighboursProblem
 from oddconv.ops.rulebook import Rulebook, with_structure
 
 _BLOCK = 256
-_NO_SITE = tl.constexpr(sites.NO_SITE)
 
 
 @kernel("targets")
@@ -33,8 +32,10 @@ def _search(
         moved = position + tl.load(offsets + tap * COLUMNS + axis) - tl.load(box + axis)
         inside = inside & (moved >= 0) & (moved < tl.load(box + COLUMNS + axis))
         wanted += moved * tl.load(box + 2 * COLUMNS + axis)
-    source = first_row(tl.where(inside, wanted, _NO_SITE), keys, key_rows, inputs, halvings)
-    tl.store(table + tap.to(tl.int64) * outputs + output, source, live)
+    below = count_smaller(tl.where(inside, wanted, NO_SITE), tl.zeros((BLOCK,), tl.int32), keys, inputs, halvings)
+    found = inside & (tl.load(keys + below, inside & (below < inputs), -1) == wanted)
+    source = below if key_rows is None else tl.load(key_rows + below, found, 0).to(tl.int32)
+    tl.store(table + tap.to(tl.int64) * outputs + output, tl.where(found, source, -1), live)
 
 
 class Forward(Bound):

@@ -26,17 +26,24 @@ def _linked_keys(p: RulebookProblem, coords: Tensor, upwards: bool, extent: Shap
     return torch.where(valid, keys, NO_SITE)
 
 
-def _reach(p: RulebookProblem, coords: Tensor) -> Tensor:
-    keys = _linked_keys(p, coords, not p.reads_finer, p.out_size)
-    return torch.cat([keys.flatten(), keys.new_full((1,), NO_SITE)])
+def _survey(coords: Tensor, batch: int, size: Shape) -> sites.Survey:
+    keys, rows = sites.keys_of(coords, size).sort(stable=True)
+    low, high = coords.aminmax(dim=0)
+    repeats = (keys[1:] == keys[:-1]).any().to(coords.dtype)
+    repeated, *bounds = torch.cat([repeats[None], low, high]).tolist()  # the one synchronisation
+    lowest, (last_batch, *highest) = min(bounds[: len(low)]), bounds[len(low) :]
+    extent = tuple(max(n, last + 1) for n, last in zip(size, highest, strict=True))
+    return sites.Survey(keys, rows, extent, bool(repeated), invalid=lowest < 0 or last_batch >= batch)
 
 
-def _decode(p: RulebookProblem, keys: Tensor, dtype: torch.dtype) -> Tensor:
-    axes = []
+def _reach(p: RulebookProblem, coords: Tensor) -> tuple[Tensor, Tensor]:
+    reached = _linked_keys(p, coords, not p.reads_finer, p.out_size)
+    keys = torch.unique(torch.cat([reached.flatten(), reached.new_full((1,), NO_SITE)]))[:-1]
+    rest, axes = keys, []
     for size in reversed(p.out_size):
-        axes.append(keys % size)
-        keys = keys // size
-    return torch.stack([keys, *reversed(axes)], 1).to(dtype)
+        axes.append(rest % size)
+        rest = rest // size
+    return keys, torch.stack([rest, *reversed(axes)], 1).to(coords.dtype)
 
 
 def _look_up(p: RulebookProblem, index: Index, outputs: Tensor, order: Tensor | None) -> Tensor:
@@ -51,4 +58,4 @@ def _look_up(p: RulebookProblem, index: Index, outputs: Tensor, order: Tensor | 
 
 
 def forward(p: RulebookProblem, coords: Indices, targets: Indices | None = None) -> tuple[Indices, Rulebook]:
-    return sites.build(p, coords, targets, sites.Steps(_reach, _decode, _look_up))
+    return sites.build(p, coords, targets, sites.Steps(_survey, _reach, _look_up))

@@ -27,9 +27,19 @@ class Index(NamedTuple):
     past_the_end: bool = False
 
 
+class Survey(NamedTuple):
+    """What one wait for the device tells of a caller's sites."""
+
+    keys: Tensor  # [n], sorted, in the declared grid
+    rows: Tensor
+    extent: Shape  # the declared grid, grown to hold every site
+    repeated: bool  # two keys are equal
+    invalid: bool  # a coordinate is negative, or a sample is past the batch
+
+
 class Steps(NamedTuple):
-    reach: Callable[[RulebookProblem, Tensor], Tensor]  # coords -> keys of the outputs, with repeats and NO_SITE
-    decode: Callable[[RulebookProblem, Tensor, torch.dtype], Tensor]  # keys of the outputs -> their coords
+    survey: Callable[[Tensor, int, Shape], Survey]  # coords, of which there is a row; the batch size; the grid
+    reach: Callable[[RulebookProblem, Tensor], tuple[Tensor, Tensor]]  # coords -> the outputs' sorted keys and coords
     look_up: Callable[[RulebookProblem, Index, Tensor, Tensor | None], Tensor]  # outputs, their order -> table
 
 
@@ -41,17 +51,20 @@ def centre_tap(kind: Kind, window: Window) -> int:
 
 def build(p: RulebookProblem, coords: Indices, targets: Indices | None, steps: Steps) -> tuple[Indices, Rulebook]:
     """The row counts in `p` are not read, so that it can stand for any sites on its grid."""
-    with torch.inference_mode(False):  # so that training can use the results too
-        index, made = _checked_index(p, coords, p.size), None
-        if p.kind == "submanifold":
-            outputs, out_index = coords, index
-        elif targets is not None:
-            outputs, out_index = targets, _checked_index(p, targets, p.out_size)
-        else:
-            out_index = Index(torch.unique(steps.reach(p, coords.array))[:-1], None, p.out_size)
-            outputs = made = Indices(steps.decode(p, out_index.keys, coords.array.dtype))
-            made.known[_index_name(p, made, p.out_size)] = out_index
-        table = steps.look_up(p, index, outputs.array, out_index.rows)
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # so that training can use the results too
+            return build(p, coords, targets, steps)
+    index, made = _checked_index(p, coords, p.size, steps), None
+    if p.kind == "submanifold":
+        outputs, out_index = coords, index
+    elif targets is not None:
+        outputs, out_index = targets, _checked_index(p, targets, p.out_size, steps)
+    else:
+        keys, reached = steps.reach(p, coords.array)
+        out_index = Index(keys, None, p.out_size)
+        outputs = made = Indices(reached)
+        made.known[_index_name(p, made, p.out_size)] = out_index
+    table = steps.look_up(p, index, outputs.array, out_index.rows)
     return made or Indices(coords.array.new_empty(0, p.window.rank + 1)), p.rulebook(table, out_index.distinct)
 
 
@@ -72,8 +85,8 @@ def _index_name(p: RulebookProblem, sites: Indices, size: Shape) -> Hashable:
     return Index, p.batch, size, stream_of(sites)
 
 
-def _checked_index(p: RulebookProblem, sites: Indices, size: Shape) -> Index:
-    index = sites.derived(_index_name(p, sites, size), lambda: _new_index(p, sites.array, size))
+def _checked_index(p: RulebookProblem, sites: Indices, size: Shape, steps: Steps) -> Index:
+    index = sites.derived(_index_name(p, sites, size), lambda: _new_index(p, sites.array, size, steps))
     if not p.lenient and (index.past_the_end or not index.distinct):
         check_sites(sites.array.cpu().numpy(), p.batch, size)
     if index.past_the_end:
@@ -81,17 +94,12 @@ def _checked_index(p: RulebookProblem, sites: Indices, size: Shape) -> Index:
     return index
 
 
-def _new_index(p: RulebookProblem, coords: Tensor, size: Shape) -> Index:
-    keys, rows = keys_of(coords, size).sort(stable=True)
-    if len(coords) == 0:
-        return Index(keys, rows, size)
-    low, high = coords.aminmax(dim=0)
-    repeats = (keys[1:] == keys[:-1]).any().to(coords.dtype)
-    repeated, *bounds = torch.cat([repeats[None], low, high]).tolist()  # the one synchronisation
-    lowest, (last_batch, *highest) = min(bounds[: len(low)]), bounds[len(low) :]
-    if lowest < 0 or last_batch >= p.batch:
+def _new_index(p: RulebookProblem, coords: Tensor, size: Shape, steps: Steps) -> Index:
+    if coords.shape[0] == 0:
+        return Index(coords.new_empty(0, dtype=torch.int64), None, size)
+    keys, rows, extent, repeated, invalid = steps.survey(coords, p.batch, size)
+    if invalid:
         check_sites(coords.cpu().numpy(), p.batch, size, p.lenient)
-    extent = tuple(max(n, last + 1) for n, last in zip(size, highest, strict=True))
     if extent != size and p.lenient:
         # The keys have wrapped. Equal sites still had equal keys, so `repeated` can only err towards caution.
         p.check_key_range(p.batch, extent)

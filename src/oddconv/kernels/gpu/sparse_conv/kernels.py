@@ -1,6 +1,6 @@
 """Sparse convolution as an implicit product: rows are gathered straight into the tensor cores, with no atomics.
 
-Forward, a program owns a tile of a `tables.Schedule` and a block of output channels. The features' gradient is
+Forward, a program owns a tile of a `schedule` and a block of output channels. The features' gradient is
 the same kernel on the reverse table with the weights transposed. For the weight's gradient a program owns a block
 of one tap's weights and a share of that tap's `tables.Pairs`; the shares are added afterwards.
 
@@ -30,7 +30,8 @@ from oddconv.kernels.gpu.launching import (
     tile,
 )
 from oddconv.kernels.gpu.precision import input_precision, sparse_allows_tf32
-from oddconv.kernels.gpu.rulebook import tables
+from oddconv.kernels.gpu.rulebook import schedule, tables
+from oddconv.kernels.gpu.rulebook.schedule import fields
 from oddconv.kernels.gpu.sparse_conv import channelwise
 from oddconv.kernels.gpu.tensors import stored_dtype
 from oddconv.ops.checks import Shape
@@ -62,10 +63,10 @@ def _multiply(
 
 @kernel(*PER_CHANNEL)
 def _convolve(
-    features: Tile, weight: Tile, out: Tile, order: Tile, counts: Tile, taps: Tile, sources: Tile, successors: Tile,
+    features: Tile, weight: Tile, out: Tile, records: Tile, successors: Tile,
     bias: Tile, residual: Tile, mean: Tile, variance: Tile, scale: Tile, shift: Tile, eps: Tile,
     rows: Size, out_rows: Size,
-    W: tl.constexpr, STRIDES: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
+    W: tl.constexpr, STRIDES: tl.constexpr, TILE: tl.constexpr, RECORD: tl.constexpr, DEPTH: tl.constexpr,
     BLOCK: tl.constexpr, PRECISION: tl.constexpr, FLIP: tl.constexpr, RELU: tl.constexpr,
 ) -> None:  # fmt: skip
     TAPS: tl.constexpr = W.taps
@@ -74,9 +75,8 @@ def _convolve(
     block, rest = split(tl.program_id(0), (OUTPUTS + BLOCK - 1) // BLOCK)
     group, index = split(rest, W.groups)
     row, lane, output = tl.arange(0, TILE), tl.arange(0, DEPTH), block * BLOCK + tl.arange(0, BLOCK)
-    count = tl.load(counts + index)
-    taps += index.to(tl.int64) * TAPS
-    sources += index.to(tl.int64) * (TAPS * TILE)
+    order, sources, taps, listed = fields(records, index, TAPS, TILE, RECORD)
+    count = tl.load(listed)
 
     sums = tl.zeros((TILE, BLOCK), tl.float32)
     for step in range(count * STEPS):  # one flat loop, which the compiler can pipeline
@@ -99,7 +99,7 @@ def _convolve(
     column, exists = group * OUTPUTS + output, output < OUTPUTS
     sums = normalised(sums, (column, exists), bias, mean, variance, scale, shift, eps)
     live = index * TILE + row < out_rows
-    at = tl.load(order + index * TILE + row, live, 0)[:, None] * (W.groups * OUTPUTS) + column[None, :]
+    at = tl.load(order + row, live, 0).to(tl.int64)[:, None] * (W.groups * OUTPUTS) + column[None, :]
     if residual is not None:
         sums += tl.load(residual + at, live[:, None] & exists[None, :], 0.0).to(tl.float32)
     tl.store(out + at, relu(sums) if RELU else sums, live[:, None] & exists[None, :])
@@ -170,7 +170,14 @@ class _Product:
         self._programs = shape.groups * blocks(shape.outputs, block)  # for each tile
         self._width, self._dtype = shape.groups * shape.outputs, dtype
         self._kernel = _convolve.configure(
-            stages=3, eps=float(eps), W=shape, TILE=tables.TILE, DEPTH=depth, BLOCK=block, RELU=rectify
+            stages=3,
+            eps=float(eps),
+            W=shape,
+            TILE=schedule.TILE,
+            RECORD=schedule.record_length(shape.taps),
+            DEPTH=depth,
+            BLOCK=block,
+            RELU=rectify,
         ).fixing(NO_EPILOGUE)
 
     def __call__(
@@ -187,12 +194,12 @@ class _Product:
         rows, out_rows = features.shape[0], table.array.shape[1]
         out = features.new_empty(out_rows, self._width)
         self._kernel.enqueue(
-            blocks(out_rows, tables.TILE) * self._programs,
-            tables.schedule(table, rows),
+            blocks(out_rows, schedule.TILE) * self._programs,
             epilogue,
             features=features,
             weight=filters.weight,
             out=out,
+            records=schedule.schedule(table, rows),
             successors=successors,
             residual=None if residual is None else residual.contiguous(),
             rows=rows,

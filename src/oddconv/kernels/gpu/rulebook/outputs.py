@@ -1,0 +1,157 @@
+"""The output sites of a strided or transposed layer, in sorted order.
+
+Each input marks the cells that it reaches in a bitmap of the output grid, and the marks are then listed in order, so
+nothing is sorted. Marks and counts are integer atomics, whose results do not depend on the order of arrival. A grid
+too large for a bitmap has the reached keys written out and sorted instead.
+"""
+
+import math
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from oddconv.kernels.gpu.common.phases import axes_of
+from oddconv.kernels.gpu.launching import Long, Size, Tile, Tiles, blocks, device_function, kernel, split
+from oddconv.kernels.gpu.rulebook.keys import BLOCK, extent_of, linked_key, store_site
+from oddconv.ops.checks import Shape
+from oddconv.ops.rulebook import RulebookProblem
+from oddconv.ops.window import Window
+
+MOST_CELLS = 2**28  # in a bitmap, which then takes 32 MiB until the sites are listed
+_WORDS = 256  # of 32 cells, in a page: the part of a bitmap that has one count, and that one program lists
+
+
+@kernel("coords")
+def _mark_cells(
+    coords: Tile, bitmap: Tile, counts: Tile, rows: Size, cells: Size, e0: Long, e1: Long, e2: Long, e3: Long,
+    AXES: tl.constexpr, STEPS: tl.constexpr, UPWARDS: tl.constexpr, WORDS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Both start as zeros. Of all who mark a cell, exactly one finds it unmarked, and counts it for its page."""
+    RANK: tl.constexpr = len(AXES)
+    step, block = split(tl.program_id(0), STEPS)
+    row = block * BLOCK + tl.arange(0, BLOCK)
+    site = coords + row.to(tl.int64) * (RANK + 1)
+    key = linked_key(site, row < rows, step, (e0, e1, e2, e3), AXES, RANK, UPWARDS, not UPWARDS)
+    reached = (key >= 0) & (key < cells)
+    cell = tl.where(reached, key, 0).to(tl.int32)
+    one = tl.full((BLOCK,), 1, tl.int32)
+    bit = one << (cell & 31)
+    before = tl.atomic_or(bitmap + (cell >> 5), bit, reached, sem="relaxed")
+    tl.atomic_add(counts + cell // (32 * WORDS), one, reached & ((before & bit) == 0), sem="relaxed")
+
+
+@device_function
+def _count_bits(word: Tile) -> Tile:
+    """Of unsigned words. Each of Triton's back ends has its own name for the instruction, and the interpreter none."""
+    word -= (word >> 1) & 0x55555555
+    word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
+    word = (word + (word >> 4)) & 0x0F0F0F0F
+    word += word >> 8
+    return ((word + (word >> 16)) & 63).to(tl.int32)
+
+
+@device_function
+def _list_page(
+    bitmap: Tile, place: Tile, start: Tile, end: Tile, keys: Tile, coords: Tile, extent: Tiles, RANK: tl.constexpr
+) -> None:
+    """The marks of the words at `place` become the rows from `start` to `end`."""
+    if start < end:  # most pages of a scan's grid are empty
+        word = tl.load(bitmap + place).to(tl.uint32, bitcast=True)
+        count = _count_bits(word)
+        first = start + tl.cumsum(count, 0) - count
+        for turn in range(tl.max(count, 0)):  # each takes the lowest mark off every word
+            live = turn < count
+            lower = word - live.to(tl.uint32)
+            key = place * 32 + _count_bits(lower & (lower ^ word))
+            tl.store(keys + first + turn, key, live)
+            store_site(coords, first + turn, key, live, extent, RANK)
+            word &= lower
+
+
+@kernel()
+def _list_cells(
+    bitmap: Tile, ends: Tile, keys: Tile, coords: Tile, e0: Long, e1: Long, e2: Long, e3: Long,
+    RANK: tl.constexpr, WORDS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`ends` has the number of marks up to the end of each page."""
+    page = tl.program_id(0)
+    start = tl.load(ends + page - 1, page > 0, 0)
+    place = page * WORDS + tl.arange(0, WORDS)
+    _list_page(bitmap, place, start, tl.load(ends + page), keys, coords, (e0, e1, e2, e3), RANK)
+
+
+@kernel("coords")
+def _reach_keys(
+    coords: Tile, keys: Tile, rows: Size, e0: Long, e1: Long, e2: Long, e3: Long,
+    AXES: tl.constexpr, STEPS: tl.constexpr, UPWARDS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """keys is [steps, rows + 1]: the spare column makes sure that NO_SITE is among them."""
+    RANK: tl.constexpr = len(AXES)
+    step, block = split(tl.program_id(0), STEPS)
+    row = block * BLOCK + tl.arange(0, BLOCK)
+    site = coords + row.to(tl.int64) * (RANK + 1)
+    key = linked_key(site, row < rows, step, (e0, e1, e2, e3), AXES, RANK, UPWARDS, not UPWARDS)
+    tl.store(keys + step.to(tl.int64) * (rows + 1) + row, key, row <= rows)
+
+
+@kernel()
+def _decode_keys(
+    keys: Tile, coords: Tile, rows: Size, e0: Long, e1: Long, e2: Long, e3: Long,
+    RANK: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    store_site(coords, row, tl.load(keys + row, row < rows, 0), row < rows, (e0, e1, e2, e3), RANK)
+
+
+class Outputs:
+    """Gives the sorted keys and the coordinates of the sites that a window reaches, `upwards` onto a finer grid."""
+
+    def __init__(self, window: Window, upwards: bool) -> None:
+        axes = axes_of(window)
+        self._steps = window.taps if upwards else math.prod(axis.tries for axis in axes)  # taps tried for each input
+        self._mark_cells = _mark_cells.configure(
+            AXES=axes, STEPS=self._steps, UPWARDS=upwards, WORDS=_WORDS, BLOCK=BLOCK
+        )
+        self._list_cells = _list_cells.configure(warps=8, RANK=window.rank, WORDS=_WORDS)
+        self._reach_keys = _reach_keys.configure(AXES=axes, STEPS=self._steps, UPWARDS=upwards, BLOCK=BLOCK)
+        self._decode_keys = _decode_keys.configure(RANK=window.rank, BLOCK=BLOCK)
+
+    def __call__(self, p: RulebookProblem, coords: Tensor) -> tuple[Tensor, Tensor]:
+        cells = p.batch * math.prod(p.out_size)
+        if 0 < cells <= MOST_CELLS:
+            return self._marked(coords.contiguous(), p.out_size, cells)
+        return self._sorted(coords.contiguous(), p.out_size)
+
+    def _marked(self, coords: Tensor, size: Shape, cells: int) -> tuple[Tensor, Tensor]:
+        rows, columns = coords.shape
+        extent = extent_of(size)
+        pages = blocks(cells, 32 * _WORDS)
+        bitmap = coords.new_zeros(pages * (_WORDS + 1), dtype=torch.int32)  # the counts follow it, to be zeroed with it
+        counts = bitmap[-pages:]
+        self._mark_cells.enqueue(
+            self._steps * blocks(rows, BLOCK),
+            extent,
+            coords=coords,
+            bitmap=bitmap,
+            counts=counts,
+            rows=rows,
+            cells=cells,
+        )
+        ends = counts.cumsum_(0)
+        total = int(ends[-1])  # the one synchronisation
+        keys = coords.new_empty(total, dtype=torch.int64)
+        made = coords.new_empty(total, columns)
+        self._list_cells.enqueue(pages if total else 0, extent, bitmap=bitmap, ends=ends, keys=keys, coords=made)
+        return keys, made
+
+    def _sorted(self, coords: Tensor, size: Shape) -> tuple[Tensor, Tensor]:
+        rows, columns = coords.shape
+        extent = extent_of(size)
+        reached = coords.new_empty(self._steps * (rows + 1), dtype=torch.int64)
+        self._reach_keys.enqueue(self._steps * blocks(rows + 1, BLOCK), extent, coords=coords, keys=reached, rows=rows)
+        keys = torch.unique(reached)[:-1]  # the one synchronisation
+        total = keys.shape[0]
+        made = coords.new_empty(total, columns)
+        self._decode_keys.enqueue(blocks(total, BLOCK), extent, keys=keys, coords=made, rows=total)
+        return keys, made

@@ -29,8 +29,9 @@ def deformable(channels, side, spread):
 def assert_right_at_any_thread_count(each):
     with oddconv.options(threads=1):
         alone = each.run(None)
-    with oddconv.options(threads=7):
-        np.testing.assert_equal(each.run(None), alone)
+    for count in (7, 32):
+        with oddconv.options(threads=count):
+            np.testing.assert_equal(each.run(None), alone)
     assert_answers(each, alone)
 
 

@@ -13,7 +13,7 @@ import typer
 
 import oddconv
 from oddconv.cli.terminal import describe, print_table
-from oddconv.dispatch.options import thread_count
+from oddconv.dispatch.options import container_quota, thread_count
 from oddconv.kernels.cases import Case, tuned_kernels, usual_cases
 from oddconv.ops.checks import Array
 
@@ -43,7 +43,7 @@ def doctor(
         "processor": machine.processor(),
         "vectors": f"{machine.instruction_set()}, {host.vector_bytes * 8} bits, {host.registers} registers",
         "caches": f"L1 {host.l1_bytes >> 10} KiB, L2 {host.l2_bytes >> 10} KiB",
-        "threads": str(thread_count()),
+        "threads": _threads(),
         "GPU": gpu,
         "cache folder": f"{folder}{'' if writable else ' (not writable: each process compiles what it lacks)'}",
         "core": _versions(_CORE),
@@ -68,6 +68,22 @@ def _versions(packages: Iterable[str]) -> str:
             return "not installed"
 
     return ", ".join(f"{package} {version(package)}" for package in packages)
+
+
+def _threads() -> str:
+    """PyTorch sizes its team by the machine's cores, whatever the container's quota."""
+    if importlib.util.find_spec("torch") is None:
+        return str(thread_count())
+    import torch
+
+    team, quota = torch.get_num_threads(), container_quota()
+    counts = f"{thread_count()} for arrays, {thread_count(team)} for tensors"
+    if team <= quota:
+        return counts
+    return (
+        f"{counts} (warning: PyTorch runs {team} threads, but the container's quota is {quota}, so they will be "
+        f"throttled; set OMP_NUM_THREADS={quota})"
+    )
 
 
 def _can_write(folder: Path) -> bool:

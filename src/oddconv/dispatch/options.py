@@ -83,18 +83,24 @@ def team(host_threads: int | None) -> Team:
 
 
 def thread_count(host_threads: int | None = None) -> int:
-    """The first that is set of: `threads`, `affinity`, the host's count, ODDCONV_THREADS, the processors."""
+    """The first that is set of: `threads`, `affinity`, ODDCONV_THREADS, the host's count, the processors.
+
+    Only the last is cut to the container's quota. The others are somebody's choice.
+    """
     settings = current()
-    if count := settings.threads or len(settings.affinity or ()) or host_threads:
+    if count := settings.threads or len(settings.affinity or ()):
         return count
     if text := os.environ.get("ODDCONV_THREADS"):
         return _checked_threads("ODDCONV_THREADS", int(text) if text.strip().isdecimal() else text)
+    if host_threads:
+        return host_threads
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(usable, _container_quota())
+    return min(usable, container_quota())
 
 
 @functools.cache
-def _container_quota() -> int:
+def container_quota() -> int:
+    """The processors' worth of time that this process may use; MAX_THREADS if nothing limits it."""
     return min([MAX_THREADS, *cgroups.processor_limits()])
 
 

@@ -9,6 +9,7 @@ add to what is there. So a job is laid out once, and a call only fills in the bl
 
 Each thread has a run of consecutive tasks, and helps with the others' once its own are done. So neighbouring
 tasks share their inputs in one core's cache, and from call to call a core writes the memory that it wrote before.
+Only the first `THREADS` threads have scratch memory. Any others that a team brings along return at once.
 """
 
 import functools
@@ -53,6 +54,8 @@ def compiled(task: Callable[..., None], v: Variant, job: type, scratch: type | N
         header, alone = int64s_at(block), registers(0)
         if header[NUMBER]:
             number = call_c(header[NUMBER], 0, 0)
+        if number >= header[THREADS]:
+            return
         v, job, scratch = unpack(header, int64s_at(header[JOB]), number * header[SCRATCH_STEP])
         count, threads, alone[0] = header[COUNT], header[THREADS], 0
         for turn in range(threads):

@@ -21,6 +21,9 @@ from oddconv.kernels.cpu.runtime import buffers, workers
 THREAD_WORK = 1 << 19  # multiply-adds that pay for one more thread
 _WAVE_WORK = 1 << 34  # multiply-adds for each thread between two chances for Python to see Ctrl-C
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
+# OpenMP's default size, which PyTorch sets and uses. For a smaller team GNU's runtime would end the spare workers,
+# and PyTorch's next operator would have to start new ones.
+_WHOLE_TEAM = 0
 
 
 def share(function: CFunction, block: "array.array[int]", tasks: int, work: int, scratch: int, team: Team) -> None:
@@ -49,7 +52,7 @@ def _run(function: CFunction, block: "array.array[int]", address: int, team: Tea
         function.call(address, 0)
     elif team.lent and not kernels.forked and (openmp := _openmp()):
         start, block[NUMBER] = openmp
-        start(function.address, address, threads, 0)
+        start(function.address, address, _WHOLE_TEAM, 0)
     else:
         workers.run(function, address, threads)
 

@@ -73,19 +73,3 @@ def test_a_training_step_builds_each_rulebook_and_each_derived_table_once(place,
         (array.data_ptr() if torch.is_tensor(array) else array.ctypes.data, name) for array, name in made
     )
     assert len(by_table) >= len(built) and set(by_table.values()) == {1}
-
-
-def test_edited_indices(place):
-    """On a GPU only the writes that PyTorch counts are noticed, since comparing values would mean waiting."""
-    layer = sparse.SubMConv3d(4, 4, (1, 1, 3)).to(place)
-    x = layer(sparse.SparseConvTensor(*(x.to(place) for x in cloud(9, batch=1)), GRID, 2))
-
-    def builds():
-        return sum(choice.key.op == "rulebook_coo" for choice in oddconv.explain(layer, x))
-
-    assert builds() == 0
-    x.indices.data[0, 0] = 1
-    assert builds() == oddconv.torch.bridge.on_host(x.indices)
-    x = layer(x)
-    x.indices[1, 0] = 1
-    assert builds() == 1

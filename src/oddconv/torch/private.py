@@ -156,6 +156,11 @@ def is_hooked(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether its `compile` method has been called."""
+    return module._compiled_call_impl is not None
+
+
 def all_are_hooked() -> bool:
     return bool(_hooks or _pre_hooks)
 

@@ -270,7 +270,8 @@ class TensorField(Tensor):
     def splat(self) -> SparseTensor:
         """Each point shared out among the corners of its voxel, by the weights of `interpolate`."""
         store, ones, root = self._manager._store, (1,) * self.dimension, self._places()[0]
-        name, found = store.insert(lookups.cells(root, ones, corner_offsets(ones)).array, ones, root=root)
+        voxels = Indices(lookups.floored("coordinates", self.coordinates, ones))  # a client may have moved the points
+        name, found = store.insert(lookups.cells(voxels, ones, corner_offsets(ones)).array, ones, root=root)
         rows, weights = self._manager._corners(CoordinateMapKey(*name), self.coordinates)
         shares = (self._features.read() * weights[..., None].to(self.dtype)).flatten(0, 1)
         merged = reduce_rows(shares, rows.flatten(), found.first.shape[0], "sum")

@@ -103,6 +103,7 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
     benchmark = _switched_off(False, timer.REFUSAL)
     int8_scale = _switched_off(None, "int8_scale must be None: oddconv has no int8 layers")
     _sites: Placement | None = None
+    _is_unseen = False  # set on a layer's result that goes straight into the next layer, and to no client
 
     def __init__(
         self,
@@ -128,11 +129,27 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         if export.active() and isinstance(indices.shape[0], int):
             self.indices, self.features = export.any_rows(indices, features)
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**vars(self), "indices": self.indices}
+        del state["_indices"]
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles of spconv and of the first release hold plain values for what are properties here."""
         self._carried = _bookkeeping()
         for name, value in state.items():
             setattr(self, name, value)
+
+    @property
+    def indices(self) -> Tensor:
+        """Once they have been read, layers on a GPU check them for writes. So our own code reads `_indices`."""
+        if self._sites is not None:
+            self._sites.share()
+        return self._indices
+
+    @indices.setter
+    def indices(self, value: Tensor) -> None:
+        self._indices = value
 
     @property
     def _features(self) -> Tensor:
@@ -145,24 +162,24 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
 
     def _extent(self) -> tuple[list[int], int]:
         """Check each attribute's form, and return the grid and the batch size as integers."""
-        for name, value in (("features", self.features), ("indices", self.indices)):
+        for name, value in (("features", self.features), ("indices", self._indices)):
             if not isinstance(value, Tensor):
                 raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
             if value.dim() != 2:
                 raise ValueError(f"{name} must have two axes, with a row for each site, got shape {tuple(value.shape)}")
-        if self.indices.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"indices must be int32 or int64, got {self.indices.dtype}; use indices.int()")
+        if self._indices.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"indices must be int32 or int64, got {self._indices.dtype}; use indices.int()")
         shape = self.spatial_shape.tolist() if isinstance(self.spatial_shape, Tensor) else self.spatial_shape
         size = [_size("spatial_shape", value) for value in shape]
-        if len(size) != self.indices.shape[1] - 1:
+        if len(size) != self._indices.shape[1] - 1:
             raise ValueError(
                 f"spatial_shape {size} needs indices with {len(size) + 1} columns (batch, then position), "
-                f"got shape {tuple(self.indices.shape)}"
+                f"got shape {tuple(self._indices.shape)}"
             )
         return size, _size("batch_size", self.batch_size)
 
     def _check_rows(self) -> None:
-        rows, sites = self.features.shape[0], self.indices.shape[0]
+        rows, sites = self.features.shape[0], self._indices.shape[0]
         if is_compiling():
             if not export.active():
                 private.expect(rows == sites)
@@ -172,9 +189,11 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
     def _current_sites(self, key: Hashable = None) -> Placement:
         """The sites as the attributes give them now, with the rulebooks that are still valid for them."""
         sites, features, size, batch = self._sites, self.features, self.spatial_shape, self.batch_size
+        if sites is not None and self._is_unseen:
+            return sites
         usual = type(size) is list and type(batch) is int and type(features) is Tensor
         if sites is not None and usual and not is_compiling() and len(shape := features.shape) == 2:
-            if not sites.still_describes(self.indices, size, batch):
+            if not sites.still_describes(self._indices, size, batch):
                 sites = None
             elif shape[0] == sites.rows:
                 return sites
@@ -182,7 +201,7 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         self._check_rows()
         if self._sites is None and isinstance(record := self.find_indice_pair(key), LayerRecord):
             sites = record.out_sites
-        if sites is not None and sites.describes(self.indices, size, batch):
+        if sites is not None and sites.describes(self._indices, size, batch):
             return sites
         return Placement.of(self.indices, size, batch)
 
@@ -222,20 +241,20 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         sites: Placement | None,
     ) -> "SparseConvTensor":
         out = object.__new__(SparseConvTensor)
-        out.features, out.indices, out.spatial_shape, out.batch_size = features, indices, size.copy(), batch
+        out.features, out._indices, out.spatial_shape, out.batch_size = features, indices, size.copy(), batch
         out.indice_dict, out._carried, out._sites = indice_dict, self._carried, sites
         return out
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
         """A new tensor with these features, on the same sites and with the same keys."""
-        return self._like(feature, self.indices, self.spatial_shape, self.batch_size, self.indice_dict, self._sites)
+        return self._like(feature, self._indices, self.spatial_shape, self.batch_size, self.indice_dict, self._sites)
 
     def shadow_copy(self) -> "SparseConvTensor":
         return self.replace_feature(self.features)
 
     def select_by_index(self, valid_indices: Tensor) -> "SparseConvTensor":
         """The chosen rows, with no keys."""
-        rows = self.features[valid_indices], self.indices[valid_indices]
+        rows = self.features[valid_indices], self._indices[valid_indices]
         return self._like(*rows, self.spatial_shape, self.batch_size, {}, None)
 
     def find_indice_pair(self, key: Hashable) -> IndiceData | None:
@@ -278,7 +297,7 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         """The features of `other`, whose rows must stand for this tensor's sites."""
         if not isinstance(other, SparseConvTensor):
             return other
-        mine, theirs = self.indices, other.indices
+        mine, theirs = self._indices, other._indices
         if mine is theirs or is_compiling():
             return other.features
         if mine.shape != theirs.shape or (bridge.on_host(mine) and not same_values(mine, theirs)):

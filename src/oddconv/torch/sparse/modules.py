@@ -118,23 +118,41 @@ class SparseSequential(SparseModule):
 
     def forward(self, input: Any) -> Any:
         waiting, fuse = list(private.children(self).values()), may_fuse() and not isinstance(input, Proxy)
+        unseen = None  # the result of a fused layer, after which no client's code has run
         while waiting:
             module: Any = waiting.pop(0)
+            if fuse and _is_plain_sequence(module):
+                waiting[:0] = private.children(module).values()
+                continue
             if fuse and _is_plain_convolution(module):
                 norm: Any = waiting.pop(0) if waiting and is_fixed_norm(waiting[0], module.out_channels) else None
                 relu = waiting.pop(0) if waiting and _is_plain(waiting[0], _RELUS) else None
-                input = module._infer(input, norm, relu is not None)
-            elif is_spconv_module(module) or not isinstance(input, SparseConvTensor):
+                if unseen is not None:
+                    unseen._is_unseen = True
+                input = unseen = module._infer(input, norm, relu is not None)
+                continue
+            unseen = None
+            if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
                 input = module(input)
             # Other processes wait in a synchronised batch norm, so it runs even with no rows.
-            elif is_compiling() or input.indices.shape[0] or isinstance(module, nn.SyncBatchNorm):
+            elif is_compiling() or input._indices.shape[0] or isinstance(module, nn.SyncBatchNorm):
                 input = input.replace_feature(module(input.features))
         return input
+
+
+_SEQUENCE_FORWARD = SparseSequential.forward
 
 
 def _is_plain(module: Any, types: tuple[type, ...]) -> bool:
     """Whether a module is of exactly one of these types, with no hook or patch that would miss its call."""
     return type(module) in types and not private.is_hooked(module)
+
+
+def _is_plain_sequence(module: Any) -> bool:
+    """Whether running a module's children is all that calling it would do."""
+    if not _is_plain(module, (SparseSequential,)):
+        return False
+    return SparseSequential.forward is _SEQUENCE_FORWARD and not private.is_compiled(module)
 
 
 def _is_plain_convolution(module: Any) -> TypeGuard[SparseConvolution]:

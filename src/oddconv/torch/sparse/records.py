@@ -84,8 +84,8 @@ class LayerRecord(IndiceData):
         table: Tensor = self.sites.follow(self.geometry)[0].array
         return table
 
-    indices = property(lambda self: self.sites.indices)
-    out_indices = property(lambda self: self.out_sites.indices)
+    indices = property(lambda self: self.sites.share())
+    out_indices = property(lambda self: self.out_sites.share())
     spatial_shape = property(lambda self: list(self.sites.size))
     out_spatial_shape = property(lambda self: list(self.out_sites.size))
     is_subm = property(lambda self: self.geometry.kind == "submanifold")
@@ -95,5 +95,5 @@ class LayerRecord(IndiceData):
     dilation = property(lambda self: list(self.geometry.dilation))
     padding = property(lambda self: list(self.geometry.padding))
     pair_fwd = property(lambda self: self._table().clone())
-    indice_pairs = property(lambda self: pairs.pairs_of(self._table(), self.indices.shape[0], self.is_subm))
+    indice_pairs = property(lambda self: pairs.pairs_of(self._table(), self.sites.indices.shape[0], self.is_subm))
     indice_pair_num = property(lambda self: pairs.counts_of(self._table(), self.is_subm))

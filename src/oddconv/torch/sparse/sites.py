@@ -2,12 +2,15 @@
 
 Clients write to a tensor's `indices` in place, so rulebooks are built on a private copy, and a layer reuses
 them only after making sure that the indices it is handed still are that copy.
+
+On a CPU it compares the values. It must not wait for a GPU, so there the host follows the writes that PyTorch counts,
+and the device asserts that there was no other. Indices that no client has ever had need neither.
 """
 
 import ctypes
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +26,13 @@ from oddconv.torch.sparse import custom_ops, export
 _libc = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(("memcmp", _libc))
 
+# PyTorch's assertion on a GPU takes at most 254 characters.
+_UNCOUNTED_WRITE = (
+    "oddconv: a sparse tensor's indices were changed by a write that PyTorch does not count, as through .data, an "
+    "alias or another library's kernel; after one, assign a clone() of the changed tensor to .indices"
+)
+_CAN_ASSERT = ("cuda", "cpu", "meta")
+
 
 def _copy(indices: Tensor) -> Tensor:
     """A copy that counts the writes to it, which a tensor made in inference mode would not."""
@@ -35,6 +45,12 @@ def _copy(indices: Tensor) -> Tensor:
 def _memory_of(indices: Tensor) -> tuple[torch.Size, torch.dtype] | None:
     """What two CPU tensors must share for a comparison of their memory to be one of their values."""
     return (indices.shape, indices.dtype) if indices.is_contiguous() else None
+
+
+def _stamp(indices: Tensor) -> Hashable:
+    """What the host can see of a change to a device's tensor: a counted write, or an assignment to `.data`."""
+    place = indices.data_ptr() if private.are_plain((indices,)) else None
+    return private.version(indices), place, indices.shape, indices.stride(), indices.dtype
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
@@ -53,24 +69,38 @@ def build(sites: core.Sites, geometry: core.Geometry, targets: core.Sites | None
 
 
 class Placement:
-    """`sites` hold private coordinates. `indices` are the same, as the client sees them."""
+    """`sites` hold private coordinates. `indices` are the same, as the client sees them.
+
+    Whoever lets a client have `indices` calls `share` first.
+    """
 
     def __init__(self, sites: core.Sites, indices: Tensor | None = None) -> None:
         self.sites, self.indices = sites, _copy(sites.array) if indices is None else indices
         self.batch, self.size = sites.grid[0], list(sites.grid[1:])
-        self._memory = self._version = None
+        self._memory = None
+        self._stamp: Hashable = None
+        self._is_shared = True
+        self._original: Tensor | None = None  # the client's tensor, where `indices` had to be a copy of it
         if is_compiling():
             return
         if not bridge.on_host(self.indices):
             if self.indices.is_inference():
+                self._original = self.indices
                 self.indices = _copy(self.indices)
-            self._version = private.version(self.indices)
+            self._stamp = _stamp(self.indices)
+            self._is_shared = self.indices is indices
         elif private.are_plain((self.indices, sites)):
             self._memory, self._own_memory = _memory_of(sites.array), (sites.array.data_ptr(), sites.array.nbytes)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy counts its writes afresh, so on a GPU it describes no tensor."""
-        self.__dict__.update(state, _memory=None, _version=-1)
+        self.__dict__.update(state, _memory=None, _stamp=None, _is_shared=True, _original=None)
+
+    def share(self) -> Tensor:
+        """`indices`, for a client, who may write to them at any time from now on."""
+        if not self._is_shared:  # a compiler refuses even a needless assignment in some places
+            self._is_shared = True
+        return self.indices
 
     @functools.cached_property
     def rows(self) -> int:
@@ -84,7 +114,7 @@ class Placement:
     def describes(self, indices: Tensor, size: list[int], batch: int) -> bool:
         """Whether a tensor with these attributes is still on these sites.
 
-        It never waits for a GPU, so there it goes by PyTorch's count of writes, which misses those through `.data`.
+        Where only the device can tell, the answer is yes, and the device fails before its next kernel if that is wrong.
         """
         if not is_compiling():
             return self.still_describes(indices, size, batch)
@@ -93,6 +123,7 @@ class Placement:
         if not export.active():
             message = "indices were changed in place between compiled layers; assign a new tensor to .indices"
             private.assert_on_device((indices == self.sites.array).all(), message)
+            return self._original is None or self._confirm(self._original)
         return True
 
     def still_describes(self, indices: Tensor, size: list[int], batch: int) -> bool:
@@ -103,7 +134,16 @@ class Placement:
             return not _memcmp(indices.data_ptr(), *self._own_memory)
         if bridge.on_host(indices):
             return same_values(indices, self.sites.array)
-        return private.version(indices) == self._version
+        if self._is_shared and not (_stamp(indices) == self._stamp and self._confirm(indices)):
+            return False
+        return self._original is None or self._confirm(self._original)
+
+    def _confirm(self, indices: Tensor) -> bool:
+        """Whether a device's tensor has the private values. A device that can assert so is not waited for."""
+        if indices.device.type not in _CAN_ASSERT:
+            return torch.equal(indices, self.sites.array)
+        private.assert_on_device((indices == self.sites.array).all(), _UNCOUNTED_WRITE)
+        return True
 
     def follow(self, geometry: core.Geometry) -> tuple[Rulebook, "Placement"]:
         """The rulebook and the output sites of a submanifold, strided or transposed layer."""

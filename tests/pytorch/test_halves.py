@@ -93,7 +93,7 @@ def test_rounding_at_ties_overflow_and_nan():
 @pytest.mark.parametrize(
     ("triple", "processor", "features", "lanes", "instruction"),
     [
-        ("x86_64-linux-gnu", "znver4", {"avx512bf16"}, 16, "vdpbf16ps"),
+        ("x86_64-linux-gnu", "sapphirerapids", {"avx512bf16"}, 16, "vdpbf16ps"),
         ("aarch64-linux-gnu", "neoverse-v1", {"neon", "bf16"}, 4, "bfdot"),
     ],
 )
@@ -109,4 +109,6 @@ def test_the_instruction_is_emitted(triple, processor, features, lanes, instruct
     function = ir.Function(module, ir.FunctionType(kind, [kind] * 3), "dot")
     builder = ir.IRBuilder(function.append_basic_block())
     builder.ret(halves.emit_dot(builder, *function.args))
-    assert instruction in target.create_target_machine(processor).emit_assembly(binding.parse_assembly(str(module)))
+    parsed = binding.parse_assembly(str(module))
+    parsed.verify()
+    assert instruction in target.create_target_machine(processor).emit_assembly(parsed)

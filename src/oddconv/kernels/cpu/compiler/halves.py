@@ -6,7 +6,7 @@ So one source serves every dtype: a job's field gets this type when it is given 
 import operator
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import extending
 from numba.core import types
 from numba.core.datamodel import models
@@ -97,12 +97,15 @@ def emit_dot(builder: Any, a: Any, b: Any, sums: Any) -> Any:
     """Add to each float32 lane the dot product of the bfloat16 pairs in that lane of `a` and `b`."""
     kind, lanes = sums.type, sums.type.count
     instruction = None
+    pairs_type = ir.VectorType(_BFLOAT, 2 * lanes)
     if "avx512bf16" in features():
         instruction = f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}"
+        if binding.llvm_version_info < (16,):  # Numba 0.61's LLVM takes each pair as an integer
+            pairs_type = _shaped(I32, kind)
     elif features() >= {"neon", "bf16"} and lanes == 4:
         instruction = "llvm.aarch64.neon.bfdot.v4f32.v8bf16"
     if instruction is not None:
-        pairs = [builder.bitcast(x, ir.VectorType(_BFLOAT, 2 * lanes)) for x in (a, b)]
+        pairs = [builder.bitcast(x, pairs_type) for x in (a, b)]
         return call_llvm(builder, instruction, kind, sums, *pairs)
     words = [builder.bitcast(x, _shaped(I32, kind)) for x in (a, b)]
     seconds = [builder.and_(word, _word(-1 << 16, kind)) for word in words]

@@ -26,8 +26,22 @@ add_oddconv() {
     fi
 }
 
+# Packages drop Python 3.10 before they drop NumPy 1.26, so also ask what pip would do on that NumPy's last Python.
+plan_on_python_3_12() {
+    local plan
+    create python=3.12 numpy=1.26.0
+    plan=$(pip install --dry-run '.[clouds,plot,ray]' onnxscript)
+    if grep -E '^Would install.* numpy-' <<<"$plan" >&2; then
+        echo "On Python 3.12, installing oddconv would replace NumPy 1.26." >&2
+        exit 1
+    fi
+    rm -r "$folder"
+}
+
 case $1 in
 oldest)
+    plan_on_python_3_12
+
     # A user who has only PyTorch, NumPy and Numba gets the newest of all else.
     create python=3.10 numpy=1.26.0 'pytorch=2.4.0=cpu_generic*' 'torchvision=0.19.0=cpu*'
     install "$(grep '^numba==' tools/oldest.txt)"
@@ -37,6 +51,7 @@ oldest)
     ODDCONV_CACHE_DIR=$folder/kernels "$folder/bin/oddconv" demo -o "$folder/labels.ply" >/dev/null
 
     # Another already has the oldest of everything.
+    pip uninstall --quiet --yes typer # the files of 0.12.0 belong to typer-slim, and pip would delete them last
     install --requirement tools/oldest.txt pytest pytest-xdist scipy pypcd4 shapely
     add_oddconv
     ;;

@@ -70,6 +70,14 @@ def test_bfloat16_is_the_float32_result_rounded_once_and_no_large_operand_is_cop
     assert set(copied) <= {(19, 1, 4, 4)}
 
 
+@pytest.mark.parametrize("name", ["transposed", "sparse"])
+def test_float16_is_the_float32_result_rounded_once(name):
+    layer, shapes = LAYERS[name]()
+    inputs = [x.half() for x in inputs_of(shapes)]
+    exact = layer(*(x.float() for x in inputs))
+    torch.testing.assert_close(layer(*inputs), exact.half(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("name", ["deformable", "sparse"])
 def test_the_product_of_pairs(name):
     """Without the instruction, it is spelt out. Samples are rounded, which costs another half unit."""

@@ -29,7 +29,8 @@ test-triton: $(VENV)/.dev
 
 # The tests that versions can affect. Each Python compiles the kernels for itself.
 OLDEST_TESTS := tests/by_name tests/cli tests/compat/test_served.py tests/dense/test_boxes.py tests/dispatch \
-	tests/io tests/kernels/test_numba.py $(patsubst %,tests/minkowski/test_%.py,inference tensors utils) \
+	tests/io tests/kernels/test_interleaving.py tests/kernels/test_numba.py \
+	$(patsubst %,tests/minkowski/test_%.py,inference tensors utils) \
 	tests/models tests/paddle tests/pytorch tests/released tests/sparse tests/views \
 	--ignore tests/pytorch/test_distributed.py -m "not variants" -k "not opcheck"
 NEWEST_TESTS := tests/cli tests/io tests/kernels/test_numba.py tests/models/test_runner.py

@@ -18,6 +18,8 @@ from oddconv.kernels.cpu.compiler.halves import emit_narrow, emit_pair, emit_wid
 from oddconv.kernels.cpu.compiler.native import I32, I64, Variant, call_llvm, intrinsic, llvm_type
 from oddconv.kernels.cpu.compiler.translate import inline
 
+_AVX_FLOATS = (ir.VectorType(ir.FloatType(), 8), ir.VectorType(ir.DoubleType(), 4))
+
 
 class Vector(types.Type):  # type: ignore[misc]
     def __init__(self, dtype: Any, lanes: int) -> None:
@@ -75,8 +77,25 @@ def _emit_join(builder: Any, values: list[Any]) -> Any:
 
 
 def emit_interleave(builder: Any, values: list[Any]) -> Any:
-    lanes, count, joined = values[0].type.count, len(values), _emit_join(builder, values)
-    return emit_shuffle(builder, joined, joined, [i * lanes + lane for lane in range(lanes) for i in range(count)])
+    """One long vector: lane 0 of each value, then lane 1 of each, and so on."""
+    kind, count = values[0].type, len(values)
+    if kind in _AVX_FLOATS and count in (2, 4, 8):
+        return _emit_interleave_by_halves(builder, values)
+    joined = _emit_join(builder, values)
+    picks = [i * kind.count + lane for lane in range(kind.count) for i in range(count)]
+    return emit_shuffle(builder, joined, joined, picks)
+
+
+def _emit_interleave_by_halves(builder: Any, values: list[Any]) -> Any:
+    """Interleave inside each 128 bits, then put those in order. For AVX, LLVM finds up to twice the instructions.
+
+    The second step is on integers, so that LLVM does not merge the two.
+    """
+    kind = values[0].type
+    zipped = [builder.bitcast(row, ir.VectorType(I64, 4)) for row in _emit_zip(builder, values, 1, kind.count // 2)]
+    pairs = list(zip(zipped[::2], zipped[1::2], strict=True))
+    ordered = [emit_shuffle(builder, a, b, picks) for picks in ([0, 1, 4, 5], [2, 3, 6, 7]) for a, b in pairs]
+    return _emit_join(builder, [builder.bitcast(row, kind) for row in ordered])
 
 
 def _emit_deal(builder: Any, values: list[Any], lanes: int) -> list[Any]:

@@ -8,7 +8,7 @@ import torch
 
 from oddconv.compat.extensions.attention import ms_deform_attn_backward
 from oddconv.torch import bridge, deform_attention, levels
-from tests.dense.test_attention import with_grid_sample
+from tests.dense.test_attention import Attend, with_grid_sample
 
 SHAPES = [(3, 4), (2, 1)]
 MISFITS = [[(3, 4), (2, 2)], [(3, 4), (-2, -1)]]
@@ -119,12 +119,6 @@ def test_the_bare_op_and_the_bare_gradient_check_too(place):
 @every_form
 @pytest.mark.filterwarnings("ignore")
 def test_tracing_and_exporting(form, place):
-    shapes = given_as(form, SHAPES, place)
-
-    class Attend(torch.nn.Module):
-        def forward(self, value, locations, weights):
-            return deform_attention(value, shapes, locations, weights)
-
-    inputs = tuple(operands(place))
-    for program in (torch.jit.trace(Attend(), inputs), torch.export.export(Attend(), inputs).module()):
+    model, inputs = Attend(given_as(form, SHAPES, place)), tuple(operands(place))
+    for program in (torch.jit.trace(model, inputs), torch.export.export(model, inputs).module()):
         torch.testing.assert_close(program(*inputs), with_grid_sample(*inputs, SHAPES))

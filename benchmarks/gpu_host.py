@@ -19,6 +19,7 @@ from benchmarks.timing import Call, race
 from benchmarks.workloads import Deformable, Transposed, Voxels
 from oddconv.dispatch import registry
 from oddconv.kernels.gpu import device
+from oddconv.kernels.gpu.checking import variants
 from oddconv.torch import bridge, private, sparse
 
 _KINDS = {"empty": "allocations", "sort": "sorts", "unique": "sorts", "copy": "copies", "clone": "copies"}
@@ -62,6 +63,7 @@ def _stubbed(counts: Counter[str]) -> Iterator[None]:
         patches.enter_context(mock.patch.object(triton.JITFunction, "run", bind))
         patches.enter_context(mock.patch.object(device, "obstacle", lambda target: None))
         patches.enter_context(mock.patch.object(bridge, "on_host", lambda tensor: False))
+        patches.enter_context(mock.patch.object(variants, "is_trusted", lambda name: True))
         patches.callback(registry.forget)
         registry.forget()
         yield

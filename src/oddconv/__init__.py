@@ -20,13 +20,13 @@ from oddconv.dispatch.kernel import Declined, Kernel
 from oddconv.dispatch.options import options
 from oddconv.dispatch.registry import register_kernel, unregister_kernel
 from oddconv.ops.signatures import signature
+from oddconv.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from oddconv import boxes, sparse
     from oddconv.by_name import call
     from oddconv.models import load, register_dialect
 
-__version__ = "0.1.0"
 __all__ = [
     "Declined",
     "Kernel",

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from oddconv.dispatch import registry
+from oddconv.kernels.gpu.checking import variants
 from oddconv.torch import bridge
 
 
@@ -18,6 +19,14 @@ def no_quiet_fallback():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*oddconv uses slower, plain PyTorch")
         warnings.filterwarnings("ignore", module="triton")
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def trusted_kernels():
+    """These tests are themselves the check, and must see what a kernel gives. `test_checking` undoes this."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(variants, "is_trusted", lambda name: True)
         yield
 
 

@@ -9,6 +9,7 @@ from collections import defaultdict
 
 import pytest
 
+from oddconv.dispatch import registry
 from oddconv.ops.epilogue import NORM
 from tests.gpu.cases import CASES
 from tests.gpu.declared import declared
@@ -90,7 +91,7 @@ CONDITIONS = {
 
 
 @pytest.fixture(scope="module")
-def launches(device):
+def launches(device, trusted_kernels):
     """The arguments of each launch, by kernel. Only the rulebook's kernels run, as the others' arguments need them."""
 
     def recording(name, run):
@@ -102,11 +103,13 @@ def launches(device):
         return record
 
     found = defaultdict(list)
+    registry.forget()  # a warm kernel is launched directly, past the patch
     with pytest.MonkeyPatch.context() as patch:
         for name, kernel in declared().items():
             patch.setattr(kernel.jitted, "run", recording(name, kernel.jitted.run))
         for case in CASES.values():
             case.run("triton", device)
+    registry.forget()
     return found
 
 

@@ -22,7 +22,7 @@ triton = pytest.importorskip("triton")
 
 @pytest.fixture(autouse=True)
 def fresh_process(monkeypatch):
-    monkeypatch.setattr(failures, "_reasons", {})
+    monkeypatch.setattr(failures, "_verdicts", {})
     monkeypatch.setattr(failures, "_warned", set())
     devices._triton_obstacle.cache_clear()
     registry.forget()
@@ -39,6 +39,7 @@ def break_kernel(monkeypatch, name, error):
         attempts.append(arguments)
         raise error
 
+    registry.forget()
     monkeypatch.setattr(declared()[name].jitted, "run", fail)
     return attempts
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import oddconv.compat
+from oddconv.dispatch import registry
 from oddconv.kernels.gpu import precision
 from tests.gpu import cases
 from tests.gpu.declared import declared
@@ -33,6 +34,7 @@ def pytorch_allows(request):
 def precisions(case, device, monkeypatch):
     """What the products of both passes are compiled with."""
     found = set()
+    registry.forget()  # a warm kernel is launched directly, past the patch
     for name in (name for name in declared() if not name.startswith("rulebook.")):
         monkeypatch.setattr(declared()[name].jitted, "run", lambda **arguments: found.add(arguments["PRECISION"]))
     case.run("triton", device)

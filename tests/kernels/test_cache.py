@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from oddconv.kernels import disk
 from oddconv.kernels.cpu.compiler import cache
 
 FIRST_CALL = """
@@ -46,17 +47,17 @@ def test_a_folder_that_cannot_be_written_and_numbas_debugging_switch(tmp_path):
 
 
 def test_another_kernels_file_is_not_used(folder):
-    cache.write("first", b"its code")
-    cache.write("second", b"other code")
+    disk.write("first", b"its code")
+    disk.write("second", b"other code")
     shutil.copy(folder / "first.bin", folder / "second.bin")
-    assert (cache.read("first"), cache.read("second")) == (b"its code", None)
+    assert (disk.read("first"), disk.read("second")) == (b"its code", None)
 
 
 @posix
 def test_only_the_owner_may_write_whatever_the_umask(folder):
     umask = os.umask(0)
     try:
-        cache.write("kernel", b"code")
+        disk.write("kernel", b"code")
     finally:
         os.umask(umask)
     modes = [stat.S_IMODE(path.stat().st_mode) for path in (folder.parent, folder, *folder.iterdir())]
@@ -66,9 +67,9 @@ def test_only_the_owner_may_write_whatever_the_umask(folder):
 @posix
 @pytest.mark.parametrize("mode", [0o664, 0o646])
 def test_a_file_that_others_may_write_is_not_used(mode, folder):
-    cache.write("kernel", b"code")
+    disk.write("kernel", b"code")
     (folder / "kernel.bin").chmod(mode)
-    assert cache.read("kernel") is None
+    assert disk.read("kernel") is None
 
 
 def test_an_edit_in_any_folder_renames_every_kernel(tmp_path, monkeypatch):

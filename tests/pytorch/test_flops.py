@@ -25,7 +25,8 @@ def counted(function, *operands):
 def test_every_op_has_a_formula():
     ops = [getattr(torch.ops.oddconv, name) for name in torch.ops.oddconv]
     assert torch.ops.oddconv.sparse_pool_backward in ops
-    assert [op for op in ops if op not in flop_registry] == []
+    only_copying = {torch.ops.oddconv.listed_levels, torch.ops.oddconv.moved_levels}
+    assert {op for op in ops if op not in flop_registry} == only_copying
 
 
 @pytest.mark.parametrize("trained", [(True, True), (True, False), (False, True)])

@@ -14,6 +14,7 @@ import typer
 import oddconv
 from oddconv.cli.terminal import describe, print_table
 from oddconv.dispatch.options import container_quota, thread_count
+from oddconv.kernels import disk
 from oddconv.kernels.cases import Case, tuned_kernels, usual_cases
 from oddconv.ops.checks import Array
 
@@ -33,10 +34,9 @@ def doctor(
     ] = False,
 ) -> None:
     """Describe this machine, and check every kernel against its reference."""
-    from oddconv.kernels.cpu.compiler import cache
     from oddconv.kernels.cpu.runtime import machine
 
-    host, folder, (gpu, usable) = machine.host(), cache.folder(), _gpu()
+    host, folder, (gpu, usable) = machine.host(), disk.folder(), _gpu()
     writable = folder is not None and _can_write(folder)
     facts = {
         "oddconv": f"{oddconv.__version__} on Python {platform.python_version()}, {platform.platform()}",
@@ -132,11 +132,11 @@ def _agrees(result: Array, expected: Array) -> bool:
 
 
 def _gave_way(case: Case) -> str | None:
-    """The result for a Triton kernel that could not be built, which is no failure as long as the fallback is right."""
+    """The result for a Triton kernel that could not be built, which is no failure, or that gave a wrong result."""
     from oddconv.kernels.gpu import device, failures
 
-    reason = failures.reason(device.current(), case.operator.name, case.problem.spec)
-    return reason and f"plain PyTorch runs instead: {reason}"
+    verdict = failures.verdict(device.current(), case.operator.name, case.problem.spec)
+    return verdict and f"{'FAILED, so ' if verdict.wrong else ''}plain PyTorch runs instead: {verdict.reason}"
 
 
 def _on_gpu(case: Case, kernel: str) -> dict[str, Array]:

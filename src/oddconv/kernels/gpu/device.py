@@ -33,6 +33,12 @@ def current() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+@functools.cache
+def card_name(index: int) -> str:
+    """The model of the CUDA device with this index. A CPU tensor's index is -1."""
+    return torch.cuda.get_device_name(index) if index >= 0 else "the CPU"
+
+
 def obstacle(target: Target) -> str | None:
     """Why the Triton kernels cannot run on `target`, or None if they can."""
     device = target.device

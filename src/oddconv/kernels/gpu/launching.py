@@ -9,7 +9,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
@@ -17,7 +17,9 @@ from torch import Tensor, version
 from triton.runtime.errors import InterpreterError
 
 from oddconv.dispatch import registry
-from oddconv.kernels.gpu.failures import KernelFailure
+from oddconv.kernels.gpu.checking import variants
+from oddconv.kernels.gpu.device import card_name
+from oddconv.kernels.gpu.failures import NotBuilt, is_driver_error
 
 Tile: TypeAlias = tl.tensor  # a pointer, a scalar or a block of either
 Tiles: TypeAlias = tl.tuple
@@ -25,14 +27,21 @@ Size: TypeAlias = tl.int32
 Long: TypeAlias = tl.int64
 
 _ALIGNMENT = 16  # bytes; Triton compiles other code for a pointer that is a multiple of it
+_SMALL_STORAGE = 2**31 - 1  # bytes; on ROCm, also for a tensor in no more than this
 
 
 class TritonKernel:
+    """A kernel's function, for any arguments. `configure` gives the form that can be launched."""
+
     def __init__(self, function: Callable[..., None], unaligned: tuple[str, ...]) -> None:
-        sizes = [name for name, kind in inspect.get_annotations(function).items() if kind is Size or kind is Long]
+        kinds = inspect.get_annotations(function)
+        sizes = [name for name, kind in kinds.items() if kind is Size or kind is Long]
         self.name = f"{function.__module__.split('.')[-2]}.{function.__name__.lstrip('_')}"
         self.jitted = triton.jit(function, do_not_specialize=[*sizes, *unaligned])
-        self.sizes, self.in_order = frozenset(sizes), operator.itemgetter(*inspect.signature(function).parameters)
+        self.sizes = frozenset(sizes)
+        self.in_order = operator.itemgetter(*inspect.signature(function).parameters)
+        self._unaligned = frozenset(unaligned)
+        self._constants = frozenset(name for name, kind in kinds.items() if kind is tl.constexpr)
         self._configured: dict[Hashable, Configured] = {}
 
     def configure(self, *, warps: int = 4, stages: int = 1, **constants: Hashable) -> "Configured":
@@ -44,17 +53,46 @@ class TritonKernel:
             self._configured[key] = Configured(self, options).fixing(**constants)
         return self._configured[key]
 
+    def launch(self, programs: int, arguments: dict[str, object]) -> Any:
+        """Have Triton find or compile the code, and run it. Returns that code, or None in the interpreter."""
+        try:
+            return self.jitted.run(grid=(programs,), warmup=False, **arguments)
+        except InterpreterError:  # it stands for a fault while running, which no fallback should hide
+            raise
+        except Exception as error:  # the front end, MLIR, ptxas, the C compiler and the driver each have their own
+            if is_driver_error(error):
+                raise
+            raise NotBuilt(self.name, error) from error
+
+    def variant(self, arguments: Mapping[str, object], device: int) -> variants.Variant:
+        """All that Triton compiles into the code for these arguments."""
+        marks = [f"{name}={self._mark(name, arguments[name])}" for name in sorted(arguments.keys() - self.sizes)]
+        return variants.Variant(self.name, ", ".join(marks), card_name(device))
+
+    def _mark(self, name: str, value: object) -> str:
+        if isinstance(value, Tensor):
+            unaligned = " unaligned" if value.data_ptr() % _ALIGNMENT and name not in self._unaligned else ""
+            large = " large" if version.hip and _is_large(value) else ""
+            return f"{value.dtype}{unaligned}{large}"
+        return "float" if isinstance(value, float) and name not in self._constants else repr(value)
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() > _SMALL_STORAGE
+
 
 class Configured:
-    """Triton examines every argument of every launch to find its compiled code, which takes longer than a small layer.
+    """A kernel with some arguments fixed.
 
-    So the code is kept here by what Triton could tell apart among the arguments that are not fixed. On ROCm it also
-    looks at the size of a tensor's storage, and is left to do so.
+    Triton examines every argument of every launch to find its compiled code, which takes longer than a small layer. So
+    once a variant is trusted, its code is kept here by what Triton could tell apart among the other arguments, and is
+    launched directly. On ROCm and in the interpreter, Triton still makes every launch.
     """
 
     def __init__(self, kernel: TritonKernel, fixed: dict[str, object]) -> None:
-        self.kernel, self.fixed = kernel, fixed
-        self._compiled: dict[Hashable, Any] = registry.cache()
+        self.kernel = kernel
+        self.fixed = fixed
+        self._trusted: dict[Hashable, Any] = registry.cache()  # the code, or None where it is Triton's to launch
 
     def fixing(self, *groups: Mapping[str, object], **values: object) -> "Configured":
         """With further arguments given. `groups` hold arguments that several kernels share."""
@@ -70,47 +108,61 @@ class Configured:
         for group in groups:
             arguments.update(group)
         sizes = self.kernel.sizes
-        marks = [
-            (x.dtype, x.data_ptr() % _ALIGNMENT) if isinstance(x, Tensor) else x
-            for name, x in arguments.items()
-            if name not in sizes
-        ]
-        device = next(x.get_device() for x in arguments.values() if isinstance(x, Tensor))
-        key, arguments = (device, *arguments, *marks), self.fixed | arguments
-        try:
-            if (compiled := self._compiled.get(key)) is not None:
-                compiled[programs, 1, 1](*self.kernel.in_order(arguments))
+        marks: list[object] = [*arguments]
+        for name, x in arguments.items():
+            if name in sizes:
+                continue
+            if x is not None and isinstance(x, Tensor):
+                tensor = x
+                marks += x.dtype, x.data_ptr() % _ALIGNMENT
             else:
-                compiled = self.kernel.jitted.run(grid=(programs,), warmup=False, **arguments)
-                if compiled is not None and not version.hip:  # the interpreter compiles nothing
-                    registry.remember(self._compiled, key, compiled)
-        except InterpreterError:  # it stands for a fault while running, which no fallback should hide
-            raise
-        except Exception as error:  # the front end, MLIR, ptxas, the C compiler and the driver each have their own
-            raise KernelFailure(self.kernel.name, error) from error
+                marks.append(x)
+        if version.hip:
+            marks += [_is_large(x) for x in arguments.values() if isinstance(x, Tensor)]
+        device = tensor.get_device()
+        key = (device, *marks)
+        arguments = self.fixed | arguments
+        if (compiled := self._trusted.get(key)) is not None:
+            compiled[programs, 1, 1](*self.kernel.in_order(arguments))
+        elif key in self._trusted:
+            self.kernel.launch(programs, arguments)
+        else:
+            variant = self.kernel.variant(arguments, device)
+            variants.allow(variant)
+            compiled = self.kernel.launch(programs, arguments)
+            if variants.note_launch(variant, f"{triton.__version__} {getattr(compiled, 'hash', None)}"):
+                registry.remember(self._trusted, key, None if version.hip else compiled)
 
 
-class _Record:
-    """A named tuple in the form that every Triton from 3.4 can read.
+class _Record(str):
+    """A tuple, named or not, in the form that every Triton from 3.4 can read.
 
     Before 3.8, a tuple's fields reach the compiler as plain numbers, on which its arithmetic fails, and a nested
-    tuple loses its names. An object is passed through whole. Triton keys its compiled code by the `repr`.
+    tuple loses its names. An object is passed through whole. Triton keys its compiled code by the `repr`, and gives a
+    program's compile hooks the constants as JSON, which is why this is a string.
     """
 
-    def __init__(self, values: NamedTuple) -> None:
-        self._text = repr(values)
-        for name, value in values._asdict().items():
-            setattr(self, name, _member(value))
+    _members: tuple[object, ...]
+
+    def __new__(cls, values: tuple[object, ...]) -> "_Record":
+        record = super().__new__(cls, repr(values))
+        record._members = tuple(map(_member, values))
+        vars(record).update(zip(getattr(values, "_fields", ()), record._members, strict=False))
+        return record
 
     def __repr__(self) -> str:
-        return self._text
+        return str.__str__(self)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._members[index]
 
 
 @functools.lru_cache(maxsize=None, typed=True)
 def _compiled_in(value: Any) -> object:
-    if hasattr(value, "_fields"):
-        return _Record(value)
-    return tuple(map(_member, value)) if isinstance(value, tuple) else value
+    return _Record(value) if isinstance(value, tuple) else value
 
 
 def _member(value: object) -> object:

@@ -8,6 +8,7 @@ from oddconv.dispatch.binding import Bindable, Bound, Call, Operands, Run
 from oddconv.dispatch.kernel import Builtin, Declined, Score, Withdrawn
 from oddconv.dispatch.registry import register_kernel
 from oddconv.kernels.gpu import device, failures
+from oddconv.kernels.gpu.checking import check, variants
 from oddconv.kernels.gpu.frames import DeviceFrame
 from oddconv.ops.indices import bare
 from oddconv.ops.operator import Operator
@@ -29,7 +30,7 @@ class _Fallback(Builtin):
 
 
 class _Triton(Bindable):
-    def __init__(self, operator: Operator, module: str) -> None:
+    def __init__(self, operator: Operator, module: str, fallback: _Fallback) -> None:
         def load() -> type[Bound]:
             kind: type[Bound] = getattr(importlib.import_module(module), "Backward" if operator.forward else "Forward")
             return kind
@@ -38,32 +39,42 @@ class _Triton(Bindable):
             return DeviceFrame(bare(operands[operator.operands[0].name]).device)
 
         super().__init__(operator, "triton", load, frame)
+        self._fallback = fallback
 
     def score_spec(self, spec: Any, target: device.Target | None) -> float | Declined:
         target = target or device.target_of(device.current())
-        reason = device.obstacle(target) or failures.reason(target.device, self.operator.name, spec)
+        verdict = failures.verdict(target.device, self.operator.name, spec)
+        reason = device.obstacle(target) or (verdict and verdict.reason)
         return super().score_spec(spec, target) if reason is None else Declined(reason)
 
     def reshape(self, call: Call) -> Run:
-        run, place, spec = super().reshape(call), call.frame.target.device, call.problem.spec
+        reshape = super().reshape
+        run = reshape(call)
+        this_thread = variants.this_thread
 
         def run_or_withdraw(operands: Operands) -> Any:
             if device.triton_is_off():
                 raise Withdrawn(device.SWITCHED_OFF)
             try:
-                return run(operands)
-            except failures.KernelFailure as failure:
-                failures.record(place, self.operator.name, spec, failure)
+                result = run(operands)
+                if this_thread.unchecked:
+                    return check.checked(result, call, operands, reshape, self._fallback)
+                return result
+            except BaseException as error:
+                if variants.take_unchecked():
+                    check.forget_derived(operands)
+                if isinstance(error, failures.KernelFailure):
+                    failures.record(call.frame.target.device, self.operator.name, call.problem.spec, error)
                 raise
 
         return run_or_withdraw
 
 
 def register(operator: Operator) -> None:
-    """Whichever of the two the operator's folder has."""
-    folder, name, layout = f"{__package__}.{operator.kernels}", operator.name, operator.layout
-    if importlib.util.find_spec(f"{folder}.fallback"):
-        register_kernel(name, _Fallback(operator, f"{folder}.fallback"), device="gpu", layout=layout)
+    """The fallback, and the Triton kernels if the operator's folder has any."""
+    folder = f"{__package__}.{operator.kernels}"
+    fallback = _Fallback(operator, f"{folder}.fallback")
+    register_kernel(operator.name, fallback, device="gpu", layout=operator.layout)
     if importlib.util.find_spec(f"{folder}.kernels"):
-        kernel = _Triton(operator, f"{folder}.kernels")
-        register_kernel(name, kernel, device="gpu", layout=layout, dtypes=_TRITON_DTYPES)
+        kernel = _Triton(operator, f"{folder}.kernels", fallback)
+        register_kernel(operator.name, kernel, device="gpu", layout=operator.layout, dtypes=_TRITON_DTYPES)

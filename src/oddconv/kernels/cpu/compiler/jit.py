@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from llvmlite import binding
 from numba.core import config
 
+from oddconv.kernels import disk
 from oddconv.kernels.cpu import compiler
 from oddconv.kernels.cpu.compiler import cache, translate
 from oddconv.kernels.cpu.compiler.target import llvm_target
@@ -52,10 +53,10 @@ def c_function(
     symbol = cache.name(label, variant, Path((task or function).__code__.co_filename))
     with _lock:
         if symbol not in _loaded:
-            engine, code = _engine(), cache.read(symbol)
+            engine, code = _engine(), disk.read(symbol)
             if code is None:
                 _log.info("compiling %s for this processor", label)
-                cache.write(symbol, code := _machine_code(function, label, symbol))
+                disk.write(symbol, code := _machine_code(function, label, symbol))
             engine.add_object_file(binding.ObjectFileRef.from_data(code))
             engine.finalize_object()
             address = engine.get_function_address(symbol)

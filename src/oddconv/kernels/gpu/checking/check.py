@@ -1,0 +1,110 @@
+"""The check of a call that has launched variants with no verdict."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from oddconv.dispatch.binding import Call, Operands, Run, Unbound
+from oddconv.dispatch.kernel import Kernel
+from oddconv.kernels.gpu.checking import variants
+from oddconv.kernels.gpu.checking.comparison import compare
+from oddconv.kernels.gpu.checking.samples import small_calls
+from oddconv.kernels.gpu.checking.variants import NotCompiled, Variant
+from oddconv.kernels.gpu.failures import WrongResult
+from oddconv.ops.indices import Indices, bare
+from oddconv.version import __version__
+
+
+def checked(result: Any, call: Call, operands: Operands, reshape: Callable[[Call], Run], fallback: Kernel) -> Any:
+    """The `result` that Triton's kernels gave for `operands`, once they are found right. Raises `WrongResult` if not.
+
+    `reshape` makes the kernels' function for another call. During graph capture nothing can be read from the device, so
+    the result is then the fallback's and the check waits for a later call.
+    """
+    unchecked = variants.take_unchecked()
+    given = {name: x for name, x in operands.items() if x is not None}
+    call = call._replace(problem=_with_row_counts(call, given))
+    try:
+        if _is_capturing(call.frame.target.device):
+            forget_derived(operands)
+            return call.frame.guarded(Unbound(fallback, call))(operands)
+        difference = variants.blamed(unchecked) or _difference(unchecked, result, call, given, reshape, fallback)
+        if difference is not None:
+            variants.blame(unchecked, difference)
+            raise _wrong_result(unchecked, difference, call)
+    except BaseException:
+        forget_derived(operands)
+        raise
+    return result
+
+
+def forget_derived(operands: Operands) -> None:
+    """Drop the tables that unchecked kernels may have left with the index arrays for later layers."""
+    for operand in operands.values():
+        if isinstance(operand, Indices):
+            for name in operand.known.keys() - {"structure"}:
+                del operand.known[name]
+
+
+def _difference(
+    unchecked: dict[str, Variant],
+    result: Any,
+    call: Call,
+    operands: Operands,
+    reshape: Callable[[Call], Run],
+    fallback: Kernel,
+) -> str | None:
+    """How the kernels differ from the fallback, if they do. Those that are found right are trusted from then on."""
+    passed: set[str] = set()
+    for sample in small_calls(call.problem, operands):
+        small = Call.of(call.operator, sample.problem, sample.operands, call.wrt, call.frame)
+        try:
+            with variants.sampling() as launched:
+                sampled = reshape(small)(sample.operands)
+        except NotCompiled:
+            continue
+        comparison = compare(sampled, fallback, small, sample.operands, drawn=True)
+        if comparison.difference is not None:
+            return comparison.difference
+        if comparison.conclusive:
+            passed.update(launched)
+    variants.trust(passed)
+    if passed >= unchecked.keys():
+        return None
+    # A variant may follow from what earlier layers found out about their sites. Only the call itself reaches that.
+    comparison = compare(result, fallback, call, operands, drawn=False)
+    if comparison.difference is None and comparison.conclusive:
+        variants.trust(unchecked)
+    return comparison.difference
+
+
+def _with_row_counts(call: Call, operands: Operands) -> Any:
+    """The problem of these very operands. One function serves calls with any number of rows."""
+    counts = {
+        operand.rows: bare(operands[operand.name]).shape[operand.rows_axis]
+        for operand in call.operator.operands
+        if operand.rows and operand.name in operands
+    }
+    if getattr(call.problem, "on_itself", False):
+        counts["out_rows"] = counts["rows"]
+    return replace(call.problem, **counts)
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _wrong_result(unchecked: dict[str, Variant], difference: str, call: Call) -> WrongResult:
+    import triton
+
+    runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+    report = [
+        f"oddconv {__version__}, Triton {triton.__version__}, PyTorch {torch.__version__}, {runtime}",
+        f"{call.operator.name}: {call.problem.spec}",
+        *(f"{variant.kernel}({variant.arguments})" for variant in unchecked.values()),
+    ]
+    kernels = sorted({variant.kernel for variant in unchecked.values()})
+    card = next(iter(unchecked.values())).card
+    return WrongResult(kernels, card, difference, report)

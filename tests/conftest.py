@@ -11,5 +11,5 @@ def _has_gpu():
 
 
 # Triton reads this when it is first imported, which any test may cause.
-if not _has_gpu():
+if not _has_gpu() and "ODDCONV_TEST_CARD" not in os.environ:
     os.environ["TRITON_INTERPRET"] = "1"

@@ -1,4 +1,4 @@
-"""For several versions of Triton, compile the kernels for some cards and run them in the interpreter.
+"""For several versions of Triton, launch the kernels on stubs of some cards and run them in the interpreter.
 
 Each version is installed once, into a folder of its own inside the environment that runs this.
 """
@@ -9,13 +9,23 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 # The first card of each version also gets every branch of every kernel. The last version is the newest.
-CARDS = {"3.4.0": ["sm_80", "sm_75"], "3.6.0": ["sm_90", "gfx90a"], "3.9.0": ["sm_120", "sm_86", "gfx942"]}
-QUICK_TESTS = ["pytest", "-q", "tests/gpu/test_against_reference.py", "-k", "test_float32 and triton"]
-SLOW_TESTS = ["pytest", "-q", "tests/gpu", "-m", "triton_check"]
-USUAL = "3.6.0"  # the one version that runs those
+CARDS = {
+    "3.4.0": ["sm_80", "sm_75", "sm_90"],
+    "3.6.0": ["sm_90", "gfx90a"],
+    "3.9.0": ["sm_120", "sm_86", "sm_100", "gfx942"],
+}
+USUAL = "3.6.0"  # the one version that runs the slow tests
+
+
+class Job(NamedTuple):
+    """A run of pytest."""
+
+    arguments: list[str]
+    environment: dict[str, str]
 
 
 def install(version: str) -> Path:
@@ -30,15 +40,22 @@ def install(version: str) -> Path:
     return folder
 
 
-def run(folder: Path, command: list[str]) -> subprocess.CompletedProcess[str]:
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT / "src")])}
-    return subprocess.run([sys.executable, "-m", *command], cwd=ROOT, env=environment, capture_output=True, text=True)
+def run(folder: Path, job: Job) -> subprocess.CompletedProcess[str]:
+    environment = {**os.environ, **job.environment, "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT / "src")])}
+    command = [sys.executable, "-m", "pytest", "-q", *job.arguments]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-def commands(version: str, cards: list[str]) -> dict[str, list[str]]:
-    compiling = {card: ["tests.gpu.ahead_of_time", card] for card in cards}
-    compiling[cards[0]].append("--every-branch")
-    return {**compiling, "interpreter": QUICK_TESTS} | ({"network": SLOW_TESTS} if version == USUAL else {})
+def jobs_of(version: str, cards: list[str]) -> dict[str, Job]:
+    first, *others = cards
+    main_job = [] if version == USUAL else ["--ignore", "tests/stub/test_main_job.py"]
+    jobs = {first: Job(["tests/stub", *main_job], {"ODDCONV_TEST_CARD": first, "ODDCONV_TEST_EVERY_BRANCH": "1"})}
+    for card in others:
+        jobs[card] = Job(["tests/stub/test_compiled_code.py"], {"ODDCONV_TEST_CARD": card})
+    jobs["interpreter"] = Job(["tests/gpu/test_against_reference.py", "-k", "test_float32 and triton"], {})
+    if version == USUAL:
+        jobs["slow tests"] = Job(["tests/gpu", "-m", "triton_check"], {})
+    return jobs
 
 
 def main() -> None:
@@ -51,8 +68,8 @@ def main() -> None:
     with ThreadPoolExecutor(os.cpu_count()) as workers:
         jobs = {}
         for version, cards in (chosen or CARDS).items():
-            folder, wanted = install(version), commands(version, cards)
-            jobs[version] = {name: workers.submit(run, folder, command) for name, command in wanted.items()}
+            folder, wanted = install(version), jobs_of(version, cards)
+            jobs[version] = {name: workers.submit(run, folder, job) for name, job in wanted.items()}
         for version, checks in jobs.items():
             verdicts = []
             for name, job in checks.items():

@@ -21,7 +21,10 @@ from tests.pytorch.nets import assert_same, gradients
 from tests.support import SHARED
 
 pytest.importorskip("triton")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for Triton's interpreter")
+full_size = pytest.mark.skipif(
+    not torch.cuda.is_available() and not os.environ.get("ODDCONV_TEST_FULL_SIZE"),
+    reason="slow in Triton's interpreter; set ODDCONV_TEST_FULL_SIZE=1",
+)
 
 
 class Second(nn.Module):
@@ -38,12 +41,16 @@ class Heads(CenterNet):
         return torch.cat(super().forward(image), 1)
 
 
-@pytest.fixture(scope="module")
-def scan():
+def voxels_of_a_scan():
     kitti = SHARED / "clouds" / "kitti.bin"
     path = os.environ.get("ODDCONV_TEST_SCAN") or (kitti if kitti.exists() else None)
     indices = workloads.street(path and Path(path)).indices
     return torch.randn(len(indices), 4, generator=torch.Generator().manual_seed(0)), indices
+
+
+@pytest.fixture(scope="module")
+def scan():
+    return voxels_of_a_scan()
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +64,7 @@ def on_triton(net, inputs, device):
     results, net, inputs = [], copy.deepcopy(net).to(device), [x.to(device) for x in inputs]
     choices = oddconv.explain(lambda: results.extend(gradients(net, *inputs)))
     assert {(choice.key.device, choice.kernel.name) for choice in choices} == {("gpu", "triton")}
+    assert any(choice.key.op.endswith("_grad") for choice in choices)
     return results
 
 
@@ -100,7 +108,7 @@ def calls_of(net, inputs, kinds):
     return calls
 
 
-@needs_gpu
+@full_size
 def test_second_on_the_whole_scan(scan, on_device):
     net = Second(voxel_backbone(sparse))
     calls = calls_of(net, scan, sparse.conv.SparseConvolution)
@@ -109,7 +117,7 @@ def test_second_on_the_whole_scan(scan, on_device):
     assert_same_throughout(net, scan, layers, on_device)
 
 
-@needs_gpu
+@full_size
 def test_centernet(on_device):
     image = torch.randn(1, 3, 512, 512)
     net = calibrated(oddconv.torch.accelerate(Heads(torchvision.ops)), image)

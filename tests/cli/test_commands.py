@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from oddconv.cli import main
 from oddconv.cli.demo.ground import MODEL
 from oddconv.io import read_cloud, simulate_scan
 from oddconv.kernels.cases import tuned_kernels
@@ -62,8 +63,9 @@ def test_the_backbone_on_a_simulated_scan(command):
     assert os.listdir() == []
 
 
-def test_inspect(command, make_model):
-    report = json.loads(command("inspect", make_model(VENDOR), "--json"))
+def test_inspect(command, make_model, capsys):
+    assert main(["inspect", make_model(VENDOR), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)  # with a cold cache, standard error has notices
     assert report["inputs"][0] == {"name": "x", "dtype": "float32", "shape": [1, 1, "H", "W"]}
     assert report["dialects"] == [{"dialect": "CANN", "op": "DeformableConv2D", "nodes": 1}]
     assert [step["kernel"] for step in report["steps"]] == ["depthwise"]

@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 
-from oddconv.torch import DeformConv2d, DepthwiseConvTranspose2d, deform_aggregate2d
-from tests.pytorch.nets import UNet, assert_same, cloud, dense_net, gradients
+from oddconv.torch import DeformConv2d, DepthwiseConvTranspose2d, deform_aggregate2d, sparse
+from tests.pytorch.nets import GRID, UNet, assert_same, cloud, dense_net, gradients
 from tests.support import variant
 
 
@@ -66,3 +66,18 @@ def test_inference_with_static_shapes():
     for net, inputs in ((UNet().eval(), cloud()), (dense_net().eval(), [torch.randn(2, 4, 5, 6)])):
         with torch.no_grad():
             assert_same(torch.compile(net, fullgraph=True, backend="aot_eager")(*inputs), net(*inputs))
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(100)])
+def test_indices_assigned_between_layers(rows):
+    features, indices = cloud()
+    first, second = sparse.SubMConv3d(4, 4, 3), sparse.SubMConv3d(4, 4, 3)
+
+    def network(features, indices):
+        x = first(sparse.SparseConvTensor(features, indices, GRID, 2))
+        x.indices = x.indices.flip(0)[rows]
+        x.features = x.features[rows]
+        return second(x).features, second(x.replace_feature(-x.features)).features
+
+    compiled = torch.compile(network, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(features, indices), network(features, indices))

@@ -21,6 +21,7 @@ from oddconv.torch.sparse.records import IndiceData as IndiceData
 from oddconv.torch.sparse.records import LayerRecord
 from oddconv.torch.sparse.sites import Placement, same_values
 
+_COMPILER_SKIPS_SETTERS = torch.__version__ < "2.14"  # the first on which they were seen to run
 _TIMER = timer.CUDAKernelTimer(False)
 
 
@@ -121,13 +122,13 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
     ) -> None:
         if benchmark or enable_timer:
             raise ValueError(timer.REFUSAL)
-        self.features, self.indices = features, indices
+        self.features, self._indices = features, indices
         self.spatial_shape, self.batch_size = spatial_shape, batch_size
         self.spatial_shape, self.batch_size = self._extent()
         self._carried = _bookkeeping(grid, voxel_num, force_algo)
         self.indice_dict = {} if indice_dict is None else indice_dict
         if export.active() and isinstance(indices.shape[0], int):
-            self.indices, self.features = export.any_rows(indices, features)
+            self._indices, self.features = export.any_rows(indices, features)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "indices": self.indices}
@@ -151,6 +152,10 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
     def indices(self, value: Tensor) -> None:
         self._indices = value
 
+    def _own_indices(self) -> Tensor:
+        """`_indices`, for code that may be compiled. An older compiler notes an assignment, but runs no setter."""
+        return self.indices if _COMPILER_SKIPS_SETTERS and is_compiling() else self._indices
+
     @property
     def _features(self) -> Tensor:
         """Where spconv keeps `features`. Clients assign it, also with more than two axes between layers."""
@@ -162,24 +167,25 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
 
     def _extent(self) -> tuple[list[int], int]:
         """Check each attribute's form, and return the grid and the batch size as integers."""
-        for name, value in (("features", self.features), ("indices", self._indices)):
+        indices = self._own_indices()
+        for name, value in (("features", self.features), ("indices", indices)):
             if not isinstance(value, Tensor):
                 raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
             if value.dim() != 2:
                 raise ValueError(f"{name} must have two axes, with a row for each site, got shape {tuple(value.shape)}")
-        if self._indices.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"indices must be int32 or int64, got {self._indices.dtype}; use indices.int()")
+        if indices.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"indices must be int32 or int64, got {indices.dtype}; use indices.int()")
         shape = self.spatial_shape.tolist() if isinstance(self.spatial_shape, Tensor) else self.spatial_shape
         size = [_size("spatial_shape", value) for value in shape]
-        if len(size) != self._indices.shape[1] - 1:
+        if len(size) != indices.shape[1] - 1:
             raise ValueError(
                 f"spatial_shape {size} needs indices with {len(size) + 1} columns (batch, then position), "
-                f"got shape {tuple(self._indices.shape)}"
+                f"got shape {tuple(indices.shape)}"
             )
         return size, _size("batch_size", self.batch_size)
 
     def _check_rows(self) -> None:
-        rows, sites = self.features.shape[0], self._indices.shape[0]
+        rows, sites = self.features.shape[0], self._own_indices().shape[0]
         if is_compiling():
             if not export.active():
                 private.expect(rows == sites)
@@ -201,7 +207,7 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         self._check_rows()
         if self._sites is None and isinstance(record := self.find_indice_pair(key), LayerRecord):
             sites = record.out_sites
-        if sites is not None and sites.describes(self._indices, size, batch):
+        if sites is not None and sites.describes(self._own_indices(), size, batch):
             return sites
         return Placement.of(self.indices, size, batch)
 
@@ -247,14 +253,15 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
         """A new tensor with these features, on the same sites and with the same keys."""
-        return self._like(feature, self._indices, self.spatial_shape, self.batch_size, self.indice_dict, self._sites)
+        indices = self._own_indices()
+        return self._like(feature, indices, self.spatial_shape, self.batch_size, self.indice_dict, self._sites)
 
     def shadow_copy(self) -> "SparseConvTensor":
         return self.replace_feature(self.features)
 
     def select_by_index(self, valid_indices: Tensor) -> "SparseConvTensor":
         """The chosen rows, with no keys."""
-        rows = self.features[valid_indices], self._indices[valid_indices]
+        rows = self.features[valid_indices], self._own_indices()[valid_indices]
         return self._like(*rows, self.spatial_shape, self.batch_size, {}, None)
 
     def find_indice_pair(self, key: Hashable) -> IndiceData | None:

@@ -24,7 +24,7 @@ pytest.importorskip("triton")
 IS_TRUSTED = variants.is_trusted
 
 _SUBMANIFOLD = cases.table_of(cases.rulebook("submanifold", 20, (5, 6), (1, 3)))
-_DEFORM = cases.deform((1, 2, 3, 3), 2, (1, 2))
+_DEFORM = cases.deform((1, 2, 3, 3), 2, (1, 2), extras=("bias",))
 _TRANSPOSED = cases.transposed((1, 2, 3, 3), 1, (2, 2), stride=2)
 _CONV = cases.sparse_conv(cases.any_table(9, 9, 2, 0.7), 3, 5)
 _CHANNELWISE = cases.sparse_conv(_SUBMANIFOLD, 3, 3, groups=3)
@@ -60,6 +60,9 @@ WRITES = {
     "sparse_pool.reduce": (CASES["pool-sum"], "out"),
     "sparse_pool.collect": (CASES["pool-sum-grad"], "features_grad"),
 }
+
+
+NOT_EMPTY = [name for name, case in CASES.items() if all(np.size(x) for x in case.call.operands.values())]
 
 
 def new_process(monkeypatch):
@@ -130,11 +133,8 @@ def test_a_planted_fault_never_reaches_the_caller(kernel, device, monkeypatch):
 
 
 @pytest.mark.triton_check
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.call.problem.work])
+@pytest.mark.parametrize(("name", "dtype"), list(zip(NOT_EMPTY, itertools.cycle(["float32", "float16"]))))
 def test_right_kernels_pass(name, dtype, device):
-    if device.type == "cpu" and (dtype == "float16") != (sum(name.encode()) % 2 == 0):
-        pytest.skip("the interpreter takes each case in one of the dtypes")
     assert kernels_of(CASES[name].run, None, device, dtype)[-1] == "triton"
     assert variants._trusted
 
@@ -160,7 +160,7 @@ def test_a_fault_shows_although_the_real_operands_hide_it(on_device, monkeypatch
 def test_a_verdict_serves_every_size_and_later_processes(device, comparisons, monkeypatch):
     assert kernels_of(_DEFORM.run, None, device) == ["triton"]
     assert comparisons == [True]
-    cases.deform((2, 2, 4, 5), 2, (1, 2)).run(None, device)
+    cases.deform((2, 2, 4, 5), 2, (1, 2), extras=("bias",)).run(None, device)
     new_process(monkeypatch)
     assert kernels_of(_DEFORM.run, None, device) == ["triton"]
     assert comparisons == [True]

@@ -24,7 +24,8 @@ def checked(result: Any, call: Call, operands: Operands, reshape: Callable[[Call
     the result is then the fallback's and the check waits for a later call.
     """
     unchecked = variants.take_unchecked()
-    given = {name: x for name, x in operands.items() if x is not None}
+    names = [operand.name for operand in call.operator.operands]
+    given = {name: operands[name] for name in names if operands.get(name) is not None}
     call = call._replace(problem=_with_row_counts(call, given))
     try:
         if _is_capturing(call.frame.target.device):
@@ -65,6 +66,8 @@ def _difference(
                 sampled = reshape(small)(sample.operands)
         except NotCompiled:
             continue
+        except ValueError as error:  # the sample is valid, so a kernel has misread it
+            return f"a sample was refused: {error}"
         comparison = compare(sampled, fallback, small, sample.operands, drawn=True)
         if comparison.difference is not None:
             return comparison.difference

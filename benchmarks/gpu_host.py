@@ -50,8 +50,8 @@ def _stubbed(counts: Counter[str]) -> Iterator[None]:
 
         def launch(self, *arguments: Any) -> None:
             counts["launches"] += 1
-            if self._marks:  # the host adds these counts up, to learn how many sites there are
-                arguments[2].numpy()[0] = 100
+            if self._marks:  # the host reads this total, to learn how many sites there are
+                arguments[1].numpy()[-1] = 100
 
     def bind(function: Any, **arguments: Any) -> Compiled:
         counts["bound by Triton"] += 1

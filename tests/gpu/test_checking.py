@@ -47,9 +47,8 @@ WRITES = {
     "rulebook.list_cells": (CASES["rulebook-dilated"], "coords"),
     "rulebook.reach_keys": (CASES["rulebook-huge-transposed"], "keys"),
     "rulebook.decode_keys": (CASES["rulebook-huge-transposed"], "coords"),
-    "rulebook.order_outputs": (_CONV, "records"),
     "rulebook.search": (CASES["rulebook-dilated"], "table"),
-    "rulebook.list_taps": (_CONV, "records"),
+    "rulebook.schedule": (_CONV, "records"),
     "rulebook.list_pairs": (_CONV.backward("weight"), "counts"),
     "rulebook.invert": (_CONV.backward("features"), "reverse"),
     "neighbours.search": (CASES["neighbours-repeats"], "table"),
@@ -212,7 +211,7 @@ def test_later_layers_do_not_inherit_a_faulty_kernels_tables(on_device, monkeypa
     net = sparse.SparseSequential(*(sparse.SubMConv3d(3, 3, (1, 1, 3), indice_key="same", bias=b) for b in (0, 1)))
     expected = net(sparse.SparseConvTensor(features, indices, [4, 4, 4], 2)).features
     device = on_device()
-    plant_fault(monkeypatch, "rulebook.list_taps", "records")
+    plant_fault(monkeypatch, "rulebook.schedule", "records")
     with pytest.warns(RuntimeWarning, match="wrong result"):
         actual = net.to(device)(sparse.SparseConvTensor(features.to(device), indices.to(device), [4, 4, 4], 2))
     torch.testing.assert_close(actual.features.cpu(), expected)

@@ -23,7 +23,7 @@ def place(request, on_device, monkeypatch):
         return torch.device("cpu")
     pytest.importorskip("triton")
     for name, kernel in declared().items():
-        if name.startswith(("sparse_conv.", "deform.", "rulebook.list_taps", "rulebook.list_pairs", "rulebook.order_")):
+        if name.startswith(("sparse_conv.", "deform.", "rulebook.list_pairs", "rulebook.schedule")):
             monkeypatch.setattr(kernel.jitted, "run", lambda **arguments: None)
     return on_device()
 

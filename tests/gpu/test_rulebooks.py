@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from oddconv.dispatch import registry
 from oddconv.ops.rulebook import RULEBOOK, Rulebook
 from tests.gpu import cases
 from tests.gpu.cases import Case
@@ -45,6 +46,15 @@ def test_marks_at_the_ends_of_words_and_pages(device):
     check(on_sites("strided", [(b, x) for b in (1, 0) for x in positions], (20_000,), 1), "triton", device)
 
 
+def test_more_pages_than_a_program_adds_up_at_once(device, monkeypatch):
+    monkeypatch.setattr(outputs, "_AT_ONCE", 2)
+    registry.forget()
+    try:
+        check(cases.rulebook("strided", 20, (150, 170), 1), "triton", device)
+    finally:
+        registry.forget()
+
+
 def test_sites_that_reach_no_output(device):
     check(on_sites("strided", [(0, 1), (1, 3)], (6,), 1, stride=2), "triton", device)
 
@@ -77,7 +87,7 @@ def test_a_schedule_puts_rows_with_the_same_taps_together(count, device):
     """Any order gives the right sums, so only this notices a poor one."""
     tap_of = torch.randint(5, (count,), generator=torch.Generator().manual_seed(count))
     table = torch.where(torch.arange(5)[:, None] == tap_of, 0, -1).int()
-    records = schedule.schedule(Rulebook(table.to(device)), 1).cpu()
+    records = schedule.Scheduler(5)(Rulebook(table.to(device)), 1).cpu()
     order = records[:, : schedule.TILE].flatten()[:count]
     assert order.sort().values.tolist() == list(range(count))
     for chunk in tap_of[order].split(4096):

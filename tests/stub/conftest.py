@@ -35,18 +35,21 @@ def nvidia(card):
 @pytest.fixture(autouse=True)
 def on_the_card(card, monkeypatch):
     """Every tensor goes to the Triton kernels, which are trusted, and any use of the fallback is an error."""
-    from oddconv.kernels.gpu.launching import Configured
+    from oddconv.kernels.gpu.positional import Positional
 
-    enqueue = Configured.enqueue
+    launch = Positional.__call__
 
-    def enqueue_and_answer(self, programs, *groups, **arguments):
-        enqueue(self, programs, *groups, **arguments)
-        if self.kernel.name == "rulebook.reach_keys":  # the host reads these, to learn how many sites there are
-            torch.arange(len(arguments["keys"]), out=arguments["keys"]).floor_divide_(8)
-        if self.kernel.name == "rulebook.mark_cells":
-            arguments["counts"][0] = arguments["rows"]
+    def launch_and_answer(self, programs, tensors, sizes):
+        """The host reads what these two write, to learn how many sites there are."""
+        launch(self, programs, tensors, sizes)
+        if self.configured.kernel.name == "rulebook.reach_keys":
+            _, keys = tensors
+            torch.arange(len(keys), out=keys).floor_divide_(8)
+        if self.configured.kernel.name == "rulebook.mark_cells":
+            coords, bitmap = tensors
+            bitmap[-1] = len(coords)
 
-    monkeypatch.setattr(Configured, "enqueue", enqueue_and_answer)
+    monkeypatch.setattr(Positional, "__call__", launch_and_answer)
     monkeypatch.setattr(device, "obstacle", lambda target: None)
     monkeypatch.setattr(bridge, "on_host", lambda tensor: False)
     monkeypatch.setattr(variants, "is_trusted", lambda name: True)

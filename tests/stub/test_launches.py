@@ -42,7 +42,8 @@ def test_a_direct_launch_tells_the_driver_what_tritons_own_would(nvidia, monkeyp
         assert nvidia.through_triton == looked_up
         assert direct == own
         assert (direct.grid, direct.stream) == ((programs, 1, 1), driver.STREAM)
-        pointers = {x.data_ptr().to_bytes(8, "little") for x in arguments.values() if isinstance(x, torch.Tensor)}
+        given = [x for group in (*groups, arguments) for x in group.values()]
+        pointers = {x.data_ptr().to_bytes(8, "little") for x in given if isinstance(x, torch.Tensor)}
         assert pointers <= set(direct.parameters)
         compared.add(self.kernel.name)
 

@@ -43,12 +43,17 @@ class Structure(NamedTuple):
     symmetric: bool = False  # the table with its taps reversed is its own reverse table
 
 
+_UNKNOWN = Structure()
+_INJECTIVE = Structure(injective=True)
+_SYMMETRIC = Structure(injective=True, symmetric=True)
+
+
 class Rulebook(Indices):
     """A table, what is known of it, and what kernels derive from it: pairs by tap, its reverse, a GPU's schedule."""
 
     @property
     def structure(self) -> Structure:
-        known: Structure = self.known.get("structure", Structure())
+        known: Structure = self.known.get("structure", _UNKNOWN)
         return known
 
 
@@ -57,7 +62,7 @@ TABLE = Operand("table", Role.INDEX, rows="out_rows", rows_axis=1, holder=Rulebo
 
 def with_structure(table: Any, distinct: bool, mirrored: bool) -> Rulebook:
     """A kernel's table, with what follows from whether its output sites are `distinct`, and its taps `mirrored`."""
-    return Rulebook(table, {"structure": Structure(injective=distinct, symmetric=distinct and mirrored)})
+    return Rulebook(table, {"structure": (_SYMMETRIC if mirrored else _INJECTIVE) if distinct else _UNKNOWN})
 
 
 def held_outputs(outputs: tuple[Any, Any]) -> tuple[Indices, Rulebook]:

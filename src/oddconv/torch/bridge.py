@@ -89,10 +89,10 @@ class TensorCaller(Caller):
 
         if call.wrt is not None:
             return lambda operands: {name: frame.own(grad) for name, grad in run(operands).items()}
-        if len(self.operator.outputs) > 1:
-            return lambda operands: tuple(map(owned, run(operands)))
         if is_bound and frame is not _HOST:
             return run
+        if len(self.operator.outputs) > 1:
+            return lambda operands: tuple(map(owned, run(operands)))
         if is_bound and dtype.is_floating_point and dtype not in HALVES:
             return lambda operands: out if type(out := run(operands)) is Tensor else torch.from_numpy(out)
         return lambda operands: owned(run(operands))

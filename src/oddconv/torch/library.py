@@ -76,7 +76,7 @@ class Op:
         schema: str | None = None,
         renamed: Mapping[str, str] | None = None,
     ) -> None:
-        self.operator, self._fixed, self._lowers, self._exported = operator, dict(fixed or {}), lowers, exported
+        self.operator, self.fixed, self._lowers, self._exported = operator, dict(fixed or {}), lowers, exported
         arguments = [argument.split() for argument in (schema or _schema(operator)).split(", ")]
         self._names = [(renamed or {}).get(name, name) for _, name in arguments]
         self._tensors = [name for name, (kind, _) in zip(self._names, arguments, strict=True) if "Tensor" in kind]
@@ -116,7 +116,7 @@ class Op:
             caller = self._untraced
         else:
             caller = self._inheriting if private.has_backward_context() else self.caller
-        return caller(operands, {**attributes, **self._fixed} if self._fixed else attributes, None, fingerprint)
+        return caller(operands, {**attributes, **self.fixed} if self.fixed else attributes, None, fingerprint)
 
     def gradients(self, grad: Tensor, operands: Operands, attributes: Mapping[str, Any]) -> dict[str, Tensor]:
         """Those of every operand that has one, for another library's autograd function to return."""
@@ -128,7 +128,7 @@ class Op:
 
     def problem(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
         """For tensors whose sizes may be symbols."""
-        return self.caller.problem(operands, {**attributes, **self._fixed}, _TRACED, traced=True)
+        return self.caller.problem(operands, {**attributes, **self.fixed}, _TRACED, traced=True)
 
     def flattened(self, operands: Operands, attributes: Mapping[str, Any]) -> list[Any]:
         """A call's arguments in the schema's order."""
@@ -275,7 +275,7 @@ class _Gradient:
         """Only the first operand's gradient keeps its memory order."""
         wrt = frozenset(name for name, needs in zip(self._tensors, wanted, strict=True) if needs)
         caller = self._untraced if private.dynamo_may_watch() else self._caller
-        found = caller(operands | grads, {**attributes, **self._op._fixed}, wrt)
+        found = caller(operands | grads, {**attributes, **self._op.fixed}, wrt)
         for name, grad in found.items():
             grad = (grad if name == self._tensors[0] else grad.contiguous()).to(operands[name].dtype)
             found[name] = grad.detach() if private.is_view(grad) else grad

@@ -1,4 +1,4 @@
-"""One layer's way to an op, without gradients. Its calls are nearly all alike, so it keeps the last one's kernel."""
+"""A short way to an op, without gradients. Calls with equal attributes are mostly alike, so their kernel is kept."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -33,7 +33,6 @@ class Shortcut:
             except Withdrawn:
                 registry.forget()
         result = self._op(operands, attributes)
-        self._latest.clear()
-        if (found := self._op.caller.bound(operands, attributes)) is not None:
-            self._latest[key] = found
+        if (found := self._op.caller.bound(operands, {**attributes, **self._op.fixed})) is not None:
+            registry.remember(self._latest, key, found)
         return result

@@ -101,10 +101,10 @@ class Configured:
             fixed.update(group)
         return Configured(self.kernel, self.fixed | fixed)
 
-    def enqueue(self, programs: int, *groups: Mapping[str, object], **arguments: object) -> None:
-        """Run on the current stream, with the remaining arguments."""
+    def enqueue(self, programs: int, *groups: Mapping[str, object], **arguments: object) -> Any:
+        """Run on the current stream, with the remaining arguments. Returns the code if it was launched directly."""
         if programs == 0:
-            return
+            return None
         for group in groups:
             arguments.update(group)
         sizes = self.kernel.sizes
@@ -124,7 +124,8 @@ class Configured:
         arguments = self.fixed | arguments
         if (compiled := self._trusted.get(key)) is not None:
             compiled[programs, 1, 1](*self.kernel.in_order(arguments))
-        elif key in self._trusted:
+            return compiled
+        if key in self._trusted:
             self.kernel.launch(programs, arguments)
         else:
             variant = self.kernel.variant(arguments, device)
@@ -132,6 +133,7 @@ class Configured:
             compiled = self.kernel.launch(programs, arguments)
             if variants.note_launch(variant, f"{triton.__version__} {getattr(compiled, 'hash', None)}"):
                 registry.remember(self._trusted, key, None if version.hip else compiled)
+        return None
 
 
 class _Record(str):

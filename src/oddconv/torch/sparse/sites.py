@@ -21,6 +21,7 @@ from oddconv.ops import sites as core
 from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import Rulebook, held_outputs
 from oddconv.torch import bridge, holders, private
+from oddconv.torch.shortcut import Shortcut
 from oddconv.torch.sparse import custom_ops, export
 
 _libc = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
@@ -32,6 +33,7 @@ _UNCOUNTED_WRITE = (
     "alias or another library's kernel; after one, assign a clone() of the changed tensor to .indices"
 )
 _CAN_ASSERT = ("cuda", "cpu", "meta")
+_rulebook = Shortcut(custom_ops.rulebook)
 
 
 def _copy(indices: Tensor) -> Tensor:
@@ -64,7 +66,10 @@ def build(sites: core.Sites, geometry: core.Geometry, targets: core.Sites | None
     if export.active():
         return held_outputs(export.rulebook(geometry, sites, targets))
     attributes = core.rulebook_attributes(sites, geometry, targets)
-    made, table = custom_ops.rulebook({"coords": sites, "targets": targets}, attributes)
+    if targets is not None or is_compiling():
+        made, table = custom_ops.rulebook({"coords": sites, "targets": targets}, attributes)
+    else:
+        made, table = _rulebook({"coords": sites}, [sites.array], attributes)
     return holders.from_kernel(Indices, made), holders.from_kernel(Rulebook, table)
 
 

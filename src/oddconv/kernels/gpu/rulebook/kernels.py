@@ -12,6 +12,7 @@ from oddconv.dispatch.binding import Bound, Call, Run
 from oddconv.kernels.gpu.common.phases import axes_of
 from oddconv.kernels.gpu.device import Target
 from oddconv.kernels.gpu.launching import Long, Size, Tile, blocks, device_function, kernel, split
+from oddconv.kernels.gpu.positional import Positional
 from oddconv.kernels.gpu.rulebook import sites
 from oddconv.kernels.gpu.rulebook.keys import BLOCK, NO_SITE, Surveyor, extent_of, linked_cell, linked_key
 from oddconv.kernels.gpu.rulebook.outputs import Outputs
@@ -77,9 +78,10 @@ class Forward(Bound):
         self._taps = window.taps
         self._lines = window.taps // window.kernel[-1]
         self._step_halvings = window.dilation[-1].bit_length()  # so many cells at most lie from one tap to the next
-        self._search = _search.configure(
+        search = _search.configure(
             centre=sites.centre_tap(kind, window), AXES=axes_of(window), LINES=self._lines, UPWARDS=upwards, BLOCK=BLOCK
         )
+        self._search = Positional(search, steady=("order", "keys", "key_rows", "table"))
         self._steps = sites.Steps(Surveyor(window.rank), Outputs(window, not upwards), self._look_up)
 
     def reshape(self, call: Call) -> Run:
@@ -89,21 +91,13 @@ class Forward(Bound):
     def _look_up(self, p: RulebookProblem, index: sites.Index, outputs: Tensor, order: Tensor | None) -> Tensor:
         keys, rows = index.keys, index.rows
         count, inputs = outputs.shape[0], keys.shape[0]
+        extent = extent_of(index.extent)
         halvings = inputs.bit_length()
         table = outputs.new_empty(self._taps, count, dtype=torch.int32)
-        self._search.enqueue(
+        step_halvings = min(self._step_halvings, halvings) if index.distinct else halvings
+        self._search(
             self._lines * blocks(count, BLOCK),
-            extent_of(index.extent),
-            coords=outputs.contiguous(),
-            order=keys if order is None else order,
-            keys=keys,
-            key_rows=keys if rows is None else rows,
-            table=table,
-            outputs=count,
-            inputs=inputs,
-            has_order=int(order is not None),
-            has_rows=int(rows is not None),
-            halvings=halvings,
-            step_halvings=min(self._step_halvings, halvings) if index.distinct else halvings,
+            (outputs.contiguous(), keys if order is None else order, keys, keys if rows is None else rows, table),
+            (count, inputs, int(order is not None), int(rows is not None), halvings, step_halvings, *extent),
         )
         return table

@@ -4,7 +4,6 @@
 """
 
 import functools
-from collections.abc import Mapping
 
 import torch
 import triton.language as tl
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from oddconv.kernels.gpu.common.phases import coarse_cell, fine_cell, tried_tap
 from oddconv.kernels.gpu.launching import Long, Size, Tile, Tiles, blocks, device_function, kernel, split
+from oddconv.kernels.gpu.positional import Positional
 from oddconv.kernels.gpu.rulebook import sites
 from oddconv.ops.checks import Shape
 
@@ -20,9 +20,9 @@ NO_SITE = tl.constexpr(sites.NO_SITE)
 
 
 @functools.lru_cache(64)
-def extent_of(size: Shape) -> Mapping[str, int]:
-    """A grid as a kernel's arguments."""
-    return dict(zip(("e0", "e1", "e2", "e3"), (*size, 1, 1, 1), strict=False))
+def extent_of(size: Shape) -> Shape:
+    """A grid as a kernel's `e0` to `e3`."""
+    return (*size, 1, 1, 1)[:4]
 
 
 @device_function
@@ -103,19 +103,17 @@ class Surveyor:
     """Sorts and checks a caller's sites."""
 
     def __init__(self, rank: int) -> None:
-        self._encode_sites = _encode_sites.configure(RANK=rank, BLOCK=BLOCK)
-        self._find_repeats = _find_repeats.configure(BLOCK=BLOCK)
+        self._encode_sites = Positional(_encode_sites.configure(RANK=rank, BLOCK=BLOCK), steady=("keys", "findings"))
+        self._find_repeats = Positional(_find_repeats.configure(BLOCK=BLOCK), steady=("keys", "findings"))
 
     def __call__(self, coords: Tensor, batch: int, size: Shape) -> sites.Survey:
         rows = coords.shape[0]
         programs = blocks(rows, BLOCK)
         keys = coords.new_empty(rows, dtype=torch.int64)
         findings = keys.new_zeros(2 + len(size))
-        self._encode_sites.enqueue(
-            programs, extent_of(size), coords=coords.contiguous(), keys=keys, findings=findings, rows=rows, batch=batch
-        )
+        self._encode_sites(programs, (coords.contiguous(), keys, findings), (rows, batch, *extent_of(size)))
         keys, order = keys.sort(stable=True)
-        self._find_repeats.enqueue(programs, keys=keys, findings=findings, rows=rows)
+        self._find_repeats(programs, (keys, findings), (rows,))
         repeated, invalid, *excess = findings.tolist()  # the one synchronisation
         extent = tuple(n + more for n, more in zip(size, excess, strict=True))
         return sites.Survey(keys, order, extent, bool(repeated), bool(invalid))

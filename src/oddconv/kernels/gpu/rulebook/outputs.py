@@ -3,6 +3,8 @@
 Each input marks the cells that it reaches in a bitmap of the output grid, and the marks are then listed in order, so
 nothing is sorted. Marks and counts are integer atomics, whose results do not depend on the order of arrival. A grid
 too large for a bitmap has the reached keys written out and sorted instead.
+
+A bitmap is int32: its pages of words, then the number of marks on each page, and then their total.
 """
 
 import math
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from oddconv.kernels.gpu.common.phases import axes_of
 from oddconv.kernels.gpu.launching import Long, Size, Tile, Tiles, blocks, device_function, kernel, split
+from oddconv.kernels.gpu.positional import Positional
 from oddconv.kernels.gpu.rulebook.keys import BLOCK, extent_of, linked_key, store_site
 from oddconv.ops.checks import Shape
 from oddconv.ops.rulebook import RulebookProblem
@@ -20,14 +23,15 @@ from oddconv.ops.window import Window
 
 MOST_CELLS = 2**28  # in a bitmap, which then takes 32 MiB until the sites are listed
 _WORDS = 256  # of 32 cells, in a page: the part of a bitmap that has one count, and that one program lists
+_AT_ONCE = 2048  # counts that a program reads in one step
 
 
 @kernel("coords")
 def _mark_cells(
-    coords: Tile, bitmap: Tile, counts: Tile, rows: Size, cells: Size, e0: Long, e1: Long, e2: Long, e3: Long,
+    coords: Tile, bitmap: Tile, rows: Size, cells: Size, pages: Size, e0: Long, e1: Long, e2: Long, e3: Long,
     AXES: tl.constexpr, STEPS: tl.constexpr, UPWARDS: tl.constexpr, WORDS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Both start as zeros. Of all who mark a cell, exactly one finds it unmarked, and counts it for its page."""
+    """The bitmap starts as zeros. Of all who mark a cell, exactly one finds it unmarked, and counts it."""
     RANK: tl.constexpr = len(AXES)
     step, block = split(tl.program_id(0), STEPS)
     row = block * BLOCK + tl.arange(0, BLOCK)
@@ -38,7 +42,10 @@ def _mark_cells(
     one = tl.full((BLOCK,), 1, tl.int32)
     bit = one << (cell & 31)
     before = tl.atomic_or(bitmap + (cell >> 5), bit, reached, sem="relaxed")
-    tl.atomic_add(counts + cell // (32 * WORDS), one, reached & ((before & bit) == 0), sem="relaxed")
+    is_new = reached & ((before & bit) == 0)
+    counts = bitmap + pages * WORDS
+    tl.atomic_add(counts + cell // (32 * WORDS), one, is_new, sem="relaxed")
+    tl.atomic_add(counts + pages, tl.sum(is_new.to(tl.int32), 0), sem="relaxed")
 
 
 @device_function
@@ -53,13 +60,18 @@ def _count_bits(word: Tile) -> Tile:
 
 @device_function
 def _list_page(
-    bitmap: Tile, place: Tile, start: Tile, end: Tile, keys: Tile, coords: Tile, extent: Tiles, RANK: tl.constexpr
-) -> None:
-    """The marks of the words at `place` become the rows from `start` to `end`."""
-    if start < end:  # most pages of a scan's grid are empty
+    bitmap: Tile, counts: Tile, page: Tile, keys: Tile, coords: Tile, extent: Tiles,
+    RANK: tl.constexpr, WORDS: tl.constexpr, AT_ONCE: tl.constexpr,
+) -> None:  # fmt: skip
+    if tl.load(counts + page) > 0:  # most pages of a scan's grid are empty
+        earlier = tl.zeros((AT_ONCE,), tl.int32)
+        for first_page in range(0, page, AT_ONCE):
+            other = first_page + tl.arange(0, AT_ONCE)
+            earlier += tl.load(counts + other, other < page, 0)
+        place = page * WORDS + tl.arange(0, WORDS)
         word = tl.load(bitmap + place).to(tl.uint32, bitcast=True)
         count = _count_bits(word)
-        first = start + tl.cumsum(count, 0) - count
+        first = tl.sum(earlier, 0) + tl.cumsum(count, 0) - count
         for turn in range(tl.max(count, 0)):  # each takes the lowest mark off every word
             live = turn < count
             lower = word - live.to(tl.uint32)
@@ -71,14 +83,12 @@ def _list_page(
 
 @kernel()
 def _list_cells(
-    bitmap: Tile, ends: Tile, keys: Tile, coords: Tile, e0: Long, e1: Long, e2: Long, e3: Long,
-    RANK: tl.constexpr, WORDS: tl.constexpr,
+    bitmap: Tile, keys: Tile, coords: Tile, pages: Size, e0: Long, e1: Long, e2: Long, e3: Long,
+    RANK: tl.constexpr, WORDS: tl.constexpr, AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`ends` has the number of marks up to the end of each page."""
-    page = tl.program_id(0)
-    start = tl.load(ends + page - 1, page > 0, 0)
-    place = page * WORDS + tl.arange(0, WORDS)
-    _list_page(bitmap, place, start, tl.load(ends + page), keys, coords, (e0, e1, e2, e3), RANK)
+    """Each program adds up the counts before its page for itself, which takes less than a launch to scan them."""
+    counts = bitmap + pages * WORDS
+    _list_page(bitmap, counts, tl.program_id(0), keys, coords, (e0, e1, e2, e3), RANK, WORDS, AT_ONCE)
 
 
 @kernel("coords")
@@ -110,48 +120,37 @@ class Outputs:
     def __init__(self, window: Window, upwards: bool) -> None:
         axes = axes_of(window)
         self._steps = window.taps if upwards else math.prod(axis.tries for axis in axes)  # taps tried for each input
-        self._mark_cells = _mark_cells.configure(
-            AXES=axes, STEPS=self._steps, UPWARDS=upwards, WORDS=_WORDS, BLOCK=BLOCK
-        )
-        self._list_cells = _list_cells.configure(warps=8, RANK=window.rank, WORDS=_WORDS)
-        self._reach_keys = _reach_keys.configure(AXES=axes, STEPS=self._steps, UPWARDS=upwards, BLOCK=BLOCK)
-        self._decode_keys = _decode_keys.configure(RANK=window.rank, BLOCK=BLOCK)
+        mark_cells = _mark_cells.configure(AXES=axes, STEPS=self._steps, UPWARDS=upwards, WORDS=_WORDS, BLOCK=BLOCK)
+        list_cells = _list_cells.configure(warps=8, RANK=window.rank, WORDS=_WORDS, AT_ONCE=_AT_ONCE)
+        self._mark_cells = Positional(mark_cells, steady=("bitmap",))
+        self._list_cells = Positional(list_cells, steady=("bitmap", "keys"))
+        reach_keys = _reach_keys.configure(AXES=axes, STEPS=self._steps, UPWARDS=upwards, BLOCK=BLOCK)
+        self._reach_keys = Positional(reach_keys, steady=("keys",))
+        self._decode_keys = Positional(_decode_keys.configure(RANK=window.rank, BLOCK=BLOCK), steady=("keys",))
 
     def __call__(self, p: RulebookProblem, coords: Tensor) -> tuple[Tensor, Tensor]:
         cells = p.batch * math.prod(p.out_size)
         if 0 < cells <= MOST_CELLS:
-            return self._marked(coords.contiguous(), p.out_size, cells)
-        return self._sorted(coords.contiguous(), p.out_size)
+            return self._marked(coords.contiguous(), extent_of(p.out_size), cells)
+        return self._sorted(coords.contiguous(), extent_of(p.out_size))
 
-    def _marked(self, coords: Tensor, size: Shape, cells: int) -> tuple[Tensor, Tensor]:
+    def _marked(self, coords: Tensor, extent: Shape, cells: int) -> tuple[Tensor, Tensor]:
         rows, columns = coords.shape
-        extent = extent_of(size)
         pages = blocks(cells, 32 * _WORDS)
-        bitmap = coords.new_zeros(pages * (_WORDS + 1), dtype=torch.int32)  # the counts follow it, to be zeroed with it
-        counts = bitmap[-pages:]
-        self._mark_cells.enqueue(
-            self._steps * blocks(rows, BLOCK),
-            extent,
-            coords=coords,
-            bitmap=bitmap,
-            counts=counts,
-            rows=rows,
-            cells=cells,
-        )
-        ends = counts.cumsum_(0)
-        total = int(ends[-1])  # the one synchronisation
+        bitmap = coords.new_zeros(pages * (_WORDS + 1) + 1, dtype=torch.int32)
+        self._mark_cells(self._steps * blocks(rows, BLOCK), (coords, bitmap), (rows, cells, pages, *extent))
+        total = int(bitmap[-1].item())  # the one synchronisation
         keys = coords.new_empty(total, dtype=torch.int64)
         made = coords.new_empty(total, columns)
-        self._list_cells.enqueue(pages if total else 0, extent, bitmap=bitmap, ends=ends, keys=keys, coords=made)
+        self._list_cells(pages if total else 0, (bitmap, keys, made), (pages, *extent))
         return keys, made
 
-    def _sorted(self, coords: Tensor, size: Shape) -> tuple[Tensor, Tensor]:
+    def _sorted(self, coords: Tensor, extent: Shape) -> tuple[Tensor, Tensor]:
         rows, columns = coords.shape
-        extent = extent_of(size)
         reached = coords.new_empty(self._steps * (rows + 1), dtype=torch.int64)
-        self._reach_keys.enqueue(self._steps * blocks(rows + 1, BLOCK), extent, coords=coords, keys=reached, rows=rows)
+        self._reach_keys(self._steps * blocks(rows + 1, BLOCK), (coords, reached), (rows, *extent))
         keys = torch.unique(reached)[:-1]  # the one synchronisation
         total = keys.shape[0]
         made = coords.new_empty(total, columns)
-        self._decode_keys.enqueue(blocks(total, BLOCK), extent, keys=keys, coords=made, rows=total)
+        self._decode_keys(blocks(total, BLOCK), (keys, made), (total, *extent))
         return keys, made

@@ -11,23 +11,16 @@ for each tile:
 | 1             | How many are listed                               |
 """
 
-import functools
-
 import triton.language as tl
 from torch import Tensor
 
-from oddconv.kernels.gpu.launching import Configured, Size, Tile, blocks, device_function, kernel, tile
-from oddconv.kernels.gpu.rulebook.sites import stream_of
-from oddconv.kernels.gpu.rulebook.tables import dense, entries
+from oddconv.kernels.gpu.launching import Size, Tile, blocks, device_function, kernel
+from oddconv.kernels.gpu.positional import Positional
+from oddconv.kernels.gpu.rulebook.tables import dense, entries, stream_of
 from oddconv.ops.rulebook import Rulebook
 
 TILE = 64  # outputs in a tile
 _CHUNK_BITS = 12
-
-
-def record_length(taps: int) -> int:
-    """Padded, so that each record is aligned."""
-    return (1 + taps) * TILE + blocks(taps + 1, 16) * 16
 
 
 @device_function
@@ -60,69 +53,62 @@ def _sorted(keys: Tile, count: Tile, BITS: tl.constexpr) -> Tile:
     return keys
 
 
-@kernel()
-def _order_outputs(
-    table: Tile, records: Tile, outputs: Size, rows: Size,
-    TAPS: tl.constexpr, TILE: tl.constexpr, RECORD: tl.constexpr, BITS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Sorts by which thirds of the taps a row has, then by which ninths, then by which remainders of three.
+@device_function
+def _likeness(table: Tile, output: Tile, outputs: Tile, rows: Tile, TAPS: tl.constexpr) -> Tile:
+    """15 bits to sort by: which thirds of the taps an output has, then which ninths, then which remainders of three.
 
     For a 3x3x3 window those are planes, lines and columns. Coarse likeness first makes better tiles than a bit a tap.
     """
-    place = tl.arange(0, 1 << BITS)
-    first = tl.program_id(0) << BITS
-    live = first + place < outputs
-    mask = tl.zeros_like(place)
-    for tap in tl.range(TAPS, loop_unroll_factor=9):
-        present = entries(table, tap, first + place, live, outputs, rows) >= 0
+    mask = tl.zeros_like(output)
+    for tap in tl.range(TAPS, loop_unroll_factor=3):
+        present = entries(table, tap, output, output < outputs, outputs, rows) >= 0
         mask |= tl.where(present, (4096 << (tap * 3 // TAPS)) | (8 << (tap * 9 // TAPS)) | (1 << (tap % 3)), 0)
     for doubling in tl.static_range(4):  # the mask's place in the Gray code, whose neighbours differ in one bit
         mask ^= mask >> (1 << doubling)
-    keys = _sorted((tl.where(live, mask, 1 << 15) << BITS) | place, outputs - first, BITS)
-    order, _, _, _ = fields(records, (first + place) // TILE, TAPS, TILE, RECORD)
-    tl.store(order + place % TILE, first + (keys & ((1 << BITS) - 1)), live)
+    return mask
 
 
 @kernel()
-def _list_taps(
+def _schedule(
     table: Tile, records: Tile, outputs: Size, rows: Size,
-    TAPS: tl.constexpr, TILE: tl.constexpr, RECORD: tl.constexpr, AT_ONCE: tl.constexpr,
+    TAPS: tl.constexpr, TILE: tl.constexpr, RECORD: tl.constexpr, BITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    index, row = tl.program_id(0), tl.arange(0, TILE)
+    """A program has a chunk of `2**BITS` outputs."""
+    CHUNK: tl.constexpr = 1 << BITS
+    TILES: tl.constexpr = CHUNK // TILE
+    first, place = tl.program_id(0) * CHUNK, tl.arange(0, CHUNK)
+    likeness = tl.where(first + place < outputs, _likeness(table, first + place, outputs, rows, TAPS), 1 << 15)
+    keys = _sorted(likeness * CHUNK + place, outputs - first, BITS)
+    output = tl.reshape(first + (keys & (CHUNK - 1)), (TILES, TILE))
+    live = output < outputs
+
+    index, row = tl.program_id(0) * TILES + tl.arange(0, TILES), tl.arange(0, TILE)[None, :]
     order, sources, taps, listed = fields(records, index, TAPS, TILE, RECORD)
-    live = index * TILE + row < outputs
-    output = tl.load(order + row, live, 0)
-    count = tl.zeros((), tl.int32)
-    for first in range(0, TAPS, AT_ONCE):
-        tap = first + tl.arange(0, AT_ONCE)
-        source = entries(table, tap[:, None], output[None, :], (tap < TAPS)[:, None] & live[None, :], outputs, rows)
+    tl.store(order[:, None] + row, output, live)
+    count = tl.zeros((TILES,), tl.int32)
+    for tap in range(TAPS):
+        source = entries(table, tap, output, live, outputs, rows)
         used = tl.max(source, 1) >= 0
-        slot = count + tl.cumsum(used.to(tl.int32), 0) - 1
-        tl.store(taps + slot, tap, used)
-        tl.store(sources + slot[:, None] * TILE + row[None, :], source, used[:, None])
-        count += tl.sum(used.to(tl.int32), 0)
-    tl.store(listed, count)
+        tl.store(taps + count, tap, used)
+        tl.store((sources + count * TILE)[:, None] + row, source, used[:, None])
+        count += used.to(tl.int32)
+    tl.store(listed, count, index * TILE < outputs)
 
 
-def schedule(rulebook: Rulebook, rows: int) -> Tensor:
-    """[tiles, record_length(taps)], made once for each table and without waiting for the device."""
-    return rulebook.derived(("schedule", rows, stream_of(rulebook)), lambda: _new_schedule(dense(rulebook), rows))
+class Scheduler:
+    """Gives the schedule of a table with so many taps. It is made once, and without waiting for the device."""
 
+    def __init__(self, taps: int) -> None:
+        self.record = (1 + taps) * TILE + blocks(taps + 1, 16) * 16  # padded, so that each is aligned
+        configured = _schedule.configure(warps=16, TAPS=taps, TILE=TILE, RECORD=self.record, BITS=_CHUNK_BITS)
+        self._schedule = Positional(configured, steady=("records",))
 
-@functools.cache
-def _kernels(taps: int) -> tuple[Configured, Configured]:
-    length = record_length(taps)
-    return (
-        _order_outputs.configure(warps=16, TAPS=taps, TILE=TILE, RECORD=length, BITS=_CHUNK_BITS),
-        _list_taps.configure(TAPS=taps, TILE=TILE, RECORD=length, AT_ONCE=tile(taps, 2, 32)),
-    )
+    def __call__(self, rulebook: Rulebook, rows: int) -> Tensor:
+        """[tiles, record], for a table that reads so many rows."""
+        return rulebook.derived((Scheduler, rows, stream_of(rulebook)), lambda: self._new(dense(rulebook), rows))
 
-
-def _new_schedule(table: Tensor, rows: int) -> Tensor:
-    taps, outputs = table.shape
-    tiles = blocks(outputs, TILE)
-    records = table.new_empty(tiles, record_length(taps))
-    order_outputs, list_taps = _kernels(taps)
-    order_outputs.enqueue(blocks(outputs, 1 << _CHUNK_BITS), table=table, records=records, outputs=outputs, rows=rows)
-    list_taps.enqueue(tiles, table=table, records=records, outputs=outputs, rows=rows)
-    return records
+    def _new(self, table: Tensor, rows: int) -> Tensor:
+        outputs = table.shape[1]
+        records = table.new_empty(blocks(outputs, TILE), self.record)
+        self._schedule(blocks(outputs, 1 << _CHUNK_BITS), (table, records), (outputs, rows))
+        return records

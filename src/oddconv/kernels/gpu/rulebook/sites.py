@@ -4,7 +4,7 @@ A set of sites is indexed by its sorted 64-bit keys. The host waits for the devi
 a caller's coordinates to learn whether they are valid, and for a strided layer's to learn how many there are.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -54,16 +54,16 @@ def build(p: RulebookProblem, coords: Indices, targets: Indices | None, steps: S
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):  # so that training can use the results too
             return build(p, coords, targets, steps)
-    index, made = _checked_index(p, coords, p.size, steps), None
+    stream = stream_of(coords)
+    index, made = _checked_index(p, coords, p.size, stream, steps), None
     if p.kind == "submanifold":
         outputs, out_index = coords, index
     elif targets is not None:
-        outputs, out_index = targets, _checked_index(p, targets, p.out_size, steps)
+        outputs, out_index = targets, _checked_index(p, targets, p.out_size, stream, steps)
     else:
         keys, reached = steps.reach(p, coords.array)
         out_index = Index(keys, None, p.out_size)
-        outputs = made = Indices(reached)
-        made.known[_index_name(p, made, p.out_size)] = out_index
+        outputs = made = Indices(reached, {(Index, p.batch, p.out_size, stream): out_index})
     table = steps.look_up(p, index, outputs.array, out_index.rows)
     return made or Indices(coords.array.new_empty(0, p.window.rank + 1)), p.rulebook(table, out_index.distinct)
 
@@ -81,12 +81,8 @@ def stream_of(sites: Indices) -> int | None:
     return torch.cuda.current_stream(sites.array.device).cuda_stream if sites.array.is_cuda else None
 
 
-def _index_name(p: RulebookProblem, sites: Indices, size: Shape) -> Hashable:
-    return Index, p.batch, size, stream_of(sites)
-
-
-def _checked_index(p: RulebookProblem, sites: Indices, size: Shape, steps: Steps) -> Index:
-    index = sites.derived(_index_name(p, sites, size), lambda: _new_index(p, sites.array, size, steps))
+def _checked_index(p: RulebookProblem, sites: Indices, size: Shape, stream: int | None, steps: Steps) -> Index:
+    index = sites.derived((Index, p.batch, size, stream), lambda: _new_index(p, sites.array, size, steps))
     if not p.lenient and (index.past_the_end or not index.distinct):
         check_sites(sites.array.cpu().numpy(), p.batch, size)
     if index.past_the_end:

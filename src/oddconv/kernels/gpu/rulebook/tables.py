@@ -6,11 +6,11 @@ Entries outside [0, rows) are missing neighbours; in what is made here, they are
 from typing import NamedTuple, TypedDict
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from oddconv.kernels.gpu.launching import Size, Tile, blocks, device_function, kernel, split
-from oddconv.kernels.gpu.rulebook.sites import stream_of
 from oddconv.ops.rulebook import Rulebook
 
 CHUNK = 2048  # outputs behind one list of pairs
@@ -81,6 +81,12 @@ def dense(rulebook: Rulebook) -> Tensor:
     """The table in int32, with no gaps."""
     table: Tensor = rulebook.array
     return (table if table.dtype == torch.int32 else table.clamp(-1, 2**31 - 1).int()).contiguous()
+
+
+def stream_of(rulebook: Rulebook) -> int | None:
+    """Each stream derives its own tables, as another's may not be written yet."""
+    table = rulebook.array
+    return triton.runtime.driver.active.get_current_stream(table.get_device()) if table.is_cuda else None
 
 
 def pairs(rulebook: Rulebook, rows: int) -> Pairs:

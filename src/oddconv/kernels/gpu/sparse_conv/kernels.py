@@ -8,16 +8,18 @@ Weights are read as [taps, groups, inputs, outputs] through their strides, so th
 `W` is that shape. A channelwise layer has kernels of its own.
 """
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from oddconv.dispatch import registry
 from oddconv.dispatch.binding import Bound, Call, Operands, Run
 from oddconv.kernels.gpu.common import groups
-from oddconv.kernels.gpu.common.epilogue import NO_EPILOGUE, PER_CHANNEL, normalised, per_channel, relu
+from oddconv.kernels.gpu.common.epilogue import PER_CHANNEL, normalised, relu
 from oddconv.kernels.gpu.common.products import add_product
 from oddconv.kernels.gpu.device import Target
 from oddconv.kernels.gpu.launching import (
@@ -29,16 +31,19 @@ from oddconv.kernels.gpu.launching import (
     split,
     tile,
 )
+from oddconv.kernels.gpu.positional import Positional
 from oddconv.kernels.gpu.precision import input_precision, sparse_allows_tf32
 from oddconv.kernels.gpu.rulebook import schedule, tables
 from oddconv.kernels.gpu.rulebook.schedule import fields
 from oddconv.kernels.gpu.sparse_conv import channelwise
-from oddconv.kernels.gpu.tensors import stored_dtype
+from oddconv.kernels.gpu.tensors import dense_strides, stored_dtype
 from oddconv.ops.checks import Shape
 from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sparse_conv import SparseConvProblem
 
 _PROGRAMS = 2048  # several for each multiprocessor, since a centre tap has many more pairs than the others
+_OPTIONAL = ("successors", "bias", "residual", "mean", "variance", "scale", "shift")  # in `_convolve`'s order
+_STEADY = ("out", "records", "successors", *PER_CHANNEL)
 _CAST_IN_KERNEL = 64 * 64  # up to this many weights in a tap, casting them in every tile costs less than a launch
 
 
@@ -134,15 +139,12 @@ def _weight_grad(
     tl.store(partials + at, sums, (channel < INPUTS)[:, None] & (output < OUTPUTS)[None, :])
 
 
-class _Filters(NamedTuple):
-    """A weight, and the strides that read it as [taps, bundles, inputs, outputs]."""
+_Filters: TypeAlias = tuple[Tensor, Shape]  # a weight, and the strides that read it as [taps, bundles, inputs, outputs]
 
-    weight: Tensor
-    strides: Shape
 
-    def transposed(self) -> "_Filters":
-        taps, bundles, inputs, outputs = self.strides
-        return _Filters(self.weight, (taps, bundles, outputs, inputs))
+def _transposed(filters: _Filters) -> _Filters:
+    weight, (taps, bundles, inputs, outputs) = filters
+    return weight, (taps, bundles, outputs, inputs)
 
 
 def _filters_of(call: Call, shape: groups.Bundles) -> Callable[[Tensor], _Filters]:
@@ -152,79 +154,75 @@ def _filters_of(call: Call, shape: groups.Bundles) -> Callable[[Tensor], _Filter
     if keeps_dtype and shape.groups == p.groups:
         tap, channel, output = layout.strides
         strides = (tap, output * shape.outputs, channel, output)
-        return lambda weight: _Filters(weight, strides)
+        return lambda weight: (weight, strides)
 
     def copied(weight: Tensor) -> _Filters:
         filters = groups.bundled(weight.reshape(p.taps, -1, p.groups, p.out_channels // p.groups).transpose(1, 2))
         filters = filters if keeps_dtype else filters.to(stored_dtype(p))
-        return _Filters(filters, filters.stride())
+        return filters, filters.stride()
 
     return copied
 
 
 class _Product:
-    """Rows times a weight of `shape`, through a table."""
+    """Rows times a weight of `shape`, through a table. The features and each of the extras must keep their dtypes."""
 
     def __init__(self, shape: groups.Bundles, dtype: torch.dtype, rectify: bool = False, eps: float = 0.0) -> None:
         depth, block = tile(shape.inputs, 16, 128 // dtype.itemsize), tile(shape.outputs, 16, 128)
         self._programs = shape.groups * blocks(shape.outputs, block)  # for each tile
         self._width, self._dtype = shape.groups * shape.outputs, dtype
-        self._kernel = _convolve.configure(
+        self._schedule = schedule.Scheduler(shape.taps)
+        self._configure = functools.partial(
+            _convolve.configure,
             stages=3,
             eps=float(eps),
             W=shape,
             TILE=schedule.TILE,
-            RECORD=schedule.record_length(shape.taps),
+            RECORD=self._schedule.record,
             DEPTH=depth,
             BLOCK=block,
             RELU=rectify,
-        ).fixing(NO_EPILOGUE)
+        )
+        self._launches: dict[Hashable, Positional] = registry.cache()
 
     def __call__(
-        self,
-        features: Tensor,
-        filters: _Filters,
-        table: Rulebook,
-        epilogue: Mapping[str, Tensor],
-        *,
-        residual: Tensor | None = None,
-        successors: Tensor | None = None,
-        flip: bool = False,
+        self, features: Tensor, filters: _Filters, table: Rulebook, extras: dict[str, Tensor], flip: bool = False
     ) -> Tensor:
+        """`extras` has those of `_OPTIONAL` that are given, in that order."""
+        weight, strides = filters
+        precision = input_precision(self._dtype, sparse_allows_tf32)
+        key = (strides, precision, flip, *extras)
+        launch = self._launches.get(key)
+        if launch is None:
+            absent: dict[str, Any] = {name: None for name in _OPTIONAL if name not in extras}
+            configured = self._configure(**absent, STRIDES=strides, PRECISION=precision, FLIP=flip)
+            launch = registry.remember(self._launches, key, Positional(configured, _STEADY))
         rows, out_rows = features.shape[0], table.array.shape[1]
         out = features.new_empty(out_rows, self._width)
-        self._kernel.enqueue(
-            blocks(out_rows, schedule.TILE) * self._programs,
-            epilogue,
-            features=features,
-            weight=filters.weight,
-            out=out,
-            records=schedule.schedule(table, rows),
-            successors=successors,
-            residual=None if residual is None else residual.contiguous(),
-            rows=rows,
-            out_rows=out_rows,
-            STRIDES=filters.strides,
-            PRECISION=input_precision(self._dtype, sparse_allows_tf32),
-            FLIP=flip,
-        )
+        tensors = (features, weight, out, self._schedule(table, rows), *extras.values())
+        launch(blocks(out_rows, schedule.TILE) * self._programs, tensors, (rows, out_rows))
         return out
 
 
 class _TiledForward(Bound):
     def __init__(self, spec: SparseConvProblem, target: Target) -> None:
         self._shape = groups.bundles_of(spec.taps, spec.groups, spec.channels, spec.out_channels)
-        self._product = _Product(self._shape, stored_dtype(spec), spec.relu, spec.eps)
 
     def reshape(self, call: Call) -> Run:
-        product, filters, epilogue = self._product, _filters_of(call, self._shape), per_channel(call)
-        return lambda operands: product(
-            operands["features"].contiguous(),
-            filters(operands["weight"]),
-            operands["table"],
-            epilogue(operands),
-            residual=operands.get("residual"),
-        )
+        p = call.problem
+        product = _Product(self._shape, stored_dtype(p), p.relu, p.eps)
+        filters = _filters_of(call, self._shape)
+        given = [name for name in _OPTIONAL if name in call.layouts]
+        layouts = {name: call.layouts[name] for name in ("features", *given)}
+        gapped = [name for name, layout in layouts.items() if layout.strides != dense_strides(layout.shape)]
+
+        def run(operands: Operands) -> Tensor:
+            if gapped:
+                operands = operands | {name: operands[name].contiguous() for name in gapped}
+            extras = {name: operands[name] for name in given}
+            return product(operands["features"], filters(operands["weight"]), operands["table"], extras)
+
+        return run
 
 
 class _TiledBackward(Bound):
@@ -251,7 +249,7 @@ class _TiledBackward(Bound):
             grad, grads = operands["grad"].to(self._dtype).contiguous(), {}
             features, table = operands["features"], operands["table"]
             if "features" in wanted:
-                backwards = filters(operands["weight"]).transposed()
+                backwards = _transposed(filters(operands["weight"]))
                 grads["features"] = self._features_grad(grad, backwards, table, features.shape[0])
             if "weight" in wanted:
                 partials = self._weight_partials(features.contiguous(), grad, table)
@@ -264,7 +262,7 @@ class _TiledBackward(Bound):
 
     def _features_grad(self, grad: Tensor, filters: _Filters, table: Rulebook, rows: int) -> Tensor:
         (firsts, successors), flip = tables.way_back(table, rows)
-        return self._product(grad, filters, firsts, epilogue={}, successors=successors, flip=flip)
+        return self._product(grad, filters, firsts, {} if successors is None else {"successors": successors}, flip)
 
     def _weight_partials(self, features: Tensor, grad: Tensor, table: Rulebook) -> Tensor:
         pairs = tables.pairs(table, features.shape[0])

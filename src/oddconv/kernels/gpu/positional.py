@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Hashable
-from itertools import compress
 from typing import Any
 
 from torch import Tensor
@@ -27,7 +26,8 @@ class Positional:
         parameters: list[str] = configured.kernel.jitted.arg_names
         self.configured = configured
         self._names = [name for name in parameters if name not in configured.fixed]
-        self._examined = [name not in steady for name in self._names]
+        skipped = {*steady, *configured.kernel.sizes}
+        self._examined = [place for place, name in enumerate(self._names) if name not in skipped]
         self._fixed = tuple(configured.fixed.values())
         places = [*self._names, *configured.fixed]
         self._in_order = operator.itemgetter(*map(places.index, parameters))
@@ -37,7 +37,8 @@ class Positional:
         """Run on the current stream."""
         key: tuple[Hashable, ...] = (tensors[0].get_device(),)
         addresses = 0
-        for tensor in compress(tensors, self._examined):
+        for place in self._examined:
+            tensor = tensors[place]
             key += (tensor.dtype,)
             addresses |= tensor.data_ptr()
         is_aligned = addresses % _ALIGNMENT == 0

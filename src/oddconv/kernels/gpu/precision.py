@@ -1,16 +1,21 @@
 """Whether a float32 product may use TF32. Each operator follows the switch of the library that it stands in for."""
 
+import functools
 import sys
 from collections.abc import Callable
 
 import torch
 
+_MATMUL = torch.backends.cuda.matmul
+# Once the newer setting of PyTorch 2.9 has been used, reading the older one raises.
+_SETTING = "fp32_precision" if hasattr(_MATMUL, "fp32_precision") else "allow_tf32"
+# `getattr` raises and catches an error on its way to `__getattr__`, and every float32 layer reads this.
+_read = functools.partial(getattr, _MATMUL) if _SETTING in dir(_MATMUL) else _MATMUL.__getattr__
+
 
 def dense_allows_tf32() -> bool:
     """PyTorch's setting for matrix products, which torchvision's and mmcv's deformable layers obey."""
-    # Once the newer setting of PyTorch 2.9 has been used, reading the older one raises.
-    newer = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
-    return bool(torch.backends.cuda.matmul.allow_tf32 if newer is None else newer == "tf32")
+    return _read(_SETTING) in ("tf32", True)
 
 
 def sparse_allows_tf32() -> bool:

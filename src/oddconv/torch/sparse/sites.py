@@ -63,13 +63,14 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 
 
 def build(sites: core.Sites, geometry: core.Geometry, targets: core.Sites | None) -> tuple[Indices, Rulebook]:
-    if export.active():
+    is_eager = not (is_compiling() or private.tracing())
+    if not is_eager and export.active():
         return held_outputs(export.rulebook(geometry, sites, targets))
     attributes = core.rulebook_attributes(sites, geometry, targets)
-    if targets is not None or is_compiling():
-        made, table = custom_ops.rulebook({"coords": sites, "targets": targets}, attributes)
-    else:
+    if is_eager and targets is None:
         made, table = _rulebook({"coords": sites}, [sites.array], attributes)
+    else:
+        made, table = custom_ops.rulebook({"coords": sites, "targets": targets}, attributes)
     return holders.from_kernel(Indices, made), holders.from_kernel(Rulebook, table)
 
 

@@ -67,7 +67,7 @@ def build(sites: core.Sites, geometry: core.Geometry, targets: core.Sites | None
     if not is_eager and export.active():
         return held_outputs(export.rulebook(geometry, sites, targets))
     attributes = core.rulebook_attributes(sites, geometry, targets)
-    if is_eager and targets is None:
+    if is_eager and targets is None and not private.dynamo_may_watch():
         made, table = _rulebook({"coords": sites}, [sites.array], attributes)
     else:
         made, table = custom_ops.rulebook({"coords": sites, "targets": targets}, attributes)

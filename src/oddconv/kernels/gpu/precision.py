@@ -10,6 +10,7 @@ _MATMUL = torch.backends.cuda.matmul
 # Once the newer setting of PyTorch 2.9 has been used, reading the older one raises.
 _SETTING = "fp32_precision" if hasattr(_MATMUL, "fp32_precision") else "allow_tf32"
 # `getattr` raises and catches an error on its way to `__getattr__`, and every float32 layer reads this.
+_read: Callable[[str], object]
 _read = functools.partial(getattr, _MATMUL) if _SETTING in dir(_MATMUL) else _MATMUL.__getattr__
 
 

@@ -72,12 +72,6 @@ class SparseConvolution(WindowLayer):
     scale, zero_point = 1.0, 0  # those of a layer that is not quantised
     _inference: Inference | None = None
 
-    def __init_subclass__(cls) -> None:
-        """A `SparseSequential` fuses layers whose `forward` is ours, which would skip a subclass's `_conv_forward`."""
-        super().__init_subclass__()
-        if cls._conv_forward is not SparseConvolution._conv_forward and cls.forward is SparseConvolution.forward:
-            cls.forward = lambda *args, **kwargs: SparseConvolution.forward(*args, **kwargs)  # type: ignore[method-assign]
-
     def __init__(
         self,
         ndim: int,

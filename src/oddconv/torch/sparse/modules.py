@@ -19,13 +19,13 @@ from oddconv.torch.sparse.norm import OnFeatures
 from oddconv.torch.sparse.norm import SparseBatchNorm as SparseBatchNorm
 from oddconv.torch.sparse.norm import SparseSyncBatchNorm as SparseSyncBatchNorm
 from oddconv.torch.sparse.tables import KeepsSize
+from oddconv.torch.stock import is_stock
 
 
 class SparseReLU(OnFeatures, nn.ReLU):
     pass
 
 
-_FORWARD = SparseConvolution.forward  # exporters patch the class, to see each call
 _RELUS = (nn.ReLU, SparseReLU)
 _NORMS = (nn.BatchNorm1d, SparseBatchNorm, SparseSyncBatchNorm, nn.SyncBatchNorm)
 
@@ -140,23 +140,18 @@ class SparseSequential(SparseModule):
         return input
 
 
-_SEQUENCE_FORWARD = SparseSequential.forward
-
-
 def _is_plain(module: Any, types: tuple[type, ...]) -> bool:
     """Whether a module is of exactly one of these types, with no hook or patch that would miss its call."""
-    return type(module) in types and not private.is_hooked(module)
+    return type(module) in types and is_stock(module, type(module))
 
 
 def _is_plain_sequence(module: Any) -> bool:
     """Whether running a module's children is all that calling it would do."""
-    if not _is_plain(module, (SparseSequential,)):
-        return False
-    return SparseSequential.forward is _SEQUENCE_FORWARD and not private.is_compiled(module)
+    return _is_plain(module, (SparseSequential,)) and not private.is_compiled(module)
 
 
 def _is_plain_convolution(module: Any) -> TypeGuard[SparseConvolution]:
-    return getattr(type(module), "forward", None) is _FORWARD and not private.is_hooked(module) and is_fusable(module)
+    return isinstance(module, SparseConvolution) and is_stock(module, SparseConvolution) and is_fusable(module)
 
 
 def is_fixed_norm(module: Any, channels: int | None = None) -> bool:

@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 from torch.fx import Proxy
 
 from oddconv.ops.checks import Ints
-from oddconv.torch import foreign, functional, private, proxies
+from oddconv.torch import foreign, private, proxies, vision
 
 
 @private.constant
@@ -45,7 +45,7 @@ def for_torchvision(original: Callable[..., Tensor]) -> Callable[..., Any]:
         if (node := proxies.node_for(deform_conv2d, args, {})) is not None:
             return node
         recorded = _is_exporting() if is_compiling() else private.tracing()
-        return (original if recorded else functional.deform_conv2d)(*args)
+        return (original if recorded else vision.deform_conv2d)(*args)
 
     vars(deform_conv2d)["__prepare_scriptable__"] = lambda: original
     return deform_conv2d

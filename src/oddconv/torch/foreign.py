@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from oddconv.ops.checks import Ints
 from oddconv.torch.attention import deform_attention
-from oddconv.torch.functional import deform_conv, deform_conv2d
+from oddconv.torch.functional import deform_conv
 from oddconv.torch.layers import split_prediction
 from oddconv.torch.sparse import conv, pool
 from oddconv.torch.sparse.core import SparseConvTensor
@@ -34,10 +34,6 @@ class Deformable(Protocol):
 
 def _pair(value: Ints) -> Sequence[int]:
     return (value, value) if isinstance(value, int) else value
-
-
-def torchvision_forward(layer: Deformable, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-    return deform_conv2d(input, offset, layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, mask)
 
 
 def mmcv_modulated_deform_conv2d(

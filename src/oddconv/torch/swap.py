@@ -12,13 +12,13 @@ from typing import Any, TypeVar, cast
 from torch import nn
 from torch.nn.utils import parametrize
 
-from oddconv.torch import foreign
+from oddconv.torch import foreign, vision
 from oddconv.torch.layers import DepthwiseConvTranspose2d
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _FORWARDS: dict[str, Callable[..., Any]] = {
-    "torchvision.ops.deform_conv.DeformConv2d": foreign.torchvision_forward,
+    "torchvision.ops.deform_conv.DeformConv2d": vision.forward,
     "mmcv.ops.deform_conv.DeformConv2d": foreign.mmcv_forward,
     "mmcv.ops.deform_conv.DeformConv2dPack": foreign.mmcv_pack_forward,
     "mmcv.ops.modulated_deform_conv.ModulatedDeformConv2d": foreign.mmcv_forward,

@@ -18,13 +18,17 @@ __all__ = ["contain", "nms", "overlap"]
 _overlap, _nms, _contain = Caller(OVERLAP), Caller(NMS), Caller(CONTAIN)
 
 
+def _real(name: str, operand: ArrayLike) -> Array:
+    array = np.asarray(operand)
+    if array.dtype.kind not in "fiu":
+        raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
+    return array
+
+
 def _floats(**operands: ArrayLike) -> dict[str, Array]:
-    """In one dtype. Integers count as float64."""
-    arrays = {name: np.asarray(x) for name, x in operands.items()}
-    for name, x in arrays.items():
-        if x.dtype.kind not in "fiu":
-            raise TypeError(f"{name} must hold real numbers, got {x.dtype}")
-    dtype = np.result_type(*(x.dtype if x.dtype.kind == "f" else np.float64 for x in arrays.values()))
+    """In one dtype. Integers count as float64, and float16 as float32, since areas outgrow it."""
+    arrays = {name: _real(name, x) for name, x in operands.items()}
+    dtype = np.result_type(np.float32, *(x.dtype if x.dtype.kind == "f" else np.float64 for x in arrays.values()))
     return {name: x.astype(dtype, copy=False) for name, x in arrays.items()}
 
 
@@ -39,9 +43,10 @@ def nms(boxes: ArrayLike, scores: ArrayLike, threshold: float) -> Array:
 
     A rectangle is dropped if its intersection over union with one that was kept is above `threshold`.
     """
-    boxes, scores = _floats(boxes=boxes)["boxes"], _floats(scores=scores)["scores"]
+    boxes = _floats(boxes=boxes)["boxes"]
+    scores = _real("scores", scores)
     expect_shape("scores", scores.shape, (rows_of("boxes", boxes.shape, RECTANGLE),), "one for each box")
-    order = (-scores).argsort(kind="stable")
+    order = (-scores if scores.dtype.kind == "f" else ~scores).argsort(kind="stable")
     kept: Array = order[_nms({"boxes": boxes[order]}, {"threshold": float(threshold)})]
     return kept
 

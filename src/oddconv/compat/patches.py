@@ -69,6 +69,21 @@ def _pkg_resources(module: Any, changes: Changes) -> None:
     changes.set(module, "get_distribution", get_distribution)
 
 
+def _mmcv_callers(ops: Any, changes: Changes) -> None:
+    from oddconv.compat import mmcv_callers
+
+    for module, name, ours in (
+        ("points_in_boxes", "points_in_boxes_all", mmcv_callers.points_in_boxes_all),
+        ("points_in_boxes", "points_in_boxes_cpu", mmcv_callers.points_in_boxes_cpu),
+        ("points_in_boxes", "points_in_boxes_part", mmcv_callers.points_in_boxes_part),
+        ("iou3d", "boxes_iou3d", mmcv_callers.for_boxes_iou3d(ops.boxes_iou3d)),
+        ("nms", "batched_nms", mmcv_callers.for_batched_nms(ops.batched_nms)),
+        ("focal_loss", "sigmoid_focal_loss", mmcv_callers.for_focal_loss(ops.sigmoid_focal_loss)),
+    ):
+        for owner in (ops, sys.modules[f"mmcv.ops.{module}"]):
+            changes.set(owner, name, ours)
+
+
 def _mmcv(ops: Any, changes: Changes) -> None:
     from oddconv.compat import stand_ins
     from oddconv.torch import foreign
@@ -83,6 +98,7 @@ def _mmcv(ops: Any, changes: Changes) -> None:
     _attention(ops.multi_scale_deform_attn, changes)
     # Ours differ where layers share a key, so the compiled ones are left alone.
     if extensions.is_ours(sys.modules.get(extensions.MMCV)):
+        _mmcv_callers(ops, changes)
         changes.set(ops.sparse_conv.SparseConvolution, "forward", foreign.mmcv_sparse_forward)
         changes.set(ops.sparse_pool.SparseMaxPool, "forward", foreign.pool_forward("max"))
 

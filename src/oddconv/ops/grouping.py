@@ -47,7 +47,8 @@ class Groups:
     def sum(self, values: Array) -> Array:
         """Sum `values` [n, ...] within each group.
 
-        Round k adds the k-th row of every group that has one. The last few, long groups are summed singly.
+        Round k adds the k-th row of every group that has one. The last few, long groups are summed singly, and
+        in float64, since a long running sum in float32 drifts.
         """
         sums = values.take(self.first, axis=0)
         if len(self) == len(values):
@@ -58,8 +59,9 @@ class Groups:
             sums[longer] += values.take(self.order[self.starts[longer] + done], axis=0)
             done += 1
             longer = longer[self.counts[longer] > done]
+        long_dtype = np.promote_types(sums.dtype, np.float64) if sums.dtype.kind in "fc" else sums.dtype
         for group, start, count in zip(longer, self.starts[longer], self.counts[longer], strict=True):
-            sums[group : group + 1] += values[self.order[start + done : start + count]].sum(0, sums.dtype)
+            sums[group : group + 1] += values[self.order[start + done : start + count]].sum(0, long_dtype)
         return sums.astype(values.dtype, copy=False)
 
 

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from oddconv.kernels.arrays import Differentiable, arrays
 from oddconv.ops.checks import Array, Ints, float_dtype, wanted
+from oddconv.ops.grouping import summing_dtype
 from oddconv.ops.rulebook import Kind
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
 from oddconv.ops.spread import by_group, side_by_side, taps_apart
@@ -47,6 +48,7 @@ class _Layer:
         bias_shape = None if bias is None else bias.shape
         p = SparseConvProblem.of(features.shape, weight.shape, (len(weight), 0), bias_shape, dtype=features.dtype.name)
         if bias is not None:
+            bias = bias.astype(summing_dtype(bias.dtype), copy=False)  # its gradient sums the taps
             bias = by_group(np.broadcast_to(bias, (1, p.taps, p.out_channels)), p.groups)[0]
         return p, {**self._operands, "weight": side_by_side(weight, p.groups), "bias": bias}
 
@@ -67,7 +69,9 @@ class _Layer:
         if "weight" in grads:
             grads["weight"] = taps_apart(grads["weight"][0], p.taps, p.groups).swapaxes(0, 1)
         if "bias" in grads:
-            grads["bias"] = taps_apart(grads["bias"][None], p.taps, p.groups)[0].sum(0)
+            grads["bias"] = (
+                taps_apart(grads["bias"][None], p.taps, p.groups)[0].sum(0).astype(self._operands["bias"].dtype)
+            )
         return grads
 
     def backward(self, grad: SparseTensor | ArrayLike, wrt: str | Iterable[str] | None) -> ConvGrads:

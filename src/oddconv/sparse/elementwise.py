@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from oddconv.kernels.plain.rows import run_row
 from oddconv.ops.checks import Array, wanted
-from oddconv.ops.grouping import Groups, merge_sites
+from oddconv.ops.grouping import Groups, merge_sites, summing_dtype
 from oddconv.ops.sites import Sites
 from oddconv.ops.tensor import check_sole_input
 from oddconv.sparse.sites import same_sites
@@ -91,9 +91,12 @@ def add_grad(
     else:
         sites = x._sites
         operands = {"coords": sites.array, "y_shape": _addend(x, y).shape}
-    grads = run_row(row, x._problem, grad=grad_rows(grad, sites, x.values.shape[1:]), wrt=names, **operands)
+    rows = grad_rows(grad, sites, x.values.shape[1:])
+    is_wider = not isinstance(y, SparseTensor) and np.asarray(y).dtype != rows.dtype  # so its sums may outgrow float16
+    terms = rows.astype(summing_dtype(rows.dtype), copy=False) if is_wider else rows
+    grads = run_row(row, x._problem, grad=terms, wrt=names, **operands)
     if "x" in grads:
-        grads["x"] = x._holding(grads["x"])
+        grads["x"] = x._holding(grads["x"].astype(rows.dtype, copy=False))
     if "y" in grads:
         grads["y"] = y._holding(grads["y"]) if isinstance(y, SparseTensor) else grads["y"].reshape(np.shape(y))
     return AddGrads(**grads)

@@ -1,26 +1,29 @@
 """Rotated boxes on tensors of any device, by the rules of `oddconv.boxes`. They have no gradients."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 from oddconv.ops.boxes import CONTAIN, NMS, OVERLAP, RECTANGLE, rows_of
 from oddconv.ops.checks import expect_shape
 from oddconv.torch.library import Op
+from oddconv.torch.widths import computing_dtype
 
 __all__ = ["contain", "nms", "overlap"]
 
 _overlap, _nms, _contain = Op("boxes_overlap", OVERLAP), Op("boxes_nms", NMS), Op("boxes_contain", CONTAIN)
 
 
-def _floats(**operands: Tensor) -> dict[str, Tensor]:
-    """Detached, and in one dtype. Integers count as PyTorch's default."""
+def _check_real(**operands: Tensor) -> None:
     for name, x in operands.items():
         if not isinstance(x, Tensor) or x.is_complex() or x.dtype == torch.bool:
             raise TypeError(f"{name} must be a tensor of real numbers, got {getattr(x, 'dtype', type(x).__name__)}")
-    kinds = [x.dtype if x.is_floating_point() else torch.get_default_dtype() for x in operands.values()]
-    return {name: x.detach().to(functools.reduce(torch.promote_types, kinds)) for name, x in operands.items()}
+
+
+def _floats(**operands: Tensor) -> dict[str, Tensor]:
+    """Detached, and in one dtype that holds them all. It is at least float32, since areas outgrow float16."""
+    _check_real(**operands)
+    dtype = computing_dtype(*operands.values())
+    return {name: x.detach().to(dtype) for name, x in operands.items()}
 
 
 def overlap(a: Tensor, b: Tensor, *, paired: bool = False) -> Tensor:
@@ -37,11 +40,15 @@ def survivors(boxes: Tensor, threshold: float) -> Tensor:
 
 def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
     """The rows of `boxes` [n, 5] that are kept, by falling score, with ties in their order and NaN last."""
-    boxes, scores = _floats(boxes=boxes)["boxes"], _floats(scores=scores)["scores"]
+    boxes = _floats(boxes=boxes)["boxes"]
+    _check_real(scores=scores)
     expect_shape("scores", scores.shape, (rows_of("boxes", tuple(boxes.shape), RECTANGLE),), "one for each box")
     if scores.device != boxes.device:
         raise ValueError(f"scores is on {scores.device} but boxes is on {boxes.device}; move it there")
-    order = (-scores).argsort(stable=True)
+    if scores.is_floating_point():
+        order = (-scores).argsort(stable=True)
+    else:
+        order = scores.argsort(stable=True, descending=True)
     return order[survivors(boxes[order], threshold)]
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from oddconv.compat.extensions.dcn_v3 import Settings, split_settings
 from oddconv.torch.dcn import DCNv4
 from oddconv.torch.functional import AGGREGATE_OPS
+from oddconv.torch.widths import widened
 
 __all__ = ["DCNv4", "DCNv4Function", "dcnv4_backward", "dcnv4_forward"]
 
@@ -21,7 +22,7 @@ def _aggregate(value: Tensor, offset_mask: Tensor, settings: Settings, remove_ce
         )
     by_group = offset_mask[..., : settings.group * points * 3].unflatten(3, (settings.group, 3 * points))
     offset, mask = by_group[..., : 2 * points], by_group[..., 2 * points :]
-    mask = mask.softmax(-1) if softmax else mask
+    mask = widened(mask).softmax(-1) if softmax else mask
     out: Tensor = AGGREGATE_OPS["open"](*settings.call(value, offset.flatten(3), mask.flatten(3), remove_center))
     return out.movedim(1, -1).contiguous()
 

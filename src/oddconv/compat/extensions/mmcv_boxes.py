@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from oddconv.compat.extensions.footprints import fill, first_box, footprints, list_kept, over_union
+from oddconv.compat.extensions.footprints import fill, fill_areas, fill_ious, first_boxes, list_kept
 from oddconv.ops.boxes import BOX, rows_of
 from oddconv.torch import boxes
+from oddconv.torch.widths import widest
 
 __all__ = [
     "box_iou_rotated",
@@ -20,7 +21,7 @@ __all__ = [
 
 
 def box_iou_rotated(a: Tensor, b: Tensor, out: Tensor, mode_flag: int, aligned: bool) -> None:
-    fill(out, over_union(a.detach(), b.detach(), paired=aligned, of_first=mode_flag == 1))
+    fill_ious(out, a, b, paired=aligned, of_first=mode_flag == 1)
 
 
 def nms_rotated(
@@ -37,7 +38,7 @@ def nms_rotated(
 
 
 def iou3d_boxes_overlap_bev_forward(a: Tensor, b: Tensor, out: Tensor) -> None:
-    fill(out, boxes.overlap(footprints(a), footprints(b)))
+    fill_areas(out, a, b)
 
 
 def iou3d_nms3d_forward(box7: Tensor, keep: Tensor, count: Tensor, nms_overlap_thresh: float) -> None:
@@ -48,21 +49,22 @@ def iou3d_nms3d_normal_forward(box7: Tensor, keep: Tensor, count: Tensor, nms_ov
     count.fill_(list_kept(box7, keep, nms_overlap_thresh, turned=False))
 
 
-def _inside(box7: Tensor, points: Tensor) -> Tensor:
-    """Here a box's z is its bottom."""
+def _centred(box7: Tensor) -> Tensor:
+    """Here a box's z is its bottom. Its centre needs more digits, or the bottom and the top would move."""
     rows_of("boxes", tuple(box7.shape), BOX)
-    return boxes.contain(torch.cat([box7[:, :2], box7[:, 2:3] + box7[:, 5:6] / 2, box7[:, 3:]], 1), points)
+    box7 = widest(box7)
+    return torch.cat([box7[:, :2], box7[:, 2:3] + box7[:, 5:6] / 2, box7[:, 3:]], 1)
 
 
 def points_in_boxes_cpu_forward(box7: Tensor, points: Tensor, out: Tensor) -> None:
-    fill(out, _inside(box7, points))
+    fill(out, boxes.contain(_centred(box7), points))
 
 
 def points_in_boxes_part_forward(box7: Tensor, points: Tensor, out: Tensor) -> None:
     for own_boxes, own_points, own_out in zip(box7, points, out, strict=True):
-        fill(own_out, first_box(_inside(own_boxes, own_points)))
+        fill(own_out, first_boxes(_centred(own_boxes), own_points, 0.0))
 
 
 def points_in_boxes_all_forward(box7: Tensor, points: Tensor, out: Tensor) -> None:
     for own_boxes, own_points, own_out in zip(box7, points, out, strict=True):
-        fill(own_out, _inside(own_boxes, own_points).T)
+        fill(own_out, boxes.contain(_centred(own_boxes), own_points).T)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from oddconv.torch.roi_pool import deform_roi_pool
+from oddconv.torch import roi_pool
+from oddconv.torch.widths import computing_dtype, widened
 
 __all__ = [
     "deform_roi_pool_backward",
@@ -28,13 +29,9 @@ def _torchvision(function: str) -> ModuleType:
     return module
 
 
-def _at_least_float32(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
     """`offset` is added to the sides."""
-    corners = _at_least_float32(boxes) + boxes.new_tensor([0, 0, offset, offset])
+    corners = boxes.to(computing_dtype(boxes, scores)) + boxes.new_tensor([0, 0, offset, offset])
     kept: Tensor = _torchvision("nms").nms(corners, scores.to(corners.dtype), iou_threshold)
     return kept
 
@@ -54,7 +51,9 @@ def roi_align_forward(
 ) -> None:
     if pool_mode != 1:
         raise NotImplementedError("mmcv's roi_align with pool_mode='max' is not part of oddconv; use 'avg'")
-    input, size = _at_least_float32(input), (aligned_height, aligned_width)
+    roi_pool.check_rois(input, rois)
+    input = widened(input)
+    size = aligned_height, aligned_width
     roi_align = _torchvision("roi_align").roi_align
     output.copy_(roi_align(input, rois.to(input.dtype), size, spatial_scale, sampling_ratio, aligned))
 
@@ -72,31 +71,35 @@ def roi_align_backward(
     pool_mode: int,
     aligned: bool,
 ) -> None:
-    grad, backward = _at_least_float32(grad_output), torch.ops.torchvision._roi_align_backward
+    grad, backward = widened(grad_output), torch.ops.torchvision._roi_align_backward
     sizes = aligned_height, aligned_width, *grad_input.shape
     grad_input.copy_(backward(grad, rois.to(grad.dtype), spatial_scale, *sizes, sampling_ratio, aligned))
 
 
 def _focal_loss(input: Tensor, target: Tensor, weight: Tensor, gamma: float, alpha: float) -> Tensor:
     """A target past the last class is the background. With a `weight`, which has no entry for it, it is refused."""
+    if not input.is_floating_point():
+        raise TypeError(f"input must be a tensor of floats, got {input.dtype}; convert it with .float()")
+    if weight.numel() and target.is_cpu and (unweighted := (target < 0) | (target >= len(weight))).any():
+        raise ValueError(f"target has the class {target[unweighted][0]}, but weight has only 0 to {len(weight) - 1}")
     positive = target[:, None] == torch.arange(input.shape[1], device=input.device)
     logits = torch.where(positive, input, -input)
     loss = -functional.logsigmoid(logits) * (gamma * functional.logsigmoid(-logits)).exp()
     loss = torch.where(positive, alpha * loss, (1 - alpha) * loss)
-    return loss * weight[target, None] if weight.numel() else loss
+    return loss * weight.index_select(0, target)[:, None] if weight.numel() else loss
 
 
 def sigmoid_focal_loss_forward(
     input: Tensor, target: Tensor, weight: Tensor, output: Tensor, gamma: float, alpha: float
 ) -> None:
-    output.copy_(_focal_loss(_at_least_float32(input), target, weight, gamma, alpha))
+    output.copy_(_focal_loss(widened(input), target, weight, gamma, alpha))
 
 
 def sigmoid_focal_loss_backward(
     input: Tensor, target: Tensor, weight: Tensor, grad_input: Tensor, gamma: float, alpha: float
 ) -> None:
     with torch.enable_grad():
-        leaf = _at_least_float32(input).detach().requires_grad_()
+        leaf = widened(input).detach().requires_grad_()
         (grad,) = torch.autograd.grad(_focal_loss(leaf, target, weight, gamma, alpha).sum(), leaf)
     grad_input.copy_(grad)
 
@@ -113,8 +116,8 @@ def deform_roi_pool_forward(
     gamma: float,
 ) -> None:
     """An empty `offset` stands for none."""
-    size, moved = (pooled_height, pooled_width), offset if offset.numel() else None
-    output.copy_(deform_roi_pool(input, rois, moved, size, spatial_scale, sampling_ratio, gamma))
+    pooling = roi_pool.Pooling((pooled_height, pooled_width), spatial_scale, sampling_ratio, gamma)
+    roi_pool.pool(input, rois, offset if offset.numel() else None, pooling, output)
 
 
 def deform_roi_pool_backward(
@@ -130,12 +133,6 @@ def deform_roi_pool_backward(
     sampling_ratio: int,
     gamma: float,
 ) -> None:
-    if not len(rois):
-        return
-    with torch.enable_grad():
-        leaves = [x.detach().requires_grad_() for x in (input, offset) if x.numel()]
-        size, moved = (pooled_height, pooled_width), leaves[1] if offset.numel() else None
-        out = deform_roi_pool(leaves[0], rois.detach(), moved, size, spatial_scale, sampling_ratio, gamma)
-        grads = torch.autograd.grad(out, leaves, grad_output)
-    for target, grad in zip((grad_input, grad_offset), grads, strict=False):
-        target.copy_(grad)
+    pooling = roi_pool.Pooling((pooled_height, pooled_width), spatial_scale, sampling_ratio, gamma)
+    moved = offset if offset.numel() else None
+    roi_pool.pool_gradients(grad_output, input, rois, moved, pooling, grad_input, grad_offset)

@@ -6,6 +6,7 @@ from torch import Tensor
 from oddconv.ops.voxels import VOXELS
 from oddconv.torch.bridge import TensorCaller
 from oddconv.torch.sparse.utils import PointToVoxel, gather_features_by_pc_voxel_id
+from oddconv.torch.widths import widened, widest
 
 __all__ = [
     "dynamic_point_to_voxel_backward",
@@ -16,6 +17,7 @@ __all__ = [
 
 _assign = TensorCaller(VOXELS)
 _REDUCTIONS = {"max": "amax", "sum": "sum", "mean": "mean"}
+_CROWD = 8192  # points in a voxel, past which a running sum in float32 drifts
 
 
 def _generator(points: Tensor, voxel_size: Tensor, bounds: Tensor, axes: int, voxels: int, most: int) -> PointToVoxel:
@@ -39,18 +41,10 @@ def hard_voxelize_forward(
 ) -> None:
     """`deterministic=False` allows any order, so it gets this one too."""
     generator = _generator(points, voxel_size, coors_range, NDim, max_voxels, max_points)
-    made = generator(points) if points.dtype != torch.float64 else _in_float64(generator, points)
+    made = generator.group(points, points.dtype)[:3]
     for target, values in zip((voxels, coors, num_points_per_voxel), made, strict=True):
         target[: len(values)] = values
     voxel_num.fill_(len(made[0]))
-
-
-def _in_float64(generator: PointToVoxel, points: Tensor) -> tuple[Tensor, ...]:
-    """The generator gives float32, so it is also given what that loses."""
-    generator.num_point_features *= 2
-    both, cells, counts = generator(torch.cat([points, points - points.float()], 1))
-    rounded, rest = both.double().chunk(2, 2)
-    return rounded + rest, cells, counts
 
 
 def dynamic_voxelize_forward(
@@ -58,7 +52,7 @@ def dynamic_voxelize_forward(
 ) -> None:
     """A point outside the range gets -1 on every axis."""
     generator = _generator(points[:, :NDim], voxel_size, coors_range, NDim, max(len(points), 1), 1)
-    _, cells, _, voxel_of_point = generator.generate_voxel_with_id(points[:, :NDim])
+    _, cells, _, voxel_of_point = generator.group(points[:, :NDim], points.dtype)
     coors.copy_(gather_features_by_pc_voxel_id(cells, voxel_of_point, -1))
 
 
@@ -68,7 +62,13 @@ def dynamic_point_to_voxel_forward(feats: Tensor, coors: Tensor, reduce_type: st
         raise ValueError(f"reduce_type must be one of {list(_REDUCTIONS)}, got {reduce_type!r}")
     if feats.dim() != 2 or coors.dim() != 2 or len(feats) != len(coors):
         raise ValueError(f"feats and coors must have a row for each point, got {feats.shape} and {coors.shape}")
+    if coors.is_floating_point():
+        raise TypeError(f"coors must be integers, got {coors.dtype}; convert them with .int()")
+    if reduce_type != "max" and not feats.is_floating_point():
+        raise TypeError(f"feats must be floats for their {reduce_type}, got {feats.dtype}; convert them with .double()")
     axes, highest = coors.shape[1], coors.amax(0).tolist() if len(coors) else [0] * coors.shape[1]
+    if max(highest) >= 2**53:
+        raise ValueError(f"coors must be below 2**53, got {max(highest)}; subtract their minimum")
     attributes = {
         "origin": (0.0,) * axes,
         "voxel_size": (1.0,) * axes,
@@ -77,10 +77,13 @@ def dynamic_point_to_voxel_forward(feats: Tensor, coors: Tensor, reduce_type: st
     }
     positions = coors.flip(1).to(torch.float32 if max(highest) < 2**24 else torch.float64)
     cells, counts, voxel_of_point, _ = _assign({"positions": positions}, attributes)
-    rows = feats.new_zeros(len(cells) + 1, feats.shape[1])  # dropped points go to the first
+    terms = feats
+    if reduce_type != "max":
+        terms = widest(feats) if (counts > _CROWD).any() else widened(feats)
+    rows = terms.new_zeros(len(cells) + 1, feats.shape[1])  # dropped points go to the first
     places = (voxel_of_point + 1)[:, None].expand_as(feats)
-    rows.scatter_reduce_(0, places, feats, _REDUCTIONS[reduce_type], include_self=False)
-    return [rows[1:].clone(), cells.to(coors.dtype), voxel_of_point.int(), counts.int()]
+    rows.scatter_reduce_(0, places, terms, _REDUCTIONS[reduce_type], include_self=False)
+    return [rows[1:].to(feats.dtype, copy=True), cells.to(coors.dtype), voxel_of_point.int(), counts.int()]
 
 
 def dynamic_point_to_voxel_backward(
@@ -94,7 +97,7 @@ def dynamic_point_to_voxel_backward(
 ) -> None:
     """Of points that tie for a maximum, the first gets the gradient."""
     voxel = point2voxel.long()
-    shares = grad_voxel_feats / counts[:, None] if reduce_type == "mean" else grad_voxel_feats
+    shares = widened(grad_voxel_feats) / counts[:, None] if reduce_type == "mean" else grad_voxel_feats
     grads = gather_features_by_pc_voxel_id(shares, voxel)
     if reduce_type == "max":
         point, places = torch.arange(len(feats), device=feats.device)[:, None], (voxel + 1)[:, None].expand_as(feats)

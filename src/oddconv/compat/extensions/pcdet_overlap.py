@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from oddconv.compat.extensions.footprints import fill, footprints, list_kept, over_union
-from oddconv.torch import boxes
+from oddconv.compat.extensions.footprints import fill_areas, fill_ious, footprints, list_kept
 
 __all__ = [
     "boxes_aligned_iou_bev_cpu",
@@ -18,22 +17,22 @@ __all__ = [
 
 
 def boxes_overlap_bev_gpu(a: Tensor, b: Tensor, out: Tensor) -> int:
-    fill(out, boxes.overlap(footprints(a), footprints(b)))
+    fill_areas(out, a, b)
     return 1
 
 
 def paired_boxes_overlap_bev_gpu(a: Tensor, b: Tensor, out: Tensor) -> int:
-    fill(out, boxes.overlap(footprints(a), footprints(b), paired=True))
+    fill_areas(out, a, b, paired=True)
     return 1
 
 
 def boxes_iou_bev_gpu(a: Tensor, b: Tensor, out: Tensor) -> int:
-    fill(out, over_union(footprints(a), footprints(b), paired=False))
+    fill_ious(out, footprints(a), footprints(b), paired=False)
     return 1
 
 
 def boxes_aligned_iou_bev_cpu(a: Tensor, b: Tensor, out: Tensor) -> int:
-    fill(out, over_union(footprints(a), footprints(b), paired=True))
+    fill_ious(out, footprints(a), footprints(b), paired=True)
     return 1
 
 

@@ -45,6 +45,8 @@ def add_dense(p: TensorProblem, coords: Array, x: Array, y: Array) -> Array:
     """`y` has the tensor's number of axes, and broadcasts to its shape."""
     cells = tuple(0 if size == 1 else axis for axis, size in zip(coords.T, y.shape, strict=False))
     with np.errstate(invalid="ignore", over="ignore"):
+        if x.dtype.kind in "fc":  # in the wider dtype, so that only the sum is rounded
+            return np.asarray(np.add(x, y[cells], out=np.empty_like(x)))
         return np.asarray(np.add(x, y[cells], dtype=x.dtype))
 
 

@@ -16,13 +16,14 @@ from oddconv.torch.sparse.geometry import Layer, layer_of
 from oddconv.torch.sparse.inference import Inference, is_fusable, may_fuse
 from oddconv.torch.sparse.layer import Convolving, WindowLayer, by_tap, check_input, spread_step, step
 from oddconv.torch.sparse.options import Activation, ConvAlgo, activated
+from oddconv.torch.widths import widened
 
 
 def _spread(layer: Layer, x: SparseConvTensor, filters: Tensor, bias: Tensor | None) -> SparseConvTensor:
     (own, rows, _), sites, indice_dict = spread_step(layer, x)
     (taps, _, width), groups = filters.shape, x.features.shape[1] // filters.shape[1]
     if bias is not None:
-        bias = spread.by_group(bias.expand(1, taps, width), groups)[0]
+        bias = spread.by_group(widened(bias).expand(1, taps, width), groups)[0]  # its gradient sums the taps
     operands = {"features": x.features, "weight": spread.side_by_side(filters, groups), "table": own, "bias": bias}
     unsorted = spread.taps_apart(custom_ops.sparse_conv(operands, {}), taps, groups).flatten(0, 1)
     return x._on(sites, unsorted.index_select(0, rows), indice_dict)

@@ -9,6 +9,7 @@ from torch import Tensor
 from oddconv.torch import private
 from oddconv.torch.sparse import export, ops
 from oddconv.torch.sparse.core import SparseConvTensor
+from oddconv.torch.widths import widened
 
 
 def _on_pairs(inverse: bool, subm: bool) -> Callable[..., Tensor]:
@@ -54,4 +55,6 @@ def _coalesce(coords: Tensor, features: Tensor) -> list[Tensor]:
     if torch.compiler.is_compiling():
         private.expect(distinct.shape[0] >= 2)  # BatchNorm1d asks
     sites = coords.new_empty(distinct.shape[0], coords.shape[1]).index_put((site,), coords)
-    return [sites, features.new_zeros(distinct.shape[0], features.shape[1]).index_add(0, site, features)]
+    terms = widened(features)
+    sums = terms.new_zeros(distinct.shape[0], features.shape[1]).index_add(0, site, terms)
+    return [sites, sums.to(features.dtype)]

@@ -94,9 +94,8 @@ class SparseSyncBatchNorm(SparseBatchNorm):
             return
         enough = count > 1
         self.num_batches_tracked += enough
-        share = enough * (
-            1 / self.num_batches_tracked.clamp(min=1) if self.momentum is None else total.new_full((), self.momentum)
-        )
+        batches = self.num_batches_tracked.clamp(min=1).to(total.dtype)
+        share = enough * (1 / batches if self.momentum is None else total.new_full((), self.momentum))
         for running, value in (
             (self.running_mean, total / count.clamp(min=1)),
             (self.running_var, squares / (count - 1).clamp(min=1)),

@@ -1,5 +1,6 @@
 """Containers that branch a sparse tensor into a list, and merge a list into one."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 from oddconv.torch import private
 from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
 from oddconv.torch.sparse.functional import sparse_add
+from oddconv.torch.widths import widened
 
 
 class KeepsSize:
@@ -41,10 +43,12 @@ class AddTable(KeepsSize, SparseModule):
     """Adds tensors on the same sites."""
 
     def forward(self, input: Sequence[SparseConvTensor]) -> SparseConvTensor:
-        total = input[0]
-        for x in input[1:]:
-            total = total + x
-        return total
+        first, *others = input
+        if len(others) < 2:
+            return first + others[0] if others else first
+        terms = [first._aligned(x) for x in input]
+        dtype = functools.reduce(torch.promote_types, [term.dtype for term in terms])
+        return first.replace_feature(sum(terms[1:], widened(terms[0])).to(dtype))
 
 
 class AddTableMisaligned(KeepsSize, SparseModule):

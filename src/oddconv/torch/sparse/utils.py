@@ -11,6 +11,7 @@ from oddconv.ops.checks import per_axis
 from oddconv.ops.memory import check_fits
 from oddconv.ops.voxels import VOXELS
 from oddconv.torch import bridge
+from oddconv.torch.widths import widened
 
 _assign = bridge.TensorCaller(VOXELS)
 
@@ -66,6 +67,14 @@ class PointToVoxel:
         The padding is zeros, or with `empty_mean` the voxel's mean. Every call has new buffers, so
         `clear_voxels` has nothing to clear.
         """
+        voxels, indices, counts, voxel_of_point = self.group(pc, torch.float32)
+        if empty_mean:
+            filled = torch.arange(voxels.shape[1], device=voxels.device) < counts[:, None]
+            voxels = torch.where(filled[..., None], voxels, voxels.sum(1, keepdim=True) / counts[:, None, None])
+        return voxels, indices, counts, voxel_of_point
+
+    def group(self, pc: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The results of `generate_voxel_with_id`, with the points in `dtype`. spconv's are always float32."""
         if not isinstance(pc, Tensor) or not pc.is_floating_point():
             raise TypeError(f"pc must be a tensor of floats, got {getattr(pc, 'dtype', type(pc).__name__)!r}")
         if pc.dim() != 2 or pc.shape[1] != self.num_point_features:
@@ -80,20 +89,14 @@ class PointToVoxel:
             "max_voxels": self.max_num_voxels,
             "places": True,
         }
-        exact = bridge.on_host(pc) and pc.dtype == torch.float64
-        positions = points[:, : self.ndim].to(torch.float64 if exact else torch.float32)
-        cells, counts, voxel_of_point, place = _assign({"positions": positions}, attributes)
+        cells, counts, voxel_of_point, place = _assign({"positions": widened(points[:, : self.ndim])}, attributes)
         slots = len(cells) * most
         if bridge.on_host(pc):
-            check_fits("the voxels", (len(cells), most, pc.shape[1]), 4)
+            check_fits("the voxels", (len(cells), most, pc.shape[1]), dtype.itemsize)
         # What is dropped goes to one spare row, so that no further size has to reach the host.
-        rows = points.new_zeros(slots + 1, pc.shape[1], dtype=torch.float32)
-        rows[torch.where((place >= 0) & (place < most), voxel_of_point * most + place, slots)] = points.float()
-        voxels, indices, counts = rows[:-1].view(-1, most, pc.shape[1]), cells.int(), counts.clamp(max=most).int()
-        if empty_mean:
-            filled = torch.arange(voxels.shape[1], device=voxels.device) < counts[:, None]
-            voxels = torch.where(filled[..., None], voxels, voxels.sum(1, keepdim=True) / counts[:, None, None])
-        return voxels, indices, counts, voxel_of_point
+        rows = points.new_zeros(slots + 1, pc.shape[1], dtype=dtype)
+        rows[torch.where((place >= 0) & (place < most), voxel_of_point * most + place, slots)] = points.to(dtype)
+        return rows[:-1].view(-1, most, pc.shape[1]), cells.int(), counts.clamp(max=most).int(), voxel_of_point
 
 
 def gather_features_by_pc_voxel_id(seg_res_features: Tensor, pc_voxel_id: Tensor, invalid_value: float = 0) -> Tensor:

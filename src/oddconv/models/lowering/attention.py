@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from oddconv.models import graphs, nodes
 from oddconv.models.builder import Builder
+from oddconv.models.lowering import common
 
 
 def _merged_with_batch(b: Builder, x: ir.Value, rank: int) -> ir.Value:
@@ -28,7 +29,7 @@ def deform_attention(b: Builder, given: dict[str, ir.Value], attrs: dict[str, An
     shapes, start, sums = b.Cast(given["shapes"], to=ir.DataType.INT64), b.const([0]), []
     for level in range(levels):
         size = b.Gather(shapes, level)
-        end = b.Add(start, b.ReduceProd(size))
+        end = b.Add(start, common.product(b, common.entries(b, size, 2)))
         image = b.Reshape(b.Slice(images, start, end, [2]), b.Concat(np.array([0, 0]), size, axis=0))
         samples = b.GridSample(image, _merged_with_batch(b, b.Gather(grids, level), 5))
         scales = b.Unsqueeze(_merged_with_batch(b, b.Gather(weights, level), 4), [1])

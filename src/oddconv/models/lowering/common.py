@@ -54,6 +54,11 @@ def row_major(b: Builder, indices: Sequence[ir.Value], sizes: Sequence[ir.Value]
     return number
 
 
+def number_or_missing(b: Builder, number: ir.Value, conditions: Sequence[ir.Value]) -> ir.Value:
+    """The number of a cell where all `conditions` hold, and -1 elsewhere. `guards` says why this is no `Where`."""
+    return b.Sub(b.Mul(b.Add(number, 1), b.Cast(every(b, conditions), to=INT64)), 1)
+
+
 def take_rows(b: Builder, rows: ir.Value, indices: ir.Value, missing: ir.Value | None = None) -> ir.Value:
     """rows[indices], where -1 takes a row of `missing`, or of zeros."""
     return b.Gather(b.Pad(rows, [0, 0, 1, 0], missing), indices)

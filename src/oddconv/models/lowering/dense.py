@@ -103,7 +103,7 @@ def _sample(
     total = None
     for corner in itertools.product(*axes):
         indices, inside, shares = zip(*corner, strict=True)
-        pixel = b.Where(common.every(b, inside), common.row_major(b, [image, *indices], size), -1)
+        pixel = common.number_or_missing(b, common.row_major(b, [image, *indices], size), inside)
         share = common.product(b, [*shares, mask] if mask else shares)
         term = b.Mul(common.take_rows(b, pixels, pixel), b.Unsqueeze(share, [-1]))
         total = term if total is None else b.Add(total, term)

@@ -3,6 +3,8 @@
 Standard ONNX has no look-up, so `Unique` serves: over the sites' keys followed by the keys asked for, the first
 index of a key is its row, if that is a site's. A table holds -1 for a missing row, which makes `Gather` take
 the row of zeros that is appended to the features.
+
+Keys are only added, multiplied and sorted. `guards` says why.
 """
 
 from collections.abc import Sequence
@@ -13,7 +15,7 @@ import onnx_ir as ir
 
 from oddconv.models import geometry, graphs
 from oddconv.models.builder import Builder
-from oddconv.models.lowering import common
+from oddconv.models.lowering import common, guards
 from oddconv.models.lowering.common import INT32, INT64, lengths, reshape
 from oddconv.ops.window import Window
 
@@ -21,7 +23,7 @@ Columns = list[ir.Value]  # the batch, then each axis
 
 
 def _columns(b: Builder, coords: ir.Value, rank: int) -> Columns:
-    wide = b.Cast(coords, to=INT64)
+    wide = guards.coordinates(b, coords)
     return [b.Gather(wide, axis, axis=1) for axis in range(1 + rank)]
 
 
@@ -33,11 +35,14 @@ def _end(b: Builder, column: ir.Value, least: Any) -> ir.Value:
 def _keys(b: Builder, columns: Columns, grid: list[ir.Value], *conditions: ir.Value) -> ir.Value:
     """The number of each cell, or -1 outside the grid, so that no neighbour wraps into the next line."""
     inside = [common.within(b, column, 0, size) for column, size in zip(columns[1:], grid, strict=True)]
-    return b.Where(common.every(b, [*inside, *conditions]), common.row_major(b, columns, grid), -1)
+    return common.number_or_missing(b, common.row_major(b, columns, grid), [*inside, *conditions])
 
 
-def _linked(b: Builder, columns: Columns, w: Window, grid: list[ir.Value], upwards: bool) -> ir.Value:
-    """[taps, n]: the key that each tap links each site to, on the finer grid or else on the coarser."""
+def _linked(b: Builder, columns: Columns, w: Window, upwards: bool) -> tuple[Columns, list[ir.Value]]:
+    """The cell [taps, n] that each tap links each site to, on the finer grid or else on the coarser.
+
+    A link to the coarser grid exists only where the conditions that come with it hold.
+    """
     moved, exact = [columns[0]], []
     for column, taps, stride in zip(columns[1:], w.displacements().T[:, :, None], w.stride, strict=True):
         if upwards:
@@ -45,7 +50,7 @@ def _linked(b: Builder, columns: Columns, w: Window, grid: list[ir.Value], upwar
         else:
             moved.append(b.Div(distance := b.Sub(column, taps), stride))
             exact.append(b.Equal(b.Mod(distance, stride), 0))
-    return _keys(b, moved, grid, *exact)
+    return moved, exact
 
 
 def _out_grid(b: Builder, grid: list[ir.Value], w: Window, attrs: dict[str, Any]) -> list[ir.Value]:
@@ -55,14 +60,11 @@ def _out_grid(b: Builder, grid: list[ir.Value], w: Window, attrs: dict[str, Any]
     return [b.Add(b.Mul(n, s), span + extra - begin - end - s) for n, begin, end, span, s, extra in axes]
 
 
-def _distinct_sites(b: Builder, keys: ir.Value, grid: list[ir.Value]) -> Columns:
-    """The cells that the valid keys name, sorted. A -1 is added so that there is always one to drop."""
-    flat = b.Concat([-1], b.Reshape(keys, [-1]), axis=0)
-    rest, columns = b.Slice(b.Unique(flat), [1], [2**62]), []
-    for size in reversed(grid):
-        columns.append(b.Mod(rest, size))
-        rest = b.Div(rest, size)
-    return [rest, *reversed(columns)]
+def _distinct_sites(b: Builder, columns: Columns, keys: ir.Value) -> Columns:
+    """The cells of `columns` that have valid keys, once each and sorted. A -1 is added so that there is one to drop."""
+    _, first = b.node("Unique", [b.Concat(b.Reshape(keys, [-1]), [-1], axis=0)], outputs=2)
+    places = b.Slice(first, [1], [2**62])
+    return [b.Gather(b.Reshape(b.Expand(column, b.Shape(keys)), [-1]), places) for column in columns]
 
 
 def _rows(b: Builder, sites: ir.Value, asked: ir.Value) -> ir.Value:
@@ -82,11 +84,14 @@ def rulebook(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> S
     else:
         batch, *grid = common.entries(b, b.Cast(given["extent"], to=INT64), 1 + w.rank)
         out_grid = _out_grid(b, grid, w, attrs)
-        outputs = _distinct_sites(b, _linked(b, sites, w, out_grid, not reads_finer), out_grid)
+        reached, exact = _linked(b, sites, w, not reads_finer)
+        box = guards.numbered(b, [_end(b, sites[0], [1]), *out_grid])
+        outputs = _distinct_sites(b, reached, _keys(b, reached, box[1:], *exact))
         coords = b.CastLike(b.Concat(*(b.Unsqueeze(column, [1]) for column in outputs), axis=1), given["coords"])
         extent = common.vector(b, [batch, *out_grid])
-    bounds = [_end(b, column, [1]) for column in sites[1:]]  # wide enough for sites past the declared end
-    table = _rows(b, common.row_major(b, sites, bounds), _linked(b, outputs, w, bounds, reads_finer))
+    _, *bounds = guards.numbered(b, [_end(b, column, [1]) for column in sites])  # sites may pass the extent
+    read, exact = _linked(b, outputs, w, reads_finer)
+    table = _rows(b, common.row_major(b, sites, bounds), _keys(b, read, bounds, *exact))
     if kind == "submanifold" and attrs["lenient"]:
         table = b.Where(~w.displacements().any(1, keepdims=True), common.arange(b, b.Shape(sites[0])), table)
     return b.Cast(table, to=INT32), coords, extent
@@ -94,9 +99,11 @@ def rulebook(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> S
 
 def _box(b: Builder, columns: Columns, below: Sequence[int], above: Sequence[int]) -> tuple[Columns, list[ir.Value]]:
     """The first corner and the sizes of the box round some sites, with these margins."""
-    lows = [b.Add(b.ReduceMin(b.Concat(c, [2**40], axis=0)), n) for c, n in zip(columns, below, strict=True)]
-    highs = [b.Add(b.ReduceMax(b.Concat(c, [-(2**40)], axis=0)), n) for c, n in zip(columns, above, strict=True)]
-    return lows, [b.Max(b.Add(b.Sub(high, low), 1), [1]) for low, high in zip(lows, highs, strict=True)]
+    rows = b.Max(b.Shape(columns[0]), [1])
+    filled = [b.Slice(b.Concat(column, [0], axis=0), [0], rows) for column in columns]  # the origin, if there is none
+    lows = [b.Add(b.ReduceMin(column), n) for column, n in zip(filled, below, strict=True)]
+    ends = [b.Add(b.ReduceMax(column), n + 1) for column, n in zip(filled, above, strict=True)]
+    return lows, guards.numbered(b, [b.Sub(end, low) for low, end in zip(lows, ends, strict=True)])
 
 
 def neighbours(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> Sequence[ir.Value]:
@@ -120,7 +127,7 @@ def cells(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> Sequ
         excess = b.Mod(position := b.Add(column, taps), side)
         moved.append(b.Sub(b.Sub(position, excess), low))
         aligned += [b.Equal(excess, 0)] * bool(attrs["offsets"])
-    found = _distinct_sites(b, _keys(b, moved, sizes[1:], *aligned), sizes[1:])
+    found = _distinct_sites(b, moved, _keys(b, moved, sizes[1:], *aligned))
     columns = [b.Unsqueeze(b.Add(column, low), [1]) for column, low in zip(found, lows, strict=True)]
     return [b.CastLike(b.Concat(*columns, axis=1), given["coords"])]
 
@@ -165,12 +172,12 @@ def _merged(b: Builder, keys: ir.Value, given: dict[str, ir.Value]) -> Sequence[
 
 
 def coalesce(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> Sequence[ir.Value]:
-    return _merged(b, b.Cast(given["coords"], to=INT64), given)
+    return _merged(b, guards.coordinates(b, given["coords"]), given)
 
 
 def add(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> Sequence[ir.Value]:
     """Identical sites are sorted by their row numbers first, which keeps them in order without an `If`."""
-    both = [b.Cast(given[name], to=INT64) for name in ("coords", "other_coords")]
+    both = [guards.coordinates(b, given[name]) for name in ("coords", "other_coords")]
     counts = [lengths(b, coords, 1)[0] for coords in both]
     equal = b.Equal(*(b.Slice(coords, [0], b.Min(*counts), [0]) for coords in both))
     checks = b.Concat(b.Reshape(equal, [-1]), b.Equal(*counts), axis=0)
@@ -187,7 +194,8 @@ def to_dense(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> S
     width = graphs.size(given["extent"], 0) or graphs.size(given["coords"], 1)
     if not width:
         raise ValueError("the number of spatial axes must be fixed, by the shape of its coords or its extent")
-    columns = _columns(b, given["coords"], width - 1)
+    wide = b.Cast(given["coords"], to=INT64)
+    columns = [b.Gather(wide, axis, axis=1) for axis in range(width)]
     batch, *grid = common.entries(b, b.Cast(given["extent"], to=INT64), width)
     batch = b.Where(b.Less(batch, 0), _end(b, columns[0], [1]), batch)
     empty = b.Expand(-1, b.Add(common.product(b, [batch, *grid]), 1))

@@ -1,0 +1,44 @@
+"""Making a converted graph fail, where it would otherwise give a wrong number.
+
+Not every runtime has ONNX's integers. OpenVINO holds int64 as int32, in which it adds, multiplies and sorts exactly.
+But it divides, compares, takes maxima and runs a fused `Where` in float32, which rounds above 2^24. So the lowerings
+do those only to coordinates, never to the number of a cell. That is enough for the cells of a tensor in memory. It is
+not for the keys of sparse sites, which pass 2^31 in a batch of 24 scans, so those graphs do not load there.
+"""
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from oddconv.models.builder import Builder
+from oddconv.models.lowering import common
+from oddconv.models.lowering.common import FLOAT, INT64
+
+
+def require(b: Builder, value: ir.Value, condition: ir.Value, message: str) -> ir.Value:
+    """The int64 `value`, in a run where `condition`, of one element, holds. Any other run fails at a node so named.
+
+    ONNX has no assertion, so this scatters past the end of a tensor.
+    """
+    failed = b.Reshape(b.Cast(b.Not(condition), to=INT64), [1])
+    zero = b.ScatterElements([0], failed, failed)
+    b.added[-1].name = f"oddconv: {message}"
+    return b.Add(value, b.Squeeze(zero))
+
+
+def coordinates(b: Builder, coords: ir.Value) -> ir.Value:
+    """`coords` as int64, in a graph that OpenVINO refuses to load, since it has no cast to text.
+
+    A check in each run would not do. OpenVINO cuts int64 inputs to 32 bits before any node sees them, and on one
+    thread it swallows a node's error. Only the two numbers of the shape make the trip, so it costs nothing.
+    """
+    text = b.Cast(b.Shape(coords), to=int(ir.DataType.STRING))
+    b.added[-1].name = "oddconv: sparse layers need a runtime with 64-bit integers, such as onnxruntime"
+    return b.Reshape(b.Cast(coords, to=INT64), b.Cast(text, to=INT64), allowzero=1)
+
+
+def numbered(b: Builder, sizes: Sequence[ir.Value]) -> list[ir.Value]:
+    """The `sizes` of a box, each of one element, in a run where int64 can number its cells."""
+    cells = common.product(b, [b.Cast(size, to=FLOAT) for size in sizes])
+    fits = b.LessOrEqual(cells, 2.0**62)
+    return [*sizes[:-1], require(b, sizes[-1], fits, "the sites must lie in a box of under 2^62 cells")]

@@ -1,5 +1,6 @@
 """What a batch may replace, and when it trusts an earlier output."""
 
+import hashlib
 import os
 import shutil
 import zipfile
@@ -145,6 +146,62 @@ def test_a_file_that_another_batch_is_writing_is_left_alone(command):
         temporary.write_text("whole")
         command(*RUN)
     assert Path("out/other.npz").read_text() == "whole"
+
+
+@pytest.mark.parametrize("other", ["other", "other/a.npy", "in/a.npz"])
+def test_the_output_of_another_input_is_replaced_only_on_request(command, other):
+    command(*RUN)
+    os.mkdir("other")
+    np.save("other/a.npy", [2])
+    np.savez("in/a.npz", x=[2])
+    words = "run", "model.onnx", other, "-o", "out/"
+    assert "--overwrite" in command(*words, status=1)
+    assert result() == -1
+    command(*words, "--overwrite")
+    assert result() == -2
+
+
+def test_another_folders_output_is_not_removed_as_a_former_name(command):
+    command(*RUN)
+    os.mkdir("other")
+    np.save("other/a.npy", [2])
+    np.savez("other/a.npz", x=[3])
+    command("run", "model.onnx", "other", "-o", "out/")
+    assert [result(f"out/{name}.npz") for name in ("a", "a.npy", "a.npz")] == [-1, -2, -3]
+
+
+def test_a_folder_is_known_by_any_path_and_after_moving_with_its_outputs(command):
+    command(*RUN)
+    os.mkdir("project")
+    for folder in ("in", "out"):
+        shutil.move(folder, "project")
+    os.symlink("project/in", "link")
+    for value, folder in enumerate(["project/in", "link", Path("project/out/../in").absolute()], 2):
+        np.save("link/a.npy", [value])
+        command("run", "model.onnx", folder, "-o", "project/out/")
+        assert result("project/out/a.npz") == -value
+
+
+def write_second_version(name):
+    """The output of `in/NAME.npy`, as version 2 stamped it."""
+    model, source = (hashlib.sha256(Path(path).read_bytes()).hexdigest() for path in ("model.onnx", f"in/{name}.npy"))
+    digest = hashlib.sha256(f"(['{model}'], [], []) {source}".encode()).hexdigest()
+    np.savez(f"out/{name}.npz", y=-np.load(f"in/{name}.npy"))
+    with zipfile.ZipFile(f"out/{name}.npz", "a") as archive:
+        archive.comment = f"oddconv {digest} {name}.npy".encode()
+
+
+def test_a_batch_whose_stamps_name_no_folder_resumes_and_is_safe_from_other_folders(command):
+    np.save("in/b.npy", [2])
+    write_second_version("a")
+    write_second_version("b")
+    os.mkdir("other")
+    np.save("other/a.npy", [9])
+    assert "--overwrite" in command("run", "model.onnx", "other", "-o", "out/", status=1)
+    np.save("in/b.npy", [3])
+    np.save("in/c.npy", [4])
+    assert "2 written, 1 up to date" in command(*RUN)
+    assert [result(f"out/{name}.npz") for name in "abc"] == [-1, -3, -4]
 
 
 def test_an_output_of_the_first_release_is_ours_and_is_redone_once(command):

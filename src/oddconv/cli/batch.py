@@ -10,7 +10,7 @@ import oddconv
 from oddconv.cli.cluster import run_on_ray
 from oddconv.cli.flags import InputOptions
 from oddconv.cli.inputs import Source, parse_source, refuse_idle_flags, suffixes_for
-from oddconv.cli.jobs import Job, Outcome, Task, is_done, recipe_of, remove_former, run_job
+from oddconv.cli.jobs import Job, Outcome, Task, recipe_of, remove_former, run_job, stamp_if_done
 from oddconv.cli.listing import Listing, find_files, make_jobs
 from oddconv.cli.stamps import file_digest, stamp_of
 from oddconv.cli.terminal import say
@@ -54,10 +54,12 @@ def run_batch(
     _tell_what_is_not_run(listing)
 
     task = Task(path, shared, options, threads, overwrite, recipe_of(digests, shared, options))
+    stamps = {job: stamp_if_done(task, job) for job in jobs}
+    task = task._replace(resumes_older=any(stamp and not stamp.folder for stamp in stamps.values()))
     due: list[Job] = []
-    for job in jobs:
-        if is_done(task, job):
-            remove_former(job)
+    for job, stamp in stamps.items():
+        if stamp:
+            remove_former(task, job)
         else:
             due.append(job)
     outcomes = run_on_ray(ray, task, due) if ray and due else (run_job(model, task, job) for job in due)
@@ -67,7 +69,7 @@ def run_batch(
             _tell(outcome)
             if outcome.error is None:
                 written += 1
-                remove_former(outcome.job)
+                remove_former(task, outcome.job)
     for folder in {job.target.parent for job in jobs}:
         discard_abandoned(folder)
     failed = len(due) - written + len(listing.bad)

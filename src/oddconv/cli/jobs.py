@@ -1,5 +1,6 @@
 """One file of a batch: whether it is already done, and doing it."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ import oddconv
 from oddconv.cli.flags import InputOptions
 from oddconv.cli.inputs import Source, read_sources
 from oddconv.cli.results import save_results
-from oddconv.cli.stamps import file_digest, stamp_for, stamp_of
+from oddconv.cli.stamps import Stamp, file_digest, stamp_for, stamp_of
 from oddconv.cli.terminal import describe
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Task(NamedTuple):
     threads: int | None
     overwrite: bool
     recipe: str  # all that decides an output, besides its own input
+    resumes_older: bool = False  # some outputs are up to date, but their stamps name no folder
 
 
 class Job(NamedTuple):
@@ -46,23 +48,25 @@ def recipe_of(model_digests: list[str], shared: Iterable[Source], options: Input
     return ascii((model_digests, files, flags))
 
 
-def is_done(task: Task, job: Job) -> bool:
-    stamp = None if task.overwrite else stamp_of(job.target)
+def stamp_if_done(task: Task, job: Job) -> Stamp | None:
+    """The stamp of the job's output, if that is up to date, whichever folder it was made from."""
+    found = None if task.overwrite else stamp_of(job.target)
     try:
-        return stamp is not None and stamp == stamp_for(task.recipe, job.source)
+        due = found and stamp_for(task.recipe, job.source, job.target)
     except OSError:  # reported when its turn comes
-        return False
+        return None
+    return found if found and due and (found.digest, found.name) == (due.digest, due.name) else None
 
 
 def run_job(model: "Model", task: Task, job: Job) -> Outcome:
     with warnings.catch_warnings(record=True) as caught, oddconv.options(threads=task.threads):
         try:
-            _check_replaceable(task, job.target)
-            stamp = stamp_for(task.recipe, job.source)  # first, so that a file that changes meanwhile is redone
+            stamp = stamp_for(task.recipe, job.source, job.target)  # first: a file that changes meanwhile is redone
+            _check_replaceable(task, job.target, stamp)
             feed = read_sources(model, [*task.shared, Source(job.source)], task.options)
             outputs = model.run(feed.arrays)
             job.target.parent.mkdir(parents=True, exist_ok=True)
-            _check_replaceable(task, job.target)  # a run can be long
+            _check_replaceable(task, job.target, stamp)  # a run can be long
             save_results(job.target, feed.extras | outputs, stamp=stamp)
         except Exception as error:  # whatever one file causes, the others still run
             return Outcome(job, describe(error))
@@ -70,12 +74,29 @@ def run_job(model: "Model", task: Task, job: Job) -> Outcome:
     return Outcome(job, None, (*dropped, *(str(warning.message) for warning in caught)))
 
 
-def _check_replaceable(task: Task, target: Path) -> None:
-    if not task.overwrite and os.path.lexists(target) and stamp_of(target) is None:
-        raise ValueError(f"{target} exists, and no batch wrote it; move it, or replace it with --overwrite")
+def _check_replaceable(task: Task, target: Path, due: Stamp) -> None:
+    if not task.overwrite and os.path.lexists(target) and (owner := _other_owner(task, stamp_of(target), due)):
+        raise ValueError(f"{target} exists, and {owner}; choose another folder with -o, or replace it with --overwrite")
 
 
-def remove_former(job: Job) -> None:
+def _other_owner(task: Task, found: Stamp | None, due: Stamp) -> str | None:
+    """Why a file with the stamp `found` is not this input's own output. None if it is."""
+    if found is None:
+        return "no batch wrote it"
+    if not found.name:  # cut short, or stamped by the first release
+        return None
+    if found.name != due.name:
+        return f"was made from {found.name}"
+    if found.digest == due.digest:
+        return None
+    if not found.folder:
+        return None if task.resumes_older else "an earlier release made it, perhaps from another folder"
+    return None if found.folder == due.folder else f"was made from the {found.name} of another folder"
+
+
+def remove_former(task: Task, job: Job) -> None:
     """Remove what a batch made of this input under the output's other name."""
-    if job.former and (stamp := stamp_of(job.former)) and stamp.name in ("", job.source.name):
-        job.former.unlink(missing_ok=True)
+    if job.former and (found := stamp_of(job.former)):
+        with contextlib.suppress(FileNotFoundError):
+            if not _other_owner(task, found, stamp_for(task.recipe, job.source, job.former)):
+                job.former.unlink()

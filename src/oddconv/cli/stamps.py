@@ -1,7 +1,8 @@
 """The stamp by which a batch knows its own outputs, and what each was made from. A stored format.
 
-It is `oddconv DIGEST NAME`, where NAME is the input file's. The first release wrote no NAME, and a digest of sizes and
-times. That equals no digest of contents, so such an output counts as a batch's own, and as out of date.
+Version 3 is `oddconv DIGEST FOLDER/NAME`: NAME is the input file's, and FOLDER a digest of the way to its folder.
+Version 2 has no `FOLDER/`. Version 1 has no NAME either, and a digest of sizes and times. That equals no digest of
+contents, so such an output counts as a batch's own, and as out of date.
 """
 
 import hashlib
@@ -14,16 +15,17 @@ from typing import NamedTuple
 
 # The stamp ends the archive, as its comment. This zip extra field, on the first member, outlasts a cut.
 MARK = struct.pack("<2sH7s", b"oc", 7, b"oddconv")
-_STAMP = re.compile(rb"oddconv ([0-9a-f]{64})(?: (.+))?", re.DOTALL)
+_STAMP = re.compile(rb"oddconv ([0-9a-f]{64})(?: (?:([0-9a-f]+)/)?(.+))?", re.DOTALL)
 _MEMBER = struct.Struct("<4s22xH2x")  # a zip member's signature, and the length of its name
 
 
 class Stamp(NamedTuple):
     digest: str  # of the model's files, the flags and the input files; empty if the output was cut short
     name: str  # of the input file; empty if unknown
+    folder: str = ""  # tells the input's folder from others; empty if unknown
 
     def encode(self) -> bytes:
-        return os.fsencode(f"oddconv {self.digest} {self.name}")
+        return os.fsencode(f"oddconv {self.digest} {self.folder}/{self.name}")
 
 
 def file_digest(path: Path) -> str:
@@ -34,9 +36,17 @@ def file_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def stamp_for(recipe: str, source: Path) -> Stamp:
-    """The stamp that the output of this input should have."""
-    return Stamp(hashlib.sha256(f"{recipe} {file_digest(source)}".encode()).hexdigest(), source.name)
+def stamp_for(recipe: str, source: Path, target: Path) -> Stamp:
+    """The stamp that the output of this input should have at `target`."""
+    digest = hashlib.sha256(f"{recipe} {file_digest(source)}".encode()).hexdigest()
+    return Stamp(digest, source.name, _way(target.parent, source.parent))
+
+
+def _way(start: Path, end: Path) -> str:
+    """A digest of the relative path between two folders. It gives no name away, and survives moving both together."""
+    here, there = Path(os.path.realpath(start)), Path(os.path.realpath(end))
+    way = os.path.relpath(there, here) if here.drive == there.drive else there
+    return hashlib.sha256(os.fsencode(way)).hexdigest()[:16]
 
 
 def stamp_of(path: Path) -> Stamp | None:
@@ -47,7 +57,7 @@ def stamp_of(path: Path) -> Stamp | None:
         with zipfile.ZipFile(path) as archive:
             found = _STAMP.fullmatch(archive.comment)
         if found:
-            return Stamp(found[1].decode(), os.fsdecode(found[2] or b""))
+            return Stamp(found[1].decode(), os.fsdecode(found[3] or b""), os.fsdecode(found[2] or b""))
     except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
         pass
     return Stamp("", "") if _is_marked(path) else None

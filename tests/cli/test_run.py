@@ -131,6 +131,15 @@ def test_a_cloud_is_voxelised_by_flags(command, make_model, indices):
     assert out["voxel_of_point"].tolist() == [1, -1, 1, 0, -1]
 
 
+def test_a_cap_on_a_voxels_points_is_used_and_stamped(command, make_model):
+    Path("a.csv").write_text("x,y,z,i\n0,0,0,10\n0,0,0,20\n0,0,0,60\n")
+    words = ["run", make_model(SPARSE.format(features="float[N, 4]", indices="N, 4")), "a.csv", "-o", "out/"]
+    for flags, mean in [([], 30), (["--max-points", 2], 15), (["--max-points", 1], 10)]:
+        command(*words, "--voxel-size", 1, *flags)
+        with np.load("out/a.npz") as out:
+            assert (out["g"].tolist(), out["voxel_of_point"].tolist()) == ([[0, 0, 0, mean]], [0, 0, 0])
+
+
 @pytest.mark.parametrize("shape", ["N, 3", "1, N, 3", "1, 3, N"])
 def test_survey_points_keep_their_precision_with_an_origin(command, make_model, shape):
     Path("a.xyz").write_text("1694510.387 1816497.966 5598.359 9\n")

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -27,6 +29,17 @@ def test_the_stored_form_keeps_its_meaning():
     settings = VoxelSettings.from_metadata(stored, max_voxels=9, features=None)
     assert settings == VoxelSettings([1, 2, 3], None, 9, ["z"], "xyz")
     assert VoxelSettings.from_metadata(settings.as_metadata()) == settings
+
+
+def test_only_a_cap_on_points_needs_the_second_version():
+    first = json.loads(VoxelSettings(1).as_metadata()["oddconv.voxels"])
+    assert list(first) == ["voxel_size", "bounds", "max_voxels", "features", "index_order"]
+    stored = VoxelSettings(1, BOUNDS, max_points=1).as_metadata()
+    assert json.loads(stored["oddconv.voxels"])["version"] == 2
+    assert VoxelSettings.from_metadata(stored).apply(POINTS).features[:, 3].tolist() == [7, 10]
+    assert VoxelSettings.from_metadata(stored, max_points=2).apply(POINTS).features[:, 3].tolist() == [7, 15]
+    with pytest.raises(ValueError, match="version 3"):
+        VoxelSettings.from_metadata({"oddconv.voxels": '{"voxel_size": 1, "version": 3}'})
 
 
 @pytest.mark.parametrize("text", ["[1]", "{", '{"voxel_size": 1, "colour": 2}'])

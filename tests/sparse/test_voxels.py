@@ -45,6 +45,22 @@ def test_voxels_are_sorted_means(points, cap):
     assert_array_equal(voxels.voxel_of_point, voxel_of_point)
 
 
+@pytest.mark.parametrize(("max_voxels", "max_points"), [(4000, 5), (4000, 1), (60, 5), (4000, 500)])
+def test_the_first_points_are_averaged_as_in_spconv(max_voxels, max_points):
+    torch = pytest.importorskip("torch")
+    utils = pytest.importorskip("spconv.pytorch.utils")
+    points = np.random.default_rng(0).standard_normal((3000, 4), np.float32)
+    generator = utils.PointToVoxel(list(SIZE), list(BOUNDS), 4, max_voxels, max_points)
+    assert type(generator).__module__.startswith("spconv.")
+    members, cells, counts, voxel_of_point = map(np.asarray, generator.generate_voxel_with_id(torch.from_numpy(points)))
+    order = np.lexsort(cells.T[::-1])
+    voxels = sparse.voxelize(points, SIZE, bounds=BOUNDS, max_voxels=max_voxels, max_points=max_points)
+    assert_array_equal(voxels.tensor.indices[1:].T, cells[order])
+    assert_array_equal(voxels.counts, counts[order])
+    assert_allclose(voxels.tensor.values, (members.sum(1) / counts[:, None])[order], rtol=0, atol=1e-6)
+    assert_array_equal(np.append(order, -1)[voxels.voxel_of_point], voxel_of_point)
+
+
 @pytest.mark.parametrize("cap", [None, 17])
 def test_assignment_in_order_of_first_appearance(points, cap):
     expected = members(points, cap)
@@ -79,17 +95,17 @@ def test_survey_coordinates_keep_their_precision():
         assert_array_equal(sparse.voxelize(points, 0.002, bounds=bounds).tensor.values, points)
 
 
-def test_gradient_matches_finite_differences():
+@pytest.mark.parametrize("max_points", [None, 1, 2])
+def test_gradient_matches_finite_differences(max_points):
+    settings = {"bounds": BOUNDS, "max_voxels": 30, "max_points": max_points}
     rng = np.random.default_rng(1)
     points = rng.standard_normal((200, 4))
 
     def tensor(moved):
-        return sparse.voxelize(moved, SIZE, bounds=BOUNDS, max_voxels=30).tensor
+        return sparse.voxelize(moved, SIZE, **settings).tensor
 
     weights = rng.standard_normal((30, 4))
-    assert_is_gradient(
-        sparse.voxelize_grad(weights, points, SIZE, bounds=BOUNDS, max_voxels=30), tensor, points, weights, rng
-    )
+    assert_is_gradient(sparse.voxelize_grad(weights, points, SIZE, **settings), tensor, points, weights, rng)
 
 
 @pytest.mark.parametrize(
@@ -102,6 +118,7 @@ def test_gradient_matches_finite_differences():
         ("bounds must be", {"bounds": (0, 0, 1, 1)}),
         ("bounds must list the lowest", {"bounds": (0, 1, 0, 1, 0, 1)}),
         ("max_voxels", {"max_voxels": -1}),
+        ("max_points", {"max_points": 0}),
         ("64-bit keys", {"points": [[0, 0, 0], [1e9, 1e9, 1e9]]}),
         ("64-bit keys", {"points": np.array([[-3e38, 0, 0], [3e38, 0, 0]], "float32")}),
     ],

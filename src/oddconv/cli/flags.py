@@ -46,6 +46,7 @@ class InputOptions:
     voxel_size: Annotated[str | None, _voxel("X,Y,Z", "A voxel's sides; one number for a cube.")] = None
     bounds: Annotated[str | None, _voxel("X0,Y0,Z0,X1,Y1,Z1", "The grid's corners. By default the cloud's.")] = None
     max_voxels: Annotated[int | None, _voxel("N", "Keep at most this many voxels.")] = None
+    max_points: Annotated[int | None, _voxel("N", "Average only a voxel's first N points. SECOND uses 5.")] = None
     index_order: Annotated[str | None, _voxel("zyx|xyz", "The axes of the model's indices. By default zyx.")] = None
 
 

@@ -28,7 +28,7 @@ _Kind = Literal["arrays", "image", "points", "voxels"]
 _NUMPY_SUFFIXES = (".npy", ".npz")
 _IMAGE_FLAGS = ("resize", "channels", "pixel_max", "mean", "std")
 _CLOUD_FLAGS = ("origin", "features")
-_VOXEL_FLAGS = ("voxel_size", "bounds", "max_voxels", "index_order")
+_VOXEL_FLAGS = ("voxel_size", "bounds", "max_voxels", "max_points", "index_order")
 
 
 class Source(NamedTuple):
@@ -210,6 +210,7 @@ def _voxel_settings(model: "Model", options: InputOptions) -> VoxelSettings:
         voxel_size=None if options.voxel_size is None else numbers("voxel_size", options.voxel_size, 1, 3),
         bounds=None if options.bounds is None else numbers("bounds", options.bounds, 6),
         max_voxels=options.max_voxels,
+        max_points=options.max_points,
         features=_feature_names(options),
         index_order=options.index_order,
     )

@@ -13,6 +13,7 @@ from oddconv.io.cloud import Cloud, field_name, named_columns
 from oddconv.ops.checks import Array
 
 _METADATA_KEY = "oddconv.voxels"
+_VERSION = 2
 
 
 class VoxelInputs(NamedTuple):
@@ -23,13 +24,17 @@ class VoxelInputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class VoxelSettings:
-    """How a model wants its clouds. A stored format: the fields are the keys of a JSON object in its metadata."""
+    """How a model wants its clouds. A stored format: the fields are the keys of a JSON object in its metadata.
+
+    Version 2 of the format adds the keys `max_points` and `version`. Settings without that cap are stored as version 1.
+    """
 
     voxel_size: Sequence[float] | float
     bounds: Sequence[float] | None = None
     max_voxels: int | None = None
     features: Sequence[str] | None = None
     index_order: str = "zyx"
+    max_points: int | None = None
 
     def __post_init__(self) -> None:
         if self.index_order not in ("zyx", "xyz"):
@@ -45,6 +50,11 @@ class VoxelSettings:
             stored = json.loads(metadata.get(_METADATA_KEY, "{}"))
         except ValueError:
             stored = None
+        if isinstance(stored, dict) and (version := stored.pop("version", 1)) not in range(1, _VERSION + 1):
+            raise ValueError(
+                f"the model's {_METADATA_KEY} has version {version!r}, but this oddconv reads 1 to {_VERSION}; "
+                "upgrade oddconv"
+            )
         if not isinstance(stored, dict) or not set(stored) <= set(known):
             raise ValueError(
                 f"the model's {_METADATA_KEY} must be a JSON object with keys among {', '.join(known)}, "
@@ -54,19 +64,26 @@ class VoxelSettings:
         if "voxel_size" not in settings:
             raise ValueError(
                 "the model stores no voxel settings; give those that it was trained with, as in "
-                "--voxel-size 0.05,0.05,0.1 --bounds 0,-40,-3,70.4,40,1"
+                "--voxel-size 0.05,0.05,0.1 --bounds 0,-40,-3,70.4,40,1 --max-points 5"
             )
         return cls(**settings)
 
     def as_metadata(self) -> dict[str, str]:
         """The entry to add to an ONNX model's `metadata_props`."""
-        return {_METADATA_KEY: json.dumps(dataclasses.asdict(self), default=lambda array: array.tolist())}
+        stored = dataclasses.asdict(self)
+        if self.max_points is None:
+            del stored["max_points"]
+        else:
+            stored["version"] = _VERSION
+        return {_METADATA_KEY: json.dumps(stored, default=lambda array: array.tolist())}
 
     def apply(self, cloud: Cloud | Array, channels: int | None = None) -> VoxelInputs:
         """Voxelise a cloud. Unless the settings name the features, they are its first `channels` fields."""
         if not isinstance(cloud, Cloud):
             cloud = Cloud.of(named_columns(np.asarray(cloud)))
-        made = sparse.voxelize(cloud.points, self.voxel_size, bounds=self.bounds, max_voxels=self.max_voxels)
+        made = sparse.voxelize(
+            cloud.points, self.voxel_size, bounds=self.bounds, max_voxels=self.max_voxels, max_points=self.max_points
+        )
         voxel_of_point = np.full(len(cloud.kept), -1, np.int64)
         voxel_of_point[cloud.kept] = made.voxel_of_point
         axes = [0, 1, 2, 3] if self.index_order == "zyx" else [0, 3, 2, 1]

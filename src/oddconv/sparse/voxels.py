@@ -19,7 +19,7 @@ _assign = Caller(VOXELS)
 class Voxels(NamedTuple):
     tensor: CooTensor  # shape (1, D, H, W, columns), sites (0, z, y, x) in sorted order
     voxel_of_point: Array  # [points]: a row of the tensor, or -1 for a point that was dropped
-    counts: Array  # [voxels]: the number of points in each
+    counts: Array  # [voxels]: the number of points in each mean
     origin: Array  # (x, y, z) of the grid's lowest corner, in float64
 
 
@@ -53,22 +53,37 @@ def _fitted(size: Array, positions: Array) -> tuple[Array, Array, Array]:
 
 
 def voxelize(
-    points: ArrayLike, voxel_size: ArrayLike, *, bounds: ArrayLike | None = None, max_voxels: int | None = None
+    points: ArrayLike,
+    voxel_size: ArrayLike,
+    *,
+    bounds: ArrayLike | None = None,
+    max_voxels: int | None = None,
+    max_points: int | None = None,
 ) -> Voxels:
     """Average all the columns of `points` [n, 3 or more], which begin with x, y, z, within each voxel.
 
     `voxel_size` is one number or (x, y, z). `bounds` is (x0, y0, z0, x1, y1, z1), the upper ends excluded; by
     default the grid just holds the points. A point is dropped if it is outside or not finite, or if
     `max_voxels` other voxels appeared before its own. The arithmetic is in the precision of the points.
+
+    With `max_points`, a voxel averages only its first so many, as SECOND does with 5. Later ones still belong to it.
     """
+    return _voxelize(points, voxel_size, bounds, max_voxels, max_points)[0]
+
+
+def _voxelize(
+    points: ArrayLike, voxel_size: ArrayLike, bounds: ArrayLike | None, max_voxels: int | None, max_points: int | None
+) -> tuple[Voxels, Array]:
+    """The voxels, and for each point the row whose mean it enters, or -1."""
     points = real("points", points)
     if points.ndim != 2 or points.shape[1] < 3:
         raise ValueError(f"points must be rows that begin with x, y, z, got shape {points.shape}")
     size = _finite("voxel_size", voxel_size, (1, 3), "one number or (x, y, z)") * np.ones(3)
     if (size < np.finfo(np.float32).tiny).any():
         raise ValueError(f"voxel_size must be positive, got {voxel_size!r}")
-    if max_voxels is not None and (np.ndim(max_voxels) or integers("max_voxels", max_voxels)[0] < 0):
-        raise ValueError(f"max_voxels must be None or one integer, 0 or more, got {max_voxels!r}")
+    for name, cap, least in (("max_voxels", max_voxels, 0), ("max_points", max_points, 1)):
+        if cap is not None and (np.ndim(cap) or integers(name, cap)[0] < least):
+            raise ValueError(f"{name} must be None or one integer, {least} or more, got {cap!r}")
     positions = np.asfortranarray(points[:, :3], np.float32 if points.dtype in ("float16", "float32") else np.float64)
     origin, extent, end = _fitted(size, positions) if bounds is None else _bounded(size, bounds)
     if not np.log2(extent).sum() < 62:
@@ -77,7 +92,7 @@ def voxelize(
             "for 64-bit keys; use larger voxels, or bounds that leave out far points"
         )
     grid = tuple(map(int, extent))
-    cells, counts, voxel_of_point, _ = _assign(
+    cells, counts, voxel_of_point, place = _assign(
         {"positions": positions},
         {
             "origin": tuple(origin.tolist()),
@@ -86,15 +101,22 @@ def voxelize(
             "end": tuple(end.tolist()),
             "max_voxels": None if max_voxels is None else int(max_voxels),
             "sort": True,
+            "places": max_points is not None,
         },
     )
+    mean_of_point = voxel_of_point
+    if max_points is not None:
+        most = min(int(max_points), len(points))
+        mean_of_point = np.where(place < most, voxel_of_point, -1)
+        counts = np.minimum(counts, most)
     indices = np.zeros((4, len(cells)), np.int32 if max(grid) < 2**31 else np.int64)
     indices[1:] = cells.T
     means = np.empty((len(cells), points.shape[1]), points.dtype if points.dtype.kind == "f" else np.float64)
-    bins = voxel_of_point + 1
+    bins = mean_of_point + 1
     for column, mean in zip(points.T, means.T, strict=True):
         np.divide(np.bincount(bins, column, len(means) + 1)[1:], counts, out=mean)
-    return Voxels(CooTensor(Sites(indices.T, (1, *grid[::-1])), means), voxel_of_point, counts, origin)
+    tensor = CooTensor(Sites(indices.T, (1, *grid[::-1])), means)
+    return Voxels(tensor, voxel_of_point, counts, origin), mean_of_point
 
 
 def voxelize_grad(
@@ -104,11 +126,12 @@ def voxelize_grad(
     *,
     bounds: ArrayLike | None = None,
     max_voxels: int | None = None,
+    max_points: int | None = None,
     wrt: str | Iterable[str] | None = None,
 ) -> Array:
-    """The gradient of the points, given that of the tensor: each has an equal share of its voxel's."""
+    """The gradient of the points, given that of the tensor: those of a mean have equal shares of its gradient."""
     check_sole_input(wrt, "points")
-    tensor, voxel_of_point, counts, _ = voxelize(points, voxel_size, bounds=bounds, max_voxels=max_voxels)
-    shares = np.zeros((tensor.nnz + 1, tensor.shape[-1]), tensor.dtype)  # the last row is for dropped points
+    (tensor, _, counts, _), mean_of_point = _voxelize(points, voxel_size, bounds, max_voxels, max_points)
+    shares = np.zeros((tensor.nnz + 1, tensor.shape[-1]), tensor.dtype)  # the last row is for the other points
     shares[:-1] = grad_rows(grad, tensor._sites, tensor.shape[-1:]) / counts[:, None]
-    return shares.take(voxel_of_point, axis=0)
+    return shares.take(mean_of_point, axis=0)

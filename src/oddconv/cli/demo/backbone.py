@@ -40,7 +40,7 @@ _CONVS = [
 
 def time_backbone(cloud: Cloud) -> None:
     fourth = "intensity" if "intensity" in cloud.fields else "0"
-    voxels = VoxelSettings(_VOXEL_SIZE, _BOUNDS, features=("x", "y", "z", fourth)).apply(cloud)
+    voxels = VoxelSettings(_VOXEL_SIZE, _BOUNDS, features=("x", "y", "z", fourth), max_points=5).apply(cloud)
     if not len(voxels.indices):
         raise ValueError(f"no point lies within SECOND's range {_BOUNDS}; the scan must be in the sensor's frame")
     print(f"SECOND's backbone on {len(voxels.indices):,} voxels. Its weights are random, so it detects nothing.")

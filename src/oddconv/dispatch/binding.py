@@ -8,7 +8,7 @@ Any other kernel gets the whole problem in `prepare` and `run`.
 import dataclasses
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from oddconv.dispatch import registry
@@ -83,7 +83,7 @@ class Bindable(Builtin):
     ) -> None:
         """`load` gives the class, and `frame` the frame of operands that are in the device's own form."""
         self.operator, self.name, self._load, self._frame = operator, name, load, frame
-        self._bound: dict[Hashable, Bound] = registry.cache()
+        self._bound: registry.Cache[Bound] = registry.cache()
 
     def score_spec(self, spec: Any, target: Any) -> float | Declined:
         return self._load().score(spec, target)

@@ -37,7 +37,7 @@ class Caller:
     def __init__(self, operator: Operator, constants: Mapping[str, Any] | None = None) -> None:
         self.operator = operator
         self._constants = None if constants is None else Constants(constants)
-        self._runs: dict[Hashable, Run] = registry.cache()
+        self._runs: registry.Cache[Run] = registry.cache()
         self._latest: Unbound | None = None
         counted = [operand for operand in operator.operands if operand.rows]
         self._counted = bool(counted)

@@ -5,6 +5,7 @@ Devices are "cpu", whose operands are NumPy arrays, and "gpu", whose operands ar
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -60,26 +61,40 @@ _lock = threading.Lock()
 loaders: list[Callable[[str, str], None]] = []  # each registers the built-in kernels of an operator on a device
 
 _CACHED = 1024  # entries in each cache
+_ON_TRIAL = 32  # of those, the most whose key has come only once
 
 
-class _Cache(dict[Hashable, Any]):
-    """A dictionary that can be referred to weakly."""
+class Cache(dict[Hashable, T]):
+    """What follows from choices of kernels. Read it as a dictionary, and add to it with `remember`."""
+
+    def __init__(self) -> None:
+        self.on_trial: deque[Hashable] = deque()  # the latest new keys, oldest first
+        self.dropped: set[int] = set()  # the hashes of keys that have left that list
 
 
-_caches: weakref.WeakValueDictionary[int, _Cache] = weakref.WeakValueDictionary()
+_caches: weakref.WeakValueDictionary[int, Cache[Any]] = weakref.WeakValueDictionary()
 
 
-def cache() -> dict[Hashable, Any]:
-    """A dictionary for what follows from choices, which `forget` empties."""
-    made = _Cache()
+def cache() -> Cache[Any]:
+    """A new cache, which `forget` empties."""
+    made = Cache[Any]()
     _caches[id(made)] = made
     return made
 
 
-def remember(kept: dict[Hashable, T], key: Hashable, value: T) -> T:
+def remember(kept: Cache[T], key: Hashable, value: T) -> T:
+    """Keep a value for a while, and for good if its key comes back. So sizes that never repeat do not pile up."""
     if len(kept) >= _CACHED:
         kept.clear()
+    if key not in kept and hash(key) not in kept.dropped:
+        kept.on_trial.append(key)
     kept[key] = value
+    if len(kept.on_trial) > _ON_TRIAL:
+        oldest = kept.on_trial.popleft()
+        kept.pop(oldest, None)
+        if len(kept.dropped) >= _CACHED:
+            kept.dropped.clear()
+        kept.dropped.add(hash(oldest))
     return value
 
 
@@ -90,7 +105,7 @@ def forget() -> None:
             kept.clear()
 
 
-_choices: dict[Hashable, Choice] = cache()
+_choices: Cache[Choice] = cache()
 
 
 def register_kernel(

@@ -21,7 +21,7 @@ class Fingerprints:
 
     def __init__(self, static: Mapping[str, slice]) -> None:
         self._static = static
-        self._latest: dict[Hashable, list[tuple[Callable[..., bool], Hashable]]] = registry.cache()
+        self._latest: registry.Cache[list[tuple[Callable[..., bool], Hashable]]] = registry.cache()
 
     def of(self, operands: Operands) -> Hashable | None:
         """None unless all are plain tensors."""

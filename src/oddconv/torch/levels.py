@@ -7,7 +7,7 @@ the device asserts that they fit. GPU kernels stay inside the values whatever th
 
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from oddconv.torch.library import register
 
 _MISFIT = "oddconv: attention's shapes must be positive sizes (H, W) with as many pixels as value"
 _checked = WeakTensorKeyDictionary()  # for a tensor of sizes: the pixels that they fit, and its count of writes then
-_seen: dict[Hashable, bool] = registry.cache()  # the counts of levels and pixels for which sizes have been read
+_seen: registry.Cache[bool] = registry.cache()  # the counts of levels and pixels for which sizes have been read
 
 
 def _is_capturing(device: torch.device) -> bool:

@@ -1,6 +1,6 @@
 """A short way to an op, without gradients. Calls with equal attributes are mostly alike, so their kernel is kept."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ class Shortcut:
 
     def __init__(self, op: Op) -> None:
         self._op = op
-        self._latest: dict[Hashable, Any] = registry.cache()
+        self._latest: registry.Cache[Any] = registry.cache()
 
     def __call__(self, operands: Operands, tensors: list[torch.Tensor], attributes: Mapping[str, Any]) -> Any:
         """`tensors` are the operands, out of their holders."""

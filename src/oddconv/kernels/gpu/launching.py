@@ -92,7 +92,7 @@ class Configured:
     def __init__(self, kernel: TritonKernel, fixed: dict[str, object]) -> None:
         self.kernel = kernel
         self.fixed = fixed
-        self._trusted: dict[Hashable, Any] = registry.cache()  # the code, or None where it is Triton's to launch
+        self._trusted: registry.Cache[Any] = registry.cache()  # the code, or None where it is Triton's to launch
 
     def fixing(self, *groups: Mapping[str, object], **values: object) -> "Configured":
         """With further arguments given. `groups` hold arguments that several kernels share."""

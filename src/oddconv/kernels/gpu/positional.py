@@ -31,7 +31,7 @@ class Positional:
         self._fixed = tuple(configured.fixed.values())
         places = [*self._names, *configured.fixed]
         self._in_order = operator.itemgetter(*map(places.index, parameters))
-        self._code: dict[Hashable, Any] = registry.cache()
+        self._code: registry.Cache[Any] = registry.cache()
 
     def __call__(self, programs: int, tensors: tuple[Tensor, ...], sizes: tuple[int, ...]) -> None:
         """Run on the current stream."""

@@ -9,7 +9,7 @@ Weights are read as [taps, groups, inputs, outputs] through their strides, so th
 """
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
@@ -183,7 +183,7 @@ class _Product:
             BLOCK=block,
             RELU=rectify,
         )
-        self._launches: dict[Hashable, Positional] = registry.cache()
+        self._launches: registry.Cache[Positional] = registry.cache()
 
     def __call__(
         self, features: Tensor, filters: _Filters, table: Rulebook, extras: dict[str, Tensor], flip: bool = False

@@ -21,6 +21,8 @@ class Layout(NamedTuple):
 class Frame:
     device = "cpu"  # whose kernels run
     target: Any = None  # which GPU, for those
+    direct_bytes = 4 << 10  # the largest result for which `new_empty` is the quickest way
+    result_array: Callable[[Shape, np.dtype], Array] | None = None  # for results in the framework's own memory
     address: Callable[[Any], int] = staticmethod(address_of)
 
     def threads(self) -> int | None:

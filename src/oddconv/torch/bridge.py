@@ -3,10 +3,10 @@
 CPU kernels read the tensors' own memory, on PyTorch's own threads. All other tensors go to the GPU kernels.
 """
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +18,7 @@ from oddconv.kernels.gpu.frames import HALVES, DeviceFrame, TensorFrame
 from oddconv.ops.checks import Array
 from oddconv.ops.indices import Indices, bare
 from oddconv.ops.operator import Operator
-from oddconv.torch import private
+from oddconv.torch import memory, private
 from oddconv.torch.fingerprints import Fingerprints
 
 
@@ -30,6 +30,10 @@ def on_host(tensor: Tensor) -> bool:
 class _HostFrame(TensorFrame):
     """NumPy has no bfloat16. So its problems and arrays are float32, and a kernel that writes it gives uint16."""
 
+    direct_bytes = sys.maxsize
+    new_empty = staticmethod(memory.new_empty)  # type: ignore[assignment]
+    result_array = staticmethod(memory.result_array)
+
     def threads(self) -> int:
         return torch.get_num_threads()
 
@@ -38,12 +42,10 @@ class _HostFrame(TensorFrame):
         return "float32" if name == "bfloat16" else name
 
     def native(self, x: Tensor) -> Array:
-        return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+        return memory.array_of(x.detach().float() if x.dtype == torch.bfloat16 else x)
 
     def own(self, x: Array | Tensor) -> Tensor:
-        if isinstance(x, Tensor):
-            return x
-        return torch.from_numpy(x.view(np.int16)).view(torch.bfloat16) if x.dtype == np.uint16 else torch.from_numpy(x)
+        return x if isinstance(x, Tensor) else memory.tensor_of(x)
 
 
 _HOST = _HostFrame()
@@ -94,5 +96,5 @@ class TensorCaller(Caller):
         if len(self.operator.outputs) > 1:
             return lambda operands: tuple(map(owned, run(operands)))
         if is_bound and dtype.is_floating_point and dtype not in HALVES:
-            return lambda operands: out if type(out := run(operands)) is Tensor else torch.from_numpy(out)
+            return lambda operands: out if type(out := run(operands)) is Tensor else memory.tensor_of(out)
         return lambda operands: owned(run(operands))

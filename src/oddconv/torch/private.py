@@ -55,6 +55,7 @@ _pre_hooks = _probe("nn.modules.module._global_forward_pre_hooks", True)
 _hooks = _probe("nn.modules.module._global_forward_hooks", True)
 _check = _probe("_check", _assert_on_host)
 _assert_async = _probe("_assert_async", _assert_on_host)
+_storage_use_count = _probe("_C._storage_Use_Count", lambda handle: 0)
 _is_stashed = _probe("_C._is_key_in_tls", lambda key: False)
 _stashed = _probe("_C._get_obj_in_tls", lambda key: None)
 
@@ -109,6 +110,12 @@ def guard(
 def version(tensor: Tensor) -> int | None:
     """How often a tensor has been written to; None for one that does not count."""
     return None if tensor.is_inference() else tensor._version
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """A count that each tensor on this storage raises; always 0 if PyTorch does not tell."""
+    count: int = _storage_use_count(storage._cdata)
+    return count
 
 
 def is_view(tensor: Tensor) -> bool:

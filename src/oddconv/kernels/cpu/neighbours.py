@@ -3,7 +3,6 @@
 import numpy as np
 
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
-from oddconv.dispatch.options import Team
 from oddconv.kernels.cpu.rulebook.keys import key_variant
 from oddconv.kernels.cpu.rulebook.matching import match, passes
 from oddconv.kernels.cpu.rulebook.site_keys import Numbering, bounds_of, sorted_keys
@@ -20,7 +19,8 @@ class Merge(Bound):
         self._offsets, self._mirrored = spec.displacements(), spec.is_mirrored
         self._passes = passes(self._offsets)
 
-    def _table(self, coords: Indices, targets: Indices, team: Team) -> Rulebook:
+    def _table(self, coords: Indices, targets: Indices, call: Call) -> Rulebook:
+        team = call.team
         taps, rank = self._offsets.shape
         if not (len(coords.array) and len(targets.array)):
             return Rulebook(np.full((taps, len(targets.array)), -1, np.int32))
@@ -31,13 +31,13 @@ class Merge(Bound):
         numbering = Numbering(extent, steps, origin=0, lows=bounds.low)
         sources, queries = sorted_keys(v, coords, numbering, team), sorted_keys(v, targets, numbering, team)
         assert sources is not None and queries is not None
-        table = match(v, sources.distinct(), queries, self._passes, self._offsets @ np.array(steps[1:]), team)
+        table = match(v, sources.distinct(), queries, self._passes, self._offsets @ np.array(steps[1:]), call)
         return with_structure(table, distinct=not queries.repeats, mirrored=self._mirrored)
 
     def reshape(self, call: Call) -> Run:
         def run(operands: Operands) -> Rulebook:
             coords = call.native(operands["coords"])
-            return self._table(coords, call.native(operands.get("targets")) or coords, call.team)
+            return self._table(coords, call.native(operands.get("targets")) or coords, call)
 
         return run
 

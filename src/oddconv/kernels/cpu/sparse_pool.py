@@ -131,7 +131,7 @@ class Tiled(Bound):
             if backward:
                 notes = buffers.empty((out_rows, step), v.dtype)
                 for_gradient = {**by_input(table, rows, call)._asdict(), "notes": notes}
-            out = buffers.empty((rows if backward else out_rows, p.channels), v.dtype)
+            out = buffers.result(call.frame, (rows if backward else out_rows, p.channels), v.dtype)
             program(
                 operands,
                 **for_gradient,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oddconv.dispatch.options import Team
+from oddconv.dispatch.binding import Call
 from oddconv.kernels.cpu.compiler.native import (
     Int32s,
     Int64s,
@@ -136,11 +136,11 @@ def _match(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
                     prefetch_to_write(job.table + (starts[tap] + first + _AHEAD))
 
 
-def match(v: Variant, sources: Keys, queries: Keys, taps: Array, differences: Array, team: Team) -> Array:
+def match(v: Variant, sources: Keys, queries: Keys, taps: Array, differences: Array, call: Call) -> Array:
     """The table [taps, queries], for `taps` as `passes` gives them. Sources must be distinct."""
     shape = (len(differences), count := len(queries.keys) - SENTINELS)
     check_fits("the rulebook", shape, 4)
-    table = buffers.empty(shape, np.int32)
+    table = buffers.result(call.frame, shape, np.int32)
     chunk = min(max(count * len(taps) // _TASKS, _SHORTEST), _LONGEST) & -SENTINELS
     for blanking in (False,) if queries.rows is None else (True, False):
         job = _Job(
@@ -157,5 +157,5 @@ def match(v: Variant, sources: Keys, queries: Keys, taps: Array, differences: Ar
             blanking=blanking,
         )
         launch = Launch(_match, v._replace(rank=0), job, _Scratch(found=_TAPS * SENTINELS))
-        launch.run(team, tasks=len(taps) * -(-count // chunk), work=table.size * _ENTRY_WORK)
+        launch.run(call.team, tasks=len(taps) * -(-count // chunk), work=table.size * _ENTRY_WORK)
     return table

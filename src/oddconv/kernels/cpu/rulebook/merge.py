@@ -8,7 +8,6 @@ keys and cannot wrap into the next line.
 import numpy as np
 
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
-from oddconv.dispatch.options import Team
 from oddconv.kernels.cpu.rulebook.keys import key_variant
 from oddconv.kernels.cpu.rulebook.matching import match, passes
 from oddconv.kernels.cpu.rulebook.reach import layer_reach
@@ -23,7 +22,9 @@ from oddconv.ops.rulebook import MAKE_SITES, RULEBOOK, Rulebook, RulebookProblem
 class _Grid:
     """The numbering of the padded fine grid, wide enough for sources within `size` and outputs within `out_size`."""
 
-    def __init__(self, p: RulebookProblem, size: Shape, out_size: Shape, team: Team) -> None:
+    def __init__(self, p: RulebookProblem, size: Shape, out_size: Shape, call: Call) -> None:
+        self._call = call
+        team = call.team
         w, (fine, coarse) = p.window, (size, out_size) if p.reads_finer else (out_size, size)
         # A margin of at least one cell gives most layers on a grid the same keys.
         margins = [max(pad, 1) for pad in w.pad_begin]
@@ -52,7 +53,7 @@ class _Grid:
         queries = sources if p.kind == "submanifold" else self._keys(targets or new, fine=not p.reads_finer)
         if queries is None:
             return None
-        table = match(self._v, sources.distinct(), queries, self._passes, self._differences, self._team)
+        table = match(self._v, sources.distinct(), queries, self._passes, self._differences, self._call)
         if p.kind == "submanifold" and sources.repeats:
             table[self._differences == 0] = np.arange(table.shape[1])
         return new, p.rulebook(table, distinct=not queries.repeats)
@@ -73,8 +74,8 @@ class Merge(Bound):
         """Every size here follows from the sites."""
 
     def reshape(self, call: Call) -> Run:
-        p, team = call.problem, call.team
-        declared = _Grid(p, p.size, p.out_size, team)
+        p = call.problem
+        declared = _Grid(p, p.size, p.out_size, call)
 
         def run(operands: Operands) -> tuple[Indices, Rulebook]:
             coords, targets = (call.native(operands.get(name)) for name in ("coords", "targets"))
@@ -84,7 +85,7 @@ class Merge(Bound):
                 fine, coarse = (size, out_size) if p.reads_finer else (out_size, size)
                 axes = zip(fine, coarse, p.window.stride, strict=True)
                 p.check_key_range(p.batch, tuple(max(n, m * stride) for n, m, stride in axes))
-                wider = _Grid(p, size, size if p.kind == "submanifold" else out_size, team)
+                wider = _Grid(p, size, size if p.kind == "submanifold" else out_size, call)
                 built = wider.build(coords, targets)
             assert built is not None
             return built

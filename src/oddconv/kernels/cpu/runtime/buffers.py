@@ -9,10 +9,11 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
+from oddconv.dispatch.frame import Frame
 from oddconv.ops.checks import Array, Shape
 from oddconv.ops.memory import address_of, check_fits
 
-UNALIGNED = 4 << 10  # bytes, below which aligning an array takes longer than it saves
+_UNALIGNED = 4 << 10  # bytes, below which aligning an array takes longer than it saves
 _SMALLEST = 120 << 10  # the allocator reuses smaller blocks by itself
 _KEPT_BYTES, _KEPT_BLOCKS = 256 << 20, 64
 
@@ -96,7 +97,7 @@ def empty(shape: Shape, dtype: DTypeLike) -> Array:
     """An uninitialised array. Unless it is tiny, it starts on a cache line."""
     kind = np.dtype(dtype)
     size = math.prod(shape) * kind.itemsize
-    if size < UNALIGNED:
+    if size < _UNALIGNED:
         return np.empty(shape, kind)
     if size > _KEPT_BYTES:
         check_fits("the output", shape, kind.itemsize)
@@ -107,7 +108,6 @@ def empty(shape: Shape, dtype: DTypeLike) -> Array:
     return np.asarray(taken)
 
 
-def zeros(shape: Shape, dtype: DTypeLike) -> Array:
-    array = empty(shape, dtype)
-    array.fill(0)
-    return array
+def result(frame: Frame, shape: Shape, dtype: DTypeLike) -> Array:
+    """`empty` for an array that a kernel returns, in the memory of the caller's framework."""
+    return empty(shape, dtype) if frame.result_array is None else frame.result_array(shape, np.dtype(dtype))

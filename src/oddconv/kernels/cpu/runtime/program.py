@@ -141,7 +141,7 @@ class Program:
             stored_shape=(shape[0], *shape[2:], shape[1]) if channels_last else shape,
             channels_last=channels_last,
             stored=np.dtype("uint16" if dtype == "bfloat16" else dtype),
-            few=buffers.UNALIGNED // max(math.prod(shape) * ITEMSIZE[dtype], 1) + 1 if small else 0,
+            few=self.call.frame.direct_bytes // max(math.prod(shape) * ITEMSIZE[dtype], 1) + 1 if small else 0,
         )
         self._outputs.append(output)
         if halves and not direct and wanted != dtype:
@@ -182,7 +182,7 @@ class Program:
         self._scratch_bytes = max(self._scratch_bytes, launch.scratch_bytes)
 
     def __call__(self, operands: Operands, **late: Any) -> dict[str, Any]:
-        """The outputs by name. A small result is made by the framework, which is quicker than converting it."""
+        """The outputs by name. The framework makes a plain result itself, which is quicker than converting it."""
         block, address, places, copies, outputs = self._blank[:], self._address, self._late, [], {}
         for name, value in late.items():
             block[places[name]] = value if type(value) is int else 0 if value is None else address_of(value)
@@ -198,7 +198,7 @@ class Program:
                 out = outputs[name] = self.call.frame.new_empty(operands[self._first], shape)
                 block[place] = address(out)
             else:
-                block[place] = address_of(out := buffers.empty(shape, stored))
+                block[place] = address_of(out := buffers.result(self.call.frame, shape, stored))
                 outputs[name] = channels_to_front(out) if channels_last else out
         memory = buffers.borrow(self._temporary_bytes + self._scratch_bytes)
         block[_WORKSPACE], block[SCRATCH] = memory.start, memory.start + self._temporary_bytes

@@ -118,8 +118,9 @@ def test_second_on_the_whole_scan(scan, on_device):
 
 
 @full_size
-def test_centernet(on_device):
-    image = torch.randn(1, 3, 512, 512)
+def test_centernet(on_device, device):
+    side = 512 if device.type == "cuda" else 128
+    image = torch.randn(1, 3, side, side)
     net = calibrated(oddconv.torch.accelerate(Heads(torchvision.ops)), image)
     layers = calls_of(net, [image], (torchvision.ops.DeformConv2d, nn.ConvTranspose2d))
     assert len(layers) == 16 + 8

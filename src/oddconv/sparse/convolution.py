@@ -69,9 +69,8 @@ class _Layer:
         if "weight" in grads:
             grads["weight"] = taps_apart(grads["weight"][0], p.taps, p.groups).swapaxes(0, 1)
         if "bias" in grads:
-            grads["bias"] = (
-                taps_apart(grads["bias"][None], p.taps, p.groups)[0].sum(0).astype(self._operands["bias"].dtype)
-            )
+            by_tap = taps_apart(grads["bias"][None], p.taps, p.groups)[0]
+            grads["bias"] = by_tap.sum(0).astype(self._operands["bias"].dtype)
         return grads
 
     def backward(self, grad: SparseTensor | ArrayLike, wrt: str | Iterable[str] | None) -> ConvGrads:

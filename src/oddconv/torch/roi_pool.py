@@ -145,13 +145,15 @@ def _named_images(input: Tensor, rois: Tensor) -> list[float]:
 
 def _images(
     input: Tensor, rois: Tensor, offset: Tensor | None, pooling: Pooling
-) -> Iterator[tuple[int, Tensor, _Image]]:
+) -> Iterator[tuple[int, Tensor | slice, _Image]]:
     """Each image that has RoIs: its number, the rows of those, and their bins."""
     check_rois(input, rois)
     if offset is not None and offset.shape != (len(rois), 2, *pooling.size):
         raise ValueError(f"offset must have shape {(len(rois), 2, *pooling.size)}, got {tuple(offset.shape)}")
     for number in sorted(set(map(int, _named_images(input, rois)))):
-        own = (rois[:, 0].long() == number).nonzero()[:, 0]
+        rows = (rois[:, 0].long() == number).nonzero()[:, 0]
+        first, last = rows[[0, -1]].tolist()
+        own = slice(first, last + 1) if last - first + 1 == len(rows) else rows  # a slice is copied much faster
         yield number, own, _Image(input[number], rois[own], None if offset is None else offset[own], pooling)
 
 
@@ -162,10 +164,10 @@ def pool(input: Tensor, rois: Tensor, offset: Tensor | None, pooling: Pooling, o
     `rois` is [K, 5], as (image, x1, y1, x2, y2), and `offset` is [K, 2, *size], as (x, y).
     """
     for _, own, image in _images(input, rois, offset, pooling):
-        sums = image.pixels.new_zeros(len(own), *pooling.size, input.shape[1])
+        sums = image.pixels.new_zeros(len(image.reach), *pooling.size, input.shape[1])
         for bins, tiles in image.blocks():
             sums.flatten(0, 2).index_add_(0, bins, image.sums(bins, tiles))
-        out.index_copy_(0, own, sums.permute(0, 3, 1, 2).to(out.dtype))
+        out[own] = sums.permute(0, 3, 1, 2).to(out.dtype)
 
 
 @torch.no_grad()

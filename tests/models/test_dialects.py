@@ -119,10 +119,37 @@ def test_an_attribute_is_honoured_or_refused(attributes, message, tmp_path):
         oddconv.load(path).run(inputs)
 
 
-def test_an_attribute_that_no_source_defines_is_pointed_out(tmp_path):
-    node = "DeformableConv2D<strides = [1], pads = [1], im2col_step = 64, flavour = 3>(x, w, planes)"
-    with pytest.warns(UserWarning, match=r"\['flavour'\]"):
-        oddconv.load(one_node(tmp_path, node, 11, floats(x=(1, 4, 3, 3), planes=(1, 27, 3, 3)))[0])
+@pytest.mark.parametrize("extra", ["flavour = 3", "output_scale = 2.0", "output_padding = [1, 1]", "bias = [0.5]"])
+@pytest.mark.parametrize(("node", "opset"), [row[:2] for row in SPELLINGS[1:]], ids=range(1, len(SPELLINGS)))
+def test_an_unknown_attribute_is_refused(node, opset, extra, tmp_path):
+    """So is one that has no effect only in another dialect."""
+    inputs = floats(**dict.fromkeys(("x", "offset", "mask", "planes", "packed"), (1, 1, 1, 1)))
+    path, _ = one_node(tmp_path, node.replace("<", f"<{extra}, ", 1), opset, inputs)
+    with pytest.raises(ValueError, match=extra.split()[0]):
+        oddconv.load(path)
+
+
+NVIDIA_LAYER = "a = SparseConvolution<kernel_size = [3, 3, 3], input_spatial_shape = [5, 6, 7]>(x, w)"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f'y = Plugin<name = "DCNv2", info = {json.dumps(json.dumps({"flavour": 3}))}>(x, x, w)',
+        "y = autoware.IndiceConv<flavour = 3>(x, w, x, x, x)",
+        "y = mmdeploy.grid_sampler<flavour = 3>(x, x)",
+        "y = mmdeploy.MMCVMultiScaleDeformableAttention<flavour = 3>(x, x, x, x, x)",
+        "y = InverseTRT<flavour = 3>(x)",
+        f"{NVIDIA_LAYER} y = QuantAdd<flavour = 3>(a, a)",
+        f"{NVIDIA_LAYER} y = Relu<flavour = 3>(a)",
+        f'{NVIDIA_LAYER} y = ScatterDense<input_spatial_shape = [5, 6, 7], output_layout = "flavour">(a)',
+    ],
+    ids=range(8),
+)
+def test_no_node_lets_an_unknown_attribute_pass(body, tmp_path):
+    path = save(tmp_path, f"(float[1, 4] x) => (float[?, ?] y) {{ {body} }}", 11, WEIGHTS)
+    with pytest.raises(ValueError, match="flavour"):
+        oddconv.load(path)
 
 
 @pytest.fixture
@@ -148,7 +175,7 @@ def test_nvidias_sparse_graph(voxels, tmp_path):
     text = """(float16[1, 4] features) => (float16[1, 72, 3] y) {
         a = SparseConvolution<kernel_size = [3, 3, 3], stride = [2, 2, 2], padding = [1, 1, 1], dilation = [1, 1, 1],
             input_spatial_shape = [5, 6, 7], activation = "ReLU", rulebook = "down", output_bound = 1000>(features, w)
-        b = Add(a, a)
+        b = Add<precision = "int8", input0_dynamic_range = 1.0, input1_dynamic_range = 1.0>(a, a)
         c = ScatterDense<input_spatial_shape = [3, 3, 4], output_shape = [1, 6, 3, 3, 4], format = "zyx">(b)
         d = Transpose<dims = [0, 1, 4, 2, 3]>(c)
         y = Reshape<dims = [1, 72, 3]>(d) }"""

@@ -53,6 +53,11 @@ def is_extension(node: ir.Node, op_type: str) -> bool:
     return node.domain == EXTENSIONS and node.op_type == op_type
 
 
+def is_written_cast(node: ir.Node) -> bool:
+    """Whether it is a `CastLike` that a translation wrote. That fits any opset, as `simplify` makes it a `Cast`."""
+    return is_standard(node, "CastLike") and "source" in node.meta
+
+
 def is_ours(node: ir.Node | None, *definitions: nodes.Definition) -> bool:
     """Whether a node is in our domain and, if any `definitions` are given, one of those."""
     if node is None or node.domain != nodes.DOMAIN:

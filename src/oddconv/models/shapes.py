@@ -25,6 +25,10 @@ def infer(node: ir.Node, model: ir.Model) -> None:
     if graphs.is_extension(node, "GridSample"):
         _infer_grid_sample(node)
         return
+    if graphs.is_extension(node, "Inverse") and node.inputs and (matrices := node.inputs[0]) is not None:
+        node.outputs[0].type = matrices.type or node.outputs[0].type
+        node.outputs[0].shape = matrices.shape
+        return
     if not graphs.is_ours(node):
         _infer_standard(node, model)
         return

@@ -51,6 +51,8 @@ def check_supported(model: ir.Model) -> None:
 def _is_known(node: ir.Node, opset: int | None) -> bool:
     if graphs.is_ours(node):
         return node.op_type in nodes.DEFINITIONS and _first_version(node) <= (opset or 0)
+    if graphs.is_written_cast(node):
+        return True
     if opset is None or not isinstance(node.op_type, str) or not isinstance(node.domain, str):
         return False
     if node.domain == "" and onnx.defs.has(node.op_type, opset, ""):

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from oddconv.models import graphs, nodes, validation
 from oddconv.models.builder import Builder
-from oddconv.models.dialects import attention, autoware, deformable, fields, nvidia, sampling, standard
+from oddconv.models.dialects import attention, autoware, bevformer, deformable, fields, nvidia, sampling, standard
 
 Result: TypeAlias = ir.Value | Sequence[ir.Value | None] | None
 Translation: TypeAlias = Callable[[Builder, ir.Node], Result]
@@ -42,6 +42,7 @@ _BUILT_IN: list[tuple[str, tuple[str, ...], str, Translation]] = [
     ("Autoware", ("autoware",), "GetIndicePairs", autoware.native_pairs),
     ("Autoware", ("autoware",), "ImplicitGemm", autoware.implicit_gemm),
     ("Autoware", ("autoware",), "IndiceConv", autoware.indice_conv),
+    *(("BEVFormer", ("",), op_type, function) for op_type, function in bevformer.TRANSLATIONS.items()),
 ]
 _TABLE.update({(domain, op): (name, function) for name, domains, op, function in _BUILT_IN for domain in domains})
 
@@ -63,8 +64,10 @@ def translate(model: ir.Model) -> Counter[tuple[str, str]]:
     for node in graphs.all_nodes(model.graph):
         if graphs.is_ours(node):
             found["oddconv", node.op_type] += 1
-        elif (entry := _TABLE.get((node.domain, node.op_type))) and _rewrite(node, entry[1]):
-            found[node.meta.get("dialect", entry[0]), node.op_type] += 1
+        elif entry := _TABLE.get((node.domain, node.op_type)):
+            dialect, function = entry
+            if _rewrite(node, function, vendors=dialect not in ("ONNX", "registered")):
+                found[node.meta.get("dialect", dialect), node.op_type] += 1
     nvidia.finish(model.graph)
     for node in graphs.all_nodes(model.graph):  # those that a registered translation wrote
         if graphs.is_standard(node, "DeformConv"):
@@ -91,7 +94,8 @@ def claim_attention(candidates: Iterable[ir.Node]) -> Counter[tuple[str, str]]:
     return Counter(("ONNX", "DeformAttention") for node in marked if _rewrite(node, attention.exported))
 
 
-def _rewrite(node: ir.Node, function: Translation) -> bool:
+def _rewrite(node: ir.Node, function: Translation, vendors: bool = False) -> bool:
+    """If the node is a vendor's, `function` must read each of its attributes through `Fields`."""
     b = Builder(graphs.owner(node), node)
     with graphs.blaming(graphs.label(node)):
         result = function(b, node)
@@ -106,7 +110,8 @@ def _rewrite(node: ir.Node, function: Translation) -> bool:
         for added in b.added:
             if graphs.is_ours(added):
                 validation.check_node(added)
-        fields.warn_of_unread(node)
+        if vendors:
+            fields.Fields(node).refuse_unread()
         graphs.replace(node, values)
     for added in b.added:
         added.meta["source"] = node.meta.get("source", node.op_type)

@@ -6,28 +6,35 @@ import numpy as np
 import onnx_ir as ir
 
 from oddconv.models import graphs, nodes
+from oddconv.models.assertions import require
 from oddconv.models.builder import Builder
-from oddconv.models.dialects.fields import Fields, inputs
+from oddconv.models.dialects.fields import inputs
 
+_INT64 = int(ir.DataType.INT64)
 _BETWEEN = ("Reshape", "Unsqueeze", "Squeeze", "Gather", "Split", "SplitToSequence", "SequenceAt", "Slice", "ReduceSum")
 _JOINING = ("Add", "Sub", "Mul", "GridSample")
 
 
 def mmdeploy(b: Builder, node: ir.Node) -> ir.Value:
-    Fields(node)
     value, shapes, starts, locations, weights = inputs(
         node, "value", "spatial_shapes", "level_start_index", "sampling_locations", "attention_weights"
     )
     sizes, firsts = graphs.constant(shapes), graphs.constant(starts)
-    if (
-        sizes is not None
-        and firsts is not None
-        and not np.array_equal(firsts, sizes.prod(-1).cumsum() - sizes.prod(-1))
-    ):
+    if sizes is None or firsts is None:
+        shapes = _checked_in_each_run(b, shapes, starts)
+    elif not np.array_equal(firsts, sizes.prod(-1).cumsum() - sizes.prod(-1)):
         raise ValueError(
             f"level_start_index {firsts.tolist()} must place the levels {sizes.tolist()} one after another"
         )
     return b.ours(nodes.DEFORM_ATTENTION, value, shapes, locations, weights)[0]
+
+
+def _checked_in_each_run(b: Builder, shapes: ir.Value, starts: ir.Value) -> ir.Value:
+    shapes = b.Cast(shapes, to=_INT64)
+    pixels = b.Mul(b.Gather(shapes, 0, axis=1), b.Gather(shapes, 1, axis=1))
+    right = b.Equal(b.Cast(starts, to=_INT64), b.Sub(b.CumSum(pixels, 0), pixels))
+    fits = b.Equal(b.ReduceMin(b.Cast(right, to=_INT64)), 1)
+    return require(b, shapes, fits, "level_start_index must place the levels one after another")
 
 
 def tensorrt(b: Builder, node: ir.Node) -> ir.Value:

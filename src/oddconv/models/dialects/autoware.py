@@ -8,6 +8,8 @@ from oddconv.models import nodes
 from oddconv.models.builder import Builder
 from oddconv.models.dialects.fields import Fields, inputs, sparse_weight
 
+_HOW_TO_RUN = ("algo", "is_train", "fp32_accum")
+
 
 def implicit_gemm_pairs(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
     return _pairs(b, node, tables=3)
@@ -20,6 +22,7 @@ def native_pairs(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
 def _pairs(b: Builder, node: ir.Node, tables: int) -> Sequence[ir.Value]:
     f = Fields(node)
     f.only("transpose", 0)
+    f.without_effect(*_HOW_TO_RUN, "out_padding")  # which only a transposed layer has
     grid = f.ints("spatial_shape")
     rank, subm = len(grid), f.only("subm", 0, 1)
     strides, pads = f.per_axis("stride", 1, rank), f.per_axis("padding", 0, rank) * 2
@@ -42,6 +45,8 @@ def implicit_gemm(b: Builder, node: ir.Node) -> ir.Value:
         raise ValueError("its seven-input form is int8, which is not supported; export the model in float")
     f = Fields(node)
     features, weight, table, _, _, bias = inputs(node, "features", "W", "pairs", "mask", "order", "B?")
+    f.without_effect(*_HOW_TO_RUN, "is_subm", "act_alpha", "act_beta")
+    f.without_effect("output_scale", "output_add_scale")  # of the int8 form
     activation = f.only("act_type", 0, 1, 2, 3)
     (y,) = b.ours(nodes.SPARSE_CONV, features, sparse_weight(b, weight), table, bias, relu=activation == 1)
     if activation == 3:
@@ -50,5 +55,6 @@ def implicit_gemm(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def indice_conv(b: Builder, node: ir.Node) -> ir.Value:
+    Fields(node).without_effect(*_HOW_TO_RUN, "is_subm")
     features, weight, table, _, _ = inputs(node, "features", "W", "pairs", "counts", "m")
     return b.ours(nodes.SPARSE_CONV, features, sparse_weight(b, weight), table)[0]

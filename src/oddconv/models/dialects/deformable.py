@@ -12,6 +12,12 @@ from oddconv.models.builder import Builder
 from oddconv.models.dialects.fields import Fields, inputs
 
 
+def _accept_repeats(f: Fields) -> None:
+    """Exporters add attributes that only repeat what the inputs show: the weight's shape, and if there is a bias."""
+    f.without_effect("kernel_shape", "kernel_size", "kernel_sizes", "in_channels", "out_channels")
+    f.only("bias", 0, 1)
+
+
 def cann_or_openvino(b: Builder, node: ir.Node) -> ir.Value:
     """Both makers write `DeformableConv2D` into the empty domain.
 
@@ -52,6 +58,8 @@ def torch_npu(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
 
 def _ascend(b: Builder, node: ir.Node, **window: Any) -> ir.Value:
     f = Fields(node)
+    _accept_repeats(f)
+    f.without_effect("data_format")  # the parser forces NCHW
     f.only("modulated", 1)
     groups = {"group": f.integer("groups", 1) or 1, "offset_group": f.integer("deformable_groups", 1)}
     operands = inputs(node, "x", "W", "offsets", "B?")
@@ -60,6 +68,7 @@ def _ascend(b: Builder, node: ir.Node, **window: Any) -> ir.Value:
 
 def openvino(b: Builder, node: ir.Node) -> ir.Value:
     f = Fields(node)
+    _accept_repeats(f)
     x, offset, weight, mask = inputs(node, "x", "offset", "W", "mask?")
     pads = f.ints("pads", (0, 0, 0, 0), lengths=[2, 4])
     return b.ours(
@@ -77,6 +86,7 @@ def openvino(b: Builder, node: ir.Node) -> ir.Value:
 
 def _plain(f: Fields, group: str | None, offset_group: str, padding: int = 0) -> dict[str, Any]:
     """The attributes that mmcv and the plugins share, given their names for the two group counts."""
+    _accept_repeats(f)
     pads = f.ints("padding", padding, lengths=[1, 2, 4])
     top, bottom, left, right = np.repeat(pads, 4 // len(pads)).tolist()  # mmdeploy's v1 node writes [h, h, w, w]
     return {
@@ -105,6 +115,7 @@ def mmcv_modulated(b: Builder, node: ir.Node) -> ir.Value:
 def tensorrt(b: Builder, node: ir.Node) -> ir.Value:
     """Every attribute is required, and pairs come width first."""
     f = Fields(node)
+    _accept_repeats(f)
     strides, pads, dilations = (f.per_axis(name)[::-1] for name in ("stride", "padding", "dilation"))
     groups = {"group": f.integer("group"), "offset_group": f.integer("deformable_group")}
     return _modulated(b, node, {"strides": strides, "pads": pads * 2, "dilations": dilations, **groups})
@@ -135,7 +146,10 @@ def dcnv2_plugin(b: Builder, node: ir.Node) -> ir.Value | None:
         info = None
     if not isinstance(info, dict):
         raise ValueError(f"info must be a JSON object, got {str(text)[:80]!r}")
-    return dcnv2_packed(b, node, Fields(info))
+    inner = Fields(info)
+    y = dcnv2_packed(b, node, inner)
+    inner.refuse_unread()
+    return y
 
 
 def dcnv3(b: Builder, node: ir.Node) -> ir.Value:

@@ -1,6 +1,5 @@
 """Reading a foreign node's inputs and attributes, with errors in the foreign names."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,13 +12,8 @@ from oddconv.ops.checks import Shape, integers
 
 REQUIRED: Any = object()
 
-# Attributes that change no float result: they repeat a shape, size a buffer, or serve int8, training or a plug-in.
-_WITHOUT_EFFECT = """
-    bias im2col_step data_format kernel_size kernel_sizes kernel_shape in_channels out_channels ndim
-    output_bound output_spatial_shape output_padding out_padding algo is_train is_subm act_beta act_alpha precision
-    output_precision output_scale output_add_scale plugin_version plugin_namespace version namespace
-    name input_shape output_shape
-""".split()  # noqa: SIM905
+# With these, TensorRT's parser finds a node's plug-in. `im2col_step` sizes a buffer wherever it appears.
+_NEVER_WITH_EFFECT = ("name", "version", "namespace", "plugin_version", "plugin_namespace", "im2col_step")
 
 
 def inputs(node: ir.Node, *names: str) -> list[Any]:
@@ -36,7 +30,7 @@ def _is_empty(value: ir.Value | None) -> bool:
 
 
 class Fields:
-    """A node's attributes."""
+    """A node's attributes. It notes which of them were read, so that any other can be refused."""
 
     def __init__(self, source: ir.Node | Mapping[str, Any]) -> None:
         self._values = graphs.attributes(source) if isinstance(source, ir.Node) else source
@@ -73,16 +67,17 @@ class Fields:
             raise ValueError(f"{name}={value!r} is not supported, only {' or '.join(map(repr, supported))}")
         return value
 
+    def without_effect(self, *names: str) -> None:
+        """Accept attributes that are known to change no result of this kind of node."""
+        self._read.update(names)
 
-def warn_of_unread(node: ir.Node) -> None:
-    """No specification bounds a vendor's attributes, and exporters add harmless ones, so this does not refuse."""
-    known = {*node.meta.get("read", node.attributes), *_WITHOUT_EFFECT}
-    if unread := sorted(name for name in node.attributes if name not in known and "dynamic_range" not in name):
-        warnings.warn(
-            f"{node.op_type} has the attributes {unread}, which its dialect does not define. They are not applied; "
-            "if they matter, translate the node with oddconv.register_dialect",
-            stacklevel=1,
-        )
+    def refuse_unread(self) -> None:
+        """Call it when the translation is done."""
+        if unread := sorted(set(self._values) - self._read - set(_NEVER_WITH_EFFECT)):
+            raise ValueError(
+                f"its dialect does not define the attributes {unread}, which may change its result. Remove them if "
+                "they do not, or translate the node with oddconv.register_dialect"
+            )
 
 
 def sparse_weight(b: Builder, weight: ir.Value) -> ir.Value:

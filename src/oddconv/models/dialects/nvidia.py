@@ -14,6 +14,9 @@ from oddconv.models.builder import Builder
 from oddconv.models.dialects.fields import Fields, inputs, sparse_weight
 
 _FLOAT = int(ir.DataType.FLOAT)
+_RANGES = tuple(f"{tensor}_dynamic_range" for tensor in ("input", "input0", "input1", "output", "weight"))
+_FOR_INT8 = ("precision", "output_precision", "weight_dynamic_ranges", *_RANGES)
+_SIZES = ("ndim", "in_channels", "out_channels", "input_shape", "output_shape", "output_spatial_shape", "output_bound")
 
 
 @dataclass
@@ -57,6 +60,8 @@ def convolution(b: Builder, node: ir.Node) -> ir.Value:
     f = Fields(node)
     f.only("groups", 1)
     f.only("transposed", 0)
+    f.without_effect(*_FOR_INT8, *_SIZES)
+    f.without_effect("output_padding", "act_alpha", "act_beta")  # of other kinds of layer and activation
     activation = f.only("activation", "None", "ReLU", "Sigmoid", "LeakyReLU")
     x, weight, bias = inputs(node, "x", "W", "B?")
     sites = _sites(b, len(f.ints("input_spatial_shape")))
@@ -73,8 +78,7 @@ def _rulebook(b: Builder, f: Fields, sites: _Sites, coords: ir.Value) -> Any:
     """Layers of equal geometry on equal sites come to share one, whatever their `rulebook` names."""
     extent, name = [1, *f.ints("input_spatial_shape")], f.get("rulebook", "")
     rank = len(extent) - 1
-    for implied in ("stride", "padding", "dilation", "subm"):  # by the layer's kind, or by its partner
-        f.get(implied, None)
+    f.without_effect("kernel_size", "stride", "padding", "dilation", "subm")  # where the kind or partner implies them
     if f.only("inverse", 0, 1):
         if name not in sites.partners:
             raise ValueError(f"it inverts the rulebook {name!r}, but strided layers made only {list(sites.partners)}")
@@ -91,8 +95,8 @@ def _rulebook(b: Builder, f: Fields, sites: _Sites, coords: ir.Value) -> Any:
 def scatter_dense(b: Builder, node: ir.Node) -> ir.Value:
     f = Fields(node)
     f.only("format", "xyz", "zyx")
-    if f.get("output_layout", "") in ("NCHW32", "NHWzC"):
-        raise ValueError(f"output_layout={f.get('output_layout')!r} is not supported; export with the plain layout")
+    f.only("output_layout", "NCHW", "")
+    f.without_effect(*_FOR_INT8)
     (x,) = inputs(node, "x")
     grid = f.ints("input_spatial_shape")
     sites = _sites(b, len(grid))
@@ -103,10 +107,12 @@ def scatter_dense(b: Builder, node: ir.Node) -> ir.Value:
 def add(b: Builder, node: ir.Node) -> ir.Value | None:
     if node.op_type == "Add" and "nvidia" not in b.graph.meta:
         return None
+    Fields(node).without_effect(*_FOR_INT8)
     return b.Add(*(b.Cast(value, to=_FLOAT) for value in inputs(node, "a", "b")))
 
 
 def relu(b: Builder, node: ir.Node) -> ir.Value | None:
+    Fields(node).without_effect(*_FOR_INT8)
     return b.Relu(*inputs(node, "x")) if node.attributes and "nvidia" in b.graph.meta else None
 
 

@@ -10,14 +10,22 @@ from oddconv.models import graphs
 from oddconv.models.builder import Builder
 from oddconv.models.dialects.fields import Fields, inputs
 
-_MODES, _BORDERS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
+MODES = ("bilinear", "nearest", "bicubic")
+_BORDERS = ("zeros", "border", "reflection")
 
 
 def grid_sampler(b: Builder, node: ir.Node) -> ir.Value:
-    fields = Fields(node)
-    attributes = {
-        "mode": _MODES[int(fields.only("interpolation_mode", 0, 1, 2))],
+    return sample(b, *inputs(node, "input", "grid"), **settings(Fields(node)))
+
+
+def settings(fields: Fields) -> dict[str, str | int]:
+    """PyTorch's numbered modes, as the attributes of `GridSample`."""
+    return {
+        "mode": MODES[int(fields.only("interpolation_mode", 0, 1, 2))],
         "padding_mode": _BORDERS[int(fields.only("padding_mode", 0, 1, 2))],
         "align_corners": int(fields.only("align_corners", 0, 1)),
     }
-    return b.node("GridSample", inputs(node, "input", "grid"), attributes, domain=graphs.EXTENSIONS)[0]
+
+
+def sample(b: Builder, x: ir.Value, grid: ir.Value, **attributes: str | int) -> ir.Value:
+    return b.node("GridSample", [x, grid], attributes, domain=graphs.EXTENSIONS)[0]

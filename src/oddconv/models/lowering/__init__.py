@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from oddconv.models import dialects, graphs, nodes
 from oddconv.models.builder import OPSET, Builder
-from oddconv.models.lowering import attention, dense, sampling, sparse, views
+from oddconv.models.lowering import attention, dense, inverse, sampling, sparse, views
 from oddconv.models.lowering.opsets import upgraded
 from oddconv.models.passes.simplify import simplify
 
@@ -36,20 +36,26 @@ def lower_all(model: ir.Model) -> ir.Model:
 
 
 def lower_subgraphs(model: ir.Model) -> ir.Model:
-    """The same, but for the nodes that run as they are: ours in the main graph, and most `GridSample` extensions."""
+    """The same, but for the nodes that run as they are: ours in the main graph, and most of ONNX Runtime's."""
     return _lower(model, lambda graph: [node for node in graphs.all_nodes(graph) if not _runs_as_it_is(node, graph)])
 
 
 def _runs_as_it_is(node: ir.Node, main: ir.Graph) -> bool:
-    return sampling.runs_as_it_is(node) if graphs.is_extension(node, "GridSample") else node.graph is main
+    if graphs.is_extension(node, "GridSample"):
+        return sampling.runs_as_it_is(node)
+    return node.graph is main or graphs.is_extension(node, "Inverse")
 
 
 def _pending(candidates: list[ir.Node]) -> list[ir.Node]:
-    return [node for node in candidates if graphs.is_ours(node) or graphs.is_extension(node, "GridSample")]
+    return [
+        node
+        for node in candidates
+        if graphs.is_ours(node) or graphs.is_extension(node, "GridSample") or inverse.can_be_lowered(node)
+    ]
 
 
 def _opset_for(node: ir.Node) -> int:
-    return views.opset_for(node) if graphs.is_ours(node) else sampling.opset_for(node)
+    return sampling.opset_for(node) if graphs.is_extension(node, "GridSample") else views.opset_for(node)
 
 
 def _lower(model: ir.Model, select: Callable[[ir.Graph], list[ir.Node]]) -> ir.Model:
@@ -65,6 +71,8 @@ def _lower(model: ir.Model, select: Callable[[ir.Graph], list[ir.Node]]) -> ir.M
             b = Builder(graphs.owner(node), node)
             if graphs.is_ours(node):
                 results = _LOWERINGS[node.op_type](b, graphs.operands(node), graphs.attributes(node))
+            elif graphs.is_extension(node, "Inverse"):
+                results = inverse.inverse(b, node)
             else:
                 results = sampling.grid_sample(b, node, model.opset_imports[""])
             for new, old in zip(results, node.outputs, strict=True):

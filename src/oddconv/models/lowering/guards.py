@@ -10,20 +10,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from oddconv.models.assertions import require
 from oddconv.models.builder import Builder
 from oddconv.models.lowering import common
 from oddconv.models.lowering.common import FLOAT, INT64
-
-
-def require(b: Builder, value: ir.Value, condition: ir.Value, message: str) -> ir.Value:
-    """The int64 `value`, in a run where `condition`, of one element, holds. Any other run fails at a node so named.
-
-    ONNX has no assertion, so this scatters past the end of a tensor.
-    """
-    failed = b.Reshape(b.Cast(b.Not(condition), to=INT64), [1])
-    zero = b.ScatterElements([0], failed, failed)
-    b.added[-1].name = f"oddconv: {message}"
-    return b.Add(value, b.Squeeze(zero))
 
 
 def coordinates(b: Builder, coords: ir.Value) -> ir.Value:

@@ -44,9 +44,18 @@ def _walk(graph: ir.Graph, model: ir.Model) -> None:
         for child in graphs.subgraphs(node):
             _walk(child, model)
         with graphs.blaming(graphs.label(node)):
+            _settle_cast(node)
             shapes.infer(node, model)
             if not any(value.is_graph_output() for value in node.outputs):
                 _shorten(node, seen)
+
+
+def _settle_cast(node: ir.Node) -> None:
+    """A translation runs before dtypes are inferred, and may write into an opset that has no `CastLike`."""
+    if graphs.is_written_cast(node) and (like := node.inputs[1]) is not None and like.dtype is not None:
+        node.op_type = "Cast"
+        node.attributes["to"] = ir.AttrInt64("to", int(like.dtype))
+        node.resize_inputs(1)
 
 
 def _shorten(node: ir.Node, seen: dict[Hashable, ir.Node]) -> None:

@@ -8,7 +8,8 @@ import torch
 import oddconv
 from oddconv.torch import deform_conv2d, sparse
 from tests.dense.deformable_cases import IMAGE, SAMPLES
-from tests.pytorch.nets import GRID, UNet, assert_same, cloud, dense_net, gradients
+from tests.gpu.reads import host_traffic
+from tests.pytorch.nets import GRID, Repeating, UNet, assert_same, cloud, dense_net, gradients, repeated_cloud
 from tests.support import slow_in_the_interpreter
 
 # These test how layers fit together, and the interpreter is slow. `cases` has the problems of several tiles.
@@ -105,6 +106,23 @@ def test_duplicate_sites_and_pooling(family, on_device):
 
     expected = gradients(net := Net(), *case)
     assert_same(gradients(*moved(on_device(), net, *case)), expected)
+
+
+def test_every_row_of_a_site_counts_with_no_further_wait(on_device, monkeypatch):
+    """The kernels are those of any other input, so the quicker family will do."""
+    monkeypatch.setenv("ODDCONV_TRITON", "0")
+    case = Repeating(), *repeated_cloud()
+    expected = gradients(*case)
+    net, features, indices = moved(on_device(), *case)
+    assert_same(gradients(net, features, indices), expected)
+    with torch.no_grad():
+        assert_same(net(features, indices), expected[0])
+    waits = []
+    for sites in (indices, cloud()[1].to(indices.device)):
+        with host_traffic() as traffic:
+            gradients(net, features, sites)
+        waits.append(len(traffic))
+    assert waits[0] == waits[1]
 
 
 @pytest.mark.parametrize("site", [(0, 0, 0, -1), (1, 0, 0, 0)])

@@ -20,6 +20,14 @@ def cloud(count=150, channels=4, grid=GRID, batch=2, seed=0, dtype=torch.float32
     return torch.randn(len(indices), channels, generator=generator, dtype=dtype), indices
 
 
+def repeated_cloud(count=150):
+    """The same with up to several rows at a site, and the sites close together."""
+    features, indices = cloud(count)
+    indices[:, 1:] //= 3
+    indices[:, 1:] += 1
+    return features, indices
+
+
 def in_order(x):
     """Features and indices, sorted by site."""
     order = sorted(range(len(x.indices)), key=x.indices.tolist().__getitem__)
@@ -53,6 +61,24 @@ class UNet(nn.Module):
         coarse = coarse.replace_feature(coarse.features + self.mix(self.inner(coarse)).features)
         up = self.up(coarse)
         return self.tail(up.replace_feature(torch.cat([fine.features, up.features], 1))).features
+
+
+class Repeating(nn.Module):
+    """Every kind of layer, each on the caller's own sites."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.same = sparse.SparseSequential(sparse.SubMConv3d(4, 4, 3), nn.ReLU(), sparse.SubMConv3d(4, 4, (1, 2, 3)))
+        self.down = sparse.SparseConv3d(4, 4, 3, 2, 1, indice_key="down")
+        self.up = sparse.SparseInverseConv3d(4, 4, 3, "down")
+        pools = sparse.SparseMaxPool3d(2), sparse.SparseAvgPool3d(2), sparse.pool.SparseAvgPool(3, subm=True)
+        self.ends = nn.ModuleList([*pools, sparse.SparseConvTranspose3d(4, 4, 2, 2)])
+
+    def forward(self, features, indices):
+        x = self.same(sparse.SparseConvTensor(features, indices, GRID, 2))
+        x = x + self.up(self.down(x))
+        return torch.cat([end(x).features for end in self.ends])
 
 
 def dense_net():

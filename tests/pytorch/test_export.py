@@ -10,7 +10,18 @@ import torch
 import oddconv
 from oddconv.cli import main
 from oddconv.torch import sparse
-from tests.pytorch.nets import CAN_EXPORT, GRID, UNet, assert_same, cloud, dense_net, needs_onnx_export
+from tests.pytorch.nets import (
+    CAN_EXPORT,
+    GRID,
+    Repeating,
+    UNet,
+    assert_same,
+    cloud,
+    dense_net,
+    needs_onnx_export,
+    repeated_cloud,
+)
+from tests.pytorch.test_past_the_grid import FEATURES, INSIDE, OUTSIDE, Dense
 
 
 def exported(net, example, folder, **options):
@@ -51,12 +62,23 @@ class Backbone(torch.nn.Module):
 
 
 @needs_onnx_export
-@pytest.mark.parametrize("make", [UNet, Backbone])
+@pytest.mark.parametrize("make", [UNet, Backbone, Repeating])
 def test_sparse_networks_run_at_any_point_count(make, tmp_path):
     check, ops = exported(make(), cloud(), tmp_path)
     assert {("oddconv", "Rulebook"), ("oddconv", "SparseConv")} <= ops
     for count in (150, 1, 700):
         check(*cloud(count, seed=count))
+    check(*repeated_cloud())
+
+
+@needs_onnx_export
+def test_dense_refuses_a_site_past_the_grid(tmp_path):
+    exported(Dense(), (FEATURES, INSIDE), tmp_path)[0](FEATURES, INSIDE)
+    feeds = {"features": FEATURES.numpy(), "indices": OUTSIDE.numpy()}
+    with pytest.raises(ValueError, match="outside the grid"):
+        oddconv.load(tmp_path / "model.onnx").run(feeds)
+    with pytest.raises(Exception, match="inside the grid"):
+        onnxruntime.InferenceSession(tmp_path / "standard.onnx").run(None, feeds)
 
 
 @pytest.mark.skipif(CAN_EXPORT, reason="needs a PyTorch before 2.8")

@@ -87,7 +87,7 @@ def test_rows_keep_their_order(dtype):
 
 
 def test_duplicates_are_kept():
-    assert column(ones()(tensor((0, 1, 1, 1), (0, 1, 1, 1), (0, 1, 1, 2)))) == [101, 110, 101]
+    assert column(ones()(tensor((0, 1, 1, 1), (0, 1, 1, 1), (0, 1, 1, 2)))) == [101, 110, 111]
 
 
 def test_sites_past_the_far_end_warn_and_never_wrap():
@@ -214,9 +214,9 @@ def test_a_transposed_layer_whose_kernel_is_its_stride_keeps_spconvs_rules():
     x = tensor((0, 1, 1, 1), (0, 0, 0, 0), (0, 1, 1, 1))
     with torch.no_grad():
         out = sparse.SparseSequential(up, nn.ReLU())(x)
-    assert column(out) == [10.0] * 27 + [1.0] * 27
+    assert column(out) == [10.0] * 27 + [101.0] * 27
     assert out.indice_dict["up"].pair_fwd.shape == (27, 54)
-    assert column(back(out)) == [27.0, 270.0, 27.0]
+    assert column(back(out)) == [2727.0, 270.0, 2727.0]
     assert up(tensor()).features.shape == (0, 1)
     with pytest.raises(ValueError, match=r"row 0 is \(0, -1, 0, 0\)"):
         up(tensor((0, -1, 0, 0)))

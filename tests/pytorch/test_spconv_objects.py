@@ -156,7 +156,7 @@ def test_functions_on_spconvs_own_pairs(real):
 
 def test_bad_pairs_are_refused():
     features, weight, counts = torch.ones(2, 1), torch.ones(1, 1, 1), torch.tensor([2])
-    for pairs, message in (([[[0, 2]], [[0, 1]]], "past"), ([[[0, 1]], [[1, 1]]], "several"), ([[0, 1]], "shape")):
+    for pairs, message in (([[[0, 2]], [[0, 1]]], "past"), ([[0, 1]], "shape")):
         with pytest.raises(ValueError, match=message):
             sparse.ops.indice_conv(features, weight, torch.tensor(pairs), counts, 2)
 

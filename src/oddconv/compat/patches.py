@@ -96,11 +96,11 @@ def _mmcv(ops: Any, changes: Changes) -> None:
         changes.set(owner, "modulated_deform_conv2d", stand_ins.mmcv_modulated_deform_conv2d)
     changes.set(modulated.ModulatedDeformConv2dFunction, "apply", staticmethod(stand_ins.mmcv_modulated_deform_conv2d))
     _attention(ops.multi_scale_deform_attn, changes)
-    # Ours differ where layers share a key, so the compiled ones are left alone.
+    # Ours refuse a few layers that the compiled ones run, so those are left alone.
     if extensions.is_ours(sys.modules.get(extensions.MMCV)):
         _mmcv_callers(ops, changes)
         changes.set(ops.sparse_conv.SparseConvolution, "forward", foreign.mmcv_sparse_forward)
-        changes.set(ops.sparse_pool.SparseMaxPool, "forward", foreign.pool_forward("max"))
+        changes.set(ops.sparse_pool.SparseMaxPool, "forward", foreign.mmcv_pool_forward)
 
 
 PATCHES: dict[str, Callable[[Any, Changes], None]] = {

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 DOMAIN = "oddconv"
-FIRST_VERSION, VERSION = 1, 3  # a file is written in the lowest that has its nodes
+FIRST_VERSION, VERSION = 1, 4  # a file is written in the lowest that has its nodes
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ CHOICES = {
     "mode": ("max", "average", "sum"),
     "offset_layout": ("pairs", "pairs_mask", "planes_mask"),
 }
-CHOICES_SINCE = {("mode", "sum"): 3}  # those that are newer than their node
+EVERY_ROW = 2  # a `Rulebook`'s `lenient`, with which its layers count every row of a site that repeats
+CHOICES_SINCE = {("mode", "sum"): 3, ("lenient", EVERY_ROW): 4}  # those that are newer than their node
 
 _WINDOW: dict[str, Any] = {"strides": (), "pads": (), "dilations": ()}
 

@@ -61,7 +61,7 @@ def _is_known(node: ir.Node, opset: int | None) -> bool:
 
 
 def _first_version(node: ir.Node) -> int:
-    choices = [(name, value) for name, value in graphs.attributes(node).items() if isinstance(value, str)]
+    choices = [(name, value) for name, value in graphs.attributes(node).items() if isinstance(value, str | int)]
     return max([nodes.DEFINITIONS[node.op_type].since, *(nodes.CHOICES_SINCE.get(choice, 0) for choice in choices)])
 
 
@@ -103,6 +103,8 @@ def _check_attribute(definition: nodes.Definition, name: str, value: Any) -> Non
     if not isinstance(value, expected) or (isinstance(value, tuple) and not all(type(n) is int for n in value)):
         raise ValueError(f"{name} must be {_TYPE_NAMES[expected]}, got {value!r}")
     choices = (0, 1) if name in _FLAGS else nodes.CHOICES.get(name)
+    if definition is nodes.RULEBOOK and name == "lenient":
+        choices = (0, 1, nodes.EVERY_ROW)
     if choices is not None and value not in choices:
         raise ValueError(f"{name} must be one of {choices}, got {value!r}")
     if name.endswith("group") and value < 1:  # type: ignore[operator]

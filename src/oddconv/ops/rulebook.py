@@ -29,11 +29,21 @@ from oddconv.ops.window import Window
 
 Kind: TypeAlias = Literal["submanifold", "strided", "transposed", "inverse", "onto"]
 MAKE_SITES = ("strided", "transposed")
+NO_CENTRE = -1
+INSIDE = "inside"  # with a grid's size, the note that a device leaves on sites if it found none past the end
 
 
 def reads_finer(kind: Kind) -> bool:
     """Whether an output reads `o * stride + tap`, rather than `(o - tap) / stride`."""
     return kind in ("submanifold", "strided", "onto")
+
+
+def centre_tap(kind: Kind, kernel: Shape) -> int:
+    """The tap through which a row reads itself, even if its site repeats. Only a submanifold layer has one."""
+    tap = 0
+    for size in kernel:
+        tap = tap * size + size // 2
+    return tap if kind == "submanifold" else NO_CENTRE
 
 
 class Structure(NamedTuple):
@@ -55,6 +65,11 @@ class Rulebook(Indices):
     def structure(self) -> Structure:
         known: Structure = self.known.get("structure", _UNKNOWN)
         return known
+
+    @property
+    def has_distinct_sources(self) -> bool:
+        """Whether its builder saw that no site which it reads repeats, so that the table leaves no row out."""
+        return "distinct sources" in self.known
 
 
 TABLE = Operand("table", Role.INDEX, rows="out_rows", rows_axis=1, holder=Rulebook)
@@ -82,8 +97,8 @@ def check_row_count(rows: int) -> int:
 class RulebookProblem:
     """`size` is the grid of `coords`, and `out_size` that of the result.
 
-    `lenient` selects the rules for spconv's clients. Duplicate sites are accepted: a row is its own centre
-    tap, and elsewhere the first duplicate stands for its site. A position past the far end only warns.
+    `lenient` selects the rules for spconv's clients. Duplicate sites are accepted: a row is its own centre tap, and
+    elsewhere the table names a site's first row, to which layers add the others. A position past the end only warns.
     """
 
     kind: Kind
@@ -155,8 +170,11 @@ class RulebookProblem:
     def spec(self) -> tuple[Kind, Window, str]:
         return self.kind, self.window, self.dtype
 
-    def rulebook(self, table: Any, distinct: bool) -> Rulebook:
-        return with_structure(table, distinct, mirrored=self.kind == "submanifold" and self.window.taps % 2 == 1)
+    def rulebook(self, table: Any, distinct: bool, distinct_sources: bool) -> Rulebook:
+        made = with_structure(table, distinct, mirrored=self.kind == "submanifold" and self.window.taps % 2 == 1)
+        if distinct_sources:
+            made.known["distinct sources"] = True
+        return made
 
     @property
     def work(self) -> int:
@@ -198,8 +216,8 @@ def check_sites(coords: Array, batch: int, size: Shape, lenient: bool = False) -
 def warn_past_the_end() -> None:
     """One text from one line, so that Python's default filter shows it once."""
     warnings.warn(
-        "some indices lie past the end of spatial_shape. They are kept, but strided layers and dense() "
-        "follow the declared shape; pass the largest index plus one as the shape",
+        "some indices lie past the end of spatial_shape. As in spconv, they reach only the outputs of a strided layer "
+        "that are on its grid, and dense() refuses them; pass the largest index plus one as the shape",
         stacklevel=1,
     )
 

@@ -76,6 +76,8 @@ class Sites(Indices):
     With an empty `grid`, positions are any integers, and only `onto` applies.
     """
 
+    made_by_layer = False  # if so, they are distinct and inside the grid
+
     def __init__(self, coords: Any, grid: Shape, known: dict[Hashable, Any] | None = None) -> None:
         super().__init__(coords, known)
         self.grid = grid
@@ -93,6 +95,7 @@ class Sites(Indices):
             out = None
             if geometry.kind != "submanifold":
                 out = Sites(made.array, (self.grid[0], *geometry.out_size(self.grid[1:])), made.known)
+                out.made_by_layer = True
             link = self._links[key] = Link(rulebook, out)
         return link.rulebook, self if link.out is None else link.out
 

@@ -1,7 +1,6 @@
 """Other libraries' functions and `forward` methods, on our kernels. None of those libraries is imported here."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -12,7 +11,7 @@ from oddconv.ops.checks import Ints
 from oddconv.torch.attention import deform_attention
 from oddconv.torch.functional import deform_conv
 from oddconv.torch.layers import split_prediction
-from oddconv.torch.sparse import conv, pool
+from oddconv.torch.sparse import conv, mmcv_layers, pool
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.geometry import Windowed, layer_of
 from oddconv.torch.sparse.layer import Convolving
@@ -155,11 +154,8 @@ def pool_forward(mode: str) -> Callable[[Windowed, Any], Any]:
 
 
 def mmcv_sparse_forward(layer: Convolving, input: Any) -> Any:
-    geometry, record = layer_of(layer).geometry, input.find_indice_pair(layer_of(layer).key)
-    if record is not None and geometry.kind != "inverse" and not layer.conv1x1 and record.geometry != geometry:
-        warnings.warn(
-            "layers with different kernels share an indice_key. mmcv gives them all the first one's pairs, and "
-            "oddconv gives each its own, so a checkpoint trained with mmcv needs fine-tuning",
-            stacklevel=1,
-        )
-    return _handed_back(conv.convolve(layer, _adopted(input), layer.weight.flatten(0, -3), layer.bias), input)
+    return _handed_back(mmcv_layers.convolution(layer, _adopted(input)), input)
+
+
+def mmcv_pool_forward(layer: Windowed, input: Any) -> Any:
+    return _handed_back(mmcv_layers.max_pool(layer, _adopted(input)), input)

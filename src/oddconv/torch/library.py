@@ -62,7 +62,7 @@ class Op:
 
     `fixed` holds attributes that the schema lacks. Autocast lowers the first operand if `lowers` is set, and leaves
     float32 weights to be read as they are. `exported(problem, **operands)` writes the ONNX node. A `schema` of one's
-    own, with `renamed` from its names to the definition's, makes an op with no gradient.
+    own, with `renamed` from its names to the definition's, makes an op with no gradient if it has an epilogue.
     """
 
     def __init__(
@@ -77,19 +77,19 @@ class Op:
         renamed: Mapping[str, str] | None = None,
     ) -> None:
         self.operator, self.fixed, self._lowers, self._exported = operator, dict(fixed or {}), lowers, exported
-        arguments = [argument.split() for argument in (schema or _schema(operator)).split(", ")]
+        self.schema = schema or _schema(operator)
+        arguments = [argument.split() for argument in self.schema.split(", ")]
         self._names = [(renamed or {}).get(name, name) for _, name in arguments]
         self._tensors = [name for name, (kind, _) in zip(self._names, arguments, strict=True) if "Tensor" in kind]
         self._holders = {operand.name: operand.holder for operand in operator.operands if operand.holder}
         self.caller = TensorCaller(operator)
         self._inheriting = inheriting(self.caller)
         self._untraced = private.untraced(self._inheriting)
-        self._op = register(
-            name, schema or _schema(operator), len(operator.outputs), self._kernel, self._fake, operator.reads_device
-        )
+        self._op = register(name, self.schema, len(operator.outputs), self._kernel, self._fake, operator.reads_device)
         for device, key in private.autocast_keys().items():
             _library.impl(self._op, functools.partial(self._under_autocast, device), key)
-        self._gradient = _Gradient(name, self) if operator.gradients and schema is None else None
+        has_epilogue = any(name in self._names for name in operator.named(Role.FUSED))
+        self._gradient = _Gradient(name, self) if operator.gradients and not has_epilogue else None
         flops.register(name, self, backward=self._gradient is not None)
 
     def __call__(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
@@ -117,6 +117,13 @@ class Op:
         else:
             caller = self._inheriting if private.has_backward_context() else self.caller
         return caller(operands, {**attributes, **self.fixed} if self.fixed else attributes, None, fingerprint)
+
+    def differentiate(
+        self, kernel: Callable[..., Any], operands: Operands, attributes: Mapping[str, Any], wrt: frozenset[str]
+    ) -> dict[str, Tensor]:
+        """The gradient's `kernel` alone, on plain tensors. A subclass that changes `run` changes this too."""
+        found: dict[str, Tensor] = kernel(operands, {**attributes, **self.fixed}, wrt)
+        return found
 
     def gradients(self, grad: Tensor, operands: Operands, attributes: Mapping[str, Any]) -> dict[str, Tensor]:
         """Those of every operand that has one, for another library's autograd function to return."""
@@ -212,7 +219,7 @@ class _Gradient:
         self._differentiable = op.operator.named(Role.DIFFERENTIABLE, Role.ADDEND)
         self._caller = inheriting(TensorCaller(operator))
         self._untraced = private.untraced(self._caller)
-        schema = ", ".join([*(f"Tensor {grad}" for grad in self._grads), "bool[] wanted", _schema(op.operator)])
+        schema = ", ".join([*(f"Tensor {grad}" for grad in self._grads), "bool[] wanted", op.schema])
         self._backward_op = register(
             f"{name}_backward", schema, len(self._tensors), self._kernel, self._fake, operator.reads_device
         )
@@ -265,6 +272,9 @@ class _Gradient:
             backward = self._transformable_backward.apply if private.transformed() else self._backward_op
             results = _parts(backward(*grads.values(), wanted, *self._op.flattened(operands, ctx.attributes)))
         else:
+            for name, kind in self._op._holders.items():
+                if isinstance(operands.get(name), Tensor):  # it was saved after going through the dispatcher
+                    operands[name] = holders.hold(kind, operands[name])
             results = self._run(grads, wanted, operands, ctx.attributes)
         kept = [grad if needs else None for grad, needs in zip(results, wanted, strict=True)]
         return (*kept, *[None] * (len(ctx.needs_input_grad) - len(kept)))
@@ -275,7 +285,7 @@ class _Gradient:
         """Only the first operand's gradient keeps its memory order."""
         wrt = frozenset(name for name, needs in zip(self._tensors, wanted, strict=True) if needs)
         caller = self._untraced if private.dynamo_may_watch() else self._caller
-        found = caller(operands | grads, {**attributes, **self._op.fixed}, wrt)
+        found = self._op.differentiate(caller, operands | grads, attributes, wrt)
         for name, grad in found.items():
             grad = (grad if name == self._tensors[0] else grad.contiguous()).to(operands[name].dtype)
             found[name] = grad.detach() if private.is_view(grad) else grad

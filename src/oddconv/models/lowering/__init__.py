@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from oddconv.models import dialects, graphs, nodes
 from oddconv.models.builder import OPSET, Builder
-from oddconv.models.lowering import attention, dense, inverse, sampling, sparse, views
+from oddconv.models.lowering import attention, dense, inverse, repeats, sampling, sparse, views
 from oddconv.models.lowering.opsets import upgraded
 from oddconv.models.passes.simplify import simplify
 
@@ -66,6 +66,8 @@ def _lower(model: ir.Model, select: Callable[[ir.Graph], list[ir.Node]]) -> ir.M
         return model
     model = upgraded(model, max(OPSET, *map(_opset_for, pending)))
     simplify(model)
+    if repeats.merge_rows(_pending(select(model.graph))):
+        simplify(model)
     for node in _pending(select(model.graph)):
         with graphs.blaming(graphs.label(node)):
             b = Builder(graphs.owner(node), node)

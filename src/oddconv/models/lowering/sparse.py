@@ -199,6 +199,11 @@ def to_dense(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> S
     batch, *grid = common.entries(b, b.Cast(given["extent"], to=INT64), width)
     batch = b.Where(b.Less(batch, 0), _end(b, columns[0], [1]), batch)
     empty = b.Expand(-1, b.Add(common.product(b, [batch, *grid]), 1))
-    rows = b.ScatterElements(empty, _keys(b, columns, grid), common.arange(b, b.Shape(columns[0])), reduction="max")
+    cells = _keys(b, columns, grid)
+    if not attrs["lenient"]:
+        inside = [common.within(b, column, 0, size) for column, size in zip(columns, [batch, *grid], strict=True)]
+        least = b.ReduceMin(b.Concat(b.Cast(common.every(b, inside), to=INT64), [1], axis=0))
+        cells = guards.require(b, cells, b.Equal(least, 1), "a dense tensor's sites must lie inside the grid")
+    rows = b.ScatterElements(empty, cells, common.arange(b, b.Shape(columns[0])), reduction="max")
     y = common.take_rows(b, given["features"], reshape(b, b.Slice(rows, [0], [-1]), batch, *grid))
     return [y if attrs["channels_last"] else b.Transpose(y, perm=[0, width, *range(1, width)])]

@@ -10,6 +10,7 @@ from oddconv import sparse
 from oddconv.dispatch.caller import Caller
 from oddconv.kernels.plain.rows import run_row
 from oddconv.models import geometry, graphs, nodes
+from oddconv.models.runner.repeats import Repeats, with_every_row
 from oddconv.models.runner.step import Convolution, NodeStep, expect_count
 from oddconv.ops import rulebook
 from oddconv.ops.cells import CELLS
@@ -47,7 +48,7 @@ class Rulebook(NodeStep):
         window = geometry.window(self.attrs, self.attrs["kernel_shape"])
         self._geometry = Geometry.of(self.attrs["kind"], window, self.attrs["output_padding"] or 0)
 
-    def run(self, *arrays: Array) -> Sequence[Array]:
+    def run(self, *arrays: Array) -> Sequence[Any]:
         for coords in arrays[0::2]:
             _check_sites(coords)
         extents = [geometry.split_extent(extent, len(self._geometry.kernel_size)) for extent in arrays[1::2]]
@@ -57,10 +58,16 @@ class Rulebook(NodeStep):
             Sites(coords, (batch, *grid)) for coords, (_, grid) in zip(arrays[0::2], extents, strict=True)
         )
         made, book = build(sites, self._geometry, targets[0] if targets else None, bool(self.attrs["lenient"]))
+        table = book.array
+        if self.attrs["lenient"] == nodes.EVERY_ROW and not book.has_distinct_sources:
+            centre = rulebook.centre_tap(self._geometry.kind, self._geometry.kernel_size)
+            table = with_every_row(table, sites.array, centre)
         if self._geometry.kind in rulebook.MAKE_SITES:
-            return book.array, made.array, np.array([declared, *self._geometry.out_size(sites.grid[1:])], np.int64)
+            if self.attrs["lenient"] == nodes.EVERY_ROW and not len(made.array):
+                check_inside(sites.array, sites.grid)
+            return table, made.array, np.array([declared, *self._geometry.out_size(sites.grid[1:])], np.int64)
         out = targets[0] if targets else sites
-        return book.array, out.array, np.array([declared, *out.grid[1:]], np.int64)
+        return table, out.array, np.array([declared, *out.grid[1:]], np.int64)
 
 
 def _check_rank(coords: Array, rank: int) -> None:
@@ -95,13 +102,24 @@ class _Layer(Convolution):
         if producer is None or not graphs.is_ours(producer, nodes.RULEBOOK, nodes.NEIGHBOURS):
             raise ValueError(f"{self.label}: its table must come straight from a Rulebook or a Neighbours node")
         self.reads = [*self.reads, graphs.operands(producer)["coords"]]
+        self._table_place = self._names.index("table")
 
     def arranged(self, name: str, array: Array) -> Any:
         return rulebook.Rulebook(array) if name == "table" else array
 
-    def run(self, *arrays: Array) -> Sequence[Array]:
+    def run(self, *arrays: Any) -> Sequence[Array]:
         _check_sites(arrays[-1], arrays[0])
-        return super().run(*arrays[:-1])
+        if not isinstance(arrays[self._table_place], Repeats):
+            return super().run(*arrays[:-1])
+        given = dict(zip(self._names, arrays, strict=False))
+        return (self._on_repeats(given["table"], given).astype(given["features"].dtype, copy=False),)
+
+    def _on_repeats(self, repeats: Repeats, given: dict[str, Array]) -> Array:
+        features = repeats.extended(given["features"], np.maximum if self.attrs.get("mode") == "max" else np.add)
+        wide = {name: x.astype(features.dtype, copy=False) for name, x in given.items() if name != "table"}
+        operands = given | wide | {"features": features, "table": repeats.table}
+        step = self if features.dtype == given["features"].dtype else self.widened
+        return Convolution.run(step, *operands.values())[0]
 
 
 class SparseConv(_Layer):
@@ -122,6 +140,14 @@ class SparsePool(_Layer):
 
     def attributes(self, operands: dict[str, Any]) -> dict[str, Any]:
         return {"mode": self.attrs["mode"]}
+
+    def _on_repeats(self, repeats: Repeats, given: dict[str, Array]) -> Array:
+        if self.attrs["mode"] != "average":
+            return super()._on_repeats(repeats, given)
+        table = rulebook.Rulebook(repeats.table)
+        return repeats.average(
+            given["features"], lambda rows: self._call({"features": rows, "table": table}, {"mode": "sum"})
+        )
 
 
 def _tensors(*arrays: Array) -> list[sparse.CooTensor]:

@@ -1,5 +1,7 @@
 """What the runner asks of a step, and what the steps for our nodes share."""
 
+import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -63,6 +65,14 @@ class Convolution(NodeStep):
         self._names = [name for name in given if name not in self._constants]
         self.reads = [given[name] for name in self._names]
         self._call = _NodeCaller(self.operator, self._constants, self.check)
+
+    @functools.cached_property
+    def widened(self) -> "Convolution":
+        """The same step with its constants in float32, for a float16 model's operands that had to be widened."""
+        twin = copy.copy(self)
+        twin._constants = {name: array.astype(np.float32) for name, array in self._constants.items()}
+        twin._call = _NodeCaller(self.operator, twin._constants, self.check)
+        return twin
 
     def arranged(self, name: str, array: Array) -> Any:
         """One of the node's operands as the operator's."""

@@ -1,12 +1,13 @@
 """Checkpoints of the libraries that came before spconv 2.3."""
 
 import copy
-from collections.abc import MutableMapping
+from collections.abc import Hashable, MutableMapping
 from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
 from oddconv.torch.sparse.conv import SparseConvolution
+from oddconv.torch.sparse.geometry import Geometry, layer_of
 
 State = TypeVar("State", bound=MutableMapping[str, Any])
 
@@ -21,6 +22,8 @@ def convert_state_dict(
     """
     if source not in ("spconv1", "mmcv", "spconv2.1"):
         raise ValueError(f"source must be 'spconv1', 'mmcv' or 'spconv2.1', got {source!r}")
+    if source != "spconv2.1":
+        _check_keys(model, source)
     converted: Any = copy.copy(state_dict)
     # mmdetection3d converts again unless the metadata gives each layer's current version.
     if hasattr(converted, "__dict__"):
@@ -31,6 +34,21 @@ def convert_state_dict(
             converted[key] = _converted(layer, key, state_dict[key], source)
             getattr(converted, "_metadata", {})[name] = {"version": layer._version}
     return converted  # type: ignore[no-any-return]
+
+
+def _check_keys(model: nn.Module, source: str) -> None:
+    """Those libraries give all layers with a key the first one's pairs, so the weights were trained for its window."""
+    windows: dict[Hashable, Geometry] = {}
+    for module in model.modules():
+        if isinstance(module, SparseConvolution) and module.subm and not module.conv1x1:
+            _, window, key, _ = layer_of(module)
+            if key is not None and (first := windows.setdefault(key, window)) != window:
+                raise ValueError(
+                    f"layers with the kernels {first.kernel_size} and {window.kernel_size}, dilated by "
+                    f"{first.dilation} and {window.dilation}, share indice_key {key!r}. {source} ran both on one "
+                    "window, and these layers would not; build the model from mmcv.ops, which loads the checkpoint as "
+                    "it is, or give the layers different keys if they never shared a tensor"
+                )
 
 
 def _converted(layer: SparseConvolution, key: str, weight: Tensor, source: str) -> Tensor:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from oddconv.ops import spread
 from oddconv.ops.checks import Ints, per_axis
 from oddconv.torch.layers import check_groups, initialise
-from oddconv.torch.sparse import custom_ops, export
+from oddconv.torch.sparse import custom_ops, every_row, export
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.geometry import Layer, layer_of
 from oddconv.torch.sparse.inference import Inference, is_fusable, may_fuse
@@ -20,30 +20,32 @@ from oddconv.torch.widths import widened
 
 
 def _spread(layer: Layer, x: SparseConvTensor, filters: Tensor, bias: Tensor | None) -> SparseConvTensor:
-    (own, rows, _), sites, indice_dict = spread_step(layer, x)
+    (own, rows, _), repeats, sites, indice_dict = spread_step(layer, x)
     (taps, _, width), groups = filters.shape, x.features.shape[1] // filters.shape[1]
     if bias is not None:
         bias = spread.by_group(widened(bias).expand(1, taps, width), groups)[0]  # its gradient sums the taps
     operands = {"features": x.features, "weight": spread.side_by_side(filters, groups), "table": own, "bias": bias}
-    unsorted = spread.taps_apart(custom_ops.sparse_conv(operands, {}), taps, groups).flatten(0, 1)
+    wide = every_row.call(custom_ops.sparse_conv, operands, {}, repeats)
+    unsorted = spread.taps_apart(wide, taps, groups).flatten(0, 1)
     return x._on(sites, unsorted.index_select(0, rows), indice_dict)
 
 
-def convolve(module: Convolving, x: SparseConvTensor, filters: Tensor, bias: Tensor | None) -> SparseConvTensor:
-    """Run a convolution whose weight reads as `filters` [taps, C / groups, M]."""
-    layer = layer_of(module)
-    check_input(layer, x, module.in_channels)
-    if module.conv1x1:
-        x._check_rows()
-        return x.replace_feature(functional.linear(x.features, filters[0].t(), bias))
+def pointwise(x: SparseConvTensor, weight: Tensor, bias: Tensor | None) -> SparseConvTensor:
+    """Multiply each row by a `weight` [C, M]."""
+    x._check_rows()
+    return x.replace_feature(functional.linear(x.features, weight.t(), bias))
+
+
+def convolve(layer: Layer, x: SparseConvTensor, filters: Tensor, bias: Tensor | None) -> SparseConvTensor:
+    """Run a convolution whose weight reads as `filters` [taps, C / groups, M]. The caller has checked its input."""
     if not (torch.compiler.is_compiling() or export.active()) and spread.spreads(layer.geometry):
         return _spread(layer, x, filters, bias)
-    table, sites, indice_dict = step(layer, x)
+    table, repeats, sites, indice_dict = step(layer, x)
     if export.active():
         features = export.sparse_conv(x.features, filters, table.array, bias, sites.sites.array.shape[0])
     else:
         operands = {"features": x.features, "weight": filters, "table": table, "bias": bias}
-        features = custom_ops.sparse_conv(operands, {})
+        features = every_row.call(custom_ops.sparse_conv, operands, {}, repeats)
     return x._on(sites, features, indice_dict)
 
 
@@ -51,10 +53,12 @@ def spconv_forward(
     layer: Convolving, input: SparseConvTensor, weight: Tensor, bias: Tensor | None, add_input: SparseConvTensor | None
 ) -> SparseConvTensor:
     """Convolve, add the features of `add_input`, then apply the layer's `act_type`."""
+    described = layer_of(layer)
+    check_input(described, input, layer.in_channels)
     if layer.conv1x1:  # spconv reads this weight's memory as (in, out), whatever its shape says
-        out = convolve(layer, input, weight.reshape(1, layer.in_channels, layer.out_channels), bias)
+        out = pointwise(input, weight.reshape(layer.in_channels, layer.out_channels), bias)
     else:
-        out = convolve(layer, input, by_tap(weight), bias)
+        out = convolve(described, input, by_tap(weight), bias)
     if add_input is not None:
         out = out + add_input
     if layer.act_type.name == "None_":

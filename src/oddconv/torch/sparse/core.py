@@ -288,7 +288,7 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         return cls(x[occupied], occupied.nonzero().int().contiguous(), x.shape[1:-1], x.shape[0])
 
     def dense(self, channels_first: bool = True) -> Tensor:
-        """Contiguous [N, C, *grid], or [N, *grid, C]. Of duplicate rows, the last is kept."""
+        """Contiguous [N, C, *grid], or [N, *grid, C]. A site's last row is kept. A site outside is refused."""
         sites, channels = self._checked_sites(), self.features.shape[1]
         if export.active():
             return export.to_dense(sites.sites.array, self.features, sites.batch, sites.size, channels_first)
@@ -326,12 +326,14 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
 def _scatter(sites: Placement, features: Tensor, channels_first: bool) -> Tensor:
     """The dense tensor, flat. Rows that lose their cell add zeros, so no count is needed."""
     coords, cells = sites.sites.array.long(), math.prod(sites.size)
-    batch, cell, inside = coords[:, 0], coords.new_zeros(()), torch.ones_like(coords[:, 0], dtype=torch.bool)
-    for axis, size in enumerate(sites.size, 1):
-        cell, inside = cell * size + coords[:, axis], inside & (coords[:, axis] < size)
-    cell = cell * inside
+    batch, cell = coords[:, 0], coords[:, 1]
+    for axis, size in enumerate(sites.size[1:], 2):
+        cell = cell * size + coords[:, axis]
+    if (inside := sites.check_inside()) is not None:
+        # A compiler may put the check after the writes. `torch.jit.trace` drops it, so there the writes must fail.
+        cell = torch.where(inside, cell, 0 if is_compiling() else sites.batch * cells)
     rows, place = torch.arange(coords.shape[0], device=coords.device), batch * cells + cell
-    last = rows.new_full((sites.batch * cells,), -1).scatter_reduce_(0, place, torch.where(inside, rows, -1), "amax")
+    last = rows.new_full((sites.batch * cells,), -1).scatter_reduce_(0, place, rows, "amax")
     kept = torch.where((last[place] == rows)[:, None], features, 0)
     channels = torch.arange(features.shape[1], device=coords.device)
     if channels_first:

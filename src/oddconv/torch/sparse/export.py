@@ -41,7 +41,8 @@ def rulebook(geometry: Geometry, source: Sites, targets: Sites | None) -> tuple[
         inputs += targets.array, _extent(-1, targets.grid[1:])
     window = Window.of(coords.shape[1] - 1, geometry.kernel_size, geometry.stride, geometry.padding, geometry.dilation)
     attrs = window_attributes(window)
-    attrs.update(kind=geometry.kind, output_padding=list(geometry.output_padding), lenient=1)
+    lenient = 1 if source.made_by_layer else nodes.EVERY_ROW
+    attrs.update(kind=geometry.kind, output_padding=list(geometry.output_padding), lenient=lenient)
     makes_sites = geometry.kind in MAKE_SITES
     rows = _count(coords) if makes_sites else (targets or source).array.shape[0]
     table, sites, _ = torch.onnx.ops.symbolic_multi_out(
@@ -50,7 +51,7 @@ def rulebook(geometry: Geometry, source: Sites, targets: Sites | None) -> tuple[
         attrs,
         dtypes=[torch.int32, coords.dtype, torch.int64],
         shapes=[(math.prod(geometry.kernel_size), rows), (rows, coords.shape[1]), (coords.shape[1],)],
-        version=nodes.FIRST_VERSION,
+        version=nodes.CHOICES_SINCE.get(("lenient", lenient), nodes.FIRST_VERSION),
     )
     # New sites were declared with a symbol that nothing else uses. Only now can they be counted.
     return any_rows(sites)[0] if makes_sites else sites, table
@@ -89,4 +90,4 @@ def coalesce(coords: Tensor, features: Tensor) -> list[Tensor]:
 def to_dense(coords: Tensor, features: Tensor, batch: int, size: Sequence[int], channels_first: bool) -> Tensor:
     shape = (batch, features.shape[1], *size) if channels_first else (batch, *size, features.shape[1])
     inputs = [coords, features, _extent(batch, size)]
-    return node(nodes.TO_DENSE, inputs, features.dtype, shape, channels_last=int(not channels_first), lenient=1)
+    return node(nodes.TO_DENSE, inputs, features.dtype, shape, channels_last=int(not channels_first))

@@ -13,7 +13,7 @@ from oddconv.dispatch.binding import Operands
 from oddconv.ops.spread import spreads
 from oddconv.torch import private
 from oddconv.torch.shortcut import Shortcut
-from oddconv.torch.sparse import custom_ops
+from oddconv.torch.sparse import custom_ops, every_row
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.geometry import Layer, layer_of
 from oddconv.torch.sparse.layer import Convolving, by_tap, check_input, step
@@ -77,7 +77,7 @@ class Inference:
     def run(self, module: Fusable, x: SparseConvTensor, norm: nn.BatchNorm1d | None, relu: bool) -> SparseConvTensor:
         layer = self._layer_of(module)
         check_input(layer, x, module.in_channels)
-        table, sites, indice_dict = step(layer, x)
+        table, repeats, sites, indice_dict = step(layer, x)
         weight, bias = private.tensors(cast(nn.Module, module), "weight", "bias")
         operands: Operands = {"features": x.features, "weight": self._by_tap(weight), "table": table}
         if bias is not None:
@@ -89,7 +89,11 @@ class Inference:
                 operands["scale"] = scale
             if shift is not None:
                 operands["shift"] = shift
-        tensors = [*operands.values()]
-        tensors[2] = table.array
-        features = self._shortcut(operands, tensors, {"relu": relu, "eps": 0.0 if norm is None else norm.eps})
+        attributes = {"relu": relu, "eps": 0.0 if norm is None else norm.eps}
+        if repeats is None:
+            tensors = [*operands.values()]
+            tensors[2] = table.array
+            features = self._shortcut(operands, tensors, attributes)
+        else:
+            features = every_row.call(custom_ops.sparse_conv_inference, operands, attributes, repeats)
         return x._unchecked(features, sites.indices, sites.size, sites.batch, indice_dict, sites)

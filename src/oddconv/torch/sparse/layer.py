@@ -1,20 +1,26 @@
 """What convolution and pooling layers share: a window, a key, and the step from input sites to output sites."""
 
 from collections.abc import Hashable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from oddconv.ops.checks import Ints, per_axis
-from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.rulebook import Rulebook, centre_tap
 from oddconv.ops.spread import Spread, spread
 from oddconv.torch import private
+from oddconv.torch.sparse import pairs
 from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
+from oddconv.torch.sparse.every_row import MayRepeat
 from oddconv.torch.sparse.geometry import VOXEL_COUNT, Geometry, Layer, Windowed
 from oddconv.torch.sparse.options import Activation, ConvAlgo
 from oddconv.torch.sparse.records import ImplicitGemmIndiceData, IndiceData, LayerRecord
+from oddconv.torch.sparse.repeats import Repeats
 from oddconv.torch.sparse.sites import Placement, build
+
+Records: TypeAlias = dict[Hashable, IndiceData]
 
 
 class Convolving(Windowed, Protocol):
@@ -95,34 +101,54 @@ def check_input(layer: Layer, x: SparseConvTensor, channels: int | None = None) 
         raise ValueError(f"features of shape {tuple(x.features.shape)} must have in_channels={channels}")
 
 
-def step(layer: Layer, x: SparseConvTensor) -> tuple[Rulebook, Placement, dict[Hashable, IndiceData]]:
-    """A layer's rulebook, and the sites and keys of its output.
+def step(layer: Layer, x: SparseConvTensor) -> tuple[Rulebook, MayRepeat | Repeats | None, Placement, Records]:
+    """A layer's rulebook, what `every_row.call` needs beside it, and the sites and keys of its output.
 
-    Geometry decides what is reused; a key only pairs an inverse layer up.
+    Geometry decides what is reused. A key only pairs an inverse layer up, or names pairs that a client made.
     """
     _, geometry, key, most_voxels = layer
     sites, records = x._current_sites(key), x.indice_dict
+    record = None if key is None else records.get(key)
     if geometry.kind == "inverse":
-        partner = _partner(x.find_indice_pair(key), key, geometry)
-        if isinstance(partner, LayerRecord):
-            return *sites.back(partner.geometry, partner.sites), records
-        return *_back_along_pairs(sites, partner), records
-    rulebook, out_sites = sites.follow(geometry)
-    if key is None and most_voxels is None:
-        return rulebook, out_sites, records
-    return rulebook, out_sites, _noted(layer, records, sites, out_sites)
+        partner = _partner(record, key, geometry)
+        if not isinstance(partner, LayerRecord):
+            return *_back_along_pairs(sites, partner), records
+        rulebook, out_sites = sites.back(partner.geometry, partner.sites)
+    elif type(record) is IndiceData and _is_for(record, geometry, sites):
+        table, repeats = pairs.table_of(record.indice_pairs, record.indice_pair_num, sites.rows, sites.rows, subm=True)
+        return Rulebook(table), repeats, sites, records
+    else:
+        rulebook, out_sites = sites.follow(geometry)
+        if key is not None or most_voxels is not None:
+            records = _noted(layer, records, sites, out_sites)
+    return rulebook, _may_repeat(rulebook, sites, geometry), out_sites, records
 
 
-def spread_step(layer: Layer, x: SparseConvTensor) -> tuple[Spread, Placement, dict[Hashable, IndiceData]]:
+def spread_step(layer: Layer, x: SparseConvTensor) -> tuple[Spread, MayRepeat | None, Placement, Records]:
     """The same for a layer that `spreads`."""
     sites = x._current_sites(layer.key)
     made = spread(sites.sites, layer.geometry, build, sites.sites.array.new_tensor)
-    return made, (out_sites := Placement(made.sites)), _noted(layer, x.indice_dict, sites, out_sites)
+    out_sites = Placement(made.sites)
+    records = _noted(layer, x.indice_dict, sites, out_sites)
+    return made, _may_repeat(made.own, sites, layer.geometry), out_sites, records
 
 
-def _noted(
-    layer: Layer, records: dict[Hashable, IndiceData], sites: Placement, out_sites: Placement
-) -> dict[Hashable, IndiceData]:
+def _may_repeat(rulebook: Rulebook, sites: Placement, geometry: Geometry) -> MayRepeat | None:
+    """A graph that is being recorded must also serve inputs that are unlike its example."""
+    if sites.sites.made_by_layer or (not (is_compiling() or private.tracing()) and rulebook.has_distinct_sources):
+        return None
+    return MayRepeat(sites.sites, centre_tap(geometry.kind, geometry.kernel_size))
+
+
+def _is_for(record: IndiceData, geometry: Geometry, sites: Placement) -> bool:
+    """Whether a client's record has pairs for this submanifold layer on these sites. It may have pruned them."""
+    if geometry.kind != "submanifold" or not record.is_subm:
+        return False
+    same_window = (tuple(record.ksize), tuple(record.dilation)) == (geometry.kernel_size, geometry.dilation)
+    return same_window and torch.equal(record.indices, sites.sites.array)
+
+
+def _noted(layer: Layer, records: Records, sites: Placement, out_sites: Placement) -> Records:
     _, geometry, key, most_voxels = layer
     if most_voxels is not None:
         most_voxels.clamp_(min=out_sites.sites.array.shape[0])
@@ -145,8 +171,8 @@ def _partner(record: IndiceData | None, key: Hashable, geometry: Geometry) -> In
     return record
 
 
-def _back_along_pairs(sites: Placement, partner: IndiceData) -> tuple[Rulebook, Placement]:
+def _back_along_pairs(sites: Placement, partner: IndiceData) -> tuple[Rulebook, None, Placement]:
     """An inverse layer's step where its partner was not ours, so that only the pairs say what it did."""
     if (rows := sites.indices.shape[0]) != (expected := partner.out_indices.shape[0]):
         raise ValueError(f"an inverse layer got {rows} sites, but its partner made {expected}; they must be the same")
-    return Rulebook(partner.pair_bwd), Placement.of(partner.indices, partner.spatial_shape, sites.batch)
+    return Rulebook(partner.pair_bwd), None, Placement.of(partner.indices, partner.spatial_shape, sites.batch)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sites import Geometry, submanifold
-from oddconv.torch.sparse import custom_ops, pairs
+from oddconv.torch.sparse import custom_ops, every_row, pairs
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.layer import by_tap
 from oddconv.torch.sparse.options import Activation, activated
@@ -63,7 +63,7 @@ def get_indice_pairs(
         geometry = Geometry("transposed" if transpose else "strided", *window)
     sites = SparseConvTensor(indices[:, :0], indices, spatial_shape, batch_size)._current_sites()
     record = LayerRecord(geometry, sites, sites.follow(geometry)[1])
-    return record.out_indices, record.indice_pairs, record.indice_pair_num
+    return record.out_indices, *record.native_pairs()
 
 
 def indice_conv(
@@ -83,15 +83,15 @@ def indice_conv(
 ) -> Tensor:
     """The output features for `filters` [out, *kernel, in]."""
     directed = indice_pairs.flip(0) if inverse else indice_pairs
-    table = pairs.table_of(directed, indice_pair_num, features.shape[0], num_activate_out, subm)
+    table, repeats = pairs.table_of(directed, indice_pair_num, features.shape[0], num_activate_out, subm)
     operands = {"features": features, "weight": by_tap(filters), "table": Rulebook(table), "bias": bias}
-    return activated(custom_ops.sparse_conv(operands, {}), act_type, act_alpha)
+    return activated(every_row.call(custom_ops.sparse_conv, operands, {}, repeats), act_type, act_alpha)
 
 
 def indice_maxpool(features: Tensor, indice_pairs: Tensor, indice_pair_num: Tensor, num_activate_out: int) -> Tensor:
-    table = pairs.table_of(indice_pairs, indice_pair_num, features.shape[0], num_activate_out, subm=False)
-    out: Tensor = custom_ops.sparse_pool({"features": features, "table": Rulebook(table)}, {"mode": "max"})
-    return out
+    table, repeats = pairs.table_of(indice_pairs, indice_pair_num, features.shape[0], num_activate_out, subm=False)
+    operands = {"features": features, "table": Rulebook(table)}
+    return every_row.call(custom_ops.sparse_pool, operands, {"mode": "max"}, repeats)
 
 
 def maximum_value_int_(ten: Tensor, value: int) -> None:

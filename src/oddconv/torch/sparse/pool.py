@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from oddconv.ops.checks import Ints
-from oddconv.torch.sparse import custom_ops, export
+from oddconv.torch.sparse import custom_ops, every_row, export
 from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
 from oddconv.torch.sparse.geometry import Layer, layer_of
 from oddconv.torch.sparse.layer import WindowLayer, check_input, step
@@ -16,10 +16,11 @@ from oddconv.torch.sparse.options import ConvAlgo
 def pool(layer: Layer, x: SparseConvTensor, mode: str) -> SparseConvTensor:
     """Run a pooling layer, ours or another library's."""
     check_input(layer, x)
-    table, sites, indice_dict = step(layer, x)
+    table, repeats, sites, indice_dict = step(layer, x)
     if export.active():
         return x._on(sites, export.sparse_pool(x.features, table.array, mode, sites.sites.array.shape[0]), indice_dict)
-    return x._on(sites, custom_ops.sparse_pool({"features": x.features, "table": table}, {"mode": mode}), indice_dict)
+    operands = {"features": x.features, "table": table}
+    return x._on(sites, every_row.call(custom_ops.sparse_pool, operands, {"mode": mode}, repeats), indice_dict)
 
 
 class _Pool(WindowLayer):

@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from oddconv.ops.rulebook import centre_tap
 from oddconv.ops.sites import Geometry
+from oddconv.torch import private
 from oddconv.torch.sparse import pairs
 from oddconv.torch.sparse.options import ConvAlgo
+from oddconv.torch.sparse.repeats import first_rows
 from oddconv.torch.sparse.sites import Placement
 
 
@@ -36,14 +40,15 @@ class IndiceData:
 
     @property
     def pair_fwd(self) -> Tensor:
-        """[taps, outputs]: the input row that each tap of each output reads, or -1."""
+        """[taps, outputs]: the first input row that each tap of each output reads, or -1."""
         rows = self.indices.shape[0], self.out_indices.shape[0]
-        return pairs.table_of(self.indice_pairs, self.indice_pair_num, *rows, self.is_subm)
+        return pairs.table_of(self.indice_pairs, self.indice_pair_num, *rows, self.is_subm)[0]
 
     @property
     def pair_bwd(self) -> Tensor:
-        """[taps, inputs]: the output row that reads each input through each tap, or -1."""
-        return pairs.reverse(self.pair_fwd, self.indices.shape[0])
+        """[taps, inputs]: the first output row that reads each input through each tap, or -1."""
+        rows = self.out_indices.shape[0], self.indices.shape[0]
+        return pairs.table_of(self.indice_pairs.flip(0), self.indice_pair_num, *rows, self.is_subm)[0]
 
 
 @dataclass(eq=False, repr=False)
@@ -80,9 +85,18 @@ class LayerRecord(IndiceData):
     def __init__(self, geometry: Geometry, sites: Placement, out_sites: Placement) -> None:
         self.geometry, self.sites, self.out_sites = geometry, sites, out_sites
 
-    def _table(self) -> Tensor:
-        table: Tensor = self.sites.follow(self.geometry)[0].array
-        return table
+    def _whole(self) -> tuple[Tensor, Tensor, int]:
+        """The table, and what adds the rows that it leaves out: the first row at each row's site, and the centre."""
+        centre = centre_tap(self.geometry.kind, self.geometry.kernel_size)
+        rulebook = self.sites.follow(self.geometry)[0]
+        coords = self.sites.sites.array
+        is_distinct = rulebook.has_distinct_sources and not private.tracing()
+        firsts = torch.arange(coords.shape[0], device=coords.device) if is_distinct else first_rows(coords)
+        return rulebook.array, firsts, centre
+
+    def native_pairs(self) -> tuple[Tensor, Tensor]:
+        """`indice_pairs` and `indice_pair_num`."""
+        return pairs.of_layer(*self._whole())
 
     indices = property(lambda self: self.sites.share())
     out_indices = property(lambda self: self.out_sites.share())
@@ -94,6 +108,7 @@ class LayerRecord(IndiceData):
     stride = property(lambda self: list(self.geometry.stride))
     dilation = property(lambda self: list(self.geometry.dilation))
     padding = property(lambda self: list(self.geometry.padding))
-    pair_fwd = property(lambda self: self._table().clone())
-    indice_pairs = property(lambda self: pairs.pairs_of(self._table(), self.sites.indices.shape[0], self.is_subm))
-    indice_pair_num = property(lambda self: pairs.counts_of(self._table(), self.is_subm))
+    pair_fwd = property(lambda self: self.sites.follow(self.geometry)[0].array.clone())
+    pair_bwd = property(lambda self: pairs.readers(*self._whole()))
+    indice_pairs = property(lambda self: self.native_pairs()[0])
+    indice_pair_num = property(lambda self: self.native_pairs()[1])

@@ -18,8 +18,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from oddconv.ops import sites as core
+from oddconv.ops.grouping import check_inside
 from oddconv.ops.indices import Indices
-from oddconv.ops.rulebook import Rulebook, held_outputs
+from oddconv.ops.rulebook import INSIDE, MAKE_SITES, Rulebook, held_outputs
 from oddconv.torch import bridge, holders, private
 from oddconv.torch.shortcut import Shortcut
 from oddconv.torch.sparse import custom_ops, export
@@ -32,6 +33,7 @@ _UNCOUNTED_WRITE = (
     "oddconv: a sparse tensor's indices were changed by a write that PyTorch does not count, as through .data, an "
     "alias or another library's kernel; after one, assign a clone() of the changed tensor to .indices"
 )
+_PAST_THE_END = "oddconv: dense() got indices past the end of spatial_shape; drop such points or enlarge the grid"
 _CAN_ASSERT = ("cuda", "cpu", "meta")
 _rulebook = Shortcut(custom_ops.rulebook)
 
@@ -71,7 +73,10 @@ def build(sites: core.Sites, geometry: core.Geometry, targets: core.Sites | None
         made, table = _rulebook({"coords": sites}, [sites.array], attributes)
     else:
         made, table = custom_ops.rulebook({"coords": sites, "targets": targets}, attributes)
-    return holders.from_kernel(Indices, made), holders.from_kernel(Rulebook, table)
+    new = holders.from_kernel(Indices, made)
+    if is_eager and geometry.kind in MAKE_SITES and not new.array.shape[0] and private.are_plain([sites]):
+        check_inside(sites.array.cpu().numpy(), sites.grid)  # spconv raises too, if all vanish
+    return new, holders.from_kernel(Rulebook, table)
 
 
 class Placement:
@@ -150,6 +155,22 @@ class Placement:
             return torch.equal(indices, self.sites.array)
         private.assert_on_device((indices == self.sites.array).all(), _UNCOUNTED_WRITE)
         return True
+
+    def check_inside(self) -> Tensor | None:
+        """Refuse a site past the far end. A graph can only assert so, and also gets the rows that are inside."""
+        is_recorded = is_compiling() or private.tracing()
+        if self.sites.made_by_layer or (not is_recorded and (INSIDE, self.sites.grid[1:]) in self.sites.known):
+            return None
+        coords: Tensor = self.sites.array
+        inside = coords[:, 1] < self.size[0]
+        for axis, size in enumerate(self.size[1:], 2):
+            inside = inside & (coords[:, axis] < size)
+        if is_recorded or (coords.device.type in _CAN_ASSERT and not private.are_plain([coords])):
+            private.assert_on_device(inside.all(), _PAST_THE_END)
+            return inside
+        if not inside.all():
+            check_inside(coords.cpu().numpy(), self.sites.grid)
+        return None
 
     def follow(self, geometry: core.Geometry) -> tuple[Rulebook, "Placement"]:
         """The rulebook and the output sites of a submanifold, strided or transposed layer."""

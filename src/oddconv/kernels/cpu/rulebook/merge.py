@@ -56,7 +56,7 @@ class _Grid:
         table = match(self._v, sources.distinct(), queries, self._passes, self._differences, self._call)
         if p.kind == "submanifold" and sources.repeats:
             table[self._differences == 0] = np.arange(table.shape[1])
-        return new, p.rulebook(table, distinct=not queries.repeats)
+        return new, p.rulebook(table, distinct=not queries.repeats, distinct_sources=not sources.repeats)
 
 
 def _widened(p: RulebookProblem, sites: Indices | None, size: Shape) -> Shape:

@@ -7,7 +7,7 @@ from oddconv.kernels.gpu.rulebook import sites
 from oddconv.kernels.gpu.rulebook.sites import NO_SITE, Index
 from oddconv.ops.checks import Shape
 from oddconv.ops.indices import Indices
-from oddconv.ops.rulebook import Rulebook, RulebookProblem
+from oddconv.ops.rulebook import Rulebook, RulebookProblem, centre_tap
 
 
 def _linked_keys(p: RulebookProblem, coords: Tensor, upwards: bool, extent: Shape) -> Tensor:
@@ -53,7 +53,7 @@ def _look_up(p: RulebookProblem, index: Index, outputs: Tensor, order: Tensor | 
     place = torch.searchsorted(index.keys, wanted).clamp_(max=p.rows - 1)
     table = torch.where(index.keys[place] == wanted, place if index.rows is None else index.rows[place], -1).int()
     if p.kind == "submanifold":
-        table[sites.centre_tap(p.kind, p.window)] = torch.arange(p.rows, device=table.device)
+        table[centre_tap(p.kind, p.window.kernel)] = torch.arange(p.rows, device=table.device)
     return table
 
 

@@ -16,7 +16,7 @@ from oddconv.kernels.gpu.positional import Positional
 from oddconv.kernels.gpu.rulebook import sites
 from oddconv.kernels.gpu.rulebook.keys import BLOCK, NO_SITE, Surveyor, extent_of, linked_cell, linked_key
 from oddconv.kernels.gpu.rulebook.outputs import Outputs
-from oddconv.ops.rulebook import Kind, RulebookProblem, reads_finer
+from oddconv.ops.rulebook import Kind, RulebookProblem, centre_tap, reads_finer
 from oddconv.ops.window import Window
 
 
@@ -79,7 +79,11 @@ class Forward(Bound):
         self._lines = window.taps // window.kernel[-1]
         self._step_halvings = window.dilation[-1].bit_length()  # so many cells at most lie from one tap to the next
         search = _search.configure(
-            centre=sites.centre_tap(kind, window), AXES=axes_of(window), LINES=self._lines, UPWARDS=upwards, BLOCK=BLOCK
+            centre=centre_tap(kind, window.kernel),
+            AXES=axes_of(window),
+            LINES=self._lines,
+            UPWARDS=upwards,
+            BLOCK=BLOCK,
         )
         self._search = Positional(search, steady=("order", "keys", "key_rows", "table"))
         self._steps = sites.Steps(Surveyor(window.rank), Outputs(window, not upwards), self._look_up)

@@ -7,14 +7,12 @@ a caller's coordinates to learn whether they are valid, and for a strided layer'
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from oddconv.ops.checks import Shape
 from oddconv.ops.indices import Indices
-from oddconv.ops.rulebook import Kind, Rulebook, RulebookProblem, check_sites, warn_past_the_end
-from oddconv.ops.window import Window
+from oddconv.ops.rulebook import INSIDE, Rulebook, RulebookProblem, check_sites, warn_past_the_end
 
 NO_SITE = 2**63 - 1  # the key of a tap that leads nowhere; it sorts last
 
@@ -43,12 +41,6 @@ class Steps(NamedTuple):
     look_up: Callable[[RulebookProblem, Index, Tensor, Tensor | None], Tensor]  # outputs, their order -> table
 
 
-def centre_tap(kind: Kind, window: Window) -> int:
-    """The tap through which a row reads itself, even if its site repeats. Other kinds have none: -1."""
-    kernel = window.kernel
-    return int(np.ravel_multi_index([k // 2 for k in kernel], kernel)) if kind == "submanifold" else -1
-
-
 def build(p: RulebookProblem, coords: Indices, targets: Indices | None, steps: Steps) -> tuple[Indices, Rulebook]:
     """The row counts in `p` are not read, so that it can stand for any sites on its grid."""
     if torch.is_inference_mode_enabled():
@@ -65,7 +57,8 @@ def build(p: RulebookProblem, coords: Indices, targets: Indices | None, steps: S
         out_index = Index(keys, None, p.out_size)
         outputs = made = Indices(reached, {(Index, p.batch, p.out_size, stream): out_index})
     table = steps.look_up(p, index, outputs.array, out_index.rows)
-    return made or Indices(coords.array.new_empty(0, p.window.rank + 1)), p.rulebook(table, out_index.distinct)
+    rulebook = p.rulebook(table, out_index.distinct, distinct_sources=index.distinct)
+    return made or Indices(coords.array.new_empty(0, p.window.rank + 1)), rulebook
 
 
 def keys_of(coords: Tensor, extent: Shape) -> Tensor:
@@ -87,6 +80,8 @@ def _checked_index(p: RulebookProblem, sites: Indices, size: Shape, stream: int 
         check_sites(sites.array.cpu().numpy(), p.batch, size)
     if index.past_the_end:
         warn_past_the_end()
+    else:
+        sites.known[INSIDE, size] = True
     return index
 
 

@@ -1,0 +1,91 @@
+"""Rewriting the layers that count every row of a site as layers that read one row for each tap.
+
+Row r of n gets a partner, row n + r. That holds the sum or the maximum of the site's rows if r is the first of them,
+and a new table names the partners. docs/onnx-nodes.md says which taps read them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from oddconv.models import graphs, nodes
+from oddconv.models.builder import Builder
+from oddconv.models.lowering import common
+from oddconv.models.lowering.common import INT32, INT64
+from oddconv.ops.rulebook import NO_CENTRE, centre_tap
+
+
+class _Sites(NamedTuple):
+    firsts: ir.Value  # [n, 1]: the first row at each row's site
+    table: ir.Value
+
+
+def merge_rows(pending: list[ir.Node]) -> bool:
+    """Rewrite such layers among these nodes, and say if there were any. The new nodes are still to be lowered."""
+    made: dict[tuple[ir.Node, ir.Graph], _Sites] = {}
+    for node in pending:
+        if (rulebook := _counting_rulebook(node)) is not None:
+            graph = graphs.owner(node)
+            b = Builder(graph, node)
+            if (rulebook, graph) not in made:
+                made[rulebook, graph] = _sites(b, rulebook)
+            y = _layer(b, node, made[rulebook, graph])
+            y.type, y.shape = node.outputs[0].type, node.outputs[0].shape
+            graphs.replace(node, [y])
+    return bool(made)
+
+
+def _counting_rulebook(node: ir.Node) -> ir.Node | None:
+    """The node that made a layer's table, if it says that every row counts."""
+    if not graphs.is_ours(node, nodes.SPARSE_CONV, nodes.SPARSE_POOL):
+        return None
+    producer = graphs.operands(node)["table"].producer()
+    if producer is None or not graphs.is_ours(producer, nodes.RULEBOOK):
+        return None
+    return producer if graphs.attributes(producer)["lenient"] == nodes.EVERY_ROW else None
+
+
+def _sites(b: Builder, rulebook: ir.Node) -> _Sites:
+    attrs, coords = graphs.attributes(rulebook), graphs.operands(rulebook)["coords"]
+    rank = len(attrs["kernel_shape"])
+    table = rulebook.outputs[0]
+    if rulebook.graph is not b.graph:  # it may stay with the runner, whose tables are no tensors
+        table = b.ours(nodes.RULEBOOK, *rulebook.inputs, **{**attrs, "lenient": 1})[0]
+    table = b.Cast(table, to=INT64)
+    firsts = b.Cast(b.ours(nodes.NEIGHBOURS, coords, rank=rank, offsets=[0] * rank)[0], to=INT64)
+    count = common.lengths(b, firsts, 2)[1]
+    partners = common.number_or_missing(b, b.Add(table, count), [b.GreaterOrEqual(table, 0)])
+    centre = centre_tap(attrs["kind"], attrs["kernel_shape"])
+    if centre != NO_CENTRE:
+        is_first = b.Equal(firsts, common.arange(b, count))
+        before = common.number_or_missing(b, b.Slice(partners, [0], [centre]), [is_first])
+        partners = b.Concat(before, b.Slice(table, [centre], [2**31 - 1]), axis=0)
+    return _Sites(b.Transpose(firsts), b.Cast(partners, to=INT32))
+
+
+def _extended(b: Builder, features: ir.Value, firsts: ir.Value, reduction: str) -> ir.Value:
+    shape = b.Shape(features)
+    start = features if reduction == "max" else b.Expand(b.like(0, features), shape)
+    merged = b.ScatterElements(start, b.Expand(firsts, shape), features, reduction=reduction)
+    extended = b.Concat(features, merged, axis=0)
+    extended.type = features.type
+    return extended
+
+
+def _layer(b: Builder, node: ir.Node, sites: _Sites) -> ir.Value:
+    given, attrs = graphs.operands(node), graphs.attributes(node)
+    wide = common.widened(b, given, "features", "weight", "bias", "residual")
+    features = _extended(b, wide["features"], sites.firsts, "max" if attrs.get("mode") == "max" else "add")
+    if graphs.is_ours(node, nodes.SPARSE_CONV):
+        others = wide["weight"], sites.table, wide.get("bias"), wide.get("residual")
+        (y,) = b.ours(nodes.SPARSE_CONV, features, *others, **attrs)
+    elif attrs["mode"] != "average":
+        (y,) = b.ours(nodes.SPARSE_POOL, features, sites.table, **attrs)
+    else:
+        ones = b.Expand(b.like(np.ones((1, 1)), features), b.Shape(sites.firsts))
+        ones.type = features.type
+        (sums,) = b.ours(nodes.SPARSE_POOL, features, sites.table, mode="sum")
+        (counts,) = b.ours(nodes.SPARSE_POOL, _extended(b, ones, sites.firsts, "add"), sites.table, mode="sum")
+        y = b.Div(sums, b.Max(counts, b.like(1, features)))
+    return common.finish(b, y, {}, {}, given["features"])

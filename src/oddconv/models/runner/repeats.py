@@ -1,0 +1,47 @@
+"""Layers on sites that have several rows. A site's rows are merged into an appended row, which the table then names."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from oddconv.ops.checks import Array
+from oddconv.ops.rulebook import NO_CENTRE
+
+
+class Repeats(NamedTuple):
+    """What a `Rulebook` step gives as its table where a site repeats."""
+
+    table: Array  # names the appended rows too
+    rows: Array  # those of the sites that repeat, site by site
+    starts: Array  # where each site's begin among them
+
+    def extended(self, features: Array, merge: np.ufunc) -> Array:
+        """The features and the appended rows, in at least float32, since a sum may be beyond float16."""
+        wide = features.astype(np.promote_types(features.dtype, np.float32), copy=False)
+        return np.concatenate([wide, merge.reduceat(wide[self.rows], self.starts)])
+
+    def average(self, features: Array, pool_by_sum: Callable[[Array], Array]) -> Array:
+        """The mean over every row that an output reads."""
+        sums = pool_by_sum(self.extended(features, np.add))
+        counts = pool_by_sum(self.extended(np.ones((len(features), 1), sums.dtype), np.add))
+        return np.asarray(sums / np.maximum(counts, 1))
+
+
+def with_every_row(table: Array, coords: Array, centre: int) -> Array | Repeats:
+    """For a table that names each site's first row. docs/onnx-nodes.md says which taps read the others."""
+    order = np.lexsort(coords.T[::-1])
+    follows = np.zeros(len(coords), bool)
+    follows[1:] = (coords[order[1:]] == coords[order[:-1]]).all(1)
+    if not follows.any():
+        return table
+    repeats = follows | np.roll(follows, -1)
+    rows = order[repeats]
+    starts = np.flatnonzero(~follows[repeats])
+    renamed = np.append(np.arange(len(coords)), -1).astype(np.int32)
+    renamed[rows[starts]] = len(coords) + np.arange(len(starts))
+    if centre == NO_CENTRE:
+        return Repeats(renamed[table], rows, starts)
+    before = renamed[table[:centre]]
+    before[:, order[follows]] = -1
+    return Repeats(np.concatenate([before, table[centre:]]), rows, starts)

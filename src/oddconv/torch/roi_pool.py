@@ -16,7 +16,7 @@ from oddconv.torch.widths import computing_dtype
 
 _HEAD = 32  # channels; the image's gradient has a task for each head
 _LONGEST_TILE = 8  # samples along an axis
-_BLOCK = 1 << 20  # numbers in a block's largest tensor, unless the image has more
+_BLOCK = 1 << 20  # numbers in a block's largest tensor, unless the image or its result has more
 _NOWHERE = -2.0  # a location at which attention reads no pixel
 
 
@@ -103,11 +103,21 @@ class _Image:
         ends = tiles.cumsum(0)
         total = int(ends[-1])
         widest = max(self.pixels.shape[1], 2 * self._heads * self.x.tile * self.y.tile)
-        step = max(_BLOCK, self.pixels.numel()) // widest + 1
+        step = max(_BLOCK, self.pixels.numel(), len(tiles) * self.pixels.shape[1]) // widest + 1
         for start in range(0, total, step):
             numbers = torch.arange(start, min(start + step, total), device=ends.device)
             bins = torch.searchsorted(ends, numbers, right=True)
             yield bins, numbers - ends[bins] + tiles[bins]
+
+    def pooled(self) -> Tensor:
+        """[bins, C]: the sum of each bin's tiles."""
+        if (self.x.tiles * self.y.tiles == 1).all():
+            parts = [self.sums(*block) for block in self.blocks()]
+            return parts[0] if len(parts) == 1 else torch.cat(parts)
+        sums = self.pixels.new_zeros(len(self.x.tiles), self.pixels.shape[1])
+        for bins, tiles in self.blocks():
+            sums.index_add_(0, bins, self.sums(bins, tiles))
+        return sums
 
     def sums(self, bins: Tensor, tiles: Tensor) -> Tensor:
         """[tiles, C]: what each tile adds to its bin."""
@@ -164,10 +174,7 @@ def pool(input: Tensor, rois: Tensor, offset: Tensor | None, pooling: Pooling, o
     `rois` is [K, 5], as (image, x1, y1, x2, y2), and `offset` is [K, 2, *size], as (x, y).
     """
     for _, own, image in _images(input, rois, offset, pooling):
-        sums = image.pixels.new_zeros(len(image.reach), *pooling.size, input.shape[1])
-        for bins, tiles in image.blocks():
-            sums.flatten(0, 2).index_add_(0, bins, image.sums(bins, tiles))
-        out[own] = sums.permute(0, 3, 1, 2).to(out.dtype)
+        out[own] = image.pooled().unflatten(0, (-1, *pooling.size)).permute(0, 3, 1, 2).to(out.dtype)
 
 
 @torch.no_grad()

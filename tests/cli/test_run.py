@@ -140,13 +140,52 @@ def test_a_cap_on_a_voxels_points_is_used_and_stamped(command, make_model):
             assert (out["g"].tolist(), out["voxel_of_point"].tolist()) == ([[0, 0, 0, mean]], [0, 0, 0])
 
 
+@pytest.mark.parametrize("name", ["a.xyz", "a.npy"])
 @pytest.mark.parametrize("shape", ["N, 3", "1, N, 3", "1, 3, N"])
-def test_survey_points_keep_their_precision_with_an_origin(command, make_model, shape):
+def test_survey_points_are_refused_without_an_origin(command, make_model, shape, name):
     Path("a.xyz").write_text("1694510.387 1816497.966 5598.359 9\n")
-    model = make_model(identity(f"float[{shape}]"))
-    assert "--origin" in command("run", model, "a.xyz")
-    assert "warning" not in command("run", model, "a.xyz", "--origin", "1694510,1816497,5598", "-o", "out.npz")
+    sides = [3 if side == "3" else 1 for side in shape.split(", ")]
+    np.save("a.npy", np.loadtxt("a.xyz")[:3].reshape(sides))
+    words = "run", make_model(identity(f"float[{shape}]")), name, "-o", "out.npz"
+    assert "--origin 1694510,1816498,5598" in command(*words, status=2)
+    assert "--origin" in command(*words, "--origin", "1694510,0,0", status=2)
+    command(*words, "--origin", "1694510,1816497,5598")
     np.testing.assert_allclose(np.load("out.npz")["y"].ravel(), [0.387, 0.966, 0.359], atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "message"),
+    [
+        ("float", "50000.123 0 0 1\n50001.123 0 0 1", "--origin"),
+        ("float", "1694510.387 0 0 1\n0 0 0 1", "--origin"),
+        ("float16", "5000.3 0 0 1\n5001.3 0 0 1", "--origin"),
+        ("float", "0 0 0 1700000000.5\n1 0 0 1700000001.5", "--features"),
+        ("double", "1694510.387 0 0 1700000000.5", None),
+        ("float", "1694510.5 0 0 1", None),
+        ("float", "70000.123 0 0 1\n-70000.123 0 0 99999999.5", None),
+        ("float16", "70.123 0 0 1", None),
+    ],
+)
+def test_voxels_are_refused_where_their_distance_from_zero_costs_their_detail(command, make_model, kind, rows, message):
+    Path("a.xyz").write_text(rows)
+    model = make_model(SPARSE.format(features=f"{kind}[N, 4]", indices="N, 4"))
+    assert (message or "voxels") in command("run", model, "a.xyz", "--voxel-size", 1, status=2 if message else 0)
+
+
+def test_bounds_that_miss_the_cloud_are_refused(command, make_model):
+    Path("a.xyz").write_text("10 20 30 1")
+    words = "run", make_model(SPARSE.format(features="float[N, 4]", indices="N, 4")), "a.xyz", "--voxel-size", 1
+    assert "span 10,20,30 to 10,20,30; check --bounds" in command(*words, "--bounds", "0,0,0,4,4,4", status=2)
+
+
+def test_the_flags_that_settle_a_reading(command, make_model):
+    np.array([[7, 1, 2, 3]], "i4").tofile("a.bin")
+    words = "run", make_model(identity("float[N, 3]")), "a.bin", "-o", "out.npz"
+    assert "--dtype" in command(*words, status=2)
+    assert "--columns" in command(*words, "--dtype", "int32", status=2)
+    assert "dtype must be" in command(*words, "--dtype", "words", status=2)
+    command(*words, "--dtype", "int32", "--columns", 4, "--fields", "id,x,y,z")
+    assert np.load("out.npz")["y"].tolist() == [[1, 2, 3]]
 
 
 def test_an_output_that_cannot_fit_is_refused_with_its_size(command, make_model):

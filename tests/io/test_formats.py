@@ -92,10 +92,99 @@ def test_an_ambiguous_bin_file_names_the_flag(tmp_path):
     assert read_cloud((tmp_path / "a.bin").rename(tmp_path / "a.pcd.bin")).fields[3:] == ("intensity", "ring")
 
 
-def test_a_bin_file_of_another_float_type_is_refused(tmp_path):
-    (POINTS.astype(np.float64) * 1.1).tofile(tmp_path / "a.bin")
-    with pytest.raises(ValueError, match="float32"):
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("kept", [3, 4])
+def test_a_long_row_is_never_cut_into_short_ones(tmp_path, kept, shuffled):
+    rng = np.random.default_rng(0)
+    opened = []
+    for extra in (*range(1, 14), 21, 45, 60):
+        others = np.hstack([rng.uniform(-1, 1, (len(POINTS), 3)), rng.random((len(POINTS), 60))])[:, :extra]
+        rows = np.hstack([POINTS[:, :kept], others], dtype=np.float32)
+        rows = rng.permutation(rows) if shuffled else rows
+        rows.tofile(tmp_path / "a.bin")
+        try:
+            np.testing.assert_array_equal(read_cloud(tmp_path / "a.bin").points, rows)
+            opened.append(extra)
+        except ValueError as error:
+            assert "--columns" in str(error)
+        np.testing.assert_array_equal(read_cloud(tmp_path / "a.bin", columns=kept + extra).points, rows)
+    assert opened
+
+
+def test_a_name_like_nuscenes_does_not_overrule_the_values(tmp_path):
+    POINTS.tofile(tmp_path / "a.pcd.bin")
+    np.testing.assert_array_equal(read_cloud(tmp_path / "a.pcd.bin").points, POINTS)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows"),
+    [
+        *((dtype, POINTS * 100) for dtype in ("float64", ">f4", "int32", "int16", "float16")),
+        ("float64", (POINTS * 100).round()),
+        ("uint32", np.abs(POINTS) * 1000),
+        ("float16", np.abs(POINTS[:, :3]) % 8 + 0.1),
+    ],
+)
+def test_a_bin_file_of_another_type_needs_its_dtype(tmp_path, dtype, rows):
+    rows.astype(dtype).tofile(tmp_path / "a.bin")
+    with pytest.raises(ValueError, match="--dtype"):
+        read_cloud(tmp_path / "a.bin", columns=rows.shape[1])
+    cloud = read_cloud(tmp_path / "a.bin", columns=rows.shape[1], dtype=dtype)
+    np.testing.assert_array_equal(cloud.points, rows.astype(dtype))
+
+
+def test_a_bin_file_with_a_column_of_integers_is_refused(tmp_path):
+    np.rec.fromarrays([*POINTS.T[:3], np.arange(len(POINTS), dtype="u4") % 16]).tofile(tmp_path / "a.bin")
+    with pytest.raises(ValueError, match="mixed types"):
         read_cloud(tmp_path / "a.bin")
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [("scan.ply", {"fields": FIELDS}), ("records.npy", {"fields": FIELDS}), ("table.npy", {"dtype": "f8"})],
+)
+def test_an_option_that_a_file_cannot_use_is_refused(tmp_path, name, option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))}"):
+        read_cloud(write(tmp_path / name), **option)
+
+
+def test_words_and_vectors_in_records_move_no_field(tmp_path):
+    layout = [("id", "U2"), *((axis, "f4") for axis in "xyz"), ("kind", "U4"), ("uv", "f4", 2), ("ring", "u1")]
+    np.save(tmp_path / "a.npy", np.array([("P1", 1, 2, 3, "kerb", (4, 5), 6)], layout))
+    cloud = read_cloud(tmp_path / "a.npy")
+    assert cloud.fields[3:] == ("kind", "uv__0000", "uv__0001", "ring")
+    np.testing.assert_array_equal(cloud.points, [[1, 2, 3, np.nan, 4, 5, 6]])
+
+
+def test_an_array_does_not_replace_a_column_of_the_table(tmp_path):
+    np.savez(tmp_path / "a.npz", points=POINTS, intensity=-POINTS[:, 3])
+    with pytest.raises(ValueError, match="--fields"):
+        read_cloud(tmp_path / "a.npz")
+    assert read_cloud(tmp_path / "a.npz", fields=[*"xyzt"]).fields == (*"xyzt", "intensity")
+
+
+def write_ascii(path, rows):
+    header = f"ply\nformat ascii 1.0\nelement vertex {len(rows)}\n"
+    header += "".join(f"property float {name}\n" for name in "xyzt") + "end_header\n"
+    path.write_text((header if path.suffix == ".ply" else PCD.format("t", n=len(rows))) + "\n".join(rows))
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.ply", "a.pcd"])
+def test_ascii_bodies_in_a_local_spelling(tmp_path, name):
+    for rows in (["1.234 -2 3 4", "1.234,5 0,25 1,5e1 7"], ["1,234 -2 3 4", "1,234.5 0.25 15 7"]):
+        cloud = read_cloud(write_ascii(tmp_path / name, rows))
+        assert cloud.points.tolist() == [[1234, -2, 3, 4], [1234.5, 0.25, 15, 7]]
+    path = write_ascii(tmp_path / name, ["1,125 2 3 4"])
+    with pytest.raises(ValueError, match=r"'1,125' on line \d+.*--decimal"):
+        read_cloud(path)
+    assert [read_cloud(path, decimal=mark).points[0, 0] for mark in ",."] == [1.125, 1125]
+
+
+@pytest.mark.parametrize("name", ["a.ply", "a.pcd"])
+def test_survey_coordinates_that_are_printed_as_float_keep_their_digits(tmp_path, name):
+    path = write_ascii(tmp_path / name, [f"{x} {y} {z} 0" for x, y, z in SURVEY])
+    np.testing.assert_allclose(read_cloud(path).points[:, :3], SURVEY, rtol=0, atol=5e-4)
 
 
 @pytest.mark.parametrize("colour", [str(0x102030), repr(float(np.uint32(0x102030).view(np.float32)))])
@@ -144,14 +233,15 @@ def test_a_las_header_with_a_damaged_count_of_records_is_refused(tmp_path):
         read_cloud(tmp_path / "a.las")
 
 
-@pytest.mark.parametrize("shape", [(3, 1000), (4, 12), (6, 500), (2, 100), (1, 3000)])
-def test_a_transposed_table_is_refused(tmp_path, shape):
+@pytest.mark.parametrize("shape", [(3, 1000), (4, 12), (6, 500), (2, 100), (1, 3000), (100, 100)])
+def test_a_transposed_table_or_a_grid_is_refused(tmp_path, shape):
     np.save(tmp_path / "a.npy", np.ones(shape))
     np.savez(tmp_path / "a.npz", points=np.ones(shape))
     np.savetxt(tmp_path / "a.txt", np.ones(shape))
     for path in tmp_path.iterdir():
         with pytest.raises(ValueError, match="transpose"):
             read_cloud(path)
+        assert read_cloud(path, fields=[*"xyz"]).points.shape == shape
 
 
 def test_coordinates_may_be_images_of_one_shape(tmp_path):

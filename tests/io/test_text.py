@@ -41,6 +41,8 @@ def read(tmp_path):
         "Site 4,,,\nx,y,z,i\n" + PLAIN,
         "Exported,2024,by me\nx,y,z,i\n" + PLAIN,
         "2\n" + PLAIN.replace(",", " "),
+        "Scanner: Leica P40\nSurvey of the north wall\n" + PLAIN.replace(",", " "),
+        "Points:0,Points:1,Points:2,Intensity [0-255]\n" + PLAIN,
         PLAIN + "# the end\n",
         "X [m] Y [m] Z [m] Intensity (raw)\n" + PLAIN.replace(",", " "),
         "x_m,y_m,z_m,i\n" + PLAIN,
@@ -104,6 +106,22 @@ def test_an_ambiguous_comma_names_the_flag(read):
         ("1.234;5;6\n7,5;8;9\n", "'1.234' on line 1.*--decimal"),
         ("1\t\t2\t\t3\n", "column 2 is empty"),
         ("x,y,z,z\n1,2,3,4\n", "two columns named z"),
+        ("intensity P:0 P:1 P:2\n9 1.5 2.5 3.5\n", "line 1.*--fields"),
+        ("time=s;u;v;w\n9;1.5;2.5;3.5\n", "line 1.*--fields"),
+        ("time of flight u v w\n9 1.5 2.5 3.5\n", "line 1.*--fields"),
+        ("scan point 1 2 3\n9 1.5 2.5 3.5\n", "line 1"),
+        ("1.5 2.5 3.5 # corner of the north wall\n4 5 6\n", "line 1.*not like the rows"),
+        ("x y z\n1.5 2.5 3.5 # corner of the north wall\n4 5 6\n", "line 2 has 9 values"),
+        ("NCOLS 3\nNROWS 2\nCELLSIZE 5\n1 2 3\n4 5 6\n", "grid of heights"),
+        ("north: 10\nsouth: 0\nrows: 2\ncols: 3\n1 2 3\n4 5 6\n", "grid of heights"),
+        (("301.5 " * 20 + "\n") * 20, "grid of heights.*--fields"),
+        (("301.5 " * 20 + "\n") * 200, "grid of heights.*--fields"),
+        ("101,20.5,30.5,4.5\n102,21.5,30.5,4.25\n", "points' numbers.*--fields"),
+        ("1,5,-2,25,3,5\n4,5,5,75,6,05\n", "mark decimals.*--fields"),
+        ("X(sd),Y(sd),Z(sd)\n1,2,3\n", "--fields"),
+        ("x (px),y (px),z\n1,2,3\n", "--fields"),
+        ("x,y,height,elevation\n1,2,3,4\n", "height and elevation could each be z.*--fields"),
+        ("x,y,Z (m),Z (ft)\n1,2,3,4\n", "could each be z"),
         ("only words\n", "no row"),
         ("1,2\n3,4\n", "no row"),
     ],
@@ -121,6 +139,11 @@ def test_a_bad_table_is_refused_with_its_line(read, text, message):
         "# id y x z\n1,30,20,40\n",
         "Point No  X  Y  Z\n1 20 30 40\n",
         "elevation,X,Y,Z\n1,20,30,40\n",
+        "X(sd),Y(sd),Z(sd),X,Y,Z\n1,2,3,20,30,40\n",
+        "X (sd) Y (sd) Z [sd] X (m) Y (m) Z [m]\n1 2 3 20 30 40\n",
+        "X(sd) Y(sd) Z(sd) East North Height\n1 2 3 20 30 40\n",
+        "Easting,n,h,x,y,z\n1,2,3,20,30,40\n",
+        "intensity Points:0 Points:1 Points:2\n1 20 30 40\n",
         "z y x\n# made by me\n40 30 20\n",
     ],
 )
@@ -145,9 +168,66 @@ def test_a_row_that_starts_like_a_comment_is_counted(read):
     assert read("#1,2,3\n4,5,6\n#7,8,9\n").kept.tolist() == [False, True, False]
 
 
-def test_a_column_of_numbers_and_words_is_left_out_with_a_warning(read):
-    with pytest.warns(UserWarning, match="id is left out, since line 3 has 'CP2'"):
-        assert read("id,x,y,z\n1,1,2,3\nCP2,4,5,6\n").points.tolist() == [[1, 2, 3], [4, 5, 6]]
+@pytest.mark.parametrize(
+    ("header", "fields"),
+    [
+        ("i,intensity,c", "i intensity c"),
+        ("Intensity(sd),Reflectance,c", "intensity(sd) intensity c"),
+        ("i,reflectance,c", "i reflectance c"),
+        ("i,j,k", "i j k"),
+        ("r,ring,t", "r ring t"),
+        ("R,G,B", "red green blue"),
+        ("Height,Time (s),X (sd)", "height time x_(sd)"),
+    ],
+)
+def test_a_name_goes_to_the_one_column_with_the_best_claim(read, header, fields):
+    cloud = read(f"x,y,z,{header}\n1,2,3,4,5,6\n")
+    assert [field.replace(" ", "_") for field in cloud.fields[3:]] == fields.split()
+    assert cloud.points.tolist() == [[1, 2, 3, 4, 5, 6]]
+
+
+@pytest.mark.parametrize("name", ["range", ""])
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [(("", ""), [np.nan] * 2), (("near", "far"), [np.nan] * 2), (("7", "far"), [7, np.nan]), (("7", "6"), [7, 6])],
+)
+def test_an_empty_or_wordy_column_moves_no_other(read, name, cells, values):
+    cloud = read("x,y,z,{},ring\n1,2,3,{},9\n4,5,6,{},8\n".format(name, *cells))
+    assert cloud.fields[3:] == (name or "column4", "ring")
+    np.testing.assert_array_equal(cloud.points[:, 3:].T, [values, [9, 8]])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "101,30.5,20.5,4.5\n102,31.5,21.5,5.5\n",
+        "P1,30.5,20.5,4.5,kerb\nP2,31.5,21.5,5.5,wall\n",
+        "Punkt Hoch Rechts Kote\n101 30,5 20,5 4,5\n102 31,5 21,5 5,5\n",
+        "id,x,y,z\n101,30.5,20.5,4.5,7\n102,31.5,21.5,5.5,8\n",
+    ],
+)
+def test_fields_settle_what_the_columns_are(read, text):
+    cloud = read(text, fields=["id", "y", "x", "z"])
+    assert (cloud.points[:, :3].tolist(), cloud.dropped) == ([[20.5, 30.5, 4.5], [21.5, 31.5, 5.5]], 0)
+
+
+def test_fields_skip_no_row_and_must_fit(read):
+    assert read("P1,NA,NA,NA\nP2,1,2,3\n", fields=["id", *"xyz"]).kept.tolist() == [False, True]
+    for text, fields, message in [
+        ("1 2 3 # a note\n4 5 6\n", [*"xyz"], "line 2 has 3 values"),
+        ("1 two 3\n4 5 6\n", [*"xyz"], "line 1"),
+        ("1 2 3\n", [*"xyzi"], "names 4 columns"),
+        ("1 2 3\n", [*"uvw"], "include x, y and z"),
+        ("1 2 3\n", "xyz", "list of names"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            read(text, fields=fields)
+
+
+def test_text_in_another_encoding_names_ours(tmp_path):
+    (tmp_path / "a.txt").write_text("x y z\n1 2 3\n", "utf-16")
+    with pytest.raises(ValueError, match="UTF-8"):
+        read_cloud(tmp_path / "a.txt")
 
 
 def test_columns_and_gaps_are_rearranged_within_eight_times_the_files_size(read):

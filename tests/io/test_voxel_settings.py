@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from oddconv.io import VoxelSettings
+from oddconv.io import Cloud, VoxelSettings
 
 POINTS = np.array([[0.2, 0.5, 2.5, 10], [np.nan, 0, 0, 0], [0.4, 0.5, 2.5, 20], [3.5, 1.5, 0.5, 7], [9, 0, 0, 1]])
 BOUNDS = (0, 0, 0, 4, 4, 4)
@@ -46,6 +46,22 @@ def test_only_a_cap_on_points_needs_the_second_version():
 def test_unknown_stored_settings_are_refused(text):
     with pytest.raises(ValueError, match="JSON object"):
         VoxelSettings.from_metadata({"oddconv.voxels": text})
+
+
+def test_unnamed_features_are_the_first_fields_unless_the_usual_ones_are_elsewhere():
+    columns = {name: np.array([value]) for value, name in enumerate(["id", "x", "y", "z", "intensity"])}
+    with pytest.raises(ValueError, match=r"x,y,z,id or x,y,z,intensity.*--features"):
+        VoxelSettings(1).apply(Cloud.of(columns), 4)
+    del columns["intensity"]
+    assert VoxelSettings(1).apply(Cloud.of(columns), 4).features.tolist() == [[1, 2, 3, 0]]
+
+
+def test_a_feature_with_a_gap_is_refused_only_where_the_model_would_see_it():
+    points = np.array([[0, 0, 0, 1], [1, 0, 0, np.nan]])
+    with pytest.raises(ValueError, match=r"intensity hold.*--features"):
+        VoxelSettings(1).apply(points)
+    assert len(VoxelSettings(1).apply(points, 3).features) == 2
+    assert len(VoxelSettings(1, (0, 0, 0, 1, 1, 1)).apply(points).features) == 1
 
 
 @pytest.mark.parametrize(("features", "channels"), [(None, 5), (["x"], 2), (["ring"], 1), (["height:0"], 1)])

@@ -27,7 +27,9 @@ def _flag(panel: str, metavar: str, text: str) -> Any:
 _image, _cloud, _voxel = (functools.partial(_flag, panel) for panel in ("Images", "Point clouds", "Voxels"))
 
 Columns: TypeAlias = Annotated[int | None, _cloud("N", "Values per point of a .bin file.")]
-Decimal: TypeAlias = Annotated[str | None, _cloud(".|,", "The decimal mark of a text file.")]
+Decimal: TypeAlias = Annotated[str | None, _cloud(".|,", "The decimal mark of numbers that are stored as text.")]
+Dtype: TypeAlias = Annotated[str | None, _cloud("TYPE", "The type of a .bin file's values. By default float32.")]
+Fields: TypeAlias = Annotated[str | None, _cloud("NAME,...", "Names for a table's first columns, as in id,x,y,z.")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +42,8 @@ class InputOptions:
     mean: Annotated[str | None, _image("A,B,C", "Subtracted from each channel, in the order of --channels.")] = None
     std: Annotated[str | None, _image("A,B,C", "Then each channel is divided by this.")] = None
     columns: Columns = None
+    dtype: Dtype = None
+    fields: Fields = None
     decimal: Decimal = None
     origin: Annotated[str | None, _cloud("X,Y,Z", "Subtracted from every point first, in float64.")] = None
     features: Annotated[str | None, _cloud("NAME,...", "The model's channels. By default the first fields.")] = None
@@ -70,6 +74,11 @@ def with_input_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def spelling(field: str) -> str:
     return "--" + field.replace("_", "-")
+
+
+def names(text: str | None) -> list[str] | None:
+    """A flag's list of names."""
+    return None if text is None else [name.strip() for name in text.split(",")]
 
 
 def numbers(field: str, text: str, *counts: int) -> tuple[float, ...]:

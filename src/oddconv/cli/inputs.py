@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import os
 import re
-import warnings
 import zipfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,11 +11,13 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from oddconv.cli.flags import InputOptions, numbers, spelling
+from oddconv.cli.flags import InputOptions, names, numbers, spelling
+from oddconv.cli.precision import cast, check_rounding
 from oddconv.io import Cloud, VoxelSettings, read_cloud, read_image
 from oddconv.io.files import reading
-from oddconv.io.formats import CLOUD_SUFFIXES, TEXT_SUFFIXES, load_arrays
+from oddconv.io.formats import FORMAT_OPTIONS, load_arrays
 from oddconv.io.images import IMAGE_SUFFIXES
+from oddconv.io.names import XYZ, find_field
 from oddconv.io.voxels import select_features
 from oddconv.models.samples import sparse_inputs
 from oddconv.ops.checks import Array
@@ -73,7 +74,8 @@ def read_sources(model: "Model", sources: Sequence[Source], options: InputOption
         free = [infos[source.name]] if source.name else [i for i in model.inputs if i.name not in feed.arrays]
         kind = _kind(model, source)
         if kind == "arrays":
-            arrays = _arrays(source, model, free)
+            loaded = _arrays(source, model, free)
+            arrays = {name: _placed(array, infos[name], model, options) for name, array in loaded.items()}
         elif kind == "image":
             arrays = _image(source.path, free, options, feed)
         elif kind == "points":
@@ -83,7 +85,7 @@ def read_sources(model: "Model", sources: Sequence[Source], options: InputOption
         for name, array in arrays.items():
             if name in feed.arrays:
                 raise ValueError(f"the input {name!r} is given twice; to run files one by one, give -o a folder/")
-            feed.arrays[name] = _cast(array, infos[name])
+            feed.arrays[name] = cast(array, infos[name])
     return feed
 
 
@@ -91,25 +93,38 @@ def suffixes_for(model: "Model") -> set[str]:
     """The kinds of file that a model could take."""
     clouds = sparse_inputs(model) or any(map(_takes_points, model.inputs))
     images = any(_channel_axis(info) for info in model.inputs)
-    return {*_NUMPY_SUFFIXES, *(CLOUD_SUFFIXES if clouds else ()), *(IMAGE_SUFFIXES if images else ())}
+    return {*_NUMPY_SUFFIXES, *(FORMAT_OPTIONS if clouds else ()), *(IMAGE_SUFFIXES if images else ())}
 
 
 def refuse_idle_flags(model: "Model", sources: Iterable[Source], options: InputOptions) -> None:
     """Refuse a flag that applies to none of the files."""
     idle = {name for name, value in vars(options).items() if value is not None}
-    by_kind = {"arrays": (), "image": _IMAGE_FLAGS, "points": _CLOUD_FLAGS, "voxels": _CLOUD_FLAGS + _VOXEL_FLAGS}
+    by_kind = {
+        "arrays": ("origin",) if _takes_only_points(model) else (),
+        "image": _IMAGE_FLAGS,
+        "points": _CLOUD_FLAGS,
+        "voxels": _CLOUD_FLAGS + _VOXEL_FLAGS,
+    }
     for source in sources:
         if not idle:
             return
-        idle -= {*by_kind[_kind(model, source)], *format_flags(source.path)}
+        kind = _kind(model, source)
+        idle -= {*by_kind[kind], *(() if kind == "arrays" else format_flags(source.path))}
     if idle:
         raise ValueError(f"{', '.join(map(spelling, sorted(idle)))} would have no effect on these inputs; leave it out")
 
 
-def format_flags(path: Path) -> list[str]:
-    """The flags that tell how to parse this file."""
-    suffix = path.suffix.lower()
-    return ["columns"] if suffix == ".bin" else ["decimal"] if suffix in TEXT_SUFFIXES else []
+def format_flags(path: Path) -> tuple[str, ...]:
+    """The flags that tell how to parse this cloud."""
+    return FORMAT_OPTIONS.get(path.suffix.lower(), ())
+
+
+def open_cloud(path: Path, options: InputOptions) -> Cloud:
+    """Read a cloud with those of the flags that apply to its format."""
+    flags = format_flags(path)
+    fields = names(options.fields) if "fields" in flags else None
+    dtype = options.dtype if "dtype" in flags else None
+    return read_cloud(path, columns=options.columns, decimal=options.decimal, fields=fields, dtype=dtype)
 
 
 def describe_cloud(cloud: Cloud) -> str:
@@ -156,6 +171,21 @@ def _arrays(source: Source, model: "Model", free: Sequence["TensorInfo"]) -> dic
     )
 
 
+def _placed(array: Array, info: "TensorInfo", model: "Model", options: InputOptions) -> Array:
+    """An array as it is, unless it could be points. Those must survive the input's type, and may be shifted."""
+    if not _takes_points(info) or array.ndim not in (2, 3) or array.dtype.kind not in "iuf":
+        return array
+    axis = -2 if _channels_first(info) else -1
+    rows = np.moveaxis(array, axis, -1)
+    movable = _takes_only_points(model)
+    if movable and options.origin is not None:
+        rows = _shifted(rows, options.origin)
+    if rows.shape[-1] >= 3:
+        way_out = "give --origin {}" if movable else "subtract an origin first, such as {}, or give --origin a cloud"
+        check_rounding(rows[..., :3].reshape(-1, 3), XYZ, info, way_out, surely_points=False)
+    return np.moveaxis(rows, -1, axis)
+
+
 def _channel_axis(info: "TensorInfo") -> int | None:
     """-3 or -1 if the input could be an image."""
     if info.shape is None:
@@ -191,17 +221,19 @@ def _image(path: Path, free: Sequence["TensorInfo"], options: InputOptions, feed
 
 
 def _cloud(path: Path, options: InputOptions, feed: Feed) -> Cloud:
-    cloud = read_cloud(path, columns=options.columns, decimal=options.decimal)
+    cloud = open_cloud(path, options)
     feed.dropped += cloud.dropped
     if options.origin is None:
         return cloud
-    points = cloud.points.astype(np.float64)
-    points[:, :3] -= numbers("origin", options.origin, 3)
-    return dataclasses.replace(cloud, points=points)
+    return dataclasses.replace(cloud, points=_shifted(cloud.points, options.origin))
 
 
-def _feature_names(options: InputOptions) -> list[str] | None:
-    return None if options.features is None else [name.strip() for name in options.features.split(",")]
+def _shifted(points: Array, origin: str) -> Array:
+    if points.shape[-1] < 3:
+        raise ValueError(f"--origin needs points of x, y and z, got the shape {points.shape}")
+    shifted = points.astype(np.float64)
+    shifted[..., :3] -= numbers("origin", origin, 3)
+    return shifted
 
 
 def _voxel_settings(model: "Model", options: InputOptions) -> VoxelSettings:
@@ -211,7 +243,7 @@ def _voxel_settings(model: "Model", options: InputOptions) -> VoxelSettings:
         bounds=None if options.bounds is None else numbers("bounds", options.bounds, 6),
         max_voxels=options.max_voxels,
         max_points=options.max_points,
-        features=_feature_names(options),
+        features=names(options.features),
         index_order=options.index_order,
     )
 
@@ -220,16 +252,28 @@ def _takes_points(info: "TensorInfo") -> bool:
     return info.shape is not None and len(info.shape) in (2, 3) and (info.dtype is None or info.dtype.kind == "f")
 
 
+def _takes_only_points(model: "Model") -> bool:
+    return len(model.inputs) == 1 and _takes_points(model.inputs[0])
+
+
+def _channels_first(info: "TensorInfo") -> bool:
+    """Whether an input of points is [1, C, n]."""
+    _, *sides = info.shape or (None,)
+    before, after = sides if len(sides) == 2 else (None, None)
+    return isinstance(before, int) and (not isinstance(after, int) or after > before)
+
+
 def _points(path: Path, free: Sequence["TensorInfo"], options: InputOptions, feed: Feed) -> dict[str, Array]:
     """A cloud as it is, for a model that takes [n, C], [1, n, C] or [1, C, n]."""
     cloud = _cloud(path, options, feed)
     info = next(filter(_takes_points, free), None)
     if info is None or info.shape is None:
         raise ValueError(f"no input is left for the point cloud {path}: {_left(free)}")
-    before, after = (n if isinstance(n, int) else None for n in info.shape[-2:])
-    transposed = len(info.shape) == 3 and before is not None and (after is None or after > before)
-    rows = select_features(cloud.points, cloud.fields, _feature_names(options), before if transposed else after)
-    _warn_if_rounded(rows, info)
+    transposed = _channels_first(info)
+    channels = info.shape[-2 if transposed else -1]
+    chosen = names(options.features)
+    rows = select_features(cloud.points, cloud.fields, chosen, channels if isinstance(channels, int) else None)
+    check_rounding(rows, _fields_of(cloud, chosen, rows), info, _shift_advice(options))
     feed.notes.append(f"{path}: {describe_cloud(cloud)}, as {info.name}")
     feed.extras["point_kept"] = cloud.kept
     return {info.name: (rows.T if transposed else rows)[(None,) * (len(info.shape) - 2)]}
@@ -248,35 +292,28 @@ def _voxels(path: Path, model: "Model", options: InputOptions, feed: Feed) -> di
             f"{path} spans {reached} voxels ({settings.index_order}), but the model's grid is {tuple(model.grid[1:])}; "
             "check --voxel-size, --bounds and --index-order"
         )
-    if not len(voxels.indices):
-        warnings.warn(f"no point of {path} falls in a voxel; check --bounds", stacklevel=1)
-    _warn_if_rounded(voxels.features, features)
-    names = ", ".join(settings.features or cloud.fields[: voxels.features.shape[1]])
+    if len(cloud.points) and not len(voxels.indices):
+        low, high = (",".join(f"{value:.10g}" for value in f(cloud.points[:, :3], 0)) for f in (np.min, np.max))
+        raise ValueError(
+            f"no point of {path} falls in a voxel: they span {low} to {high}; check --bounds, --origin and --max-voxels"
+        )
+    fields = _fields_of(cloud, settings.features, voxels.features)
+    check_rounding(voxels.features, fields, features, _shift_advice(options))
     left_out = int((voxels.voxel_of_point < 0).sum()) - cloud.dropped
-    note = f"{path}: {describe_cloud(cloud)}; {len(voxels.indices):,} voxels with the features {names}"
+    note = f"{path}: {describe_cloud(cloud)}; {len(voxels.indices):,} voxels with the features {', '.join(fields)}"
     feed.notes.append(note + (f"; {left_out:,} points are outside the bounds or the cap" if left_out else ""))
     feed.extras |= {"voxel_of_point": voxels.voxel_of_point, "voxel_indices": voxels.indices}
     return {features.name: voxels.features, indices.name: voxels.indices.T if transposed else voxels.indices}
 
 
-def _warn_if_rounded(features: Array, info: "TensorInfo") -> None:
-    if features.dtype == np.float64 and info.dtype != np.float64 and np.abs(features).max(initial=0) > 1e5:
-        warnings.warn(
-            f"the model's {info.dtype} input rounds features as large as survey coordinates; shift them with --origin",
-            stacklevel=1,
-        )
+def _fields_of(cloud: Cloud, chosen: Sequence[str] | None, features: Array) -> Sequence[str]:
+    """What each of the features is, in the cloud's spelling."""
+    places = {name: find_field(cloud.fields, name) for name in chosen or cloud.fields[: features.shape[1]]}
+    return [name if (place := places[name]) is None else cloud.fields[place] for name in chosen or places]
 
 
-def _cast(array: Array, info: "TensorInfo") -> Array:
-    """Floats may be rounded to the input's type. No other change of a value is allowed."""
-    if info.dtype is None or array.dtype == info.dtype or not {array.dtype.kind, info.dtype.kind} <= set("biuf"):
-        return array
-    with np.errstate(all="ignore"):
-        cast = array.astype(info.dtype)
-    same = np.isfinite(cast) == np.isfinite(array) if info.dtype.kind == "f" else cast == array
-    if not same.all():
-        raise ValueError(f"the input {info.name!r} is {info.dtype}, which cannot hold the value {array[~same][0]}")
-    return cast
+def _shift_advice(options: InputOptions) -> str:
+    return "give --origin {}" if options.origin is None else "add {} to --origin"
 
 
 def _left(free: Sequence["TensorInfo"]) -> str:

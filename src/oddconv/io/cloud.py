@@ -1,90 +1,50 @@
 """A point cloud in memory, whatever file it came from."""
 
-import re
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from oddconv.io.names import default_fields, field_places, kept_places
 from oddconv.ops.checks import Array
 
-XYZ = ("x", "y", "z")
-_SPELLINGS = (  # of each coordinate; where a file has several, the first wins
-    ("x", "easting", "east", "e"),
-    ("y", "northing", "north", "n"),
-    ("z", "elevation", "elev", "height", "altitude", "alt", "up", "h"),
-)
-UNIT = r"(?:[mck]?m|ft|feet|met(?:er|re)s?)"
-_UNIT_SUFFIX = re.compile(rf"[ _/,]+(?:in )?{UNIT}$")
 _BLOCK_ROWS = 2**14
-_SYNONYMS = {
-    "easting": "x",
-    "northing": "y",
-    "elevation": "z",
-    "i": "intensity",
-    "reflectance": "intensity",
-    "remission": "intensity",
-    "r": "red",
-    "g": "green",
-    "b": "blue",
-}
 
 
-def _bare(name: str) -> str:
-    return name.replace("[", "(").partition("(")[0].strip().lstrip("/#% ").lower().removeprefix("scalar_")
-
-
-def field_name(name: str) -> str:
-    """Our spelling of a column's name: `//X`, `x (m)` and `Easting` are `x`; `scalar_Intensity` is `intensity`."""
-    return _SYNONYMS.get(_bare(name), _bare(name))
-
-
-def coordinate_places(names: Sequence[str]) -> list[int]:
-    """Where x, y and z are among the names of columns. Empty unless all three are there."""
-    bare = [_UNIT_SUFFIX.sub("", _bare(name)) for name in names]
-    found = [next((spelling for spelling in spellings if spelling in bare), "") for spellings in _SPELLINGS]
-    return [bare.index(spelling) for spelling in found] if all(found) else []
-
-
-def field_places(names: Sequence[str]) -> dict[str, int]:
-    """Our name for each column, with its place. x, y and z come first."""
-    coordinates = coordinate_places(names)
-    if not coordinates:
-        raise ValueError(f"it needs numeric fields named x, y and z, but has {', '.join(names) or 'none'}")
-    fields = dict(zip(XYZ, coordinates, strict=True))
-    for place, name in enumerate(names):
-        if place not in coordinates:
-            spellings = field_name(name), name, f"column{place + 1}"
-            fields[next(spelling for spelling in spellings if spelling not in fields)] = place
-    return fields
-
-
-def default_fields(columns: int) -> list[str]:
-    """Names for columns that have none, after the data sets that use each count."""
-    known = {4: ["intensity"], 5: ["intensity", "ring"], 6: ["red", "green", "blue"]}
-    return [*XYZ, *known.get(columns, [f"column{number}" for number in range(4, columns + 1)])]
-
-
-def named_columns(table: Array) -> dict[str, Array]:
-    """The columns of a record array, or of a plain one whose rows are points."""
+def named_columns(table: Array, fields: Sequence[str] | None = None) -> dict[str, Array]:
+    """The columns of a record array, or of a plain one whose rows are points. `fields` names the latter's."""
     if table.dtype.names:
-        return {name: table[name].ravel() for name in table.dtype.names if not table.dtype[name].shape}
+        if fields:
+            raise ValueError("it names its own columns; leave out --fields (fields=)")
+        columns: dict[str, Array] = {}
+        for name in table.dtype.names:
+            columns |= spread(name, table[name].reshape(table.size, math.prod(table.dtype[name].shape)))
+        return columns
     if table.ndim != 2 or table.shape[1] < 3:
         raise ValueError(f"points need a row each, of x, y, z and any other fields; got the shape {table.shape}")
-    check_upright(*table.shape)
-    return unnamed_columns(table)
+    if not fields:
+        check_upright(*table.shape)
+    return unnamed_columns(table, fields)
 
 
-def unnamed_columns(table: Array) -> dict[str, Array]:
-    return dict(zip(default_fields(table.shape[1]), table.T, strict=True))
+def unnamed_columns(table: Array, fields: Sequence[str] | None) -> dict[str, Array]:
+    return dict(zip(default_fields(table.shape[1], fields), table.T, strict=True))
+
+
+def spread(name: str, values: Array) -> dict[str, Array]:
+    """The columns of a field `h` [n, width]: itself, or else `h__0000`, `h__0001` and so on."""
+    if values.shape[1] == 1:
+        return {name: values[:, 0]}
+    return {f"{name}__{place:04d}": column for place, column in enumerate(values.T)}
 
 
 def check_upright(rows: int, columns: int) -> None:
-    """Refuse an unnamed table that is far likelier to be transposed or flattened than to be so few, so wide points."""
-    if rows and columns > max(2 * rows, 9 if rows >= 3 else 64):
+    """Refuse an unnamed table that is too wide for its length to be surely points."""
+    if rows and columns > max(9, rows / 8):
         raise ValueError(
-            f"points need a row each, but the shape ({rows}, {columns}) looks transposed; "
-            f"transpose it, or name the columns if these are {rows} points of {columns} fields"
+            f"points need a row each, but the shape ({rows}, {columns}) looks transposed, or like a grid of heights; "
+            "if its rows are points, name their first columns with --fields x,y,z (fields=)"
         )
 
 
@@ -96,11 +56,14 @@ class Cloud:
 
     @classmethod
     def of(cls, columns: Mapping[str, Array]) -> "Cloud":
-        """Gather numeric columns by name, and drop the points that have no position."""
-        names = [name for name, values in columns.items() if values.dtype.kind in "biuf"]
-        dtype = np.result_type(np.float32, *(columns[name].dtype for name in names))
-        fields = field_places(names)
-        return cloud_in_place(np.stack([columns[name] for name in names], 1, dtype=dtype), fields)
+        """Gather columns by name, and drop the points that have no position. Words between features become NaN."""
+        names, arrays = list(columns), list(columns.values())
+        numeric = {place for place, values in enumerate(arrays) if values.dtype.kind in "biuf"}
+        field_places([names[place] for place in sorted(numeric)])  # the coordinates must be among these
+        places = kept_places(names, numeric)
+        dtype = np.result_type(np.float32, *(arrays[place].dtype for place in numeric))
+        kept = [arrays[place] if place in numeric else np.full(len(arrays[place]), np.nan) for place in places]
+        return cloud_in_place(np.stack(kept, 1, dtype=dtype), field_places([names[place] for place in places]))
 
     @property
     def dropped(self) -> int:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from oddconv.io.cloud import XYZ
+from oddconv.io.cloud import spread
 from oddconv.io.files import optional
+from oddconv.io.names import XYZ
 from oddconv.io.records import check_count
 from oddconv.ops.checks import Array
 from oddconv.ops.memory import check_fits
@@ -32,8 +33,11 @@ def read_las(path: Path) -> dict[str, Array]:
         points = reader.read_points(count)
     check_count(len(points), count)
     others = [name for name in header.point_format.dimension_names if name not in ("X", "Y", "Z")]
-    columns = {name: np.asarray(points[name]) for name in (*XYZ, *others)}  # x, y and z come scaled, as float64
-    return {name: values for name, values in columns.items() if values.ndim == 1}
+    columns: dict[str, Array] = {}
+    for name in (*XYZ, *others):  # x, y and z come scaled, as float64
+        values = np.asarray(points[name])
+        columns |= spread(name, values[:, None] if values.ndim == 1 else values)
+    return columns
 
 
 def _check_start(path: Path) -> None:

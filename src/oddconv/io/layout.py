@@ -1,36 +1,40 @@
 """The top of a text cloud: where its rows start, how they are split, and what the columns are called.
 
-A line above the rows that names x, y and z is the header. Without one, the other lines must be plainly titles.
+A line above the rows that names x, y and z is the header. Without one, a line there is skipped only if
+it can be neither another kind of header nor a damaged row.
 """
 
 import csv
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from oddconv.io.cloud import UNIT, coordinate_places
+from oddconv.io.names import LENGTH_UNIT, coordinate_places, default_fields
 from oddconv.io.numbers import is_missing, is_number
 from oddconv.io.records import check_distinct
 
 MARKERS = ("#", "//", "%")  # of a comment
 _SEPARATORS = ";\t|, "
 _MAX_PREAMBLE = 1000  # lines
-_UNITS = re.compile(rf"\s*[\[(][^\])]*[\])]|\s+(?:in\s+)?{UNIT}(?!\S)")
-_UNIT_CELL = re.compile(rf"[\[(]?{UNIT}[\])]?|[-=]{{3,}}", re.IGNORECASE)
+# A column's name among others that spaces separate, with any bracket or unit after it.
+_NAME = re.compile(rf"(?:[^\s\[(]+|[\[(])(?:\s*[\[(][^\])]*[\])]|\s+(?:in\s+)?{LENGTH_UNIT}(?!\S)|\S)*")
+_UNIT_CELL = re.compile(rf"[\[(]?{LENGTH_UNIT}[\])]?|[-=]{{3,}}", re.IGNORECASE)
+_LABEL = re.compile(r"^[^:]*:(?=[^:]*$)")  # as in "columns: x y z"
+_GRID_SIZE = re.compile(r"\W*(?:n?cols|cellsize)[\s:=]+[\d.,]+\W*", re.IGNORECASE)  # in ESRI's and GRASS's grids
 _AXIS_WORD = re.compile(
     r"(?:p|pos|coord)?[xyz]|east(?:ing)?|north(?:ing)?|elev(?:ation)?|height|depth|alt(?:itude)?|lat(?:itude)?"
     r"|lo?ng?|longitude|azimuth|rechts(?:wert)?|hoch(?:wert)?|ost|nord|norte"
 )
-_PROSE = re.compile(
-    r"\b(?:\d+|v\d+|the|this|is|are|of|by|for|from|with|in|on|at|to|and|my|cloud|points|scan(?:ne[dr])?|survey|site"
-    r"|project|report|file|data|export(?:ed)?|generated|created|comment|version|lidar)\b|\w[:=]"
-)
+# Words of a sentence, which name no column. "Of" does, as in "number of returns".
+_PROSE = re.compile(r"the|this|is|are|by|for|from|with|and|my|exported|generated|created|scanned")
+NAME_THE_COLUMNS = "add a header that names x, y and z, or name the columns with --fields (fields=)"
 
 
 class Layout(NamedTuple):
     start: int  # the lines above the rows
     separator: str
-    names: list[str]  # empty without a header
+    names: list[str]  # empty if neither a header nor the user gives any
     width: int  # of the header, or else of the first row of numbers
     promised: int | None  # the number of points, where a line states it
 
@@ -57,20 +61,32 @@ def stated_count(cells: Sequence[str]) -> int | None:
     return int(cells[0]) if len(cells) == 1 and cells[0].isdecimal() else None
 
 
-def find_layout(lines: Iterable[str]) -> Layout:
+def find_layout(lines: Iterable[str], fields: Sequence[str] | None) -> Layout:
+    """`fields` takes the place of any header."""
     above: list[str] = []
     headers: list[int] = []
     for line in lines:
-        if "\0" in line:
-            raise ValueError("it is not UTF-8 text; save it as that")
-        if layout := _under_header(above, headers, line) if headers else _without_header(above, line):
+        if _GRID_SIZE.fullmatch(line):
+            raise ValueError(
+                f"line {len(above) + 1}, {line.strip()!r}, marks a grid of heights; "
+                "turn it into points first, as with gdal_translate -of XYZ"
+            )
+        if fields:
+            layout = _with_fields(above, line, fields)
+        else:
+            layout = _under_header(above, headers, line) if headers else _without_header(above, line)
+        if layout:
             return layout
-        if any(map(coordinate_places, _readings(line, " "))):
+        if not fields and any(map(coordinate_places, _readings(line, " "))):
             headers.append(len(above))
         above.append(line)
         if len(above) > _MAX_PREAMBLE and not headers:
             break
-    raise ValueError("no row is made of three or more numbers; if rows hold words too, add a header naming x, y and z")
+    raise ValueError(f"read as UTF-8, no row is made of three or more numbers; if rows hold words, {NAME_THE_COLUMNS}")
+
+
+def _has_position(cells: Sequence[str], places: Sequence[int]) -> bool:
+    return all(_is_value(cells[place]) for place in places) and any(is_number(cells[place]) for place in places)
 
 
 def _is_value(cell: str) -> bool:
@@ -89,9 +105,9 @@ def _numeric_separator(line: str) -> str | None:
 def _readings(line: str, separator: str) -> Iterator[list[str]]:
     """The ways to cut a line into names, the likeliest first. A header may not be split as its rows are."""
     whole = re.sub(r"^ *[#/%]+", "", line.rstrip("\n"))
-    for text in dict.fromkeys((whole, whole.rpartition(":")[2])):  # as in "columns: x y z"
+    for text in dict.fromkeys((whole, _LABEL.sub("", whole))):
         for mark in dict.fromkeys(separator + _SEPARATORS):
-            yield split(_UNITS.sub("", text) if mark == " " else text, mark)
+            yield _NAME.findall(text) if mark == " " and '"' not in text else split(text, mark)
         yield re.split(r"\s{2,}|\t", text.strip())
 
 
@@ -109,13 +125,13 @@ def _under_header(above: Sequence[str], headers: Sequence[int], line: str) -> La
                 width = max(place for place, name in enumerate(names, 1) if name)
                 if len(cells) < width or any(cells[len(names) :]):
                     unfit = unfit or (index, width)
-                elif all(_is_value(cells[place]) for place in places) and any(is_number(cells[p]) for p in places):
+                elif _has_position(cells, places):
                     check_distinct(name.lower() if len(name) == 1 else name for name in names if name)
                     return _below(above, index, Layout(0, separator, names[:width], width, None))
     if numeric and unfit:
         raise ValueError(
             f"line {len(above) + 1} has {len(split(line, numeric))} values, but the header on line {unfit[0] + 1} "
-            f"names {unfit[1]} columns; give each column one name"
+            f"names {unfit[1]} columns; give each column one name, there or with --fields (fields=)"
         )
     return None
 
@@ -134,45 +150,63 @@ def _below(above: Sequence[str], header: int, layout: Layout) -> Layout:
     return layout._replace(start=start, promised=promised)
 
 
+def _with_fields(above: Sequence[str], line: str, fields: Sequence[str]) -> Layout | None:
+    """The layout, if this line is a row that starts with these fields."""
+    for separator in _numeric_separator(line) or _SEPARATORS:
+        cells = split(line, separator)
+        if len(cells) >= len(fields) and _has_position(cells, coordinate_places(fields)):
+            return _from_first_row(above, separator, cells, default_fields(len(cells), fields))
+    if (separator := _numeric_separator(line) or "") and len(split(line, separator)) < len(fields):
+        raise ValueError(f"--fields (fields=) names {len(fields)} columns, but line {len(above) + 1} has fewer")
+    return None
+
+
 def _without_header(above: Sequence[str], line: str) -> Layout | None:
     separator = _numeric_separator(line)
-    if separator is None:
-        return None
-    cells = split(line, separator)
-    filled = sum(map(bool, cells))
+    return None if separator is None else _from_first_row(above, separator, split(line, separator), [])
+
+
+def _from_first_row(above: Sequence[str], separator: str, cells: Sequence[str], names: list[str]) -> Layout:
+    """The layout of a table whose first row with a number has these cells."""
+    coordinates = coordinate_places(names) or [0, 1, 2]
     start, promised = len(above), None
-    for index in reversed(range(len(above))):  # rows without a number are rows too
+    for index in reversed(range(len(above))):  # rows without a position are rows too
         earlier = split(above[index], separator)
-        if len(earlier) >= 3 and all(map(is_missing, earlier)):
+        if len(earlier) > max(coordinates) and all(is_missing(earlier[place]) for place in coordinates):
+            if not names and not all(map(is_missing, earlier)):
+                break
             start = index
         elif any(earlier) and earlier[0].startswith(MARKERS):
-            start = start if is_comment(earlier, len(cells), range(3)) else index
+            start = start if is_comment(earlier, len(cells), coordinates) else index
         elif any(earlier):
             break
-    for number, title in enumerate(above, 1):
-        earlier = split(title, separator)
+    for number, line in enumerate(above, 1):
+        earlier = split(line, separator)
         if number <= start and stated_count(earlier) is not None:
             promised = stated_count(earlier)
-        elif (number <= start or is_comment(earlier or [""], len(cells), range(3))) and not _is_title(
-            title, separator, filled
-        ):
-            raise ValueError(
-                f"line {number}, {title.strip()[:80]!r}, is neither a row of numbers nor a header that names "
-                "x, y and z; mend or remove it"
-            )
-    return Layout(start, separator, [], len(cells), promised)
+        elif number <= start or is_comment(earlier or [""], len(cells), coordinates):
+            quoted = f"line {number}, {line.strip()[:80]!r},"
+            if _could_be_row(earlier):
+                raise ValueError(f"{quoted} is not like the rows below it; mend or remove it")
+            if not names and _could_be_header(line, sum(map(bool, cells))):
+                raise ValueError(f"{quoted} could be a title, a header or a row; remove it, {NAME_THE_COLUMNS}")
+    return Layout(start, separator, names, len(cells), promised)
 
 
-def _is_title(line: str, separator: str, width: int) -> bool:
-    """Whether a line can be neither a header that we do not understand, nor a damaged row."""
-    text, comment = line.lower(), line.lstrip().startswith(MARKERS)
+def _could_be_row(cells: Sequence[str]) -> bool:
+    """Whether a line that is no comment has two numbers, side by side or as half of its cells."""
+    numeric = [is_number(cell) for cell in cells if cell]
+    dense = any(map(all, itertools.pairwise(numeric))) or sum(numeric) >= max(2, len(numeric) / 2)
+    return dense and not cells[0].startswith(MARKERS)
+
+
+def _could_be_header(line: str, width: int) -> bool:
+    """Whether a line names two axes, or has about a name for each column and is no sentence."""
+    text = line.lower().lstrip("#/% \t")
     if sum(bool(_AXIS_WORD.fullmatch(word)) for word in re.findall(r"[^\W\d_]+(?![\w]*\s*[:=]\s*-?\d)", text)) >= 2:
-        return False
-    cells = [cell for cell in split(line, separator) if cell]
-    if not comment:
-        numbers = sum(map(is_number, cells))
-        if (numbers >= 2 and 2 * numbers >= len(cells)) or (separator != " " and len(cells) == width):
-            return False
-    counts = [sum(map(bool, names)) for names in _readings(line, separator)]
-    needed = 2 if width in counts and not comment else 1  # one such word could be a column's name
-    return len(_PROSE.findall(text)) >= needed or not any(count >= 3 and abs(count - width) <= 1 for count in counts)
+        return True
+    enough = max(3, width - 1)
+    if any(sum(map(bool, split(text, mark))) >= enough for mark in _SEPARATORS if mark != " "):
+        return True
+    words = re.sub(r"^[^:]*: (?=[^:]*$)", "", text).split()
+    return len(words) >= enough and not any(map(_PROSE.fullmatch, words))

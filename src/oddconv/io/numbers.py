@@ -36,10 +36,17 @@ def parse_number(cell: str, decimal: str) -> float:
     except ValueError:
         pass
     if _GROUPED[decimal].fullmatch(cell):
-        return float(re.sub(rf"[^-\d{decimal}]", "", cell).replace(",", "."))
+        return float(respell(cell, decimal))
     if _NAN_WORD.fullmatch(cell) or is_missing(cell):
         return math.nan
     raise ValueError(f"which is no number with the decimal mark {decimal!r}")
+
+
+def respell(cell: str, decimal: str) -> str:
+    """A number with a decimal point, and its thousands ungrouped."""
+    if _GROUPED[decimal].fullmatch(cell):
+        cell = re.sub(rf"[^-\d{decimal}]", "", cell)
+    return cell.replace(decimal, ".")
 
 
 class DecimalMark:
@@ -69,6 +76,6 @@ class DecimalMark:
             cell, line = self._doubtful[other]
             raise ValueError(
                 f"in {cell!r} on line {line}, the {name} could mark decimals or thousands; "
-                "give the decimal mark with --decimal , or --decimal ."
+                "give the decimal mark with --decimal , or --decimal . (decimal=)"
             )
         return decimal

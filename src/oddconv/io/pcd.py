@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oddconv.io import records
+from oddconv.io.cloud import spread
 from oddconv.io.files import optional
 from oddconv.ops.checks import Array
 from oddconv.ops.memory import check_fits
@@ -29,14 +30,14 @@ class _Field(NamedTuple):
         return self.name.lower() in ("rgb", "rgba") and (self.dtype.itemsize, self.width) == (4, 1)
 
 
-def read_pcd(path: Path) -> dict[str, Array]:
+def read_pcd(path: Path, decimal: str | None) -> dict[str, Array]:
     lines, offset = records.read_header(path, "DATA")
     header = {key: words for key, *words in lines}
     fields, count, encoding = _fields(header), _point_count(header), " ".join(header["data"][:1]).lower()
     if encoding not in ("ascii", "binary", "binary_compressed"):
         raise ValueError(f"its DATA is {encoding!r}, not ascii, binary or binary_compressed")
     if encoding == "ascii":
-        arrays = _ascii(path, offset, fields, count)
+        arrays = _ascii(path, offset, fields, count, records.decimal_mark(path, offset, decimal))
     else:
         body = memoryview(path.read_bytes())[offset:]
         arrays = _compressed(body, fields, count) if count and encoding != "binary" else _binary(body, fields, count)
@@ -45,10 +46,8 @@ def read_pcd(path: Path) -> dict[str, Array]:
         values = arrays[field]
         if field.is_colour:
             columns |= _channels(values[:, 0] if encoding == "ascii" else values[:, 0].view("<u4"))
-        elif field.width == 1:
-            columns[field.name] = values[:, 0]
         else:
-            columns |= {f"{field.name}__{place:04d}": column for place, column in enumerate(values.T)}
+            columns |= spread(field.name, values)
     return columns
 
 
@@ -110,9 +109,9 @@ def _compressed(body: memoryview, fields: Sequence[_Field], count: int) -> dict[
     return arrays
 
 
-def _ascii(path: Path, offset: int, fields: Sequence[_Field], count: int) -> dict[_Field, Array]:
+def _ascii(path: Path, offset: int, fields: Sequence[_Field], count: int, decimal: str | None) -> dict[_Field, Array]:
     """A colour comes as the number that its bytes make."""
-    first = next(records.text_lines(path, offset), "").split()
+    first = next(records.text_lines(path, offset, decimal), "").split()
     if len(first) != sum(field.width for field in fields):  # some writers print the padding, and others do not
         fields = _unpadded(fields)
     *starts, width = itertools.accumulate((field.width for field in fields), initial=0)
@@ -127,12 +126,13 @@ def _ascii(path: Path, offset: int, fields: Sequence[_Field], count: int) -> dic
         return float(word)
 
     floats = [start for field, start in zip(fields, starts, strict=True) if field.is_colour and field.dtype.kind == "f"]
-    table = records.text_table(records.text_lines(path, offset), count, dict.fromkeys(floats, colour))
+    table = records.text_table(records.text_lines(path, offset, decimal), count, dict.fromkeys(floats, colour))
     arrays = {}
     for field, start in zip(fields, starts, strict=True):
         values = table.reshape(count, width)[:, start : start + field.width]
         if start in floats and as_bits:
-            values = np.where(np.isnan(values), np.nan, records.as_declared(values, field.dtype).view(np.uint32))
+            with np.errstate(over="ignore"):
+                values = np.where(np.isnan(values), np.nan, values.astype(np.float32).view(np.uint32))
         arrays[field] = values if field.is_colour else records.as_declared(values, field.dtype)
     return arrays
 

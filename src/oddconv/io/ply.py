@@ -32,7 +32,7 @@ class _Element(NamedTuple):
         return [item for item in self.properties if item.length is None]
 
 
-def read_ply(path: Path) -> dict[str, Array]:
+def read_ply(path: Path, decimal: str | None) -> dict[str, Array]:
     lines, offset = records.read_header(path, "end_header")
     encoding = next((" ".join(words[1:2]).lower() for words in lines if words[0] == "format"), "")
     if encoding not in _BYTE_ORDERS:
@@ -44,7 +44,8 @@ def read_ply(path: Path) -> dict[str, Array]:
         return {item.name: np.empty(0, item.dtype) for item in vertex.scalars}
     if encoding == "ascii":
         skipped = sum(element.rows for element in before)
-        columns = _ascii(itertools.islice(records.text_lines(path, offset), skipped, skipped + vertex.rows), vertex)
+        body_lines = records.text_lines(path, offset, records.decimal_mark(path, offset, decimal))
+        columns = _ascii(itertools.islice(body_lines, skipped, skipped + vertex.rows), vertex)
     else:
         body = memoryview(path.read_bytes())[offset:]
         for element in before:

@@ -1,4 +1,7 @@
-"""Headerless `.bin` clouds, as KITTI and nuScenes store them: rows of little-endian float32."""
+"""Headerless `.bin` clouds, as KITTI and nuScenes store them. Neither the type nor the row length is in the file.
+
+Both are guessed only where the values leave one reading.
+"""
 
 from pathlib import Path
 
@@ -6,54 +9,78 @@ import numpy as np
 
 from oddconv.ops.checks import Array
 
-_USUAL_COLUMNS = range(3, 9)
-_SAMPLE_ROWS = 4096
+_SAMPLE = 2**15  # values
+_LONGEST_GUESS = 16  # values in a row
+_LONGEST_RIVAL = 47  # from 48 on, a repeat may be that of 16 beams, with rows of three values
+_LONGEST_LAG = 1024
+_OTHER_TYPE = (
+    "its values make no sense as little-endian float32; give their type with --dtype (dtype=), "
+    "or save rows of mixed types as .npy"
+)
 
 
-def read_raw(path: Path, columns: int | None) -> Array:
+def read_raw(path: Path, columns: int | None, dtype: np.dtype[np.generic] | None) -> Array:
+    """The rows, of little-endian float32 unless `dtype` says otherwise."""
+    stored = np.dtype("<f4") if dtype is None else dtype
     size = path.stat().st_size
-    if size % (4 * (columns or 1)):
-        unit = f"rows of {columns} float32 values; check --columns" if columns else "float32 values"
-        raise ValueError(f"its {size:,} bytes are not a whole number of {unit}")
-    values = np.fromfile(path, "<f4")
-    columns = columns or _column_count(values, nuscenes=path.name.lower().endswith(".pcd.bin"))
-    rows = values.reshape(-1, columns)
-    positions = rows[:_SAMPLE_ROWS, :3]
-    if (np.isfinite(positions) & (np.abs(positions) > 1e15)).mean() > 0.02:
-        raise ValueError("its coordinates make no sense as little-endian float32; save other types as .npy")
+    if size % (stored.itemsize * (columns or 1)):
+        unit = f"rows of {columns} {stored} values; check --columns and" if columns else f"{stored} values; check"
+        raise ValueError(f"its {size:,} bytes are not a whole number of {unit} --dtype")
+    values = np.fromfile(path, stored)
+    if dtype is None and not _could_be_float32(values[:_SAMPLE]):
+        raise ValueError(_OTHER_TYPE)
+    rows = values.reshape(-1, columns or _column_count(values, nuscenes=path.name.lower().endswith(".pcd.bin")))
+    if dtype is None and sum(map(_is_scattered, rows[:_SAMPLE:8, :3].T)) >= 2:
+        raise ValueError(_OTHER_TYPE)
     return rows
 
 
+def _is_scattered(coordinate: Array) -> bool:
+    """Whether most values differ by orders of magnitude, as pairs of float16 do when they are read as one float32."""
+    sizes = np.sort(np.abs(coordinate[np.isfinite(coordinate) & (coordinate != 0)]))
+    return len(sizes) >= 20 and bool(sizes[-len(sizes) // 10] / 1e4 > sizes[len(sizes) // 10])
+
+
+def _could_be_float32(values: Array) -> bool:
+    """Other types' bytes come out tiny or huge, and round float64 numbers as a zero in every other place."""
+    sizes = np.abs(values[np.isfinite(values)])
+    absurd = (sizes > 1e10) | ((sizes > 0) & (sizes < 1e-25))
+    return bool(absurd.sum() <= len(sizes) / 1000 and values[::2].any() >= values.any())
+
+
 def _column_count(values: Array, nuscenes: bool) -> int:
-    """The row length. The size alone often allows several, and then the values must clearly favour one."""
-    fitting = [count for count in _USUAL_COLUMNS if len(values) % count == 0]
-    if nuscenes and 5 in fitting:
+    """The shortest step after which the values are most alike again. No divisor of it may come close."""
+    sample = values[:_SAMPLE]
+    alike = _likeness(sample)
+    noise = 5 / len(sample) ** 0.5
+    best = np.flatnonzero(alike[: _LONGEST_RIVAL + 1] >= alike[: _LONGEST_RIVAL + 1].max() - noise).tolist()
+    if nuscenes and 5 in best and len(values) % 5 == 0:
         return 5
-    ranks = _ranks(values[: _SAMPLE_ROWS * _USUAL_COLUMNS[-1]])
-    # Cut at the right length, or at a multiple of it, each column holds one quantity. At another, some mix.
-    order = {count: _column_contrast(ranks, count) for count in _USUAL_COLUMNS if len(ranks) >= 16 * count}
-    best = max(order.values(), default=0.0)
-    periods = [count for count, contrast in order.items() if contrast > 0.8 * best]
-    if best > 0.02 + 30 / len(ranks) and all(count % periods[0] == 0 for count in periods):
-        if periods[0] not in fitting:
-            raise ValueError(
-                f"it looks like rows of {periods[0]} float32 values with the last cut short; "
-                "if its rows have another length, give that with --columns"
-            )
-        return periods[0]
-    if len(fitting) == 1:
-        return fitting[0]
-    choices = f"could be rows of {' or '.join(map(str, fitting))}" if fitting else "fit no usual row length"
-    raise ValueError(f"its {len(values):,} values {choices}; say how many a point has with --columns")
+    count: int = best[0]
+    rivals = [part for part in range(3, count) if count % part == 0 and alike[part] > alike[count] / 4]
+    if not 3 <= count <= _LONGEST_GUESS or rivals or alike[count] < max(1.5 * noise, alike.max() / 2):
+        fitting = " or ".join(str(n) for n in range(3, _LONGEST_GUESS + 1) if len(values) % n == 0)
+        choices = f"could be rows of {fitting}" if fitting else "fit no usual row length"
+        raise ValueError(f"its {len(values):,} values {choices}; say how many a point has with --columns (columns=)")
+    if len(values) % count:
+        raise ValueError(
+            f"it looks like rows of {count} values with the last cut short; "
+            "if its rows have another length, give that with --columns (columns=)"
+        )
+    return count
 
 
-def _ranks(values: Array) -> Array:
-    """[n, 2]: the rank of each value and of its magnitude, standardised, so that no outlier or unit dominates."""
-    ranks = np.stack([np.searchsorted(np.sort(v), v) for v in (values, np.abs(values))], 1)
-    return np.asarray((ranks - ranks.mean(0)) / np.maximum(ranks.std(0), 1e-9))
+def _likeness(values: Array) -> Array:
+    """For each step, the correlation of values so far apart; 0 for the step 0.
 
-
-def _column_contrast(ranks: Array, columns: int) -> float:
-    """The share of the variance that lies between columns."""
-    rows = ranks[: len(ranks) // columns * columns].reshape(-1, columns, 2)
-    return float(rows.mean(0).var(0).mean())
+    It is that of the values' ranks and of their magnitudes' ranks, so that no outlier or unit dominates.
+    """
+    total = np.zeros(_LONGEST_LAG)
+    for series in (values, np.abs(values)):
+        _, inverse, counts = np.unique(series, return_inverse=True, return_counts=True)
+        ranks = (counts.cumsum() - counts / 2)[inverse]
+        standard = (ranks - ranks.mean()) / max(ranks.std(), 1e-9)
+        length = _SAMPLE + 2 * _LONGEST_LAG  # padded, so that no step wraps round
+        total += np.fft.irfft(np.abs(np.fft.rfft(standard, length)) ** 2, length)[:_LONGEST_LAG]
+    total[0] = 0
+    return total / (2 * len(values))

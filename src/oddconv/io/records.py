@@ -1,15 +1,17 @@
 """What PLY and PCD share: a header of words, then a stated number of records, as text or as bytes."""
 
-import codecs
 import itertools
+import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from oddconv.io.numbers import respell_nan
+from oddconv.io.numbers import DecimalMark, is_number, respell, respell_nan
 from oddconv.ops.checks import Array
+
+_HALF_A_MILLIMETRE = 5e-4
 
 
 def read_header(path: Path, last: str) -> tuple[list[list[str]], int]:
@@ -18,8 +20,7 @@ def read_header(path: Path, last: str) -> tuple[list[list[str]], int]:
     with path.open(encoding="latin-1", newline="") as stream:  # a character for each byte
         for line in stream:
             offset += len(line)
-            content = line.encode("latin-1").removeprefix(codecs.BOM_UTF8)
-            if words := [word.decode(errors="replace") for word in content.split()]:
+            if words := line.encode("latin-1").decode("utf-8-sig", "replace").split():
                 lines.append([words[0].lower(), *words[1:]])
                 if words[0].lower() == last.lower():
                     return lines, offset
@@ -32,13 +33,33 @@ def whole_number(word: str, what: str) -> int:
     return int(word)
 
 
-def text_lines(path: Path, offset: int) -> Iterator[str]:
-    """The lines of a body that are not blank."""
+def decimal_mark(path: Path, offset: int, given: str | None) -> str | None:
+    """The decimal mark of a body that a program printed under its user's locale. None if it needs no respelling."""
+    with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if given != "," and content.find(b",", offset) < 0:
+            return None
+        first = content[:offset].count(b"\n") + 1
+    if given:
+        return given
+    mark = DecimalMark()
+    for number, line in enumerate(_body(path, offset), first):
+        for cell in filter(is_number, line.split()):
+            mark.see(cell, number)
+    return mark.decide()
+
+
+def _body(path: Path, offset: int) -> Iterator[str]:
     with path.open(encoding="latin-1") as stream:
         stream.seek(offset)
-        for line in stream:
-            if line.strip(" \t\n\0"):
-                yield respell_nan(line) if "#" in line or "(" in line else line
+        yield from stream
+
+
+def text_lines(path: Path, offset: int, decimal: str | None) -> Iterator[str]:
+    """The lines of a body that are not blank, with their numbers as NumPy reads them."""
+    for line in _body(path, offset):
+        if line.strip(" \t\n\0"):
+            plain = respell_nan(line) if "#" in line or "(" in line else line
+            yield " ".join(respell(cell, decimal) for cell in plain.split()) if decimal else plain
 
 
 def text_table(
@@ -59,9 +80,13 @@ def text_table(
 
 
 def as_declared(values: Array, dtype: np.dtype[Any]) -> Array:
-    """A column of text in the precision that its binary form would get. Floats, so that no value wraps round."""
-    with np.errstate(over="ignore"):
-        return values.astype(np.result_type(np.float32, dtype), copy=False)
+    """A column of text in the precision that its binary form would get. Floats, so that no value wraps round.
+
+    Survey coordinates are often declared as float32 and printed with more digits than that holds. They keep them.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        declared = values.astype(np.result_type(np.float32, dtype), copy=False)
+        return values if (np.abs(declared - values) > _HALF_A_MILLIMETRE).any() else declared
 
 
 def binary_records(body: memoryview, layout: np.dtype[Any], count: int) -> Array:

@@ -6,33 +6,26 @@ Every line from the first row on is a point, a blank or a comment: none is skipp
 import contextlib
 import itertools
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from oddconv.io.cloud import (
-    Cloud,
-    check_upright,
-    cloud_in_place,
-    coordinate_places,
-    default_fields,
-    field_name,
-    field_places,
-)
-from oddconv.io.layout import MARKERS, Layout, find_layout, is_comment, split, stated_count
+from oddconv.io.cloud import Cloud, check_upright, cloud_in_place
+from oddconv.io.layout import MARKERS, NAME_THE_COLUMNS, Layout, find_layout, is_comment, split, stated_count
+from oddconv.io.names import XYZ, coordinate_places, default_fields, field_places, kept_places
 from oddconv.io.numbers import DecimalMark, is_missing, is_number, parse_number
 from oddconv.ops.checks import Array
 
-_MEASURES = ("intensity", "red", "green", "blue")  # like coordinates, these are never labels
+_MEASURES = (*XYZ, "intensity", "red", "green", "blue")  # these are never labels
+_WIDEST_UNNAMED = 16
 _DIGITS_ALIKE = str.maketrans("0123456789", "1" * 10)
 _MAX_PATTERNS = 4096
 _SUMMARIES = ("total", "total:", "totals", "grand total", "sum", "mean", "average")
 
 
-def read_text(path: Path, decimal: str | None) -> Cloud:
-    layout = find_layout(_lines(path))
+def read_text(path: Path, decimal: str | None, fields: Sequence[str] | None) -> Cloud:
+    layout = find_layout(_lines(path), fields)
     table = None if decimal == "," else _plain_table(path, layout)
     if table is None:
         table, names = _spelt_table(path, layout, decimal)
@@ -41,10 +34,11 @@ def read_text(path: Path, decimal: str | None) -> Cloud:
         _check_count(layout.promised, len(table))
     if not layout.names:
         check_upright(*table.shape)
-        _refuse_numbered_columns(table)
-    named = [place for place, name in enumerate(names) if name]
-    fields = field_places([names[place] for place in named])
-    return cloud_in_place(table, {field: named[place] for field, place in fields.items()})
+        if doubt := _other_reading(table, layout.separator):
+            raise ValueError(f"{doubt}; {NAME_THE_COLUMNS}")
+    places = kept_places(names, [place for place, name in enumerate(names) if name])  # as pandas' index has none
+    found = field_places([names[place] for place in places])
+    return cloud_in_place(table, {field: places[place] for field, place in found.items()})
 
 
 def _lines(path: Path, start: int = 0) -> Iterator[str]:
@@ -67,14 +61,22 @@ def _check_count(promised: int | None, found: int) -> None:
         raise ValueError(f"it states {promised:,} points, but holds {found:,}; mend or remove the line with the count")
 
 
-def _refuse_numbered_columns(table: Array) -> None:
-    """pandas heads unnamed columns 0, 1, 2, and puts a column of row numbers before them unless told not to."""
-    first, rest = table[0], table[1:100]
-    indexed = np.isnan(first[0]) and np.array_equal(first[1:], np.arange(len(first) - 1))
-    if indexed or (np.array_equal(first, np.arange(len(first))) and rest.size and (rest != rest.round()).mean() > 0.5):
-        raise ValueError(
-            "its first row could be a point or the columns' numbers; add or put a header naming x, y and z"
-        )
+def _other_reading(table: Array, separator: str) -> str | None:
+    """Why a table without a header may not be rows that start with x, y and z."""
+    top, width = table[:1000], table.shape[1]
+    whole = (top == top.round()) | np.isnan(top)
+    # pandas heads unnamed columns 0, 1, 2, and puts a column of row numbers before them unless told not to.
+    indexed = np.isnan(top[0, 0]) and np.array_equal(top[0, 1:], np.arange(width - 1))
+    if indexed or (np.array_equal(top[0], np.arange(width)) and 2 * whole[1:].sum() < whole[1:].size):
+        return "its first row could be a point or the columns' numbers"
+    if width > _WIDEST_UNNAMED:
+        return f"its {width} columns could be a point's fields or a grid of heights"
+    numbered = len(top) > 1 and whole[:, 0].all() and len(np.unique(table[:, 0])) == len(table)
+    if width > 3 and numbered and not whole[:, 1:4].all(0).any():
+        return "its first column could be x or the points' numbers"
+    if separator == "," and width >= 6 and width % 2 == 0 and whole.all() and (top[:, 1::2] >= 0).all():
+        return "its commas could separate columns or mark decimals"
+    return None
 
 
 def _rows(path: Path, layout: Layout) -> Iterator[tuple[int, list[str]]]:
@@ -105,8 +107,8 @@ class _Survey:
         self.rows = 0
         self.decimal = DecimalMark()
         self.numeric: set[int] = set()  # the columns that hold a number
-        self.words: dict[int, tuple[int, str]] = {}  # for a column that holds words, the first and its line
-        self.filled: set[int] = set()  # the columns that hold something else
+        self.words: set[int] = set()  # the columns that hold a word
+        self.filled: set[int] = set()  # the columns that hold a word for a missing value
         self.lengths: dict[int, int] = {}  # for each length of a row, the first line that has it
         seen: set[str] = set()
         for number, cells in _rows(path, layout):
@@ -125,13 +127,9 @@ class _Survey:
             for place, cell in enumerate(cells):
                 if is_number(cell):
                     self.numeric.add(place)
-                    if place not in self.words:
-                        self.decimal.see(cell, number)
-                elif cell and place not in self.words:
-                    if is_missing(cell):
-                        self.filled.add(place)
-                    else:
-                        self.words[place] = number, cell
+                    self.decimal.see(cell, number)
+                elif cell:
+                    (self.filled if is_missing(cell) else self.words).add(place)
 
 
 def _ragged(number: int, length: int, width: int) -> ValueError:
@@ -147,6 +145,7 @@ def _spelt_table(path: Path, layout: Layout, decimal: str | None) -> tuple[Array
         if length < width:
             raise _ragged(number, length, width)
     mark = decimal or survey.decimal.decide()
+    labels = survey.words - _measures(layout.names) if layout.names else set()
 
     def values() -> Iterator[float]:
         for number, cells in _rows(path, layout):
@@ -154,31 +153,30 @@ def _spelt_table(path: Path, layout: Layout, decimal: str | None) -> tuple[Array
                 try:
                     yield parse_number(cells[place], mark)
                 except ValueError as error:
-                    raise ValueError(f"line {number} has {cells[place]!r} for {name}, {error}") from None
+                    if place not in labels:
+                        raise ValueError(f"line {number} has {cells[place]!r} for {name}, {error}") from None
+                    yield math.nan
 
     shape = survey.rows, len(columns)
     return np.fromiter(values(), np.float64, math.prod(shape)).reshape(shape), list(columns.values())
 
 
+def _measures(names: Sequence[str]) -> set[int]:
+    return {place for field, place in field_places(names).items() if field in _MEASURES}
+
+
 def _named_columns(names: Sequence[str], survey: _Survey) -> dict[int, str]:
-    """Columns of labels are left out."""
-    columns, coordinates = {}, coordinate_places(names)
-    for place, name in enumerate(names):
-        numeric = bool(name) and place in survey.numeric
-        if place in coordinates or (numeric and (place not in survey.words or field_name(name) in _MEASURES)):
-            columns[place] = name
-        elif numeric:
-            number, word = survey.words[place]
-            warnings.warn(f"the column {name} is left out, since line {number} has {word!r} in it", stacklevel=1)
-    return columns
+    """A column is a label if it holds words and no number. One that is merely empty is a field of NaN."""
+    labels = survey.words - survey.numeric - _measures(names)
+    return {place: names[place] for place in kept_places(names, set(range(len(names))) - labels)}
 
 
 def _unnamed_columns(survey: _Survey) -> dict[int, str]:
     """Empty columns at either edge, which spreadsheets add, are left out."""
-    used = survey.numeric | survey.filled | survey.words.keys()
+    used = survey.numeric | survey.filled | survey.words
     places = range(min(used), max(used) + 1)
     if len(places) < 3:
         raise ValueError(f"it has {len(places)} columns, but points need x, y and z")
     if empty := [place for place in places[:3] if place not in used]:
-        raise ValueError(f"its column {empty[0] + 1} is empty; remove it, or add a header naming x, y and z")
+        raise ValueError(f"its column {empty[0] + 1} is empty; remove it, {NAME_THE_COLUMNS}")
     return dict(zip(places, default_fields(len(places)), strict=True))

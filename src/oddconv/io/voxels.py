@@ -2,14 +2,14 @@
 
 import dataclasses
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from oddconv import sparse
-from oddconv.io.cloud import Cloud, field_name, named_columns
+from oddconv.io.cloud import Cloud, named_columns
+from oddconv.io.names import default_fields, find_field
 from oddconv.ops.checks import Array
 
 _METADATA_KEY = "oddconv.voxels"
@@ -96,24 +96,38 @@ class VoxelSettings:
 
 def select_features(rows: Array, fields: Sequence[str], names: Sequence[str] | None, channels: int | None) -> Array:
     """The columns called `names`, for rows that are points or the means of voxels."""
-    if names is None and len(fields) < (channels or 0):
-        raise ValueError(
-            f"the model takes {channels} features, but the cloud has only {', '.join(fields)}; "
-            "list them with --features, where 0 stands for a missing one"
-        )
-    names = fields[:channels] if names is None else names
+    names = _first_fields(fields, channels) if names is None else names
     if len(names) != (channels or len(names)):
         raise ValueError(f"the model takes {channels} features, but --features has {len(names)}: {','.join(names)}")
     features = np.stack([_feature(rows, fields, name) for name in names], 1)
     if unusable := [name for name, finite in zip(names, np.isfinite(features).all(0), strict=True) if not finite]:
-        warnings.warn(f"the features {', '.join(unusable)} hold NaN or infinite values", stacklevel=1)
+        raise ValueError(
+            f"the features {', '.join(unusable)} hold words, gaps, NaN or infinite values; mend the file, or choose "
+            f"--features (features=) from {', '.join(fields)} and the constant 0"
+        )
     return features
 
 
+def _first_fields(fields: Sequence[str], channels: int | None) -> Sequence[str]:
+    """The features of a model that names none, unless the cloud has the usual ones in other places."""
+    if len(fields) < (channels or 0):
+        raise ValueError(
+            f"the model takes {channels} features, but the cloud has only {', '.join(fields)}; "
+            "list them with --features (features=), where 0 stands for a missing one"
+        )
+    first = list(fields[:channels])
+    usual = default_fields(max(channels or 0, 3))
+    if len(usual) > 3 and first != usual and set(usual) <= set(fields):
+        raise ValueError(
+            f"the model's {channels} features could be {','.join(first)} or {','.join(usual)}; "
+            "list them with --features (features=)"
+        )
+    return first
+
+
 def _feature(rows: Array, fields: Sequence[str], name: str) -> Array:
-    for spelt in (name, field_name(name)):
-        if spelt in fields:
-            return rows[:, fields.index(spelt)]
+    if (place := find_field(fields, name)) is not None:
+        return rows[:, place]
     if name in ("0", "1"):
         return np.full(len(rows), int(name), rows.dtype)
     kind, _, side = name.partition(":")

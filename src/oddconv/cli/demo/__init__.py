@@ -8,9 +8,9 @@ import typer
 import oddconv
 from oddconv.cli.demo.backbone import time_backbone
 from oddconv.cli.demo.ground import label_ground
-from oddconv.cli.flags import Columns, Decimal, Threads
-from oddconv.cli.inputs import describe_cloud, format_flags
-from oddconv.io import Cloud, read_cloud, simulate_scan
+from oddconv.cli.flags import Columns, Decimal, Dtype, Fields, InputOptions, Threads
+from oddconv.cli.inputs import describe_cloud, format_flags, open_cloud
+from oddconv.io import Cloud, simulate_scan
 from oddconv.io.cloud import named_columns
 from oddconv.io.files import check_output
 
@@ -28,10 +28,13 @@ def demo(
     ] = False,
     threads: Threads = None,
     columns: Columns = None,
+    dtype: Dtype = None,
+    fields: Fields = None,
     decimal: Decimal = None,
 ) -> None:
     """Separate ground from obstacles in a LiDAR scan, and draw the result."""
-    for name, value in (("columns", columns), ("decimal", decimal)):
+    reading = InputOptions(columns=columns, dtype=dtype, fields=fields, decimal=decimal)
+    for name, value in vars(reading).items():
         if value is not None and (scan is None or name not in format_flags(scan)):
             raise ValueError(f"--{name} would have no effect on this scan; leave it out")
     if backbone and output is not None:
@@ -43,10 +46,7 @@ def demo(
     for path in () if backbone else (labels, picture):
         check_output(path, [scan] if scan else [])
 
-    if scan is None:
-        cloud = Cloud.of(named_columns(simulate_scan().points))
-    else:
-        cloud = read_cloud(scan, columns=columns, decimal=decimal)
+    cloud = open_cloud(scan, reading) if scan else Cloud.of(named_columns(simulate_scan().points))
     if not len(cloud.points):
         raise ValueError(f"{scan} holds no point with a position")
     print(f"{scan or 'A simulated 64-beam scan'}: {describe_cloud(cloud)}")

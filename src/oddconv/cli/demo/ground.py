@@ -8,9 +8,9 @@ import oddconv
 from oddconv.cli.demo.layers import Layer, print_layers, title
 from oddconv.cli.demo.picture import COLOURS, LABELS, draw
 from oddconv.io import Cloud, VoxelSettings
-from oddconv.io.cloud import XYZ
 from oddconv.io.files import whole_file
 from oddconv.io.formats import write_ply
+from oddconv.io.names import XYZ
 
 MODEL = Path(__file__).with_name("ground.onnx")
 

@@ -21,7 +21,7 @@ _MAX_PREAMBLE = 1000  # lines
 _NAME = re.compile(rf"(?:[^\s\[(]+|[\[(])(?:\s*[\[(][^\])]*[\])]|\s+(?:in\s+)?{LENGTH_UNIT}(?!\S)|\S)*")
 _UNIT_CELL = re.compile(rf"[\[(]?{LENGTH_UNIT}[\])]?|[-=]{{3,}}", re.IGNORECASE)
 _LABEL = re.compile(r"^[^:]*:(?=[^:]*$)")  # as in "columns: x y z"
-_GRID_SIZE = re.compile(r"\W*(?:n?cols|cellsize)[\s:=]+[\d.,]+\W*", re.IGNORECASE)  # in ESRI's and GRASS's grids
+_GRID_SIZE = re.compile(r"\W*(?:n?cols|cellsize)\W+[\d.,]+\W*", re.IGNORECASE)  # in ESRI's and GRASS's grids
 _AXIS_WORD = re.compile(
     r"(?:p|pos|coord)?[xyz]|east(?:ing)?|north(?:ing)?|elev(?:ation)?|height|depth|alt(?:itude)?|lat(?:itude)?"
     r"|lo?ng?|longitude|azimuth|rechts(?:wert)?|hoch(?:wert)?|ost|nord|norte"

@@ -1,5 +1,6 @@
 """What a column's name means: which columns are the coordinates, and what we call the others."""
 
+import itertools
 import re
 from collections.abc import Collection, Sequence
 
@@ -33,14 +34,15 @@ def plain_name(name: str) -> str:
 
 
 def _candidates(names: Sequence[str], field: str) -> list[int]:
-    """The columns with the best claim to be this field. The exact name beats a plain one, and that a synonym."""
+    """The columns with the best claim to be this field. By rank: its name, a spelling of it, a word, a letter."""
     plain = [plain_name(name) for name in names]
     synonyms = dict(_SYNONYMS)
     if "j" in plain:  # i, j and k are a direction
         del synonyms["i"]
     if not _COLOURS.keys() <= set(plain):  # r alone may be a range, a ring or a reflectance
         synonyms = {name: meaning for name, meaning in synonyms.items() if name not in _COLOURS}
-    for spelt in (names, plain, [synonyms.get(name) for name in plain]):
+    words = [synonyms.get(name) if len(name) > 1 else None for name in plain]
+    for spelt in (names, plain, words, [synonyms.get(name) for name in plain]):
         if places := [place for place, name in enumerate(spelt) if name == field]:
             return places
     return []
@@ -68,7 +70,9 @@ def field_places(names: Sequence[str]) -> dict[str, int]:
     for place, name in enumerate(names):
         if place not in claimed:
             taken = {"", *fields, *claimed.values()}
-            fields[next(n for n in (plain_name(name), name, f"column{place + 1}") if n not in taken)] = place
+            numbered = (f"column{number}" for number in itertools.count(place + 1))
+            spellings = itertools.chain((plain_name(name), name), numbered)
+            fields[next(spelt for spelt in spellings if spelt not in taken)] = place
         elif claimed[place] not in XYZ:
             fields[claimed[place]] = place
     return fields

@@ -4,7 +4,7 @@ import itertools
 import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -42,24 +42,26 @@ def decimal_mark(path: Path, offset: int, given: str | None) -> str | None:
     if given:
         return given
     mark = DecimalMark()
-    for number, line in enumerate(_body(path, offset), first):
-        for cell in filter(is_number, line.split()):
-            mark.see(cell, number)
+    with _body(path, offset) as lines:
+        for number, line in enumerate(lines, first):
+            for cell in filter(is_number, line.split()):
+                mark.see(cell, number)
     return mark.decide()
 
 
-def _body(path: Path, offset: int) -> Iterator[str]:
-    with path.open(encoding="latin-1") as stream:
-        stream.seek(offset)
-        yield from stream
+def _body(path: Path, offset: int) -> TextIO:
+    stream = path.open(encoding="latin-1")
+    stream.seek(offset)
+    return stream
 
 
 def text_lines(path: Path, offset: int, decimal: str | None) -> Iterator[str]:
     """The lines of a body that are not blank, with their numbers as NumPy reads them."""
-    for line in _body(path, offset):
-        if line.strip(" \t\n\0"):
-            plain = respell_nan(line) if "#" in line or "(" in line else line
-            yield " ".join(respell(cell, decimal) for cell in plain.split()) if decimal else plain
+    with _body(path, offset) as lines:
+        for line in lines:
+            if line.strip(" \t\n\0"):
+                plain = respell_nan(line) if "#" in line or "(" in line else line
+                yield " ".join([respell(cell, decimal) for cell in plain.split()]) if decimal else plain
 
 
 def text_table(

@@ -1,24 +1,17 @@
 """One op as its converter sees it. Whatever the converter does not ask for is refused afterwards."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from oddconv.models.paddle.hints import refuse_unknown
 from oddconv.models.paddle.program import DTYPES, Op, VarType
 from oddconv.models.paddle.scope import Scope
 from oddconv.models.paddle.values import SMALL, Item, Sparse, as_dtype, constant, is_array
 
 T = TypeVar("T")
-
-# Attributes that choose a device or a library, or describe the source code. None changes a result.
-_HINTS = re.compile(
-    r"op_.*|.*(mkldnn|onednn|cudnn).*|Scale_.*|name|struct_name|stop_gradient|place|place_type|force_cpu|is_test"
-    r"|with_quant_attr|use_quantizer|force_fp32_output|workspace_size_MB|exhaustive_search|use_addto"
-    r"|[xy]_data_format|fuse_(alpha|beta|brelu_threshold)"
-)
 
 
 class Call:
@@ -47,10 +40,7 @@ class Call:
     def check_all_used(self) -> None:
         for slot in sorted(self._inputs.keys() - self._asked):
             raise ValueError(f"input {slot} is not supported")
-        for name, value in self.op.attrs.items():
-            switched_off = name.startswith("fuse") and not value
-            if name not in self._asked and not switched_off and not _HINTS.fullmatch(name):
-                raise ValueError(f"{name}={value!r:.60} is not supported")
+        refuse_unknown(self.op.attrs, self._asked)
 
     # Inputs
 

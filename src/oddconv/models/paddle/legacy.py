@@ -3,6 +3,7 @@
 from typing import Any
 
 from oddconv.models.paddle import messages
+from oddconv.models.paddle.hints import refuse_unknown
 from oddconv.models.paddle.program import DTYPES, Op, Program, VarType, by_column, check_nesting
 
 _DENSE, _ARRAY = 7, 13
@@ -33,6 +34,8 @@ def read_program(data: bytes) -> Program:
     feeds: list[tuple[Any, str, str]] = []
     fetches: list[tuple[Any, str, str]] = []
     for op in _take_block(blocks, 0, depth=0):
+        if op.type in ("feed", "fetch"):
+            refuse_unknown(op.attrs, ["col"], of=op.type)
         if op.type == "feed":
             feeds += [(op.attrs.get("col"), name, name) for name in op.outputs.get("Out", [])]
         elif op.type == "fetch":
@@ -56,6 +59,7 @@ def _take_block(blocks: dict[int, Any], index: int, depth: int) -> list[Op]:
             if field is None:
                 raise ValueError(f"attribute {name!r} of {op.type!r} is of the unknown kind {attr.kind}")
             if field == "block":
+                op.attrs[name] = attr.block
                 op.blocks.append(_take_block(blocks, attr.block, depth + 1))
             elif field in ("var", "vars"):  # a tensor given in an attribute's place is one more input
                 op.inputs[name] = [_text(attr.var)] if field == "var" else _plain(attr.vars)

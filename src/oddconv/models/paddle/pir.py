@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from oddconv.models.paddle.hints import refuse_unknown
 from oddconv.models.paddle.program import DTYPES, Op, Program, VarType, by_column, check_nesting
 
 NEWEST_VERSION = 4
@@ -12,6 +13,13 @@ COPY = "copy"  # our own op: each of its outputs takes the matching input, all a
 _IN_PLACE = {
     **dict.fromkeys(("1.array_write_", "1.increment_", "1.index_put_", "1.set_value_", "1.set_value_with_tensor_"), 0),
     "1.assign_out_": 1,
+}
+# The ops that no converter sees, and their attributes. An input's shape and dtype repeat those of its value.
+_STRUCTURAL = {
+    "1.data": ("shape", "dtype"),
+    "1.feed": ("col",),
+    "1.fetch": ("col",),
+    **dict.fromkeys(("1.if", "1.while", "2.yield"), ()),
 }
 _NOT_FINITE = {"NaN": float("nan"), "INF": float("inf"), "-INF": float("-inf")}
 
@@ -57,6 +65,8 @@ class _Reader:
                 continue
             operands = [[self._use(item["%"])] if item["%"] else [] for item in entry["I"]]
             attrs = {_text(attr["N"]): _attribute(attr["AT"]) for attr in entry["A"]}
+            if kind in _STRUCTURAL:
+                refuse_unknown(attrs, _STRUCTURAL[kind], of=kind[2:])
             if kind in ("1.data", "1.feed"):
                 self._program.feeds.append((_text(attrs["name"]), self._define(entry["O"][0])))
             elif kind == "1.fetch":

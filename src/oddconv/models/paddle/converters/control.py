@@ -91,7 +91,7 @@ def _write(op: Call, names: list[str], values: Sequence[ir.Value]) -> Result:
 
 @converts("while/", outputs="")
 def while_(op: Call) -> Result:
-    op.ignore("X", "skip_eager_deletion_vars")
+    op.ignore("X", "sub_block", "skip_eager_deletion_vars")
     condition, names = op.tensor("Condition"), _escaping(op, [1])
     flag = op.op.inputs["Condition"][0]
     if flag not in names:
@@ -113,7 +113,7 @@ def while_(op: Call) -> Result:
 @converts("conditional_block/", outputs="")
 def conditional_block(op: Call) -> Result:
     """A legacy file has one of these for each branch. PIR's `if` is read as one with two blocks."""
-    op.ignore("Input", "skip_eager_deletion_vars")
+    op.ignore("Input", "sub_block", "skip_eager_deletion_vars")
     if not op.flag("is_scalar_condition", default=True):
         raise ValueError("is_scalar_condition=False is not supported")
     condition, names = _condition(op.b, op.tensor("Cond")), _escaping(op, [1, 2])

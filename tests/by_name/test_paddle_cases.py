@@ -143,6 +143,11 @@ def test_batch_norm(case):
 def test_convolution(case):
     """We refuse duplicates, so those are merged first. Submanifold rows keep their order, where Paddle sorts."""
     given = x = case.tensor("x")
+    if case.attrs["subm"] and max(case.attrs["dilations"]) > 1:
+        with pytest.raises(ValueError, match="loses sites"):
+            call("sparse_conv3d", {"x": given, "kernel": case["kernel"]}, case.attrs)
+        case.check_out(sparse.conv(given, case["kernel"], dilation=case.attrs["dilations"], subm=True))
+        return
     merged = sparse.coalesce(given)
     if merged.nnz < given.nnz:
         with pytest.raises(ValueError, match="duplicate"):

@@ -155,9 +155,6 @@ def test_four_paddings_are_top_bottom_left_right():
     inputs = {"Input": np.ones((1, 1, 1, 1)), "Offset": np.zeros((1, 2, 2, 3)), "Filter": np.ones((1, 1, 1, 1))}
     out = oddconv.call("deformable_conv", inputs, {"paddings": [0, 1, 2, 0], "im2col_step": 64})["Output"]
     assert out[0, 0].tolist() == [[0, 0, 1], [0, 0, 0]]
-    inputs = {"x": sparse.from_dense(np.ones((1, 1, 1, 1, 1)), 4), "kernel": np.ones((1, 1, 1, 1, 1))}
-    out = oddconv.call("sparse_conv3d", inputs, {"paddings": [0, 1, 2, 0, 3, 1]})["out"]
-    assert (out.shape, out.indices.ravel().tolist()) == ((1, 2, 3, 5, 1), [0, 0, 2, 3])
 
 
 @pytest.mark.parametrize(

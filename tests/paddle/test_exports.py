@@ -1,6 +1,5 @@
 """Models that Paddle exported, with its own answers. tools/paddle_fixtures makes them."""
 
-import json
 import zipfile
 from pathlib import Path
 
@@ -81,14 +80,3 @@ def test_every_unknown_op_is_named_at_once(tmp_path):
     path.write_text(path.read_text().replace('"1.mish"', '"1.mash"').replace('"1.sigmoid"', '"1.sigmund"'))
     with pytest.raises(ValueError, match="unsupported ops: mash, sigmund"):
         oddconv.load(path)
-
-
-@pytest.mark.parametrize("dilation", [1, 2])
-def test_a_submanifold_layer_on_which_paddle_loses_sites_warns(dilation, tmp_path, recwarn):
-    path = unpacked("sparse_pir", tmp_path) / "model.json"
-    document = json.loads(path.read_text())
-    layer = next(op for op in document["program"]["regions"][0]["blocks"][0]["ops"] if op["#"] == "1.conv3d_sp")
-    next(attribute for attribute in layer["A"] if attribute["N"] == "dilations")["AT"]["D"][0]["D"] = dilation
-    path.write_text(json.dumps(document))
-    oddconv.load(path)
-    assert ["loses sites" in str(warning.message) for warning in recwarn] == [True] * (dilation - 1)

@@ -11,6 +11,7 @@ from paddle import Tensor, nn, sparse
 from paddle.nn import functional as F
 from paddle.vision import ops
 
+from tools.paddle_fixtures import stages
 from tools.paddle_fixtures.detectors import multiclass_nms
 
 
@@ -97,6 +98,19 @@ def coo(sites: Tensor, features: Tensor) -> Tensor:
 
 def kernel(like: Tensor, side: int) -> Tensor:
     return weights(like, side, side, side, 2, 2)
+
+
+def submanifold(x: Tensor, taps: tuple[int, ...], **settings: object) -> Tensor:
+    return sparse.nn.functional.subm_conv3d(x, weights(x, *taps, 2, 2), **settings)
+
+
+def strided(x: Tensor, **settings: object) -> Tensor:
+    return sparse.nn.functional.conv3d(x, kernel(x, 3), **settings)
+
+
+def keyed(x: Tensor, first: tuple[int, ...], second: tuple[int, ...]) -> Tensor:
+    """Two layers under one key. A layer ahead of them sorts the sites, without which Paddle's reuse is wrong."""
+    return submanifold(submanifold(submanifold(x, (1, 1, 1)), first, key="a"), second, key="a")
 
 
 def parts(x: Tensor) -> list[Tensor]:
@@ -512,4 +526,47 @@ add(
     lambda sites, features: parts(sparse.add(coo(sites, features), coo(sites, features * features))),
     lambda sites, features: parts(paddle._C_ops.sparse_maxpool(coo(sites, features), *[[n] * 3 for n in (3, 1, 1, 2)])),
     lambda sites, features: parts(paddle._C_ops.sparse_coalesce(coo(sites, features))),
+)
+add(
+    "float32",
+    lambda sites, features: parts(strided(coo(sites, features), padding=[0, 1, 2, 0, 1, 1])),
+    lambda sites, features: submanifold(coo(sites, features), (3, 3, 3), dilation=[1, 1, 2]).values(),
+    lambda sites, features: parts(submanifold(coo(sites, features), (1, 3, 3), dilation=[2, 1, 1])),
+    lambda sites, features: parts(keyed(coo(sites, features), (1, 3, 3), (1, 3, 3))),
+    lambda sites, features: keyed(coo(sites, features), (1, 3, 3), (3, 1, 3)).values(),
+)
+
+# Products that a float64 would round
+add("int64", lambda m: [(m.abs() + 99991).prod(axes, keep) for axes, keep in ((0, False), (-1, True), (None, False))])
+
+# Two-stage detectors
+add(
+    "float32 float64",
+    lambda x: stages.proposals(x),
+    lambda x: stages.proposals(x, pixel_offset=True),
+    lambda x: stages.proposals(x, nms_thresh=0.9, eta=0.8, pre_nms_top_n=0, post_nms_top_n=0),
+)
+add(
+    "float32",
+    lambda x: stages.proposals(x, pre_nms_top_n=11, post_nms_top_n=3),
+    lambda x: stages.proposals(x, pre_nms_top_n=11, post_nms_top_n=3, pixel_offset=True),
+    lambda x: stages.proposals(x, nms_thresh=0.0, post_nms_top_n=2),
+    lambda x: stages.proposals(x, nms_thresh=0.01, pixel_offset=True),
+    lambda x: stages.proposals(x, min_size=6.0),
+    lambda x: stages.proposals(x, min_size=99.0),
+    lambda x: stages.proposals(x, min_size=99.0, pixel_offset=True),
+    lambda x: stages.scaled_proposals(x),
+    lambda features: stages.distributed(features, 2, 5, 4, 8),
+    lambda features: stages.distributed(features, 2, 5, 3, 2, pixel_offset=True),
+    lambda features: stages.distributed(features, 1, 7, 4, 224),
+    lambda features: stages.at_level_edges(features),
+    lambda features: stages.collected(features, 9),
+    lambda features: stages.collected(features, 99),
+    lambda features: stages.second_stage(features, keep_top_k=-1, nms_top_k=-1, background_label=1),
+    lambda features: stages.second_stage(features, keep_top_k=4, nms_top_k=5, normalized=False),
+    lambda features: stages.second_stage(features, nms_threshold=0.9, nms_eta=0.5),
+    lambda features: stages.second_stage(features, score_threshold=2.0),
+    lambda features: stages.coded(features, "encode_center_size"),
+    lambda features: stages.coded(features, "decode_center_size"),
+    lambda features: stages.coded(features, "decode_center_size", axis=1),
 )

@@ -20,17 +20,21 @@ class Deformable(nn.Layer):
         return F.mish(self.norm(self.convolve(x, offset, F.sigmoid(logits))) - 0.5)
 
 
-def multiclass_nms(boxes: Tensor, scores: Tensor, **attributes: object) -> list[Tensor]:
+def with_outputs(op_type: str, inputs: dict, dtypes: dict[str, str], attributes: dict) -> list[Tensor]:
+    """The results of a Paddle 2 op that has no public function. `dtypes` names its outputs."""
+    helper = paddle.base.layer_helper.LayerHelper(op_type)
+    outputs = {name: helper.create_variable_for_type_inference(dtype) for name, dtype in dtypes.items()}
+    helper.append_op(type=op_type, inputs=inputs, outputs=outputs, attrs=attributes)
+    return list(outputs.values())
+
+
+def multiclass_nms(boxes: Tensor, scores: Tensor, counts: Tensor | None = None, **attributes: object) -> list[Tensor]:
     """Paddle has no public function for this op. The attributes are in the order of its kernel's arguments."""
     if paddle.in_dynamic_mode() or not paddle.__version__.startswith("2."):
-        return list(paddle._C_ops.multiclass_nms3(boxes, scores, None, *attributes.values()))
-    helper = paddle.base.layer_helper.LayerHelper("multiclass_nms3")
+        return list(paddle._C_ops.multiclass_nms3(boxes, scores, counts, *attributes.values()))
+    inputs = {"BBoxes": boxes, "Scores": scores} | ({} if counts is None else {"RoisNum": counts})
     dtypes = {"Out": "float32", "Index": "int32", "NmsRoisNum": "int32"}
-    outputs = {name: helper.create_variable_for_type_inference(dtype) for name, dtype in dtypes.items()}
-    helper.append_op(
-        type="multiclass_nms3", inputs={"BBoxes": boxes, "Scores": scores}, outputs=outputs, attrs=attributes
-    )
-    return list(outputs.values())
+    return with_outputs("multiclass_nms3", inputs, dtypes, attributes)
 
 
 class Detector(nn.Layer):
@@ -128,4 +132,42 @@ class Reader(nn.Layer):
         return [encoded, cell, paddle.einsum("ntc,nsc->nts", decoded, decoded).tril()]
 
 
-MODELS = {kind.__name__.lower(): kind for kind in (Yolo, Centres, Text, Reader)}
+class Regions(Detector):
+    """Faster R-CNN: proposals image by image in a loop, a pyramid with an empty level, and a box for each class."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fine, self.coarse = Deformable(3, 4, 2), Deformable(4, 4, 2)
+        self.propose, self.head = nn.Conv2D(4, 5, 3, padding=1), nn.Linear(16, 15)
+
+    def proposals(self, level: Tensor, stride: int, size: Tensor) -> tuple[Tensor, Tensor]:
+        scores, deltas = paddle.split(self.propose(level), [1, 4], 1)
+        ones = paddle.ones_like(scores[0, 0])
+        anchors = (paddle.stack([ones.cumsum(1) - 2, ones.cumsum(0) - 2, ones.cumsum(1), ones.cumsum(0)], -1)) * stride
+        variances = paddle.ones_like(anchors) / 4
+        return ops.generate_proposals(scores, deltas, size, anchors, variances, 20, 8, 0.7, return_rois_num=True)[:2]
+
+    def forward(self, image: Tensor, size: Tensor) -> list[Tensor]:
+        fine = self.fine(image)
+        coarse, size = self.coarse(fine), size.astype("float32") / 5
+        regions, counts = [], []
+        for i in range(paddle.shape(image)[0]):
+            small = self.proposals(fine[i : i + 1], 2, size[i : i + 1])
+            large = self.proposals(coarse[i : i + 1], 4, size[i : i + 1])
+            best = paddle.topk(paddle.concat([small[1], large[1]]).flatten(), 10)[1]
+            regions.append(paddle.gather(paddle.concat([small[0], large[0]]), best))
+            counts.append(paddle.shape(best)[:1].astype("int32"))
+        regions, counts = paddle.concat(regions), paddle.concat(counts)
+        dealt, restore, shares = ops.distribute_fpn_proposals(regions, 1, 4, 2, 5, rois_num=counts)
+        levels = [fine, coarse, coarse, coarse]
+        pooled = [ops.roi_align(levels[i], dealt[i], shares[i], 2, 0.5 if i == 0 else 0.25) for i in range(4)]
+        logits, deltas = self.head(paddle.gather(paddle.concat(pooled), restore).flatten(1)).split([3, 12], 1)
+        boxes = ops.box_coder(regions, [0.1, 0.1, 0.2, 0.2], deltas.reshape([-1, 3, 4]), "decode_center_size", axis=1)
+        found = multiclass_nms(
+            boxes, F.softmax(logits), counts, score_threshold=0.1, nms_top_k=-1, keep_top_k=12, nms_threshold=0.4,
+            normalized=True, nms_eta=1.0, background_label=2,
+        )  # fmt: skip
+        return [*found, *shares]
+
+
+MODELS = {kind.__name__.lower(): kind for kind in (Yolo, Centres, Text, Reader, Regions)}

@@ -68,8 +68,9 @@ def export(case: Case, dtype: str, free: bool) -> dict[str, bytes]:
             seen.add(content)
             given = {name: arrays[name] for name in used}
             with contextlib.suppress(*REFUSALS):
-                outputs = executor.run(program, {name: array.copy() for name, array in given.items()}, fetches)
-                np.savez(stream := io.BytesIO(), *outputs, **given)
+                copies = {name: array.copy() for name, array in given.items()}
+                outputs = executor.run(program, copies, fetches, return_numpy=False)  # which takes no lists of boxes
+                np.savez(stream := io.BytesIO(), *map(np.array, outputs), **given)
                 files[f"{label}.npz"] = stream.getvalue()
     return files
 

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from oddconv import sparse
+from oddconv.by_name.limits import check_submanifold, keyed, sparse_padding
 from oddconv.dense import deform, transposed, views
 from oddconv.kernels.arrays import window
-from oddconv.ops.checks import Ints, Shape, integers, shape_of
+from oddconv.ops.checks import Ints, Shape, integers, per_axis, shape_of
 from oddconv.ops.deform import DEFORM
 from oddconv.ops.signatures import Signature
 from oddconv.sparse.tensor import SparseTensor
@@ -161,11 +162,11 @@ def _conv(
     key: str | None = None,
 ) -> Outputs:
     shape = np.shape(weight)
-    settings: dict[str, Any] = {
-        "stride": strides,
-        "padding": _padding(paddings, x.sparse_dim - 1),
-        "dilation": dilations,
-    }
+    rank = x.sparse_dim - 1
+    settings: dict[str, Any] = {"stride": strides, "padding": sparse_padding(paddings, rank), "dilation": dilations}
+    if subm and len(shape) == rank + 2:
+        check_submanifold(shape[:-2], per_axis("dilations", dilations, rank, 1))
+        x = keyed(x, shape[:-2], key) if key and isinstance(key, str) else x
     if len(shape) > 1 and shape[-2]:  # the convolution refuses any other weight
         _expect_groups("groups", groups, x.shape[-1] // shape[-2])
     if grad:
@@ -188,7 +189,7 @@ def _max_pool(
     stride = kernel_sizes if strides is None else strides
     settings: dict[str, Any] = {
         "stride": stride,
-        "padding": _padding(paddings, x.sparse_dim - 1),
+        "padding": sparse_padding(paddings, x.sparse_dim - 1),
         "dilation": dilations,
     }
     if grad:

@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,8 @@ class Sparse:
     extent: ir.Value  # a constant
     index_dtype: DataType
     canonical: bool = False
+    # The kernel size of each keyed layer that it has passed through; None if that layer's sites were others.
+    keys: Mapping[str, list[int] | None] = field(default_factory=dict)
 
 
 # A tensor or tensor array, a COO tensor, or one of PIR's lists.

@@ -12,6 +12,7 @@ from oddconv.models.paddle.converters import (  # noqa: F401
     normalization,
     pooling,
     products,
+    proposals,
     recurrent,
     reductions,
     resize,

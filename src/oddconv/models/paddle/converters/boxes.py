@@ -1,11 +1,12 @@
-"""Decoding a YOLO head into boxes and scores."""
+"""From a head's numbers to boxes: YOLO's, and deltas against prior boxes."""
 
 import numpy as np
 import onnx_ir as ir
 
 from oddconv.models.paddle.call import Call
+from oddconv.models.paddle.converters import regions
 from oddconv.models.paddle.table import converts
-from oddconv.models.paddle.values import LAST, dims_of, dtype_of
+from oddconv.models.paddle.values import LAST, TypedBuilder, dims_of, dtype_of
 
 
 @converts("yolo_box", "X ImgSize", "Boxes Scores")
@@ -44,3 +45,54 @@ def yolo_box(op: Call) -> tuple[ir.Value, ir.Value]:
     boxes = b.Where(weak, zero, b.Concat(low, high, axis=3))
     scores = b.Mul(b.Where(weak, zero, confidence), b.Sigmoid(logits))
     return b.Reshape(boxes, [0, -1, 4]), b.Reshape(scores, [0, -1, classes])
+
+
+def _centre_and_size(b: TypedBuilder, boxes: ir.Value, pixel: ir.Value) -> tuple[ir.Value, ir.Value]:
+    low, high = regions.halves(b, boxes)
+    size = b.Add(b.Sub(high, low), pixel)
+    return b.Add(low, b.Mul(size, b.like(0.5, boxes))), size
+
+
+def decode(
+    b: TypedBuilder, priors: ir.Value, deltas: ir.Value, pixel: ir.Value, most_growth: float | None = None
+) -> ir.Value:
+    """Boxes from deltas: a shift of the centre in units of the prior's size, and the logarithm of its growth.
+
+    `pixel` is 1 where a box includes its last pixel, and otherwise 0.
+    """
+    centre, size = _centre_and_size(b, priors, pixel)
+    shift, growth = regions.halves(b, deltas)
+    if most_growth is not None:
+        growth = b.Min(growth, b.like(most_growth, deltas))
+    centre = b.Add(b.Mul(shift, size), centre)
+    half = b.Mul(b.Mul(b.Exp(growth), size), b.like(0.5, deltas))
+    return b.Concat(b.Sub(centre, half), b.Sub(b.Add(centre, half), pixel), axis=-1)
+
+
+@converts("box_coder", "PriorBox PriorBoxVar TargetBox", "OutputBox")
+def box_coder(op: Call) -> ir.Value:
+    """Encodes targets [N, 4] against every prior [M, 4], or decodes deltas [N, M, 4]. Both give [N, M, 4].
+
+    In decoding, `axis`=1 gives each row its own prior, instead of each column.
+    """
+    b, priors, targets = op.b, op.tensor("PriorBox"), op.tensor("TargetBox")
+    encodes = op.choice(("encode_center_size", "decode_center_size"), "code_type") == "encode_center_size"
+    pixel = b.like(not op.flag("box_normalized", default=True), targets)
+    axis = op.integer("axis", default=0)
+    variances, listed = op.optional("PriorBoxVar"), op.numbers("variance", default=[])
+    dims_of(priors, 2)
+    dims_of(targets, 2 if encodes else 3)
+    if axis not in (0, 1):
+        raise ValueError(f"axis={axis} should be 0 or 1")
+    if len(listed) not in ((0, 4) if variances is None else (0,)):
+        raise ValueError(f"variance={listed!r:.60} should hold 4 numbers, or none if PriorBoxVar is given")
+    if variances is None:
+        variances = b.like(np.float32([listed or [1] * 4]), targets)
+    if not encodes:
+        return decode(b, b.Unsqueeze(priors, [axis]), b.Mul(b.Unsqueeze(variances, [axis]), targets), pixel)
+
+    centre, size = _centre_and_size(b, priors, pixel)
+    low, high = regions.halves(b, b.Unsqueeze(targets, [1]))
+    shift = b.Div(b.Sub(b.Mul(b.Add(low, high), b.like(0.5, targets)), centre), size)  # no pixel is added here
+    growth = b.Log(b.Abs(b.Div(b.Add(b.Sub(high, low), pixel), size)))
+    return b.Div(b.Concat(shift, growth, axis=-1), variances)

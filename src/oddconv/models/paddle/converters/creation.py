@@ -98,8 +98,11 @@ def eye(op: Call) -> ir.Value:
 
 @converts("one_hot_v2/one_hot", "X depth")
 def one_hot(op: Call) -> ir.Value:
-    b = op.b
-    op.ignore("allow_out_of_range")  # such an index gives zeros, where Paddle may raise instead
+    """An index outside the classes is an error, unless it is allowed to give zeros."""
+    b, index = op.b, op.index("X")
     classes = b.positions(op.scalar(DataType.INT64, "depth_tensor", "depth"))
-    hot = b.Equal(b.Unsqueeze(b.cast(op.tensor("X"), DataType.INT64), [-1]), classes)
+    if not op.flag("allow_out_of_range"):
+        b.label += " (each index must be at least 0, and less than the depth)"
+        index = b.Gather(classes, b.Where(b.Less(index, 0), b.Size(classes), index))
+    hot = b.Equal(b.Unsqueeze(index, [-1]), classes)
     return b.cast(hot, op.dtype("dtype", default=DataType.FLOAT))

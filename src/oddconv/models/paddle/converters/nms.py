@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from oddconv.models.paddle.call import Call
+from oddconv.models.paddle.converters import regions
 from oddconv.models.paddle.table import converts
 from oddconv.models.paddle.values import SMALL, TypedBuilder, dims_of, dtype_of
 
@@ -46,7 +47,7 @@ def multiclass_nms(op: Call) -> tuple[ir.Value, ...]:
 
     Applying that rule to all boxes at once settles at least one more in each round, and usually all in a few.
     """
-    limits = _limits(op.number("nms_threshold"), op.number("nms_eta", default=1))
+    limits = overlap_limits(op.number("nms_threshold"), op.number("nms_eta", default=1))
 
     def greedy(b: TypedBuilder, overlaps: ir.Value, scores: ir.Value) -> tuple[ir.Value, ir.Value]:
         overlaps = b.Where(b.IsNaN(overlaps), b.like(2, scores), overlaps)  # two empty boxes, which Paddle merges
@@ -65,14 +66,14 @@ def multiclass_nms(op: Call) -> tuple[ir.Value, ...]:
     return _detections(op, greedy, by_class=True)
 
 
-def _limits(threshold: float, eta: float) -> list[float]:
+def overlap_limits(threshold: float, eta: float) -> list[float]:
     """The most overlap allowed, by how many boxes already stay. The last entry holds from there on."""
-    if not 0 <= threshold <= 1 or not 0 < eta <= 1:
-        raise ValueError(f"nms_threshold={threshold} and nms_eta={eta} should lie between 0 and 1")
+    if not 0 <= threshold <= 1 or not eta >= 0:
+        raise ValueError(f"the overlap threshold {threshold} should lie between 0 and 1, and eta={eta} be at least 0")
     limits = [np.float32(threshold)]
     while eta < 1 and limits[-1] > 0.5:
         if len(limits) == SMALL:
-            raise ValueError(f"nms_eta={eta} is too close to 1")
+            raise ValueError(f"eta={eta} is too close to 1")
         limits.append(limits[-1] * np.float32(eta))
     return [float(limit) for limit in limits]
 
@@ -98,29 +99,32 @@ def _overlaps(b: TypedBuilder, boxes: ir.Value, normalized: bool) -> ir.Value:
     return b.Trilu(b.Where(b.Less(b.Min(width, height), zero), zero, ratios), 1)
 
 
-def _best(b: TypedBuilder, scores: ir.Value, most: int) -> ir.Value:
-    """The positions of the best scores, best first. A negative `most` sets no limit."""
-    count = b.Size(scores)
-    return b.top(scores, count if most < 0 else b.Min(count, most))[1]
-
-
-def _append(b: TypedBuilder, state: list[ir.Value], parts: list[ir.Value]) -> list[ir.Value]:
-    return [b.Concat(so_far, part, axis=0) for so_far, part in zip(state, parts, strict=True)]
-
-
 def _detections(op: Call, suppress: Suppress, by_class: bool) -> tuple[ir.Value, ...]:
-    """Rows of (class, score, box), each row's box among all boxes, and how many rows each image has."""
-    all_boxes, all_scores = op.tensor("BBoxes"), op.tensor("Scores")  # [N, M, 4] and [N, classes, M]
-    if len(dims_of(all_scores)) != 3 or dims_of(all_boxes, 3)[2] not in (-1, 4):
-        raise ValueError("only boxes [N, M, 4] with scores [N, classes, M] are supported")
+    """Rows of (class, score, box), each row's box among all boxes, and how many rows each image has.
+
+    The classes share the boxes [N, M, 4], with scores [N, classes, M]. After a second stage each has its own instead:
+    boxes [regions, classes, 4] and scores [regions, classes], with the number of each image's regions in RoisNum.
+    """
+    all_boxes, all_scores = op.tensor("BBoxes"), op.tensor("Scores")
+    shared = len(dims_of(all_scores, *((2, 3) if by_class else (3,)))) == 3
+    if dims_of(all_boxes, 3)[2] not in (-1, 4):
+        raise ValueError(f"only boxes of 4 numbers are supported, not of {dims_of(all_boxes)[2]}")
     op.ignore("RoisNum")  # which Paddle reads only with scores of two axes
+    sizes = None if shared else op.b.Reshape(op.index("RoisNum"), [-1])
     threshold, background = op.number("score_threshold"), op.integer("background_label", default=0)
     per_class, per_image = op.integer("nms_top_k"), op.integer("keep_top_k")
     normalized = op.flag("normalized", default=True)
     no_integers, no_scores = op.b.const([]), op.b.like([], all_scores)
+    boxes = op.b.Flatten(all_boxes, axis=2)
 
     def one_image(b: TypedBuilder, image: ir.Value, state: list[ir.Value]) -> tuple[None, list[ir.Value]]:
-        boxes, scores = b.Gather(all_boxes, image), b.Gather(all_scores, image)
+        if sizes is None:
+            scores = b.Gather(all_scores, image)
+            places = b.Add(b.positions(b.size(scores, 1)), b.Mul(image, b.size(scores, 1)))
+        else:
+            rows = b.Add(b.positions(b.Gather(sizes, image)), b.Gather(b.CumSum(sizes, 0, exclusive=1), image))
+            scores = b.Transpose(b.Gather(all_scores, rows), perm=[1, 0])
+            places = b.Mul(rows, b.size(scores, 0))  # of the first class's boxes
         passing = b.Greater(scores, b.like(threshold, scores))
         present = b.Greater(b.ReduceSum(b.cast(passing, DataType.FLOAT), [1], keepdims=0), 0.0)
         foreground = b.Not(b.Equal(b.positions(b.size(scores, 0)), background))
@@ -129,21 +133,24 @@ def _detections(op: Call, suppress: Suppress, by_class: bool) -> tuple[ir.Value,
         def one_class(b: TypedBuilder, step: ir.Value, state: list[ir.Value]) -> tuple[None, list[ir.Value]]:
             label = b.Gather(classes, step)
             row, picks = b.Gather(scores, label), b.true_positions(b.Gather(passing, label))
-            picks = b.Gather(picks, _best(b, b.Gather(row, picks), per_class))
-            stays, kept = suppress(b, _overlaps(b, b.Gather(boxes, picks), normalized), b.Gather(row, picks))
-            found = [b.Compress(part, stays, axis=0) for part in (b.Expand(label, b.Shape(picks)), kept, picks)]
-            return None, _append(b, state, found)
+            picks = b.Gather(picks, regions.best(b, b.Gather(row, picks), per_class))
+            sources = b.Gather(places, picks) if shared else b.Add(b.Gather(places, picks), label)
+            stays, kept = suppress(b, _overlaps(b, b.Gather(boxes, sources), normalized), b.Gather(row, picks))
+            order = b.true_positions(stays)
+            if not shared:  # Paddle then lists a class's boxes as they were given, not by score
+                order = b.Gather(order, regions.ascending(b, b.Gather(picks, order)))
+            found = [b.Expand(label, b.Shape(order)), b.Gather(kept, order), b.Gather(sources, order)]
+            return None, regions.append(b, state, found)
 
         found = b.loop(b.Size(classes), None, [no_integers, no_scores, no_integers], one_class)
-        order = _best(b, found[1], per_image)
+        order = regions.best(b, found[1], per_image)
         if by_class:  # the order in which they were found
             order = b.top(order, b.Size(order), largest=False)[0]
-        labels, kept, picks = (b.Gather(part, order) for part in found)
-        return None, _append(b, state, [labels, kept, b.Add(picks, b.Mul(image, b.size(boxes, 0))), b.Shape(order)])
+        return None, regions.append(b, state, [*(b.Gather(part, order) for part in found), b.Shape(order)])
 
     b = op.b
     initial = [no_integers, no_scores, no_integers, no_integers]
-    labels, scores, picks, counts = b.loop(b.size(all_scores, 0), None, initial, one_image)
+    labels, scores, picks, counts = b.loop(b.size(all_scores if sizes is None else sizes, 0), None, initial, one_image)
     columns = [b.Unsqueeze(part, [1]) for part in (b.cast(labels, dtype_of(scores)), scores)]
-    rows = b.Concat(*columns, b.Gather(b.Flatten(all_boxes, axis=2), picks), axis=1)
+    rows = b.Concat(*columns, b.Gather(boxes, picks), axis=1)
     return rows, b.cast(b.Unsqueeze(picks, [1]), DataType.INT32), b.cast(counts, DataType.INT32)

@@ -9,7 +9,7 @@ from onnx_ir import DataType
 from oddconv.models.paddle.call import Call
 from oddconv.models.paddle.converters.layout import along_an_axis
 from oddconv.models.paddle.table import converts
-from oddconv.models.paddle.values import declared_dims, dtype_of
+from oddconv.models.paddle.values import TypedBuilder, axis_of, declared_dims, dims_of, dtype_of
 
 
 def _reduce(op: Call, op_type: str, x: ir.Value) -> ir.Value:
@@ -32,7 +32,28 @@ def _arithmetic(op_type: str, op: Call) -> ir.Value:
         high = b.Div(x, 2**32)
         low = b.Sub(x, b.Mul(high, 2**32))
         return b.Add(b.Mul(_reduce(op, op_type, high), 2**32), _reduce(op, op_type, low))
+    if op_type == "ReduceProd" and x.dtype == dtype == DataType.INT64:  # and so does its product
+        return _exact_product(op, x)
     return _reduce(op, op_type, b.cast(x, dtype))
+
+
+def _exact_product(op: Call, x: ir.Value) -> ir.Value:
+    """By a loop along each axis."""
+    listed = op.integers("AxisTensor", "AxisTensorList", "dim", "axis", default=[])
+    keep, everything = op.flag("keep_dim", "keepdim"), op.flag("reduce_all")
+    rank = len(dims_of(x))
+    axes = sorted({axis_of(x, axis) for axis in listed}) if listed and rank and not everything else list(range(rank))
+    for axis in axes:
+        x = _multiplied(op.b, x, axis)
+    return x if keep else op.keep_one_axis(op.b.Squeeze(x, axes) if axes else x)
+
+
+def _multiplied(b: TypedBuilder, x: ir.Value, axis: int) -> ir.Value:
+    def times(b: TypedBuilder, step: ir.Value, state: list[ir.Value]) -> tuple[None, list[ir.Value]]:
+        return None, [b.Mul(state[0], b.Gather(x, b.vector([step]), axis=axis))]
+
+    ones = b.Expand(1, b.vector([b.Shape(x, end=axis), 1, b.Shape(x, start=axis + 1)]))
+    return b.loop(b.size(x, axis), None, [ones], times)[0]
 
 
 def _logical(every: bool, op: Call) -> ir.Value:

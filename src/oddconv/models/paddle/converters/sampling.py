@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from oddconv.models.paddle.call import Call
+from oddconv.models.paddle.converters import regions
 from oddconv.models.paddle.table import converts
 from oddconv.models.paddle.values import TypedBuilder, dims_of, dtype_of
 
@@ -89,12 +90,15 @@ def affine_grid(op: Call) -> ir.Value:
 @converts("roi_align", "X ROIs RoisNum")
 def roi_align(op: Call) -> ir.Value:
     """The boxes come image by image, and RoisNum says how many each image has."""
-    b, boxes, ends = op.b, op.tensor("ROIs"), op.b.CumSum(op.index("RoisNum"), 0)
-    passed = b.GreaterOrEqual(b.Unsqueeze(b.positions(b.size(boxes, 0)), [1]), ends)
+    b, x, boxes = op.b, op.tensor("X"), op.tensor("ROIs")
+    b.label += " (it needs a count for each image, and as many boxes as their sum)"
+    counts = b.Reshape(op.index("RoisNum"), b.Shape(x, end=1), allowzero=1)
+    images = b.Reshape(regions.owners(b, counts, b.size(boxes, 0)), b.ReduceSum(counts), allowzero=1)
+    b.label = "roi_align"
     return b.RoiAlign(
-        op.tensor("X"),
+        x,
         boxes,
-        b.ReduceSum(b.cast(passed, DataType.INT64), [1], keepdims=0),
+        images,
         output_height=op.integer("pooled_height", least=1),
         output_width=op.integer("pooled_width", least=1),
         spatial_scale=float(op.number("spatial_scale")),

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import math
-import warnings
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from oddconv.by_name.limits import check_submanifold, shared_key
 from oddconv.models import geometry, nodes
 from oddconv.models.paddle.call import Call
 from oddconv.models.paddle.converters.normalization import normalize_batch
@@ -69,7 +69,7 @@ def to_dense(op: Call) -> ir.Value:
 
 @converts("/coalesce_sp", "x", "out")
 def coalesce(op: Call) -> Sparse:
-    return _coalesced(op.b, op.sparse("x"))
+    return dataclasses.replace(_coalesced(op.b, op.sparse("x")), keys={})
 
 
 @converts("sparse_relu/relu_coo_sp", "x", "out")
@@ -90,7 +90,7 @@ def add(op: Call) -> Sparse:
     if kernel == "add_coo_dense":
         dims_of(bias := op.tensor("y"), 1)
         return dataclasses.replace(x, features=b.Add(x.features, bias))
-    y = op.sparse("y")
+    x, y = dataclasses.replace(x, keys={}), op.sparse("y")
     grids = [_extent(x), _extent(y)]
     if not np.array_equal(grids[0], grids[1]):
         raise ValueError(f"its operands lie on different grids, {grids[0]} and {grids[1]}")
@@ -118,15 +118,6 @@ def _extent(x: Sparse) -> list[int]:
     return list(extent.tolist())
 
 
-def _warn_if_paddle_differs(kernel: list[int], dilations: list[int]) -> None:
-    if any(taps % 2 == 0 or (taps > 1 and dilation > 1) for taps, dilation in zip(kernel, dilations, strict=True)):
-        warnings.warn(
-            f"a submanifold convolution has the kernel {kernel} and the dilations {dilations}. With dilation or an "
-            "even kernel Paddle changes the grid and loses sites, while oddconv keeps every site, so results differ",
-            stacklevel=1,
-        )
-
-
 def _step(op: Call, x: Sparse, kernel: list[int], subm: bool) -> tuple[ir.Value, Sparse]:
     """A layer's table, and `x` moved to the output's sites. Its features are still the input's."""
     rank = len(_extent(x)) - 1
@@ -134,14 +125,24 @@ def _step(op: Call, x: Sparse, kernel: list[int], subm: bool) -> tuple[ir.Value,
     window = {"kernel_shape": tuple(kernel), "dilations": per_axis("dilations", least=1)}
     if subm:
         op.ignore("strides", "paddings")
-        _warn_if_paddle_differs(kernel, per_axis("dilations"))
+        check_submanifold(kernel, per_axis("dilations"))
         return op.b.ours(nodes.RULEBOOK, x.coords, x.extent, kind="submanifold", **window)[0], x
-    pads = op.integers("paddings", lengths=[rank, 2 * rank], least=0)
+    pads = op.integers("paddings", lengths=[rank, 2 * rank], least=0)[:rank]  # Paddle takes more, but reads no further
     strided = {**window, "kind": "strided", "strides": per_axis("strides", least=1)}
-    strided["pads"] = pads * 2 if len(pads) == rank else pads[::2] + pads[1::2]
+    strided["pads"] = pads * 2
     table, coords, _ = op.b.ours(nodes.RULEBOOK, x.coords, x.extent, **strided)
     extent = op.b.const(geometry.out_extent(strided, np.array(_extent(x))))
-    return table, dataclasses.replace(x, coords=typed(coords, x.index_dtype), extent=extent)
+    keys = dict.fromkeys(x.keys)
+    return table, dataclasses.replace(x, coords=typed(coords, x.index_dtype), extent=extent, keys=keys)
+
+
+def _keyed(op: Call, out: Sparse, kernel: list[int], subm: bool) -> Sparse:
+    """Note a layer's key on its result. Layers of equal geometry on equal sites share a rulebook without one."""
+    if not (key := str(op.attribute("key", default=""))):
+        return out
+    if subm and out.keys.get(key, kernel) != kernel:
+        raise shared_key(key, kernel)
+    return dataclasses.replace(out, keys={**out.keys, key: kernel if subm else None})
 
 
 @converts("sparse_conv3d/conv3d_sp", "x kernel", "out")
@@ -149,12 +150,13 @@ def convolution(op: Call) -> Sparse:
     """Paddle's CPU kernel sums duplicate sites and returns sorted rows, submanifold layers included."""
     b, weight = op.b, op.tensor("kernel")
     x = _coalesced(b, _operand(op, "sparse_conv3d"))
-    op.ignore("key")  # layers of equal geometry on equal sites share a rulebook anyway
+    if (groups := op.integer("groups")) != 1:
+        raise ValueError(f"groups={groups} is not supported, since Paddle's kernel ignores it and mixes up the rows")
     *kernel, inputs, outputs = dims_of(weight, len(_extent(x)) + 1)
     table, out = _step(op, x, kernel, op.flag("subm"))
     filters = b.Reshape(weight, [-1, inputs, outputs])
-    (y,) = b.ours(nodes.SPARSE_CONV, x.features, filters, table, group=op.integer("groups", least=1))
-    return dataclasses.replace(out, features=typed(y, dtype_of(x.features)))
+    (y,) = b.ours(nodes.SPARSE_CONV, x.features, filters, table)
+    return dataclasses.replace(_keyed(op, out, kernel, op.flag("subm")), features=typed(y, dtype_of(x.features)))
 
 
 def _largest_by_site(b: TypedBuilder, x: Sparse) -> Sparse:

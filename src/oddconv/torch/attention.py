@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from oddconv.dispatch.binding import Operands
@@ -33,27 +34,43 @@ class _Attention(Op):
 
     def gradients(self, grad: Tensor, operands: Operands, attributes: Mapping[str, Any]) -> dict[str, Tensor]:
         grads = super().gradients(grad, operands, attributes)
-        _check_levels(operands)
+        if not is_compiling():  # there the forward op has checked them
+            _check_levels(operands)
         return grads
 
 
 attention_op = _Attention("deform_attention", ATTENTION)
 
 
-def _with_grid_sample(value: Tensor, shapes: Sequence[Sequence[int]], locations: Tensor, weights: Tensor) -> Tensor:
-    """In PyTorch's own operators, which export as standard ONNX that `oddconv.load` recognises."""
+def is_exported() -> bool:
+    """Whether either of the ONNX exporters is tracing the caller."""
+    return export.by_old_exporter() or export.active()
+
+
+def _with_grid_sample(value: Tensor, shapes: Sequence[Sequence[Any]], locations: Tensor, weights: Tensor) -> Tensor:
+    """[N, heads * D, Q], in PyTorch's own operators. A half type could not hold a location, so they are in float32."""
+    wide = torch.promote_types(value.dtype, torch.float32)
     value, locations, weights = (
-        x.to(value.dtype).permute(order)
-        for x, order in zip((value, locations, weights), nodes.ATTENTION_ORDERS, strict=True)
+        x.to(wide).permute(order) for x, order in zip((value, locations, weights), nodes.ATTENTION_ORDERS, strict=True)
     )
     images, grids, scales = value.flatten(0, 1), (2 * locations - 1).flatten(1, 2), weights.flatten(1, 2)
     sizes, sums = [height * width for height, width in shapes], []
-    for level, image in enumerate(images.split(sizes, 2)):
-        samples = functional.grid_sample(image.unflatten(2, tuple(shapes[level])), grids[level], align_corners=False)
+    for level, pixels in enumerate(images.split(sizes, 2)):
+        image = pixels.reshape(*images.shape[:2], *shapes[level])
+        samples = functional.grid_sample(image, grids[level], align_corners=False)
         sums.append((samples * scales[level][:, None]).sum(3))
     batch, heads, channels, _ = value.shape
-    out = functools.reduce(torch.add, sums).reshape(batch, heads * channels, -1)
-    return torch.onnx.ops.symbolic(
+    return functools.reduce(torch.add, sums).reshape(batch, heads * channels, -1)
+
+
+def _exported(value: Tensor, shapes: Tensor | Sequence[Sequence[int]], locations: Tensor, weights: Tensor) -> Tensor:
+    """Standard ONNX, with the mark by which `oddconv.load` recognises it."""
+    sizes = shapes.tolist() if isinstance(shapes, Tensor) else shapes
+    for level in sizes:
+        for size in level:
+            private.expect(size > 0)
+    out = _with_grid_sample(value, sizes, locations, weights)
+    marked = torch.onnx.ops.symbolic(
         "Transpose",
         [out],
         {"perm": [0, 2, 1]},
@@ -61,6 +78,14 @@ def _with_grid_sample(value: Tensor, shapes: Sequence[Sequence[int]], locations:
         shape=out.mT.shape,
         metadata_props={nodes.ATTENTION_MARK: str(len(sizes))},
     )
+    return marked.to(value.dtype)
+
+
+def _traced(value: Tensor, shapes: Tensor | Sequence[Sequence[int]], locations: Tensor, weights: Tensor) -> Tensor:
+    """For the old exporter, which cannot write the mark. Sizes stay tensors, or the example's would be kept."""
+    private.unrecorded(deform_attention, value, shapes, locations, weights)  # to refuse malformed operands
+    sizes: Any = [level.unbind() for level in shapes.long().unbind()] if isinstance(shapes, Tensor) else shapes
+    return _with_grid_sample(value, sizes, locations, weights).transpose(1, 2).to(value.dtype)
 
 
 def deform_attention(
@@ -73,12 +98,10 @@ def deform_attention(
     """
     if not isinstance(value, Tensor):
         raise TypeError(f"value must be a tensor, got {type(value).__name__}")
-    if not export.active():
-        operands = {"value": value, "shapes": levels.beside(value, shapes), "locations": locations}
-        out: Tensor = attention_op({**operands, "weights": weights}, {})
-        return out
-    sizes = shapes.tolist() if isinstance(shapes, Tensor) else shapes
-    for level in sizes:
-        for size in level:
-            private.expect(size > 0)
-    return _with_grid_sample(value, sizes, locations, weights)
+    if export.by_old_exporter():
+        return _traced(value, shapes, locations, weights)
+    if export.active():
+        return _exported(value, shapes, locations, weights)
+    operands = {"value": value, "shapes": levels.beside(value, shapes), "locations": locations}
+    out: Tensor = attention_op({**operands, "weights": weights}, {})
+    return out

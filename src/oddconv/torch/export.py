@@ -17,11 +17,16 @@ _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 _CAN_EXPORT = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 8)  # the first with torch.onnx.ops
 
 
+def by_old_exporter() -> bool:
+    """Whether `torch.onnx.export` with `dynamo=False` is tracing the caller."""
+    return not torch.compiler.is_compiling() and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()  # type: ignore[attr-defined, no-untyped-call]
+
+
 def active() -> bool:
     """Whether `torch.onnx.export` is tracing the caller."""
     if _is_exporting():
         return _CAN_EXPORT and torch.onnx.is_in_onnx_export()
-    if not torch.compiler.is_compiling() and torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():  # type: ignore[attr-defined, no-untyped-call]
+    if by_old_exporter():
         check_version()
         raise ValueError(
             "oddconv does not serve the old ONNX exporter, which is dynamo=False and PyTorch 2.8's default; "

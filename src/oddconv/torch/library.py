@@ -128,10 +128,13 @@ class Op:
     def gradients(self, grad: Tensor, operands: Operands, attributes: Mapping[str, Any]) -> dict[str, Tensor]:
         """Those of every operand that has one, for another library's autograd function to return."""
         assert self._gradient is not None
-        differentiable = self.operator.named(Role.DIFFERENTIABLE, Role.ADDEND)
+        differentiable = self._gradient._differentiable
         wanted = [name in differentiable and operands.get(name) is not None for name in self._tensors]
-        results = self._gradient._run({"grad": grad}, wanted, operands, attributes)
-        return {name: x for name, x in zip(self._tensors, results, strict=True) if x is not None}
+        if is_compiling() or private.watched():
+            results = _parts(self._gradient._backward_op(grad, wanted, *self.flattened(operands, attributes)))
+        else:
+            results = self._gradient._run({"grad": grad}, wanted, operands, attributes)
+        return {name: x for name, x, needed in zip(self._tensors, results, wanted, strict=True) if needed}
 
     def problem(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
         """For tensors whose sizes may be symbols."""

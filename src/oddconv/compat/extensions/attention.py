@@ -5,27 +5,36 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from oddconv.torch import levels, private
-from oddconv.torch.attention import attention_op, deform_attention
+from oddconv.torch.attention import attention_op, deform_attention, is_exported
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
 
 
+def _first_pixels(shapes: Tensor) -> Tensor:
+    sizes = shapes[..., 0] * shapes[..., 1]
+    return sizes.cumsum(0) - sizes
+
+
 def _check_starts(shapes: Tensor, starts: Tensor) -> None:
-    """On a GPU it does not wait for the answer."""
-    sizes = shapes.prod(-1)
+    """On a GPU it does not wait for the answer, and a compiled graph asks when it runs."""
+    firsts = _first_pixels(shapes)
+    at_once = starts.is_cpu and not is_compiling()
     message = "level_start_index must place the levels one after another, as the running sum of H * W from 0"
-    if starts.shape != sizes.shape or (starts.is_cpu and not torch.equal(starts.long(), sizes.cumsum(0) - sizes)):
+    if starts.shape != firsts.shape or (at_once and not torch.equal(starts.long(), firsts)):
         raise ValueError(f"{message}, got {starts.tolist()} for {shapes.tolist()}")
-    if not starts.is_cpu:
-        private.assert_on_device((starts == sizes.cumsum(0) - sizes).all(), message)
+    if not at_once:
+        private.assert_on_device((starts == firsts).all(), message)
 
 
 def ms_deform_attn_forward(
     value: Tensor, shapes: Tensor, level_start_index: Tensor, locations: Tensor, weights: Tensor, im2col_step: int
 ) -> Tensor:
-    out = deform_attention(value, shapes, locations, weights)
+    # The exporters drop assertions, so there wrong starts make the levels empty, which stops a run.
+    sizes = shapes * (level_start_index == _first_pixels(shapes)).long().min() if is_exported() else shapes
+    out = deform_attention(value, sizes, locations, weights)
     _check_starts(shapes, level_start_index)
     return out
 

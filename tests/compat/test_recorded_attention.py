@@ -111,7 +111,8 @@ def test_an_export_in_float16_keeps_its_locations(dynamo, tmp_path):
         return oddconv.torch.deform_attention(value, shapes, locations, weights)
 
     for run in exported(attend, example, dynamo, tmp_path):
-        assert (found := run(*example)).dtype == np.float16
+        found = run(*example)
+        assert found.dtype == np.float16
         np.testing.assert_allclose(found, expected, atol=5e-3)
 
 

@@ -24,42 +24,37 @@ def convert(
         typer.Argument(metavar="[INPUT...]", help="To check the result on. By default an inputs.npz beside the model."),
     ] = None,
     keep_ops: Annotated[bool, typer.Option("--keep-ops", help="Write oddconv nodes, not standard ones.")] = False,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(help="The error allowed, as a share of a tensor's largest value: 0.001, or 0.01 in float16."),
+    ] = None,
     *,
     reading: InputOptions,
 ) -> None:
     """Write a model as standard ONNX, which plain onnxruntime runs."""
-    from oddconv.models import conversion
+    from oddconv.models import comparison, conversion
     from oddconv.models.reading import locate
-    from oddconv.models.runtime import Session
     from oddconv.models.sources import model_files
 
     if output.suffix.lower() != ".onnx":
         raise ValueError(f"the output needs a name that ends in .onnx, got {str(output)!r}")
+    comparison.check_tolerance(tolerance)
     source, path = oddconv.load(model), locate(model)
     protected = [path, *model_files(path), *(parse_source(source, argument).path for argument in inputs or [])]
     check_output(output, protected)
     feeds = read_inputs(source, inputs or [], reading).arrays or _samples_beside(source, path)
-    expected = source.run(feeds) if feeds else None
+    if not feeds and tolerance is not None:
+        raise ValueError("--tolerance needs an INPUT to compare the models on")
     content = conversion.convert(model, keep_ops=keep_ops)
+    if feeds:
+        result = comparison.verify(model, content, feeds, tolerance)
+        verdict = f"On the sample it matches the source to {result.error:.1e} of each output's largest value"
+        verdict += ", once near ties are settled alike." if result.settled_ties else "."
+    else:
+        comparison.open_converted(content)
+        verdict = "It loads, but its results are unchecked; name an INPUT to check them."
     with whole_file(output, protected) as temporary:
         temporary.write_bytes(content)
-        if keep_ops:
-            run = oddconv.load(temporary).run
-        else:
-            session = Session(content, plain=True)
-            session.open()
-
-            def run(inputs: Any) -> dict[str, Any]:
-                names = [info.name for info in source.outputs]
-                return dict(zip(names, session.run(names, inputs), strict=True))
-
-        if expected is None:
-            verdict = "It loads, but its results are unchecked; name an INPUT to check them."
-        else:
-            worst, faults = conversion.differences(expected, run(feeds))
-            if faults:
-                raise ValueError(f"the converted model gives other results, so it was not written: {'; '.join(faults)}")
-            verdict = f"On the sample it matches the source to {worst:.1e} of each output's largest value."
     print(f"wrote {output} ({len(content):,} bytes). {verdict}")
 
 

@@ -4,19 +4,36 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import IdentityEliminationPass, LiftConstantsToInitializersPass
 
-from oddconv.models import dialects, graphs, lowering, nodes
+from oddconv.models import comparison, dialects, graphs, lowering, nodes
 from oddconv.models.importing import import_model
 
-_TOLERANCES = {2: 1e-2, 4: 1e-3, 8: 1e-3}  # by the bytes of a float, relative to an output's largest value
 
+def convert(
+    path: str | os.PathLike[str],
+    *,
+    keep_ops: bool = False,
+    inputs: Mapping[str, Any] | None = None,
+    tolerance: float | None = None,
+) -> bytes:
+    """The model as a serialised ONNX file, with its weights. It passes ONNX's checker.
 
-def convert(path: str | os.PathLike[str], *, keep_ops: bool = False) -> bytes:
-    """The serialised model, with its weights. It passes ONNX's checker."""
+    Args:
+        path: Anything that `oddconv.load` opens.
+        keep_ops: Write `oddconv` nodes, not standard ones.
+        inputs: Arrays by name. If the result and the source differ on them, ValueError is raised.
+        tolerance: The error allowed then, as a share of each tensor's largest value. By default 0.001, or 0.01 for a
+            model that computes in float16.
+
+    Example:
+        content = convert("model.onnx", inputs=dict(np.load("inputs.npz")), tolerance=0.02)
+    """
+    comparison.check_tolerance(tolerance)
+    if inputs is None and tolerance is not None:
+        raise ValueError(f"tolerance={tolerance} needs inputs to compare the models on")
     model = import_model(path).model
     declared = [(value.meta["name"], value.type, value.shape) for value in model.graph.outputs]
     with graphs.blaming(str(path)):
@@ -31,6 +48,8 @@ def convert(path: str | os.PathLike[str], *, keep_ops: bool = False) -> bytes:
             onnx.checker.check_model(content)
         except onnx.checker.ValidationError as error:
             raise ValueError(f"the result fails ONNX's checker: {' '.join(str(error).split())}") from error
+    if inputs is not None:
+        comparison.verify(path, content, inputs, tolerance)
     return content
 
 
@@ -55,28 +74,3 @@ def _tidy(model: ir.Model) -> None:
     for domain in set(model.opset_imports) - used:
         del model.opset_imports[domain]
     model.producer_name, model.producer_version = nodes.DOMAIN, None
-
-
-def differences(expected: Mapping[str, Any], actual: Mapping[str, Any]) -> tuple[float, list[str]]:
-    """The largest error relative to its output's largest value, and a line for each output that is off."""
-    worst, faults = 0.0, []
-    for name, wanted in expected.items():
-        got = actual[name]
-        if not isinstance(wanted, np.ndarray):
-            continue
-        if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
-            faults.append(f"{name} is {got.dtype} {got.shape}, not {wanted.dtype} {wanted.shape}")
-        elif wanted.dtype.kind != "f":
-            faults += [f"{name} differs"] * (not np.array_equal(got, wanted))
-        else:
-            error = _relative_error(wanted.astype(np.float64), got.astype(np.float64))
-            worst = max(worst, error)
-            faults += [f"{name} is off by {error:.1e} of its largest value"] * (error > _TOLERANCES[wanted.itemsize])
-    return worst, faults
-
-
-def _relative_error(wanted: Any, got: Any) -> float:
-    finite = np.isfinite(wanted)
-    if not np.array_equal(wanted[~finite], got[~finite], equal_nan=True) or not np.isfinite(got[finite]).all():
-        return np.inf
-    return float(np.abs(wanted[finite] - got[finite]).max(initial=0) / (np.abs(wanted[finite]).max(initial=0) or 1))

@@ -138,7 +138,7 @@ def test_wrong_sizes_under_torchvisions_names(installed, error, swapped):
     layer = oddconv.torch.accelerate(layer) if swapped else layer
     x, offset = torch.ones(1, 4, 5, 5), torch.ones(1, 18, 3, 3)
     with pytest.raises(error, match="the shape of the offset"):
-        layer(x, offset[:, :2])
+        layer(x.double(), offset[:, :2])
     with pytest.raises(error, match=r"mask.shape\[1\] is not valid"):
         layer(x, offset, offset[:, :2])
     with pytest.raises(error, match="offset must have shape"):

@@ -15,15 +15,16 @@ class DtypeError(TypeError, RuntimeError):
     """The same for their dtypes."""
 
 
-def _in_torchvisions_words(offset: Tensor, weight: Tensor, mask: Tensor | None) -> str:
-    """The start of a message, for the two mistakes that torchvision's callers know by their text."""
-    if offset.dim() != 4 or weight.dim() != 4:
-        return ""
-    if offset.shape[1] < 2 * weight.shape[2] * weight.shape[3]:
-        return "the shape of the offset is not valid: "
-    if mask is not None and mask.shape[1:2] != (offset.shape[1] // 2,):
-        return "mask.shape[1] is not valid: "
-    return ""
+def _wrong_channels(offset: Tensor, weight: Tensor, mask: Tensor | None) -> str | None:
+    """The two mistakes that torchvision's callers know by their text. It reports them before any of dtype."""
+    if not all(isinstance(x, Tensor) and x.dim() == 4 for x in (offset, weight)):
+        return None
+    channels = 2 * weight.shape[2] * weight.shape[3]
+    if offset.shape[1] < channels:
+        return f"the shape of the offset, {tuple(offset.shape)}, is not valid: each group needs {channels} channels"
+    if isinstance(mask, Tensor) and mask.shape[1:2] != (offset.shape[1] // 2,):
+        return f"mask.shape[1] is not valid: it must be half of offset's {offset.shape[1]}, got {tuple(mask.shape)}"
+    return None
 
 
 def deform_conv2d(
@@ -38,10 +39,10 @@ def deform_conv2d(
 ) -> Tensor:
     try:
         return functional.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
-    except ValueError as error:
-        raise SizeError(_in_torchvisions_words(offset, weight, mask) + str(error)) from error
-    except TypeError as error:
-        raise DtypeError(str(error)) from error
+    except (ValueError, TypeError) as error:
+        if message := _wrong_channels(offset, weight, mask):
+            raise SizeError(message) from error
+        raise (SizeError if isinstance(error, ValueError) else DtypeError)(str(error)) from error
 
 
 def forward(layer: Deformable, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -30,6 +30,10 @@ def test_the_product(product, vals):
     assert_same_with_gradient(lambda mat: product(ROWS.int(), COLS, vals, SIZE, mat), matrix(VALS).matmul)
 
 
+def test_indices_may_be_whole_floats():
+    assert_same_with_gradient(lambda mat: ME.spmm(ROWS.float(), COLS.double(), VALS, SIZE, mat), matrix(VALS).matmul)
+
+
 def test_the_average():
     shares = torch.nn.functional.normalize(matrix(torch.ones_like(VALS)), p=1)
     assert_same_with_gradient(lambda mat: ME.MinkowskiSPMMAverageFunction.apply(ROWS, COLS, SIZE, mat), shares.matmul)
@@ -59,7 +63,9 @@ def test_no_pairs():
         ("rows must be from 0 to 3", lambda mat: ME.spmm(ROWS + 1, COLS, VALS, SIZE, mat)),
         ("cols must be from 0 to 4", lambda mat: ME.spmm(ROWS, COLS - 1, VALS, SIZE, mat)),
         ("cols must have one entry", lambda mat: ME.spmm(ROWS, COLS[1:], VALS, SIZE, mat)),
-        ("rows must be int32 or int64", lambda mat: ME.spmm(ROWS.float(), COLS, VALS, SIZE, mat)),
+        ("rows must be int32 or int64", lambda mat: ME.spmm(ROWS.half(), COLS, VALS, SIZE, mat)),
+        ("rows must be whole numbers", lambda mat: ME.spmm(ROWS / 2, COLS, VALS, SIZE, mat)),
+        ("cols must be from 0 to 4", lambda mat: ME.spmm(ROWS, COLS * torch.nan, VALS, SIZE, mat)),
         ("vals must have one value", lambda mat: ME.spmm(ROWS, COLS, VALS[:1], SIZE, mat)),
         ("cannot multiply", lambda mat: ME.MinkowskiSPMMAverageFunction.apply(ROWS, COLS, SIZE, mat[1:])),
         ("out_map must be from 0 to 2", lambda mat: ME.MinkowskiDirectMaxPoolingFunction.apply(COLS, ROWS, mat, 3)),

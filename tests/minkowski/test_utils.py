@@ -58,3 +58,15 @@ def test_kaiming(shape, mode, fan):
     torch.manual_seed(0)
     weight = utils.kaiming_normal_(torch.nn.Parameter(torch.empty(shape)), mode=mode, nonlinearity="relu")
     assert weight.std().item() == pytest.approx((2 / fan) ** 0.5, rel=0.02)
+
+
+@pytest.mark.parametrize("convert", [np.array, torch.tensor])
+def test_the_maps_of_whole_points_and_a_column_of_labels(convert):
+    points, labels = convert([[4, 1], [0, 0], [4, 1], [0, 0], [2, 2]]), convert([[7], [1], [7], [2], [3]])
+    results = utils.quantization.quantize_label(points, labels, -1)
+    assert [x.tolist() for x in results] == [[0, 1, 4], [0, 1, 0, 1, 2], [7, -1, 3]]
+    assert [x.tolist() for x in utils.quantization.quantize(points)] == [x.tolist() for x in results[:2]]
+    assert {type(x) for x in results} == {type(points)}
+    assert utils.sparse_quantize(points, labels=labels)[1].tolist() == [7, -100, 3]
+    with pytest.raises(ValueError, match="one number for each of 5 points"):
+        utils.sparse_quantize(points, labels=points)

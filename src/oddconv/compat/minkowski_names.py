@@ -5,32 +5,33 @@ VERSION = "0.5.4"
 _OURS = "oddconv.torch.minkowski"
 _TENSORS, _OPTIONS = f"{_OURS}.tensors:SparseTensor,TensorField", f"{_OURS}.options"
 _KEY, _MANAGER = f"{_OURS}.keys:CoordinateMapKey", f"{_OURS}.manager"
+_FUNCTIONS = f"{_OURS}.layer_functions"
 
 # The original puts its folder on the path, so each of these is both a submodule and a module of its own.
 _FILES = {
-    "MinkowskiBroadcast": (f"{_OURS}.pooling",),
+    "MinkowskiBroadcast": (f"{_OURS}.pooling", _FUNCTIONS),
     "MinkowskiChannelwiseConvolution": (f"{_OURS}.convolution",),
     "MinkowskiCommon": (f"{_OURS}.regions", f"{_OURS}.layer"),
-    "MinkowskiConvolution": (f"{_OURS}.convolution",),
+    "MinkowskiConvolution": (f"{_OURS}.convolution", _FUNCTIONS),
     "MinkowskiCoordinateManager": (_MANAGER, _OPTIONS),
     "MinkowskiFunctional": (f"{_OURS}.functional", _TENSORS),
     "MinkowskiInterpolation": (f"{_OURS}.combining", f"{_OURS}.direct"),
     "MinkowskiKernelGenerator": (f"{_OURS}.regions",),
     "MinkowskiNetwork": (f"{_OURS}.layer",),
     "MinkowskiNonlinearity": (f"{_OURS}.activations",),
-    "MinkowskiNormalization": (f"{_OURS}.norm", _TENSORS),
+    "MinkowskiNormalization": (f"{_OURS}.norm", _TENSORS, _FUNCTIONS),
     "MinkowskiOps": (
         f"{_OURS}.combining",
         f"{_OURS}.combining:_sum",
         f"{_OURS}.conversion",
         f"{_OURS}.activations:MinkowskiLinear",
     ),
-    "MinkowskiPooling": (f"{_OURS}.pooling", f"{_OURS}.direct"),
-    "MinkowskiPruning": (f"{_OURS}.combining",),
+    "MinkowskiPooling": (f"{_OURS}.pooling", f"{_OURS}.direct", _FUNCTIONS),
+    "MinkowskiPruning": (f"{_OURS}.combining", _FUNCTIONS),
     "MinkowskiSparseTensor": (_TENSORS, _MANAGER, _OPTIONS),
     "MinkowskiTensor": (_MANAGER, _OPTIONS, f"{_OURS}.base:Tensor"),
     "MinkowskiTensorField": (_TENSORS, _MANAGER, _OPTIONS),
-    "MinkowskiUnion": (f"{_OURS}.combining",),
+    "MinkowskiUnion": (f"{_OURS}.combining", _FUNCTIONS),
 }
 _PACKAGES = (
     "modules",
@@ -49,5 +50,10 @@ MODULES: dict[str, tuple[str, ...]] = {
     **_FILES,
     "MinkowskiEngine.sparse_matrix_functions": (f"{_OURS}.direct",),
     "MinkowskiEngineBackend": (),
-    "MinkowskiEngineBackend._C": (_OPTIONS, _KEY, f"{_OURS}:is_cuda_available"),
+    "MinkowskiEngineBackend._C": (
+        _OPTIONS,
+        _KEY,
+        f"{_OURS}:is_cuda_available",
+        f"{_OURS}.utils.quantization:quantize_np,quantize_th,quantize_label_np,quantize_label_th",
+    ),
 }

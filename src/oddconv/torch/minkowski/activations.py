@@ -11,6 +11,7 @@ from oddconv.torch.minkowski.base import Same, check_tensor
 from oddconv.torch.minkowski.convolution import expect_epilogue
 from oddconv.torch.minkowski.features import may_wait
 from oddconv.torch.minkowski.layer import MinkowskiModuleBase
+from oddconv.torch.minkowski.reductions import widened
 
 
 class MinkowskiLinear(nn.Module):
@@ -33,7 +34,10 @@ class MinkowskiSinusoidal(MinkowskiModuleBase):
 
     def forward(self, input: Same) -> Same:
         check_tensor(self, input)
-        return input._with(self.coef * torch.addmm(self.bias, input.features, self.kernel).sin())
+        features = input.features
+        with torch.autocast(features.device.type, enabled=False):  # a half type is too coarse for a large angle
+            angles = torch.addmm(widened(self.bias), widened(features), widened(self.kernel))
+        return input._with((self.coef * angles.sin()).to(self.coef.dtype))
 
 
 class MinkowskiNonlinearityBase(MinkowskiModuleBase):

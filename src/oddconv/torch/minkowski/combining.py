@@ -11,6 +11,7 @@ from oddconv.torch.minkowski import lookups
 from oddconv.torch.minkowski.base import Same, Tensor, check_tensor
 from oddconv.torch.minkowski.features import Features
 from oddconv.torch.minkowski.layer import MinkowskiModuleBase
+from oddconv.torch.minkowski.reductions import widened
 from oddconv.torch.minkowski.tensors import SparseTensor
 
 
@@ -89,9 +90,10 @@ class MinkowskiUnion(nn.Module):
         name, places = manager._store.union([x._key.name for x in inputs])
         dtype = functools.reduce(torch.promote_types, (each.dtype for each in features))
         out = features[0].new_zeros(manager._store.size(name), features[0].shape[1], dtype=dtype)
+        out = widened(out) if len(features) > 2 else out  # a sum of two is rounded only once anyway
         for rows, each in zip(places, features, strict=True):
-            out = out.scatter_add(0, rows[:, None].expand_as(each), each.to(dtype))
-        return SparseTensor._at(manager, name, Features(out, own=True))
+            out = out.scatter_add(0, rows[:, None].expand_as(each), each.to(out.dtype))
+        return SparseTensor._at(manager, name, Features(out.to(dtype), own=True))
 
 
 class MinkowskiPruning(MinkowskiModuleBase):

@@ -10,7 +10,7 @@ from oddconv.ops.checks import Shape
 from oddconv.ops.indices import Indices
 from oddconv.ops.sites import Sites
 from oddconv.torch.minkowski import lookups
-from oddconv.torch.minkowski.reductions import widened
+from oddconv.torch.minkowski.reductions import fractional, like_fractions_of, widened
 from oddconv.torch.minkowski.regions import corner_offsets
 from oddconv.torch.sparse import export
 
@@ -27,20 +27,26 @@ class Corners(NamedTuple):
         if export.active() and isinstance(points.shape[0], int):
             (points,) = export.any_rows(points)
         first = lookups.floored("the query coordinates", points, stride)
-        weights = [widened(points[:, 0].detach()).new_ones(points.shape[0])]
+        places = widened(points.detach())
+        inside = places - first  # for integers, exact
+        if points.is_floating_point() and max(stride) > 1:  # `first` need not fit the points' dtype
+            inside = places - places.floor() + (places.floor().long() - first)
+        inside = inside if points.is_floating_point() else inside.float()
+        weights = [inside.new_ones(points.shape[0])]
         for axis, side in enumerate(stride, 1):
-            share = (widened(points[:, axis].detach()) - first[:, axis]) / side
+            share = inside[:, axis] / side
             weights = [weight * part for part in (1 - share, share) for weight in weights]
         rows = lookups.look_up(sites, Indices(first), corner_offsets(stride)).array.long()
         return Corners(rows, torch.stack(weights))
 
     def blend(self, features: Tensor) -> Tensor:
         """[points, C]."""
-        padded = with_zero_row(features, torch.promote_types(features.dtype, torch.float32))
+        values = fractional(features)
+        padded = with_zero_row(values, values.dtype)
         out = padded.new_zeros(())
         for rows, weights in zip(self.rows.unbind(), self.weights.to(padded.dtype).unbind(), strict=True):
             out = out + padded.index_select(0, torch.where(rows < 0, features.shape[0], rows)) * weights[:, None]
-        return out.to(features.dtype)
+        return like_fractions_of(features, out)
 
     def listed(self) -> list[Tensor]:
         """The site, the point and the weight of each corner that exists."""

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from oddconv.ops.rulebook import Rulebook
+from oddconv.torch.minkowski import lookups
 from oddconv.torch.minkowski.base import check_tensor
 from oddconv.torch.minkowski.keys import CoordinateMapKey, Name
 from oddconv.torch.minkowski.regions import KernelGenerator, PerAxis, check_dimension
@@ -62,7 +63,11 @@ class WindowLayer(MinkowskiModuleBase):
                 f"{type(self).__name__} has dimension {self.dimension}, but its input has {x.dimension} axes"
             )
 
-    def _step(self, x: SparseTensor, targets: Targets, pools: bool = False) -> tuple[Rulebook, Name]:
+    def _step(self, x: SparseTensor, targets: Targets) -> tuple[Rulebook, Name]:
+        out = self._output(x, targets)
+        return x._manager._store.rulebook(x._key.name, out, self.kernel_generator, self.is_transpose, False), out
+
+    def _output(self, x: SparseTensor, targets: Targets) -> Name:
         store, name, window = x._manager._store, x._key.name, self.kernel_generator
         unset = targets if isinstance(targets, CoordinateMapKey) and not targets.is_key_set() else None
         if targets is not None and unset is None:
@@ -73,7 +78,7 @@ class WindowLayer(MinkowskiModuleBase):
             out = store.strided(name, tuple(window.kernel_stride))
         if unset is not None:
             unset.set_key(*out)
-        return store.rulebook(name, out, window, self.is_transpose, pools), out
+        return out
 
     def _given(self, x: SparseTensor, targets: Targets) -> Name:
         """Bare coordinates become a new set, at the tensor stride that the layer leads to."""
@@ -85,7 +90,8 @@ class WindowLayer(MinkowskiModuleBase):
         if not isinstance(targets, torch.Tensor):
             raise TypeError(f"coordinates must be a SparseTensor, a key or a tensor, got {type(targets).__name__}")
         stride = scaled(x._key.name[0], tuple(self.kernel_generator.kernel_stride), self.is_transpose)
-        return x._manager.insert_and_map(targets.to(x.device), stride)[0].name
+        lookups.check_coordinates("coordinates", targets, self.dimension)
+        return x._manager._store.insert_targets(x._key.name, lookups.whole("coordinates", targets.to(x.device)), stride)
 
     def extra_repr(self) -> str:
         return self.kernel_generator.describe()

@@ -21,6 +21,11 @@ def is_recorded() -> bool:
     return is_compiling() or private.tracing()
 
 
+def can_read() -> bool:
+    """Whether a branch may depend on the coordinates all the same, as it may where `torch.compile` breaks its graph."""
+    return torch.compiler.is_dynamo_compiling() or not is_recorded()
+
+
 def lasting() -> AbstractContextManager[object]:
     """For what a manager keeps. A training step could not save a tensor that was made in inference mode."""
     return nullcontext() if is_compiling() or not torch.is_inference_mode_enabled() else torch.inference_mode(False)
@@ -100,6 +105,15 @@ def whole(name: str, coordinates: Tensor) -> Tensor:
                 f"{name} must be finite and fit int32, but reach from {least} to {most}; use larger voxels"
             )
     return values.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
+
+
+def near_or_exact(rounded: Tensor, exact: Tensor) -> Tensor:
+    """Positions in float64: as the original rounds them to float32, but only where that moves them very little.
+
+    Near the origin, rounding decides the voxel of a point on a border, and checkpoints have seen those voxels. Far from
+    it, rounding would merge whole voxels.
+    """
+    return torch.where(exact.abs() < 2**15, rounded.double(), exact)
 
 
 def floored(name: str, points: Tensor, cell: Shape) -> Tensor:

@@ -63,9 +63,8 @@ class CoordinateManager:
         self, field_map_key: CoordinateMapKey, sparse_tensor_stride: PerAxis, sparse_tensor_string_id: str = ""
     ) -> tuple[CoordinateMapKey, Maps]:
         """`insert_and_map` of the voxels that a field's points lie in."""
-        root, stride = self._store.field(field_map_key.name).root, sizes("tensor_stride", sparse_tensor_stride, self.D)
-        voxels = lookups.floored("coordinates", root.array, stride)
-        name, found = self._store.insert(voxels, stride, sparse_tensor_string_id, root)
+        stride = sizes("tensor_stride", sparse_tensor_stride, self.D)
+        name, found = self._store.insert_voxels(field_map_key.name, stride, sparse_tensor_string_id)
         return CoordinateMapKey(*name), (found.first, found.inverse)
 
     def stride(self, coordinate_map_key: CoordinateMapKey, stride: PerAxis, string_id: str = "") -> CoordinateMapKey:
@@ -97,7 +96,12 @@ class CoordinateManager:
         return coords
 
     def get_coordinate_field(self, coords_key_or_tensor_strides: CoordinateMapKey | PerAxis) -> Tensor:
-        return self._store.field(self._name(coords_key_or_tensor_strides)).points.to(torch.float32, copy=True)
+        """A copy in float32 or, if that would move a point, in float64."""
+        points = self._store.field(self._name(coords_key_or_tensor_strides)).points
+        if points.dtype == torch.float32:
+            return points.clone()
+        exact = points.to(torch.float64, copy=True)
+        return exact.float() if lookups.can_read() and torch.equal(exact.float().double(), exact) else exact
 
     def get_unique_coordinate_map_key(self, tensor_stride: PerAxis) -> CoordinateMapKey:
         return CoordinateMapKey(*self._store.fresh(sizes("tensor_stride", tensor_stride, self.D)))
@@ -118,10 +122,17 @@ class CoordinateManager:
         window = KernelGenerator(
             kernel_size, stride, dilation, region_type=region_type, region_offsets=region_offset, dimension=self.D
         )
-        table = self._store.rulebook(self._name(in_key), self._name(out_key), window, is_transpose, is_pool).array
+        name, out = self._name(in_key), self._name(out_key)
+        by_cell = is_pool and window.kernel_size == window.kernel_stride
+        if by_cell and self._store.has_cells(name if is_transpose else out):
+            rows = self._store.cells_of(*((out, name) if is_transpose else (name, out)))
+            fine = lookups.true_rows(rows >= 0)
+            pairs = torch.stack([rows[fine], fine] if is_transpose else [fine, rows[fine]]).int()
+            return {0: pairs} if len(fine) else {}
+        table = self._store.rulebook(name, out, window, is_transpose, is_pool).array
         taps, outputs = (table >= 0).nonzero().unbind(1)
         pairs = torch.stack([table[taps, outputs], outputs.int()])
-        if is_pool and window.kernel_size == window.kernel_stride:
+        if by_cell:
             taps = torch.zeros_like(taps)
         by_tap = pairs.split(taps.bincount(minlength=1).tolist(), 1)
         return {tap: own for tap, own in enumerate(by_tap) if own.shape[1]}

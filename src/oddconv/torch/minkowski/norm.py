@@ -9,7 +9,7 @@ from oddconv.torch.minkowski.base import Same, check_tensor
 from oddconv.torch.minkowski.convolution import expect_epilogue
 from oddconv.torch.minkowski.features import Features, may_wait
 from oddconv.torch.minkowski.layer import MinkowskiModuleBase
-from oddconv.torch.minkowski.reductions import reduce_rows, widened
+from oddconv.torch.minkowski.reductions import fractional, like_fractions_of, reduce_rows
 from oddconv.torch.sparse.modules import is_fixed_norm
 from oddconv.torch.sparse.norm import SparseSyncBatchNorm
 
@@ -81,12 +81,12 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
         features, (origin, samples) = input._features.read(), input._samples()
         if features.shape[1] != self.num_features:
             raise ValueError(f"features of shape {tuple(features.shape)} must have num_features={self.num_features}")
-        values, count = widened(features), input._manager._store.size(origin)
+        values, count = fractional(features), input._manager._store.size(origin)
         centred = values - reduce_rows(values, samples, count, "average").index_select(0, samples)
         eps = values.new_full(self.bias.shape, self.eps)  # the ONNX exporter takes so small a scalar for zero
         factors = self.weight * torch.rsqrt(reduce_rows(centred.square(), samples, count, "average") + eps)
         out = torch.addcmul(self.bias, centred, factors.index_select(0, samples))
-        return input._like(Features(out.to(features.dtype), own=True))
+        return input._like(Features(like_fractions_of(features, out), own=True))
 
     def extra_repr(self) -> str:
         return f"nchannels={self.num_features}"

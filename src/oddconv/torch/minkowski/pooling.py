@@ -1,19 +1,26 @@
 """Local, transposed and global pooling, and the layers that bring a pooled sample back to its sites."""
 
+import math
+
 import torch
 from torch.compiler import is_compiling
 
+from oddconv.kernels.gpu.rulebook.rows import with_zero_row
 from oddconv.ops.sparse_pool import Mode
+from oddconv.torch.minkowski import lookups, wide_pooling
 from oddconv.torch.minkowski.base import Tensor, check_tensor
 from oddconv.torch.minkowski.features import Features
+from oddconv.torch.minkowski.keys import Name
 from oddconv.torch.minkowski.layer import MinkowskiModuleBase, Targets, WindowLayer
-from oddconv.torch.minkowski.options import PoolingMode, member
-from oddconv.torch.minkowski.reductions import reduce_rows
-from oddconv.torch.minkowski.regions import KernelGenerator, PerAxis
+from oddconv.torch.minkowski.options import BroadcastMode, PoolingMode, member
+from oddconv.torch.minkowski.reductions import gather_rows, reduce_rows, widened
+from oddconv.torch.minkowski.regions import FEW_TAPS, Box, KernelGenerator, PerAxis, cell_box
+from oddconv.torch.minkowski.store import Store
 from oddconv.torch.minkowski.tensors import SparseTensor
 from oddconv.torch.sparse import custom_ops, export
 
 _MODES: dict[str, Mode] = {"SUM": "sum", "AVG": "average", "MAX": "max"}
+_FEW_IN_A_CELL = 4**3  # places, up to which a table of them all is quicker than a row for each site
 
 
 def _reduction(mode: PoolingMode) -> Mode:
@@ -27,12 +34,44 @@ class MinkowskiPoolingBase(WindowLayer):
 
     def forward(self, input: SparseTensor, coordinates: Targets = None) -> SparseTensor:
         self._check(input)
-        (table, name), mode = self._step(input, coordinates, pools=True), _reduction(self.pooling_mode)
-        if export.active():
-            out = export.sparse_pool(input._features.read(), table.array, mode, table.array.shape[1])
-        else:
-            out = custom_ops.sparse_pool({"features": input._features.read(), "table": table}, {"mode": mode})
+        name = self._output(input, coordinates)
+        out = self._pool(input._features.read(), input._manager._store, input._key.name, name)
         return SparseTensor._at(input._manager, name, Features(out, own=True))
+
+    def _pool(self, features: torch.Tensor, store: Store, name: Name, out: Name) -> torch.Tensor:
+        """A small window has a table of taps by outputs. A large one's would be nearly empty, and is never made."""
+        window, mode = self.kernel_generator, _reduction(self.pooling_mode)
+        fine, coarse = (out, name) if self.is_transpose else (name, out)
+        boxes: list[Box] = []
+        if window.kernel_size == window.kernel_stride and min(coarse[0]) > 0:
+            cell = cell_box(coarse[0], store[fine].spacing)
+            if math.prod(cell.count) > _FEW_IN_A_CELL:
+                if store.has_cells(coarse):
+                    return self._by_cell(features, store.cells_of(fine, coarse), store.size(coarse))
+                boxes = [Box(cell.first, (1,) * self.dimension, coarse[0])]
+        elif window.kernel_volume > FEW_TAPS and min(fine[0]) > 0:
+            boxes = window.boxes(fine[0])
+        if boxes and lookups.can_read():
+            boxes = [box.mirrored() for box in boxes] if self.is_transpose else boxes
+            return wide_pooling.pool(_floats(features), store[name].sites, store[out].sites, boxes, mode)
+        table = store.rulebook(name, out, window, self.is_transpose, pools=True)
+        if export.active():
+            return export.sparse_pool(features, table.array, mode, table.array.shape[1])
+        pooled: torch.Tensor = custom_ops.sparse_pool({"features": features, "table": table}, {"mode": mode})
+        return pooled
+
+    def _by_cell(self, features: torch.Tensor, cells: torch.Tensor, count: int) -> torch.Tensor:
+        """`cells` has the row of each fine site's cell among the `count` coarse sites, or -1."""
+        cells = torch.where(cells < 0, count, cells)
+        if self.is_transpose:
+            return gather_rows(with_zero_row(_floats(features), features.dtype), cells)
+        return reduce_rows(_floats(features), cells, count + 1, _reduction(self.pooling_mode))[:-1]
+
+
+def _floats(features: torch.Tensor) -> torch.Tensor:
+    if not features.is_floating_point():
+        raise TypeError(f"pooling needs floating-point features, got {features.dtype}; convert them with float()")
+    return features
 
 
 class _LocalPooling(MinkowskiPoolingBase):
@@ -145,23 +184,38 @@ class MinkowskiBroadcast(MinkowskiModuleBase):
                 raise ValueError(
                     f"input_glob must be globally pooled, with a row for each sample; got {input_glob._key}"
                 )
-        spread = input_glob._features.read().index_select(0, samples)
-        return input._like(Features(self._combine(input._features.read(), spread), own=True))
+        out = self._combine(input._features.read(), input_glob._features.read(), samples)
+        return input._like(Features(out, own=True))
 
-    def _combine(self, features: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
-        return spread
-
-
-class MinkowskiBroadcastAddition(MinkowskiBroadcast):
-    def _combine(self, features: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
-        return features + spread
+    def _combine(self, features: torch.Tensor, pooled: torch.Tensor, samples: torch.Tensor) -> torch.Tensor:
+        return gather_rows(pooled, samples)
 
 
-class MinkowskiBroadcastMultiplication(MinkowskiBroadcast):
-    def _combine(self, features: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
-        return features * spread
+class MinkowskiBroadcastBase(MinkowskiBroadcast):
+    """Adds them to the site's own features, or multiplies, as `operation_type` says."""
+
+    operation_type: BroadcastMode
+
+    def __init__(self, operation_type: BroadcastMode | None = None) -> None:
+        super().__init__()
+        if operation_type is not None or not hasattr(self, "operation_type"):
+            self.operation_type = member("operation_type", operation_type, BroadcastMode)
+
+    def _combine(self, features: torch.Tensor, pooled: torch.Tensor, samples: torch.Tensor) -> torch.Tensor:
+        if self.operation_type == BroadcastMode.ELEMENTWISE_ADDITON:
+            return features + gather_rows(pooled, samples)
+        factors = widened(pooled) if pooled.requires_grad else pooled  # their gradient is a sum of products
+        return (features * factors.index_select(0, samples)).to(torch.promote_types(features.dtype, pooled.dtype))
+
+
+class MinkowskiBroadcastAddition(MinkowskiBroadcastBase):
+    operation_type = BroadcastMode.ELEMENTWISE_ADDITON
+
+
+class MinkowskiBroadcastMultiplication(MinkowskiBroadcastBase):
+    operation_type = BroadcastMode.ELEMENTWISE_MULTIPLICATION
 
 
 class MinkowskiBroadcastConcatenation(MinkowskiBroadcast):
-    def _combine(self, features: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
-        return torch.cat([features, spread], 1)
+    def _combine(self, features: torch.Tensor, pooled: torch.Tensor, samples: torch.Tensor) -> torch.Tensor:
+        return torch.cat([features, gather_rows(pooled, samples)], 1)

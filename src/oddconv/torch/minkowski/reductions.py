@@ -6,14 +6,48 @@ import torch
 from torch import Tensor
 
 from oddconv.kernels.gpu.rulebook.rows import with_zero_row
-from oddconv.torch.minkowski.lookups import numbered
+from oddconv.torch.minkowski.lookups import is_recorded, numbered
 
 Reduction: TypeAlias = Literal["sum", "average", "max", "first"]
 
+_RUN = 256  # rows that are added one after another. A longer run loses the low digits of its later rows.
+
 
 def widened(features: Tensor) -> Tensor:
-    """In the dtype that sums run in."""
-    return features.to(torch.promote_types(features.dtype, torch.float32))
+    """In the dtype that sums run in. Integers stay exact."""
+    least = torch.float32 if features.is_floating_point() or features.is_complex() else torch.int64
+    return features.to(torch.promote_types(features.dtype, least))
+
+
+def fractional(features: Tensor) -> Tensor:
+    """The same for sums of fractions of them."""
+    return widened(features) if features.is_floating_point() else features.double()
+
+
+def like_fractions_of(features: Tensor, result: Tensor) -> Tensor:
+    """In the dtype that dividing `features` gives."""
+    return result.to(features.dtype if features.is_floating_point() else torch.get_default_dtype())
+
+
+def gather_rows(features: Tensor, rows: Tensor) -> Tensor:
+    """`features[rows]`. The gradient of a row that is taken many times is not summed in a half type."""
+    if not (features.requires_grad and torch.is_grad_enabled()):
+        return features.index_select(0, rows)
+    return widened(features).index_select(0, rows).to(features.dtype)
+
+
+def _sums(values: Tensor, groups: Tensor, count: int) -> Tensor:
+    """Large groups are summed in parts."""
+    parts = 1 if is_recorded() else values.shape[0] // (max(count, 1) * _RUN)
+    if parts <= 1:
+        return values.new_zeros(count, values.shape[1]).scatter_add(0, groups[:, None].expand_as(values), values)
+    index = (numbered(groups) % parts * count + groups)[:, None].expand_as(values)
+    return (
+        values.new_zeros(parts * count, values.shape[1])
+        .scatter_add(0, index, values)
+        .unflatten(0, (parts, count))
+        .sum(0)
+    )
 
 
 def reduce_rows(features: Tensor, groups: Tensor, count: int, how: Reduction) -> Tensor:
@@ -25,13 +59,15 @@ def reduce_rows(features: Tensor, groups: Tensor, count: int, how: Reduction) ->
     values = widened(features)
     if how == "max":
         values = values.detach()
-        best = values.new_full((count, channels), -torch.inf).scatter_reduce(0, index, values, "amax")
+        least = -torch.inf if values.is_floating_point() else torch.iinfo(values.dtype).min
+        best = values.new_full((count, channels), least).scatter_reduce(0, index, values, "amax")
         candidates = torch.where(
             (values == best.index_select(0, groups)) | values.isnan(), numbered(groups)[:, None], rows
         )
         winners = groups.new_full((count, channels), rows).scatter_reduce(0, index, candidates, "amin")
         return with_zero_row(features, features.dtype).gather(0, winners)
-    sums = values.new_zeros(count, channels).scatter_add(0, index, values)
-    if how == "average":
-        sums = sums / groups.new_zeros(count).scatter_add(0, groups, torch.ones_like(groups)).clamp(min=1)[:, None]
-    return sums.to(features.dtype) if features.is_floating_point() or how == "sum" else sums
+    sums = _sums(values, groups, count)
+    if how == "sum":
+        return sums.to(features.dtype) if features.is_floating_point() else sums
+    sizes = groups.new_zeros(count).scatter_add(0, groups, torch.ones_like(groups)).clamp(min=1)
+    return like_fractions_of(features, fractional(sums) / sizes[:, None])

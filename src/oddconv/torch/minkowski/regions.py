@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,6 +13,20 @@ from oddconv.ops.checks import Array, Ints, Shape, per_axis
 from oddconv.torch.minkowski.options import RegionType, member
 
 PerAxis: TypeAlias = Ints | Array | Tensor
+
+FEW_TAPS = 7**3  # up to which a list of all the taps, and a table of taps by sites, are the quickest way
+
+
+class Box(NamedTuple):
+    """The offsets `first + j * step` for each `j` below `count`, on every axis."""
+
+    first: Shape
+    step: Shape
+    count: Shape
+
+    def mirrored(self) -> "Box":
+        last = (first + step * (count - 1) for first, step, count in zip(*self, strict=True))
+        return Box(tuple(-offset for offset in last), self.step, self.count)
 
 
 def sizes(name: str, value: PerAxis, dimension: int, minimum: int = 1) -> Shape:
@@ -90,6 +104,28 @@ class KernelGenerator:
         steps = tuple(d * (-t if backwards else t) for d, t in zip(self.kernel_dilation, spacing, strict=True))
         return (_cross if self.region_type == RegionType.HYPER_CROSS else _cube)(tuple(self.kernel_size), steps)
 
+    def sweeps(self, spacing: Shape) -> list[Shape]:
+        """Lists of offsets that reach every tap when followed one after another. A large cube goes axis by axis."""
+        if self.region_type == RegionType.HYPER_CROSS or self.kernel_volume <= FEW_TAPS:
+            return [self.offsets(spacing)]
+        (box,) = self.boxes(spacing)
+        lines = ([k if axis == along else 1 for axis, k in enumerate(box.count)] for along in range(self.dimension))
+        return [_cube(tuple(line), box.step) for line in lines]
+
+    def boxes(self, spacing: Shape) -> list[Box]:
+        """The taps as boxes that share none: a cube, or the centre and the arms of a cross."""
+        steps = tuple(d * t for d, t in zip(self.kernel_dilation, spacing, strict=True))
+        if self.region_type != RegionType.HYPER_CROSS:
+            first = tuple(-(k // 2) * (k % 2) * step for k, step in zip(self.kernel_size, steps, strict=True))
+            return [Box(first, steps, tuple(self.kernel_size))]
+        boxes = [Box((0,) * self.dimension, steps, (1,) * self.dimension)]
+        for along, k in enumerate(self.kernel_size):
+            if k > 1:
+                first = tuple(step * (axis == along) for axis, step in enumerate(steps))
+                arm = Box(first, steps, tuple(k // 2 if axis == along else 1 for axis in range(self.dimension)))
+                boxes += arm, arm.mirrored()
+        return boxes
+
     def describe(self) -> str:
         cross = ", region_type=HYPER_CROSS" * (self.region_type == RegionType.HYPER_CROSS)
         return f"kernel_size={self.kernel_size}, stride={self.kernel_stride}, dilation={self.kernel_dilation}{cross}"
@@ -120,9 +156,16 @@ def _cross(kernel: Shape, steps: Shape) -> Shape:
 
 
 @functools.lru_cache(256)
-def cell_offsets(cell: Shape, spacing: Shape, backwards: bool = False) -> Shape:
+def cell_box(cell: Shape, spacing: Shape) -> Box:
     """From a cell's first corner to each place in it that is a multiple of `spacing`."""
-    steps = [math.gcd(side, step) for side, step in zip(cell, spacing, strict=True)]
+    steps = tuple(math.gcd(side, step) for side, step in zip(cell, spacing, strict=True))
+    return Box((0,) * len(cell), steps, tuple(side // step for side, step in zip(cell, steps, strict=True)))
+
+
+@functools.lru_cache(256)
+def cell_offsets(cell: Shape, spacing: Shape, backwards: bool = False) -> Shape:
+    """The same, tap after tap."""
+    steps = cell_box(cell, spacing).step
     offsets = _first_axis_fastest([range(0, side, step) for side, step in zip(cell, steps, strict=True)])
     return tuple(-offset for offset in offsets) if backwards else offsets
 

@@ -11,7 +11,7 @@ from oddconv.torch.minkowski.keys import CoordinateMapKey, Name
 from oddconv.torch.minkowski.manager import CoordinateManager, default_manager
 from oddconv.torch.minkowski.options import GPUMemoryAllocatorType, MinkowskiAlgorithm, member
 from oddconv.torch.minkowski.options import SparseTensorQuantizationMode as Mode
-from oddconv.torch.minkowski.reductions import Reduction, reduce_rows
+from oddconv.torch.minkowski.reductions import Reduction, fractional, gather_rows, like_fractions_of, reduce_rows
 from oddconv.torch.minkowski.regions import PerAxis, corner_offsets, sizes
 from oddconv.torch.sparse import export
 
@@ -184,19 +184,18 @@ class SparseTensor(Tensor):
                 raise ValueError(
                     "slice needs a field with this tensor's coordinate manager, such as the one it came from"
                 )
-            return X._with(self._features.read().index_select(0, X.inverse_mapping(self._key)))
+            return X._with(gather_rows(self._features.read(), X.inverse_mapping(self._key)))
         self._check_key(X, "slice")
         if not hasattr(X, "inverse_mapping"):
             raise ValueError("slice needs the SparseTensor that was built from the points, not a layer's result")
-        features, coords = (
-            each.index_select(0, X.inverse_mapping) for each in (self._features.read(), self.coordinates)
-        )
+        features = gather_rows(self._features.read(), X.inverse_mapping)
+        coords = self.coordinates.index_select(0, X.inverse_mapping)
         return TensorField(features, coords, coordinate_manager=self._manager, quantization_mode=self.quantization_mode)
 
     def cat_slice(self, X: "TensorField | SparseTensor") -> "TensorField":
         """`slice`, with the points' own features after this tensor's."""
         sliced, own = self.slice(X), X._features.read()
-        own = own if isinstance(X, TensorField) else own.index_select(0, X.inverse_mapping)
+        own = own if isinstance(X, TensorField) else gather_rows(own, X.inverse_mapping)
         return sliced._with(torch.cat([sliced.features, own], 1))
 
 
@@ -273,8 +272,10 @@ class TensorField(Tensor):
         voxels = Indices(lookups.floored("coordinates", self.coordinates, ones))  # a client may have moved the points
         name, found = store.insert(lookups.cells(voxels, ones, corner_offsets(ones)).array, ones, root=root)
         rows, weights = self._manager._corners(CoordinateMapKey(*name), self.coordinates)
-        shares = (self._features.read() * weights[..., None].to(self.dtype)).flatten(0, 1)
-        merged = reduce_rows(shares, rows.flatten(), found.first.shape[0], "sum")
+        features = self._features.read()
+        values = fractional(features)
+        shares = (values * weights[..., None].to(values.dtype)).flatten(0, 1)
+        merged = like_fractions_of(features, reduce_rows(shares, rows.flatten(), found.first.shape[0], "sum"))
         return SparseTensor._at(self._manager, name, Features(merged, own=True))
 
     def inverse_mapping(self, sparse_tensor_map_key: CoordinateMapKey) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """From points to distinct voxels. The points have no batch column here."""
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -69,20 +70,56 @@ def _scaled(coordinates: Values, size: float | Values | None) -> Values:
     sides = np.asarray(size.tolist() if isinstance(size, Tensor) else size)
     if sides.shape not in ((), coordinates.shape[1:]) or sides.dtype.kind not in "iuf" or not (sides > 0).all():
         raise ValueError(f"quantization_size must be one positive number or one for each axis, got {size!r}")
+    if sides.ndim == 0 and sides == 1:
+        return coordinates
+    points = as_tensor("coordinates", coordinates)
+    if points.dtype in (torch.float16, torch.bfloat16):
+        return _exactly(points, sides)
     if sides.ndim == 0:
-        return coordinates if sides == 1 else coordinates / (sides.item() if isinstance(size, Tensor) else size)
-    if isinstance(coordinates, Tensor):
-        return coordinates / torch.tensor(sides, dtype=torch.float32, device=coordinates.device)
-    return np.asarray(coordinates / sides)
+        scaled = coordinates / (sides.item() if isinstance(size, Tensor) else size)
+    elif isinstance(coordinates, Tensor):
+        scaled = coordinates / torch.tensor(sides, dtype=torch.float32, device=coordinates.device)
+    else:
+        scaled = coordinates / sides
+    if points.dtype == torch.float32 or (points.dtype == torch.float64 and sides.ndim == 0):
+        return scaled
+    return lookups.near_or_exact(as_tensor("coordinates", scaled), _exactly(points, sides))
+
+
+def _exactly(points: Tensor, sides: Array) -> Tensor:
+    return points.double() / torch.tensor(sides, dtype=torch.float64, device=points.device)
 
 
 def _agreed(labels: Tensor, first: Tensor, inverse: Tensor, ignore_label: int) -> Tensor:
     """Each voxel's label, or `ignore_label` where its points disagree."""
-    if labels.dim() != 1:
-        raise ValueError(f"labels must be one number for each point, got shape {tuple(labels.shape)}")
-    labels = lookups.whole("labels", labels).to(first.device)
+    if labels.shape[:1] != inverse.shape or labels.numel() != len(inverse):
+        raise ValueError(
+            f"labels must be one number for each of {len(inverse)} points, got shape {tuple(labels.shape)}"
+        )
+    labels = lookups.whole("labels", labels.reshape(-1)).to(first.device)
     kept = labels[first].long()
     return kept.index_fill_(0, inverse[labels != kept[inverse]], ignore_label)
+
+
+def _in_kind(coords: Values, results: Sequence[Tensor]) -> list[Values]:
+    """Tensors of int64 for a tensor, and arrays of int32 for an array."""
+    return [x.int().numpy(force=True) if isinstance(coords, np.ndarray) else x for x in results]
+
+
+def quantize(coords: Values) -> list[Values]:
+    """For whole `coords` [n, axes]: the first row of each distinct one, and each row's place among those."""
+    return _in_kind(coords, unique_coordinate_map(as_tensor("coords", coords)))
+
+
+def quantize_label(coords: Values, labels: Values, ignore_label: int) -> list[Values]:
+    """The same, and then the label of each distinct row, or `ignore_label` where `labels` [n] disagree."""
+    first, inverse = unique_coordinate_map(as_tensor("coords", coords))
+    return _in_kind(coords, [first, inverse, _agreed(as_tensor("labels", labels), first, inverse, ignore_label)])
+
+
+# The backend's names for them
+quantize_np = quantize_th = quantize
+quantize_label_np = quantize_label_th = quantize_label
 
 
 def sparse_quantize(
@@ -116,8 +153,7 @@ def sparse_quantize(
     if labels is not None:
         made.append(_agreed(as_tensor("labels", labels), first, inverse, ignore_label))
     made += [first] * return_index + [inverse] * return_inverse
-    as_arrays = labels is not None and isinstance(coordinates, np.ndarray)
-    results: list[Values] = [x.int().numpy(force=True) if as_arrays else x for x in made]
+    results: list[Values] = [*made] if labels is None else _in_kind(coordinates, made)
     if features is not None:
         results.insert(
             1, features[first.to(features.device) if isinstance(features, Tensor) else first.numpy(force=True)]

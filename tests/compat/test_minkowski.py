@@ -17,13 +17,14 @@ def test_the_imports_of_clients(installed):
     from MinkowskiEngine.MinkowskiPooling import MinkowskiAvgPooling
     from MinkowskiEngine.modules.resnet_block import BasicBlock
     from MinkowskiEngine.sparse_matrix_functions import MinkowskiSPMMFunction
-    from MinkowskiEngineBackend._C import ConvolutionMode
+    from MinkowskiEngineBackend._C import ConvolutionMode, quantize_label_np, quantize_np
     from MinkowskiOps import to_sparse
 
     assert ME.__version__ == "0.5.4"
     assert (me.cat, me.SparseTensor, to_sparse) == (minkowski.cat, minkowski.SparseTensor, minkowski.to_sparse)
     assert (MinkowskiAvgPooling, ConvolutionMode) == (minkowski.MinkowskiAvgPooling, minkowski.ConvolutionMode)
     assert (MEF.relu, BasicBlock) == (ME.MinkowskiFunctional.relu, ME.modules.resnet_block.BasicBlock)
+    assert (quantize_np, quantize_label_np) == (ME.utils.quantization.quantize, ME.utils.quantization.quantize_label)
     assert MinkowskiSPMMFunction is ME.MinkowskiSPMMFunction
     assert ME.utils.sparse_quantize is ME.utils.quantization.sparse_quantize is minkowski.utils.sparse_quantize
 

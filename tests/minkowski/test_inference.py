@@ -141,6 +141,29 @@ def test_hooks_see_their_own_modules_results(name):
         assert_same([block(x).F, *seen], expected)
 
 
+@pytest.mark.parametrize(
+    "kind",
+    [
+        torch.nn.ReLU,
+        torch.nn.BatchNorm1d,
+        torch.nn.BatchNorm1d.__base__,
+        ME.MinkowskiReLU,
+        ME.MinkowskiBatchNorm,
+        ME.MinkowskiConvolution,
+        ME.MinkowskiConvolution.__base__,
+    ],
+)
+def test_a_forward_that_is_patched_on_a_class_runs(kind, monkeypatch):
+    net, inputs, forward = UNet().eval(), cloud(), kind.forward
+    with torch.no_grad():
+        before = net(*inputs)
+    monkeypatch.setattr(kind, "forward", lambda self, x: forward(self, x) * torch.tensor(0.5))
+    expected = net(*inputs)
+    assert not torch.allclose(expected, before)
+    with torch.no_grad():
+        assert_same(net(*inputs), expected)
+
+
 @torch.no_grad()
 def test_a_wrong_dtype_is_refused_by_the_call_itself():
     with pytest.raises(TypeError, match="float64"):

@@ -1,4 +1,4 @@
-"""Pooling with a large kernel makes no table of taps by sites."""
+"""A layer with a large kernel makes no table of taps by sites."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from torch.profiler import profile
 
 import oddconv
 from oddconv.torch import minkowski as ME
-from oddconv.torch.minkowski import pairs, pooling
+from oddconv.torch.minkowski import convolution, pairs, pooling
 from tests.pytorch.nets import assert_same
 
 KINDS = [ME.MinkowskiSumPooling, ME.MinkowskiAvgPooling, ME.MinkowskiMaxPooling, ME.MinkowskiPoolingTranspose]
@@ -83,6 +83,30 @@ def test_memory_follows_the_sites(kind, kernel, stride):
         choices = oddconv.explain(with_gradient, layer, x)
     assert all(getattr(choice.problem, "taps", 1) == 1 for choice in choices)
     assert max(event.self_cpu_memory_usage for event in profiler.events()) < 2**21
+
+
+@pytest.mark.parametrize(
+    "kind", ["Convolution", "ConvolutionTranspose", "GenerativeConvolutionTranspose", "ChannelwiseConvolution"]
+)
+def test_a_convolution_whose_large_kernel_is_its_stride(kind, monkeypatch):
+    size, channels = (8, 7, 9), [3] if "Channelwise" in kind else [3, 2]
+    layer = getattr(ME, f"Minkowski{kind}")(*channels, size, size, bias=True, dimension=3).double()
+    x = ME.MinkowskiSumPooling(2, 2, dimension=3)(scattered(12, 40))
+    if layer.is_transpose:
+        x = ME.MinkowskiSumPooling(size, size, dimension=3)(x)
+
+    def results():
+        return [*with_gradient(layer, x), *torch.autograd.grad(layer(x).F.square().sum(), [*layer.parameters()])]
+
+    assert all(getattr(choice.problem, "taps", 1) < 10 for choice in oddconv.explain(results))
+    found = results()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer.float()(on_the_same_sites(x, x.F.float())).dtype == torch.bfloat16
+    with pytest.raises(TypeError, match="float64"):
+        layer(x)
+    layer.double()
+    monkeypatch.setattr(convolution, "FEW_TAPS", 10**6)
+    assert_same(found, results(), 1e-12)
 
 
 def test_a_large_cube_generates_every_tap():

@@ -12,6 +12,7 @@ from oddconv.torch.minkowski.convolution import expect_epilogue
 from oddconv.torch.minkowski.features import may_wait
 from oddconv.torch.minkowski.layer import MinkowskiModuleBase
 from oddconv.torch.minkowski.reductions import widened
+from oddconv.torch.stock import is_stock
 
 
 class MinkowskiLinear(nn.Module):
@@ -61,7 +62,7 @@ class MinkowskiReLU(MinkowskiNonlinearityBase):
 
     def forward(self, input: Same) -> Same:
         module = private.children(self)["module"]
-        if not may_wait() or type(module) is not nn.ReLU or private.is_hooked(module):
+        if not may_wait() or type(module) is not nn.ReLU or not is_stock(module, nn.ReLU):
             return super().forward(input)
         check_tensor(self, input)
         return input._like(input._features.rectified(module.inplace))

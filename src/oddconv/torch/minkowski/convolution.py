@@ -10,9 +10,11 @@ from torch import nn
 from oddconv.torch import bridge, private
 from oddconv.torch.layers import check_groups
 from oddconv.torch.minkowski.features import Features, Waiting, may_wait
+from oddconv.torch.minkowski.keys import CoordinateMapKey
 from oddconv.torch.minkowski.layer import Targets, WindowLayer
 from oddconv.torch.minkowski.options import ConvolutionMode, member
-from oddconv.torch.minkowski.regions import KernelGenerator, PerAxis
+from oddconv.torch.minkowski.patches import Patches
+from oddconv.torch.minkowski.regions import FEW_TAPS, KernelGenerator, PerAxis
 from oddconv.torch.minkowski.tensors import SparseTensor
 from oddconv.torch.sparse import custom_ops, export
 
@@ -30,6 +32,14 @@ def expect_epilogue(channels: int | None = None) -> None:
     if _newest and (layer := _newest()) is not None and channels in (None, layer.out_channels):
         layer._expects_epilogue = True
     _newest = None
+
+
+def _check_keeps_sites(x: SparseTensor, targets: Targets) -> None:
+    """The original gives a plain product its input's sites whatever it is asked for, and scripts count on that."""
+    if isinstance(targets, CoordinateMapKey) and not targets.is_key_set():
+        targets.set_key(*x._key.name)
+    if isinstance(targets, torch.Tensor) or getattr(targets, "_key", targets) != x._key:
+        warnings.warn(_KEEPS_SITES, stacklevel=1)
 
 
 class Convolving(WindowLayer):
@@ -64,14 +74,18 @@ class Convolving(WindowLayer):
             raise ValueError(f"features of shape {tuple(features.shape)} must have in_channels={self.in_channels}")
         bias = None if bias is None else bias.reshape(-1)
         if self.use_mm:
-            if isinstance(targets, torch.Tensor) or getattr(targets, "_key", targets) not in (None, x._key):
-                warnings.warn(_KEEPS_SITES, stacklevel=1)
+            if targets is not None:
+                _check_keeps_sites(x, targets)
             # Our kernel is worth its table only on a CPU, and only for the epilogue.
             if not (may_wait() and bridge.on_host(features) and (finishes_now or self._should_wait(kernel, len(x)))):
                 return x._like(Features(nn.functional.linear(features, kernel.t(), bias), own=True))
-            (table, name), weight = self._step(x, x._key), kernel[None]
+            name, weight = x._key.name, kernel[None]
         else:
-            (table, name), weight = self._step(x, targets), kernel[:, None] if kernel.dim() == 2 else kernel
+            name, weight = self._output(x, targets), kernel[:, None] if kernel.dim() == 2 else kernel
+        store, source, window = x._manager._store, x._key.name, self.kernel_generator
+        if weight.shape[0] > FEW_TAPS and (patches := Patches.of(store, source, name, window, self.is_transpose)):
+            return SparseTensor._at(x._manager, name, Features(patches.convolve(features, kernel, bias), own=True))
+        table = store.rulebook(source, name, window, self.is_transpose, pools=False)
         operands, rows = {"features": features, "weight": weight, "table": table, "bias": bias}, table.array.shape[1]
         out: torch.Tensor | Waiting | None = None
         if export.active():

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
-from oddconv.ops.rulebook import Rulebook
 from oddconv.torch.minkowski import lookups
 from oddconv.torch.minkowski.base import check_tensor
 from oddconv.torch.minkowski.keys import CoordinateMapKey, Name
@@ -62,10 +61,6 @@ class WindowLayer(MinkowskiModuleBase):
             raise ValueError(
                 f"{type(self).__name__} has dimension {self.dimension}, but its input has {x.dimension} axes"
             )
-
-    def _step(self, x: SparseTensor, targets: Targets) -> tuple[Rulebook, Name]:
-        out = self._output(x, targets)
-        return x._manager._store.rulebook(x._key.name, out, self.kernel_generator, self.is_transpose, False), out
 
     def _output(self, x: SparseTensor, targets: Targets) -> Name:
         store, name, window = x._manager._store, x._key.name, self.kernel_generator

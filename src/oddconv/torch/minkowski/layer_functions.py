@@ -57,7 +57,8 @@ class MinkowskiConvolutionFunction:
         """`kernel` is [taps, in, out]. `mode` has no effect."""
         member("convolution_mode", mode, ConvolutionMode)
         x = _tensor(features, in_key, manager)
-        table, _ = WindowLayer(-1, 1, 1, window, cls._transposed, None, manager.D)._step(x, out_key)
+        name = WindowLayer(-1, 1, 1, window, cls._transposed, None, manager.D)._output(x, out_key)
+        table = manager._store.rulebook(in_key.name, name, window, cls._transposed, pools=False)
         if export.active():
             return export.sparse_conv(features, kernel, table.array, None, table.array.shape[1])
         out: Tensor = custom_ops.sparse_conv({"features": features, "weight": kernel, "table": table, "bias": None}, {})

@@ -2,15 +2,13 @@
 
 from torch import nn
 
-from oddconv.torch import private
 from oddconv.torch.minkowski.activations import MinkowskiReLU
 from oddconv.torch.minkowski.convolution import MinkowskiConvolution
 from oddconv.torch.minkowski.features import may_wait
 from oddconv.torch.minkowski.norm import MinkowskiBatchNorm, MinkowskiSyncBatchNorm
 from oddconv.torch.minkowski.regions import PerAxis
 from oddconv.torch.minkowski.tensors import SparseTensor
-
-_FORWARD = MinkowskiConvolution.forward  # which clients may patch
+from oddconv.torch.stock import is_stock
 
 
 class ResidualBlock(nn.Module):
@@ -27,8 +25,8 @@ class ResidualBlock(nn.Module):
         """Where no client's code comes between the three, the convolution waits without copying its weights."""
         relu = self.relu
         ours = type(norm) in (MinkowskiBatchNorm, MinkowskiSyncBatchNorm) and type(relu) is MinkowskiReLU
-        ours = ours and getattr(type(conv), "forward", None) is _FORWARD and may_wait()
-        if ours and isinstance(conv, MinkowskiConvolution) and not any(map(private.is_hooked, (conv, norm, relu))):
+        ours = ours and may_wait() and is_stock(norm, MinkowskiBatchNorm) and is_stock(relu, MinkowskiReLU)
+        if ours and isinstance(conv, MinkowskiConvolution) and is_stock(conv, MinkowskiConvolution):
             out = norm(conv._convolve(x, None, finishes_now=True))
         else:
             out = norm(conv(x))

@@ -102,7 +102,7 @@ def _check_attribute(definition: nodes.Definition, name: str, value: Any) -> Non
     expected = default if isinstance(default, type) else type(default)
     if not isinstance(value, expected) or (isinstance(value, tuple) and not all(type(n) is int for n in value)):
         raise ValueError(f"{name} must be {_TYPE_NAMES[expected]}, got {value!r}")
-    choices = (0, 1) if name in _FLAGS else nodes.CHOICES.get(name)
+    choices: tuple[int | str, ...] | None = (0, 1) if name in _FLAGS else nodes.CHOICES.get(name)
     if definition is nodes.RULEBOOK and name == "lenient":
         choices = (0, 1, nodes.EVERY_ROW)
     if choices is not None and value not in choices:

@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from oddconv.models import geometry, graphs
+from oddconv.models.assertions import require
 from oddconv.models.builder import Builder
 from oddconv.models.lowering import common, guards
 from oddconv.models.lowering.common import INT32, INT64, lengths, reshape
@@ -203,7 +204,7 @@ def to_dense(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> S
     if not attrs["lenient"]:
         inside = [common.within(b, column, 0, size) for column, size in zip(columns, [batch, *grid], strict=True)]
         least = b.ReduceMin(b.Concat(b.Cast(common.every(b, inside), to=INT64), [1], axis=0))
-        cells = guards.require(b, cells, b.Equal(least, 1), "a dense tensor's sites must lie inside the grid")
+        cells = require(b, cells, b.Equal(least, 1), "a dense tensor's sites must lie inside the grid")
     rows = b.ScatterElements(empty, cells, common.arange(b, b.Shape(columns[0])), reduction="max")
     y = common.take_rows(b, given["features"], reshape(b, b.Slice(rows, [0], [-1]), batch, *grid))
     return [y if attrs["channels_last"] else b.Transpose(y, perm=[0, width, *range(1, width)])]

@@ -76,16 +76,15 @@ class MayRepeat(NamedTuple):
 
 def call(op: Op, operands: Operands, attributes: Mapping[str, Any], sources: MayRepeat | Repeats | None) -> Tensor:
     """Run one of `custom_ops`' convolutions, or its pooling, so that every row counts."""
-    out: Tensor
-    if isinstance(sources, MayRepeat):
-        if op is not custom_ops.sparse_conv_inference:
-            every_row = _conv if op is custom_ops.sparse_conv else _pool
-            out = every_row({**operands, "coords": sources.sites}, {**attributes, "centre": sources.centre})
-            return out
-        sources = repeats.of_sites(operands["table"], *sources)  # nothing records a fused layer
-    if sources is None:
-        out = op(operands, attributes)
-        return out
-    operands = op.as_autocast_asks(operands)
-    with torch.autocast(operands["features"].device.type, enabled=False):
-        return sources.run(op, operands, attributes)
+    if isinstance(sources, MayRepeat) and op is custom_ops.sparse_conv_inference:  # nothing records a fused layer
+        sources = repeats.of_sites(operands["table"], *sources)
+    if isinstance(sources, Repeats):
+        operands = op.as_autocast_asks(operands)
+        with torch.autocast(operands["features"].device.type, enabled=False):
+            return sources.run(op, operands, attributes)
+    if sources is not None:
+        op = _conv if op is custom_ops.sparse_conv else _pool
+        operands = {**operands, "coords": sources.sites}
+        attributes = {**attributes, "centre": sources.centre}
+    out: Tensor = op(operands, attributes)
+    return out

@@ -10,6 +10,7 @@ _AT_ANY_VALUE = frozenset(
         *("stop_gradient", "is_test", "use_addto", "with_quant_attr", "place", "place_type", "force_cpu"),
         *("use_cudnn", "use_mkldnn", "use_onednn", "exhaustive_search", "workspace_size_MB"),
         *("fuse_alpha", "fuse_beta", "fuse_brelu_threshold"),  # of fused activations, which are refused
+        *("x_data_format", "y_data_format"),  # which Paddle no longer reads
     )
 )
 
@@ -17,7 +18,7 @@ _AT_ANY_VALUE = frozenset(
 _WHEN_OFF: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("fuse_relu", "fuse_brelu", "fuse_with_relu", "fuse_relu_before_depthwise_conv"), (False,)),
     **dict.fromkeys(("fuse_residual_connection", "use_quantizer", "force_fp32_output"), (False,)),
-    **dict.fromkeys(("fuse_activation", "x_data_format", "y_data_format"), ("",)),
+    "fuse_activation": ("",),
     **{f"fused_{step}_{slot}": ([],) for step in ("reshape", "transpose") for slot in ("X", "Y", "Out")},
     **{f"Scale_{slot}": (1, [1]) for slot in ("in", "in_eltwise", "out", "weights", "x", "y")},
     **dict.fromkeys(("mkldnn_data_type", "onednn_data_type"), ("float32", "")),

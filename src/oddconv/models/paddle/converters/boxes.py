@@ -87,7 +87,7 @@ def box_coder(op: Call) -> ir.Value:
     if len(listed) not in ((0, 4) if variances is None else (0,)):
         raise ValueError(f"variance={listed!r:.60} should hold 4 numbers, or none if PriorBoxVar is given")
     if variances is None:
-        variances = b.like(np.float32([listed or [1] * 4]), targets)
+        variances = b.like([listed or [1] * 4], targets)
     if not encodes:
         return decode(b, b.Unsqueeze(priors, [axis]), b.Mul(b.Unsqueeze(variances, [axis]), targets), pixel)
 

@@ -1,9 +1,14 @@
-"""The dtypes in which tensors are added and multiplied outside the kernels, so that a result is rounded only once."""
+"""Arithmetic on tensors outside the kernels that keeps its digits: the dtypes to compute in, and long sums."""
 
 import functools
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+
+from oddconv.torch import private
+
+_RUN = 256  # rows that are added one after another. A longer run loses the low digits of its later rows.
 
 
 def widest_dtype(x: Tensor) -> torch.dtype:
@@ -24,3 +29,13 @@ def computing_dtype(*tensors: Tensor) -> torch.dtype:
 def widened(x: Tensor) -> Tensor:
     """A half type as float32. Any other tensor is returned as it is."""
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def group_sums(values: Tensor, groups: Tensor, count: int) -> Tensor:
+    """[count, C]: the sums of `values` [n, C] by each row's group. Large groups are summed in parts."""
+    parts = 1 if is_compiling() or private.tracing() else values.shape[0] // (max(count, 1) * _RUN)
+    if parts <= 1:
+        return values.new_zeros(count, values.shape[1]).scatter_add(0, groups[:, None].expand_as(values), values)
+    places = torch.arange(len(groups), device=groups.device) % parts * count + groups
+    sums = values.new_zeros(parts * count, values.shape[1]).scatter_add(0, places[:, None].expand_as(values), values)
+    return sums.unflatten(0, (parts, count)).sum(0)

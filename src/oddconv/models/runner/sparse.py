@@ -151,7 +151,10 @@ class SparsePool(_Layer):
 
 
 def _tensors(*arrays: Array) -> list[sparse.CooTensor]:
-    """Pairs of coordinates and features, on the smallest grid that holds them all and in the first one's dtypes."""
+    """Pairs of coordinates and features, on the smallest grid that holds them all.
+
+    Indices have the first one's dtype, and features one that holds those of all.
+    """
     pairs = list(zip(arrays[0::2], arrays[1::2], strict=True))
     for coords, features in pairs:
         _check_sites(coords, features)
@@ -159,7 +162,9 @@ def _tensors(*arrays: Array) -> list[sparse.CooTensor]:
     if len(set(widths)) > 1:
         raise ValueError(f"both tensors need the same (axes, channels), got {list(widths[0])} and {list(widths[1])}")
     grid = np.max([[axis.max(initial=0) for axis in coords.T] for coords, _ in pairs], 0).astype(np.int64) + 1
-    shape, index, dtype = (*grid.tolist(), widths[0][1]), arrays[0].dtype, arrays[1].dtype
+    shape, index, dtype = (*grid.tolist(), widths[0][1]), arrays[0].dtype, np.result_type(*arrays[1::2])
+    if grid.max() - 1 > np.iinfo(index).max:
+        raise ValueError(f"the index {grid.max() - 1} does not fit the first tensor's {index}; give both int64 indices")
     return [sparse.coo_tensor(np.asarray(at.T, index), np.asarray(values, dtype), shape) for at, values in pairs]
 
 
@@ -172,7 +177,7 @@ class Coalesce(NodeStep):
 class SparseAdd(NodeStep):
     def run(self, *arrays: Array) -> Sequence[Array]:
         out = sparse.add(*_tensors(*arrays))
-        return out.indices.T.copy(), out.values
+        return out.indices.T.copy(), out.values.astype(arrays[1].dtype, copy=False)
 
 
 class ToDense(NodeStep):

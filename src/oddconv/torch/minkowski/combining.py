@@ -41,7 +41,12 @@ def mean(*sparse_tensors: Same | Sequence[Same]) -> Same:
 
 def var(*sparse_tensors: Same | Sequence[Same]) -> Same:
     """The biased variance."""
-    return _row_by_row("var", sparse_tensors, lambda features: _stacked(features).var(0, correction=0))
+    return _row_by_row("var", sparse_tensors, lambda features: _variance(_stacked(features)))
+
+
+def _variance(stacked: torch.Tensor) -> torch.Tensor:
+    """In a half type, PyTorch's gradient would subtract a rounded mean."""
+    return widened(stacked).var(0, correction=0).to(stacked.dtype)
 
 
 def _stacked(features: list[torch.Tensor]) -> torch.Tensor:

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from oddconv.kernels.gpu.rulebook.rows import with_zero_row
-from oddconv.torch.minkowski.lookups import is_recorded, numbered
+from oddconv.torch.minkowski.lookups import numbered
+from oddconv.torch.widths import group_sums
 
 Reduction: TypeAlias = Literal["sum", "average", "max", "first"]
-
-_RUN = 256  # rows that are added one after another. A longer run loses the low digits of its later rows.
 
 
 def widened(features: Tensor) -> Tensor:
@@ -36,20 +35,6 @@ def gather_rows(features: Tensor, rows: Tensor) -> Tensor:
     return widened(features).index_select(0, rows).to(features.dtype)
 
 
-def _sums(values: Tensor, groups: Tensor, count: int) -> Tensor:
-    """Large groups are summed in parts."""
-    parts = 1 if is_recorded() else values.shape[0] // (max(count, 1) * _RUN)
-    if parts <= 1:
-        return values.new_zeros(count, values.shape[1]).scatter_add(0, groups[:, None].expand_as(values), values)
-    index = (numbered(groups) % parts * count + groups)[:, None].expand_as(values)
-    return (
-        values.new_zeros(parts * count, values.shape[1])
-        .scatter_add(0, index, values)
-        .unflatten(0, (parts, count))
-        .sum(0)
-    )
-
-
 def reduce_rows(features: Tensor, groups: Tensor, count: int, how: Reduction) -> Tensor:
     """[count, C], from each row's group. A group with no row gives zeros, and of equal maxima the first is taken."""
     rows, channels, index = features.shape[0], features.shape[1], groups[:, None].expand_as(features)
@@ -66,7 +51,7 @@ def reduce_rows(features: Tensor, groups: Tensor, count: int, how: Reduction) ->
         )
         winners = groups.new_full((count, channels), rows).scatter_reduce(0, index, candidates, "amin")
         return with_zero_row(features, features.dtype).gather(0, winners)
-    sums = _sums(values, groups, count)
+    sums = group_sums(values, groups, count)
     if how == "sum":
         return sums.to(features.dtype) if features.is_floating_point() else sums
     sizes = groups.new_zeros(count).scatter_add(0, groups, torch.ones_like(groups)).clamp(min=1)

@@ -11,6 +11,7 @@ from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
 from oddconv.torch.sparse.geometry import Layer, layer_of
 from oddconv.torch.sparse.layer import WindowLayer, check_input, step
 from oddconv.torch.sparse.options import ConvAlgo
+from oddconv.torch.widths import group_sums
 
 
 def pool(layer: Layer, x: SparseConvTensor, mode: str) -> SparseConvTensor:
@@ -117,11 +118,12 @@ class SparseGlobalMaxOrAvgPool(SparseModule):
         self.is_mean = is_mean
 
     def forward(self, input: SparseConvTensor) -> Tensor:
-        zeros, counts, rows = _by_sample(input)
+        zeros, counts, samples = _by_sample(input)
         features = input.features.to(zeros.dtype)
         if self.is_mean:
-            out = zeros.scatter_add(0, rows, features) / counts.clamp(min=1)
+            out = group_sums(features, samples, zeros.shape[0]) / counts.clamp(min=1)
         else:
+            rows = samples[:, None].expand_as(features)
             out = torch.where(counts > 0, (zeros - torch.inf).scatter_reduce(0, rows, features, "amax"), 0)
         return out.to(input.features.dtype)
 
@@ -140,11 +142,11 @@ class SparseGlobalAvgPool(_FixedGlobalPool):
 
 
 def _by_sample(x: SparseConvTensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Zeros [batch, C] to sum into, the number of sites [batch, 1], and each feature's sample [n, C]."""
+    """Zeros [batch, C] to sum into, the number of sites [batch, 1], and each site's sample [n]."""
     sites = x._checked_sites()
     sample = sites.sites.array[:, :1].long()
     zeros = x.features.new_zeros(
         sites.batch, x.features.shape[1], dtype=torch.promote_types(x.features.dtype, torch.float32)
     )
     counts = sample.new_zeros(sites.batch, 1).scatter_add(0, sample, torch.ones_like(sample))
-    return zeros, counts, sample.expand_as(x.features)
+    return zeros, counts, sample[:, 0]

@@ -105,6 +105,8 @@ def test_an_export_in_float16_keeps_its_locations(dynamo, tmp_path):
     shapes = [(2, 900)]
     value, *rest = arguments(shapes, [0])
     expected = with_grid_sample(value.half().float(), *rest[2:], shapes)
+    rest[2][:, 0] = torch.nan  # which samples nothing
+    expected[:, 0] = 0
     example = (value.half(), *rest)
 
     def attend(value, sizes, starts, locations, weights):

@@ -153,3 +153,26 @@ def test_plug_in_nodes_run_and_convert(domain, op, shape, tmp_path):
         oddconv.load(path)
     with pytest.raises(ValueError, match="level_start_index"):
         oddconv.load(plug_in(path, domain, op, starts=(0, 50, 69)))
+
+
+def test_level_starts_that_are_inputs_are_checked_in_each_run(tmp_path):
+    model = onnx.load(path := plug_in(tmp_path / "model.onnx", "mmdeploy", "MMCVMultiScaleDeformableAttention"))
+    del model.graph.initializer[1]
+    model.graph.input.append(helper.make_tensor_value_info("starts", onnx.TensorProto.INT32, [3]))
+    onnx.save(model, path)
+    run = oddconv.load(path).run
+    found = run({**feeds(4), "starts": np.int32([0, 54, 69])})["y"]
+    np.testing.assert_allclose(found, with_grid_sample(*operands(4)), atol=1e-4)
+    with pytest.raises(ValueError, match="level_start_index"):
+        run({**feeds(4), "starts": np.int32([0, 50, 69])})
+
+
+def test_float64_is_converted_in_float64(tmp_path):
+    model = onnx.load(path := plug_in(tmp_path / "model.onnx", "mmdeploy", "MMCVMultiScaleDeformableAttention"))
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.elem_type = onnx.TensorProto.DOUBLE
+    onnx.save(model, path)
+    tensors = operands(4, torch.float64)
+    inputs = dict(zip(feeds(4), (x.numpy() for x in tensors), strict=True))
+    (found,) = onnxruntime.InferenceSession(conversion.convert(path)).run(None, inputs)
+    np.testing.assert_allclose(found, with_grid_sample(*tensors), rtol=0, atol=1e-12)

@@ -156,3 +156,32 @@ def test_an_image_of_over_2_to_the_24_pixels(openvino, tmp_path):
     body = f'y = oddconv.DeformConv<strides = [{side - 3}, {side - 3}], border = "edge">(x, w, offset)'
     path = saved(tmp_path, inputs, "float[?, ?, ?, ?] y", body, w=np.ones((1, 1, 1, 1), np.float32))
     check(path, inputs, openvino, loads=True)
+
+
+def test_a_dtype_view(openvino, tmp_path):
+    inputs = {"x": np.int32([[2**30 + 1, -(2**24) - 1]])}
+    body = f"y = oddconv.ViewDtype<source = {onnx.TensorProto.INT32}, to = {onnx.TensorProto.INT16}>(x)"
+    check(saved(tmp_path, inputs, "int16[?, ?] y", body), inputs, openvino)
+
+
+def test_attention_at_locations_that_are_not_finite(openvino, tmp_path):
+    inputs = floats(value=(1, 20, 1, 4), locations=(1, 6, 1, 1, 1, 2), weights=(1, 6, 1, 1, 1))
+    inputs["locations"][:] = 0.4
+    inputs["locations"][0, :4, 0, 0, 0, 0] = [np.nan, np.inf, -np.inf, 1e30]
+    body = "y = oddconv.DeformAttention(value, shapes, locations, weights)"
+    check(saved(tmp_path, inputs, "float[?, ?, ?] y", body, shapes=[[4, 5]]), inputs, openvino, loads=True)
+
+
+@pytest.mark.parametrize(
+    ("site", "lenient", "message"),
+    [((0, 1, -1), 1, "inside"), ((0, 1, 5), 0, "inside"), ((1, 0, 0), 0, "inside"), ((0, 0, 4), 0, "twice")],
+    ids=["negative", "past the end", "past the batch", "repeated"],
+)
+def test_sites_that_a_loaded_model_refuses_stop_a_converted_one(site, lenient, message, tmp_path):
+    inputs = {"coords": np.int32([(0, 0, 4), site])}
+    body = f'y, c, e = oddconv.Rulebook<kind = "strided", kernel_shape = [3, 3], lenient = {lenient}>(coords, extent)'
+    path = saved(tmp_path, inputs, "int32[?, ?] y", body, extent=[1, 5, 5])
+    with pytest.raises(ValueError):
+        oddconv.load(path).run(inputs)
+    with pytest.raises(Exception, match=message):
+        onnxruntime.InferenceSession(conversion.convert(path)).run(None, inputs)

@@ -95,3 +95,16 @@ def test_an_older_pytorch_is_told_which_one_exports(make, example, options, tmp_
 def test_the_old_exporter_is_refused(tmp_path):
     with pytest.raises(ValueError, match="dynamo=False"):
         torch.onnx.export(dense_net(), (torch.randn(2, 4, 5, 6),), tmp_path / "model.onnx", dynamo=False)
+
+
+@needs_onnx_export
+def test_float32_offsets_beside_float16_are_not_rounded(tmp_path):
+    class Layer(torch.nn.Module):
+        def forward(self, x, offset):
+            return oddconv.torch.deform_conv2d(x, offset, x.new_ones(1, 1, 1, 1), stride=(1, 2000))
+
+    x = (torch.arange(2000) % 2).half().view(1, 1, 1, -1)
+    offset = torch.tensor([0, 1500.25]).view(1, 2, 1, 1)
+    torch.onnx.export(Layer().eval(), (x, offset), tmp_path / "model.onnx", dynamo=True, verbose=False)
+    (y,) = oddconv.load(tmp_path / "model.onnx").run({"x": x.numpy(), "offset": offset.numpy()}).values()
+    assert (y.dtype, y.item()) == ("float16", 0.25)

@@ -14,3 +14,9 @@ def require(b: Builder, value: ir.Value, condition: ir.Value, message: str) -> i
     zero = b.ScatterElements([0], failed, failed)
     b.added[-1].name = f"oddconv: {message}"
     return b.Add(value, b.Squeeze(zero))
+
+
+def require_all(b: Builder, value: ir.Value, conditions: ir.Value, message: str) -> ir.Value:
+    """The same for any number of conditions, none included."""
+    held = b.Reshape(b.Cast(conditions, to=int(ir.DataType.INT64)), [-1])
+    return require(b, value, b.Equal(b.ReduceMin(b.Concat(held, [1], axis=0)), 1), message)

@@ -90,6 +90,8 @@ DEFORM_ATTENTION = Definition("DeformAttention", ("value", "shapes", "locations"
 # end in a `Transpose` whose metadata has the number of levels under this key.
 ATTENTION_ORDERS = ((0, 2, 3, 1), (3, 0, 2, 1, 4, 5), (3, 0, 2, 1, 4))
 ATTENTION_MARK = "oddconv.attention_levels"
+# A grid's value that is off every image. It replaces NaN and infinity, for which `GridSample` may read a pixel.
+ATTENTION_OUTSIDE = 3.0
 RULEBOOK = Definition(
     "Rulebook",
     ("coords", "extent", "targets", "target_extent"),

@@ -53,7 +53,9 @@ def _with_grid_sample(value: Tensor, shapes: Sequence[Sequence[Any]], locations:
     value, locations, weights = (
         x.to(wide).permute(order) for x, order in zip((value, locations, weights), nodes.ATTENTION_ORDERS, strict=True)
     )
-    images, grids, scales = value.flatten(0, 1), (2 * locations - 1).flatten(1, 2), weights.flatten(1, 2)
+    grids = 2 * locations - 1
+    grids = torch.where(grids.abs() < nodes.ATTENTION_OUTSIDE, grids, nodes.ATTENTION_OUTSIDE)
+    images, grids, scales = value.flatten(0, 1), grids.flatten(1, 2), weights.flatten(1, 2)
     sizes, sums = [height * width for height, width in shapes], []
     for level, pixels in enumerate(images.split(sizes, 2)):
         image = pixels.reshape(*images.shape[:2], *shapes[level])

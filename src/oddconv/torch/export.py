@@ -72,8 +72,9 @@ def deform_conv(
     p: DeformProblem, x: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None
 ) -> Tensor:
     attrs = {**window_attributes(p.window), "group": int(p.groups), "offset_group": int(p.offset_groups)}
-    inputs = alike(x, weight, offset, bias, mask)
-    return torch.onnx.ops.symbolic("DeformConv", inputs, attrs, dtype=x.dtype, shape=p.out_shape)
+    dtype = torch.promote_types(x.dtype, offset.dtype)  # float32 offsets beside a half type are not rounded
+    inputs = alike(x.to(dtype), weight, offset, bias, mask)
+    return torch.onnx.ops.symbolic("DeformConv", inputs, attrs, dtype=dtype, shape=p.out_shape).to(x.dtype)
 
 
 def conv_transpose(p: TransposedProblem, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -83,5 +84,6 @@ def conv_transpose(p: TransposedProblem, x: Tensor, weight: Tensor, bias: Tensor
 
 def deform_aggregate(p: AggregateProblem, x: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
     attrs = {"group": int(p.offset_groups), "offset_scale": p.offset_scale, "remove_center": int(p.remove_center)}
-    inputs = alike(x, offset, mask)
-    return node(nodes.DEFORM_AGGREGATE, inputs, x.dtype, p.out_shape, **window_attributes(p.window), **attrs)
+    dtype = torch.promote_types(x.dtype, offset.dtype)
+    inputs = alike(x.to(dtype), offset, mask)
+    return node(nodes.DEFORM_AGGREGATE, inputs, dtype, p.out_shape, **window_attributes(p.window), **attrs).to(x.dtype)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from oddconv.models import graphs, nodes
-from oddconv.models.assertions import require
+from oddconv.models.assertions import require_all
 from oddconv.models.builder import Builder
 from oddconv.models.dialects.fields import inputs
 
@@ -33,8 +33,7 @@ def _checked_in_each_run(b: Builder, shapes: ir.Value, starts: ir.Value) -> ir.V
     shapes = b.Cast(shapes, to=_INT64)
     pixels = b.Mul(b.Gather(shapes, 0, axis=1), b.Gather(shapes, 1, axis=1))
     right = b.Equal(b.Cast(starts, to=_INT64), b.Sub(b.CumSum(pixels, 0), pixels))
-    fits = b.Equal(b.ReduceMin(b.Cast(right, to=_INT64)), 1)
-    return require(b, shapes, fits, "level_start_index must place the levels one after another")
+    return require_all(b, shapes, right, "level_start_index must place the levels one after another")
 
 
 def tensorrt(b: Builder, node: ir.Node) -> ir.Value:
@@ -49,7 +48,9 @@ def _walk(value: ir.Value | None) -> Iterator[ir.Node | None]:
     if value is None or graphs.constant(value) is not None:
         return
     yield (node := value.producer())
-    if node is not None and graphs.is_standard(node, *_BETWEEN, *_JOINING):
+    if node is not None and graphs.is_standard(node, "Where"):  # it moves locations that are not finite off the image
+        yield from _walk(node.inputs[1])
+    elif node is not None and graphs.is_standard(node, *_BETWEEN, *_JOINING):
         for each in node.inputs[: 2 if node.op_type in _JOINING else 1]:
             yield from _walk(each)
 
@@ -57,7 +58,7 @@ def _walk(value: ir.Value | None) -> Iterator[ir.Node | None]:
 def exported(b: Builder, node: ir.Node) -> ir.Value | None:
     """From the marked last node of our export. One that an optimiser has reworked is left alone."""
     found = list(dict.fromkeys(_walk(node.inputs[0])))
-    ends = [each for each in found if not graphs.is_standard(each, *_BETWEEN, *_JOINING)]
+    ends = [each for each in found if not graphs.is_standard(each, "Where", *_BETWEEN, *_JOINING)]
     entries = {graphs.attributes(end).get("perm"): end.inputs[0] for end in ends if end and end.op_type == "Transpose"}
     images = [each.inputs[0].producer() for each in found if each and each.op_type == "GridSample" and each.inputs[0]]
     if (

@@ -55,6 +55,8 @@ def _pending(candidates: list[ir.Node]) -> list[ir.Node]:
 
 
 def _opset_for(node: ir.Node) -> int:
+    if graphs.is_ours(node, nodes.DEFORM_ATTENTION) and node.outputs[0].dtype == ir.DataType.DOUBLE:
+        return sampling.GENERAL
     return sampling.opset_for(node) if graphs.is_extension(node, "GridSample") else views.opset_for(node)
 
 

@@ -17,15 +17,18 @@ def _merged_with_batch(b: Builder, x: ir.Value, rank: int) -> ir.Value:
 
 
 def deform_attention(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> Sequence[ir.Value]:
-    """Sums are in float32, since ONNX Runtime's `GridSample` has no other type everywhere."""
     levels = graphs.size(given["shapes"], 0) or graphs.size(given["locations"], 3) or graphs.size(given["weights"], 3)
     if not levels:
         raise ValueError("its number of levels must be fixed in the graph, to be written as standard ONNX")
+    wide = common.widened(b, given, "value", "locations", "weights")
     value, locations, weights = (
-        b.Transpose(b.Cast(given[name], to=ir.DataType.FLOAT), perm=order)
+        b.Transpose(wide[name], perm=order)
         for name, order in zip(("value", "locations", "weights"), nodes.ATTENTION_ORDERS, strict=True)
     )
-    images, grids = _merged_with_batch(b, value, 4), b.Sub(b.Mul(locations, 2.0), 1.0)
+    one, two, outside = (b.like(number, wide["value"]) for number in (1, 2, nodes.ATTENTION_OUTSIDE))
+    images = _merged_with_batch(b, value, 4)
+    grids = b.Sub(b.Mul(locations, two), one)
+    grids = b.Where(b.Less(b.Abs(grids), outside), grids, outside)
     shapes, start, sums = b.Cast(given["shapes"], to=ir.DataType.INT64), b.const([0]), []
     for level in range(levels):
         size = b.Gather(shapes, level)

@@ -16,15 +16,20 @@ from oddconv.models.lowering import common
 from oddconv.models.lowering.common import FLOAT, INT64
 
 
-def coordinates(b: Builder, coords: ir.Value) -> ir.Value:
-    """`coords` as int64, in a graph that OpenVINO refuses to load, since it has no cast to text.
+def with_wide_integers(b: Builder, value: ir.Value, users: str) -> ir.Value:
+    """`value`, in a graph that OpenVINO refuses to load, since it has no cast to text.
 
     A check in each run would not do. OpenVINO cuts int64 inputs to 32 bits before any node sees them, and on one
-    thread it swallows a node's error. Only the two numbers of the shape make the trip, so it costs nothing.
+    thread it swallows a node's error. Only the numbers of the shape make the trip, so it costs next to nothing.
     """
-    text = b.Cast(b.Shape(coords), to=int(ir.DataType.STRING))
-    b.added[-1].name = "oddconv: sparse layers need a runtime with 64-bit integers, such as onnxruntime"
-    return b.Reshape(b.Cast(coords, to=INT64), b.Cast(text, to=INT64), allowzero=1)
+    text = b.Cast(b.Shape(value), to=int(ir.DataType.STRING))
+    b.added[-1].name = f"oddconv: {users} need a runtime with 64-bit integers, such as onnxruntime"
+    return b.Reshape(value, b.Cast(text, to=INT64), allowzero=1)
+
+
+def coordinates(b: Builder, coords: ir.Value) -> ir.Value:
+    """`coords` as int64, to make keys of."""
+    return with_wide_integers(b, b.Cast(coords, to=INT64), "sparse layers")
 
 
 def numbered(b: Builder, sizes: Sequence[ir.Value]) -> list[ir.Value]:

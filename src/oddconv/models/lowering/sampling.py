@@ -7,7 +7,7 @@ import onnx_ir as ir
 from oddconv.models import graphs
 from oddconv.models.builder import Builder
 
-_GENERAL = 20  # the opset that added volumes and renamed the modes, and from which ONNX Runtime takes float64
+GENERAL = 20  # the opset that added volumes and renamed the modes, and from which ONNX Runtime takes float64
 
 
 def runs_as_it_is(node: ir.Node) -> bool:
@@ -17,11 +17,11 @@ def runs_as_it_is(node: ir.Node) -> bool:
 
 
 def opset_for(node: ir.Node) -> int:
-    return 16 if runs_as_it_is(node) else _GENERAL
+    return 16 if runs_as_it_is(node) else GENERAL
 
 
 def grid_sample(b: Builder, node: ir.Node, opset: int) -> Sequence[ir.Value]:
     attributes = graphs.attributes(node)
-    if opset >= _GENERAL:
+    if opset >= GENERAL:
         attributes["mode"] = attributes.get("mode", "bilinear").removeprefix("bi")
     return b.node("GridSample", node.inputs, attributes)

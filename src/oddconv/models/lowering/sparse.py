@@ -1,4 +1,4 @@
-"""Our sparse nodes in standard ONNX, for any number of points. Exact, but slow, and coordinates go unchecked.
+"""Our sparse nodes in standard ONNX, for any number of points. Exact, but slow.
 
 Standard ONNX has no look-up, so `Unique` serves: over the sites' keys followed by the keys asked for, the first
 index of a key is its row, if that is a site's. A table holds -1 for a missing row, which makes `Gather` take
@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from oddconv.models import geometry, graphs
-from oddconv.models.assertions import require
+from oddconv.models.assertions import require_all
 from oddconv.models.builder import Builder
 from oddconv.models.lowering import common, guards
 from oddconv.models.lowering.common import INT32, INT64, lengths, reshape
@@ -25,6 +25,17 @@ Columns = list[ir.Value]  # the batch, then each axis
 
 def _columns(b: Builder, coords: ir.Value, rank: int) -> Columns:
     wide = guards.coordinates(b, coords)
+    return [b.Gather(wide, axis, axis=1) for axis in range(1 + rank)]
+
+
+def _columns_on_grid(b: Builder, coords: ir.Value, extent: ir.Value, rank: int, lenient: int) -> Columns:
+    """A site outside stops the run, as it does in a loaded model. If `lenient`, one may lie past the far end."""
+    wide = guards.coordinates(b, coords)
+    inside = b.GreaterOrEqual(wide, 0)
+    if not lenient:
+        ends = b.Cast(extent, to=INT64)
+        inside = b.And(inside, b.Or(b.Less(wide, ends), b.Less(ends, 0)))  # a batch size of -1 is no limit
+    wide = require_all(b, wide, inside, "sites must lie inside the grid")
     return [b.Gather(wide, axis, axis=1) for axis in range(1 + rank)]
 
 
@@ -68,9 +79,13 @@ def _distinct_sites(b: Builder, columns: Columns, keys: ir.Value) -> Columns:
     return [b.Gather(b.Reshape(b.Expand(column, b.Shape(keys)), [-1]), places) for column in columns]
 
 
-def _rows(b: Builder, sites: ir.Value, asked: ir.Value) -> ir.Value:
+def _rows(b: Builder, sites: ir.Value, asked: ir.Value, distinct: bool = False) -> ir.Value:
+    """The first row of each key that is asked for, or -1. If the sites must be `distinct`, a repeat stops the run."""
     count = b.Shape(sites)
     _, first, which = b.node("Unique", [b.Concat(sites, b.Reshape(asked, [-1]), [-1], axis=0)], outputs=3)
+    if distinct:
+        own = b.Equal(b.Gather(first, b.Slice(which, [0], count)), common.arange(b, count))
+        count = require_all(b, count, own, "a site must not be given twice")
     rows = b.Gather(first, b.Slice(which, count, [-1]))
     return b.Reshape(b.Where(b.Less(rows, count), rows, -1), b.Shape(asked), allowzero=1)
 
@@ -78,10 +93,10 @@ def _rows(b: Builder, sites: ir.Value, asked: ir.Value) -> ir.Value:
 def rulebook(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> Sequence[ir.Value]:
     kind, w = attrs["kind"], geometry.window(attrs, attrs["kernel_shape"])
     reads_finer, w = kind in ("submanifold", "strided"), w.centred() if kind == "submanifold" else w
-    sites = _columns(b, given["coords"], w.rank)
+    sites = _columns_on_grid(b, given["coords"], given["extent"], w.rank, attrs["lenient"])
     if kind in ("submanifold", "inverse"):
         coords, extent = given.get("targets", given["coords"]), given.get("target_extent", given["extent"])
-        outputs = _columns(b, coords, w.rank)
+        outputs = _columns_on_grid(b, coords, extent, w.rank, attrs["lenient"]) if kind == "inverse" else sites
     else:
         batch, *grid = common.entries(b, b.Cast(given["extent"], to=INT64), 1 + w.rank)
         out_grid = _out_grid(b, grid, w, attrs)
@@ -92,7 +107,7 @@ def rulebook(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> S
         extent = common.vector(b, [batch, *out_grid])
     _, *bounds = guards.numbered(b, [_end(b, column, [1]) for column in sites])  # sites may pass the extent
     read, exact = _linked(b, outputs, w, reads_finer)
-    table = _rows(b, common.row_major(b, sites, bounds), _keys(b, read, bounds, *exact))
+    table = _rows(b, common.row_major(b, sites, bounds), _keys(b, read, bounds, *exact), not attrs["lenient"])
     if kind == "submanifold" and attrs["lenient"]:
         table = b.Where(~w.displacements().any(1, keepdims=True), common.arange(b, b.Shape(sites[0])), table)
     return b.Cast(table, to=INT32), coords, extent
@@ -200,11 +215,11 @@ def to_dense(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> S
     batch, *grid = common.entries(b, b.Cast(given["extent"], to=INT64), width)
     batch = b.Where(b.Less(batch, 0), _end(b, columns[0], [1]), batch)
     empty = b.Expand(-1, b.Add(common.product(b, [batch, *grid]), 1))
-    cells = _keys(b, columns, grid)
-    if not attrs["lenient"]:
-        inside = [common.within(b, column, 0, size) for column, size in zip(columns, [batch, *grid], strict=True)]
-        least = b.ReduceMin(b.Concat(b.Cast(common.every(b, inside), to=INT64), [1], axis=0))
-        cells = require(b, cells, b.Equal(least, 1), "a dense tensor's sites must lie inside the grid")
+    ends = [batch] if attrs["lenient"] else [batch, *grid]
+    inside = [b.GreaterOrEqual(column, 0) for column in columns]
+    inside += [b.Less(column, end) for column, end in zip(columns, ends, strict=False)]
+    message = "a dense tensor's sites must lie inside the grid"
+    cells = require_all(b, _keys(b, columns, grid), common.every(b, inside), message)
     rows = b.ScatterElements(empty, cells, common.arange(b, b.Shape(columns[0])), reduction="max")
     y = common.take_rows(b, given["features"], reshape(b, b.Slice(rows, [0], [-1]), batch, *grid))
     return [y if attrs["channels_last"] else b.Transpose(y, perm=[0, width, *range(1, width)])]

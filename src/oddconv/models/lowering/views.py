@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from oddconv.models import graphs, nodes, runtime
 from oddconv.models.builder import OPSET, Builder
+from oddconv.models.lowering import guards
 
 _BIT_CAST_OPSET = 26
 
@@ -33,7 +34,8 @@ def _unsigned(bits: int) -> ir.DataType:
 def view_dtype(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> Sequence[ir.Value]:
     source, to = ir.DataType(attrs["source"]), ir.DataType(attrs["to"])
     old, new = source.bitwidth, to.bitwidth
-    bits = (b.BitCast if _is_float(source) else b.Cast)(given["x"], to=int(_unsigned(old)))
+    x = guards.with_wide_integers(b, given["x"], "dtype views")
+    bits = (b.BitCast if _is_float(source) else b.Cast)(x, to=int(_unsigned(old)))
     if old != new:
         leading, last = b.Shape(bits, end=-1), b.Div(b.Mul(b.Shape(bits, start=-1), old), new)
         shifts = np.arange(0, max(old, new), min(old, new)).astype(_unsigned(max(old, new)).numpy())

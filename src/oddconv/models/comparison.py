@@ -120,7 +120,8 @@ def _compare_with_cuts(
     reached = _open_with_our_kernels(graphs.serialize(source))(feeds)[count:]
     for model in (source, converted):
         _cut_at(model.graph, list(model.graph.outputs)[count:])
-    fed = {**feeds, **{value.name: x for value, x in zip(source.graph.inputs[-len(cuts) :], reached, strict=True)}}
+    names = [str(value.name) for value in source.graph.inputs[-len(cuts) :]]
+    fed = {**feeds, **dict(zip(names, reached, strict=True))}
     expected = _open_with_our_kernels(graphs.serialize(source))(fed)
     found = open_converted(graphs.serialize(converted))(fed)
     return _compare(labels, expected, found, tolerance)._replace(settled_ties=True)

@@ -15,7 +15,8 @@ _BORDERS = ("zeros", "border", "reflection")
 
 
 def grid_sampler(b: Builder, node: ir.Node) -> ir.Value:
-    return sample(b, *inputs(node, "input", "grid"), **settings(Fields(node)))
+    x, grid = inputs(node, "input", "grid")
+    return sample(b, x, grid, **settings(Fields(node)))
 
 
 def settings(fields: Fields) -> dict[str, str | int]:

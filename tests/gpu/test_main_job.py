@@ -6,6 +6,7 @@ The scan is the one that `ODDCONV_TEST_SCAN` names, or else the shared KITTI sca
 import copy
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ import oddconv
 import oddconv.torch
 from benchmarks import workloads
 from benchmarks.networks import CenterNet, calibrated, voxel_backbone
+from oddconv.kernels.gpu.checking import check, variants
 from oddconv.torch import sparse
 from tests.pytorch.nets import assert_same, gradients
 from tests.support import SHARED
@@ -109,12 +111,15 @@ def calls_of(net, inputs, kinds):
 
 
 @full_size
-def test_second_on_the_whole_scan(scan, on_device):
-    net = Second(voxel_backbone(sparse))
-    calls = calls_of(net, scan, sparse.conv.SparseConvolution)
-    layers = [(Second(layer, x.spatial_shape), (x.features, x.indices)) for layer, (x,) in calls]
-    assert len(layers) == 12
-    assert_same_throughout(net, scan, layers, on_device)
+def test_second_on_the_whole_scan(scan, on_device, monkeypatch, tmp_path):
+    """No kernel ever gets a verdict, so every call's own result is compared with the fallback's in float64."""
+    monkeypatch.setenv("ODDCONV_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(variants, "is_trusted", lambda name: False)
+    monkeypatch.setattr(check, "small_calls", lambda problem, operands: [])
+    compare = mock.Mock(wraps=check.compare)
+    monkeypatch.setattr(check, "compare", compare)
+    assert_same_throughout(Second(voxel_backbone(sparse)), scan, [], on_device)
+    assert compare.call_count >= 2 * 12
 
 
 @full_size

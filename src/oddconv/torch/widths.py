@@ -38,4 +38,4 @@ def group_sums(values: Tensor, groups: Tensor, count: int) -> Tensor:
         return values.new_zeros(count, values.shape[1]).scatter_add(0, groups[:, None].expand_as(values), values)
     places = torch.arange(len(groups), device=groups.device) % parts * count + groups
     sums = values.new_zeros(parts * count, values.shape[1]).scatter_add(0, places[:, None].expand_as(values), values)
-    return sums.unflatten(0, (parts, count)).sum(0)
+    return sums.view(parts, count, values.shape[1]).sum(0)

@@ -41,8 +41,8 @@ def broadcast(layer):
 
 
 def unpooled(features):
-    pooled = ME.MinkowskiAvgPooling(32, 32, dimension=2)(tensor(features))
-    return ME.MinkowskiPoolingTranspose(32, 32, dimension=2)(pooled).F
+    pooled = ME.MinkowskiAvgPooling(48, 48, dimension=2)(tensor(features))
+    return ME.MinkowskiPoolingTranspose(48, 48, dimension=2)(pooled).F
 
 
 def sinusoidal(features):
@@ -57,7 +57,7 @@ STEPS = {
     "global average": lambda f: ME.MinkowskiGlobalAvgPooling()(tensor(f)).F,
     "global sum": lambda f: ME.MinkowskiGlobalSumPooling()(tensor(f / 4096)).F,
     "small window": lambda f: ME.MinkowskiAvgPooling(3, dimension=2)(tensor(f)).F,
-    "large window": lambda f: ME.MinkowskiAvgPooling(41, 8, dimension=2)(tensor(f)).F,
+    "large window": lambda f: ME.MinkowskiAvgPooling(51, 8, dimension=2)(tensor(f)).F,
     "large cell": unpooled,
     "instance norm": lambda f: ME.MinkowskiInstanceNorm(2).to(f.dtype)(tensor(f)).F,
     "interpolation": lambda f: tensor(f).features_at_coordinates(CROWD),

@@ -6,7 +6,7 @@ from torch.profiler import profile
 
 import oddconv
 from oddconv.torch import minkowski as ME
-from oddconv.torch.minkowski import convolution, pairs, pooling
+from oddconv.torch.minkowski import convolution, pairs, pooling, wide_pooling
 from tests.pytorch.nets import assert_same
 
 KINDS = [ME.MinkowskiSumPooling, ME.MinkowskiAvgPooling, ME.MinkowskiMaxPooling, ME.MinkowskiPoolingTranspose]
@@ -30,7 +30,9 @@ def with_gradient(layer, x, targets=None):
     return [out.F, *torch.autograd.grad(out.F, features, torch.arange(out.F.numel()).view_as(out.F).cos())]
 
 
-def without_tables(monkeypatch):
+def without_tables(monkeypatch, in_slices=False):
+    monkeypatch.setattr(wide_pooling, "LISTED_TAPS", 1000 * in_slices)
+    monkeypatch.setattr(pooling, "_SMALL_TABLE", -1)
     monkeypatch.setattr(pooling, "FEW_TAPS", 0)
     monkeypatch.setattr(pooling, "_FEW_IN_A_CELL", 0)
     monkeypatch.setattr(pairs, "_AT_ONCE", 1000)
@@ -58,18 +60,20 @@ def test_against_the_table(kind, rank, window, options, monkeypatch):
     none = ME.MinkowskiPruning()(x, torch.zeros(len(x), dtype=torch.bool))
     calls = [(x,), (x, others), (none,), (none, others)]
     expected = [with_gradient(layer, *call) for call in calls]
-    without_tables(monkeypatch)
-    for call, wanted in zip(calls, expected, strict=True):
-        assert_same(with_gradient(layer, *call), wanted, 1e-12)
+    for in_slices in (False, True):
+        without_tables(monkeypatch, in_slices)
+        for call, wanted in zip(calls, expected, strict=True):
+            assert_same(with_gradient(layer, *call), wanted, 1e-12)
 
 
-def test_ties_and_values_that_are_not_finite(monkeypatch):
-    layer, x = ME.MinkowskiMaxPooling(4, dimension=3), scattered(300, 10)
+@pytest.mark.parametrize("in_slices", [False, True])
+def test_ties_and_values_that_are_not_finite(in_slices, monkeypatch):
+    layer, x = ME.MinkowskiMaxPooling(6, dimension=3), scattered(300, 10)
     x.F.round_()
     x.F[:, 1] = -torch.inf
     x.F[7, 2] = torch.nan
     expected = with_gradient(layer, x)
-    without_tables(monkeypatch)
+    without_tables(monkeypatch, in_slices)
     torch.testing.assert_close(with_gradient(layer, x), expected, equal_nan=True)
 
 

@@ -31,6 +31,19 @@ def test_an_exported_network_runs_on_any_points(make, tmp_path):
     assert_same(torch.from_numpy(out), net(features, coordinates))
 
 
+class LargeCells(torch.nn.Module):
+    def forward(self, features, coordinates):
+        pooled = ME.MinkowskiAvgPooling(32, 32, dimension=3)(ME.SparseTensor(features, coordinates))
+        return ME.MinkowskiPoolingTranspose(32, 32, dimension=3)(pooled).F
+
+
+@needs_onnx_export
+def test_pooling_by_large_cells_exports(tmp_path):
+    check, ops = exported(LargeCells(), cloud(), tmp_path)
+    assert ("oddconv", "SparsePool") not in ops
+    check(*cloud(700, seed=1))
+
+
 def test_a_compiled_block_trains():
     class Block(BasicBlock):
         def forward(self, features, coordinates):

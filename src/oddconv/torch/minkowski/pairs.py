@@ -48,15 +48,15 @@ def in_box(sites: Tensor, targets: Tensor, box: Box) -> Iterator[Part]:
     both[n:, 1:] += both.new_tensor(box.first)
     shared, places = _in_steps(both, both.new_tensor(box.step))
     places -= places.amin(0)
-    widths = [-(-count // _COLUMNS) for count in box.count[:-1]] + [1]
+    widths = [-(-count // _COLUMNS) for count in box.taps[:-1]] + [1]
     cells = torch.cat([_classes(shared)[:, None], places // places.new_tensor(widths)], 1)
-    touched = [(count + width - 2) // width + 1 for count, width in zip(box.count, widths, strict=True)]
+    touched = [(count + width - 2) // width + 1 for count, width in zip(box.taps, widths, strict=True)]
     high = cells.amax(0) + cells.new_tensor([0, *touched])
     steps = row_major_steps(Bounds((0,) * len(high), tuple(high.tolist())).extent())
     keys = (cells * cells.new_tensor(steps)).sum(1)
     sorted_keys, order = keys[:n].sort(stable=True)
     across = [
-        (places[order, axis], places[n:, axis], box.count[axis]) for axis in range(len(widths)) if widths[axis] > 1
+        (places[order, axis], places[n:, axis], box.taps[axis]) for axis in range(len(widths)) if widths[axis] > 1
     ]
     columns = itertools.product(*map(range, touched[:-1]))
     shifts = keys.new_tensor([sum(map(math.prod, zip(column, steps[1:-1], strict=True))) for column in columns])
@@ -64,7 +64,7 @@ def in_box(sites: Tensor, targets: Tensor, box: Box) -> Iterator[Part]:
     for batch in _slices(len(targets), max(_AT_ONCE // len(shifts), 1)):
         bottoms = keys[n:][batch, None] + shifts
         begins = torch.searchsorted(sorted_keys, bottoms)
-        lengths = torch.searchsorted(sorted_keys, bottoms + box.count[-1]) - begins
+        lengths = torch.searchsorted(sorted_keys, bottoms + box.taps[-1]) - begins
         totals = lengths.sum(1)
         for some in _by_total(totals):
             own = slice(batch.start + some.start, batch.start + some.stop)

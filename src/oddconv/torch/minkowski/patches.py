@@ -35,7 +35,7 @@ class Patches(NamedTuple):
         if not (store.has_cells(fine) and store.has_cells(coarse)):
             return None
         box, *others = window.boxes(fine[0])
-        if others or coarse[0] != scaled(fine[0], box.count):
+        if others or coarse[0] != scaled(fine[0], box.taps):
             return None
         if window.kernel_volume * store.size(out) <= FEW_TAPS * max(store.size(name), store.size(out)):
             return None
@@ -43,7 +43,7 @@ class Patches(NamedTuple):
         moved = coords.long() - coords.new_tensor((0, *box.first))
         corners = lookups.floored("coordinates", moved, coarse[0])
         places = (moved - corners)[:, 1:] // coords.new_tensor(box.step)
-        taps = (places * places.new_tensor(row_major_steps(box.count[::-1])[::-1])).sum(1)
+        taps = (places * places.new_tensor(row_major_steps(box.taps[::-1])[::-1])).sum(1)
         cells = lookups.rows_of(store[coarse].sites, Indices(corners))
         rows = lookups.true_rows(cells >= 0)
         rows = rows[taps[rows].argsort(stable=True)]

@@ -21,6 +21,7 @@ from oddconv.torch.sparse import custom_ops, export
 
 _MODES: dict[str, Mode] = {"SUM": "sum", "AVG": "average", "MAX": "max"}
 _FEW_IN_A_CELL = 4**3  # places, up to which a table of them all is quicker than a row for each site
+_SMALL_TABLE = 2**22  # entries
 
 
 def _reduction(mode: PoolingMode) -> Mode:
@@ -45,19 +46,22 @@ class MinkowskiPoolingBase(WindowLayer):
         boxes: list[Box] = []
         if window.kernel_size == window.kernel_stride and min(coarse[0]) > 0:
             cell = cell_box(coarse[0], store[fine].spacing)
-            if math.prod(cell.count) > _FEW_IN_A_CELL:
+            if not _suits_a_table(math.prod(cell.taps), _FEW_IN_A_CELL, features, store.size(out)):
                 if store.has_cells(coarse):
                     return self._by_cell(features, store.cells_of(fine, coarse), store.size(coarse))
                 boxes = [Box(cell.first, (1,) * self.dimension, coarse[0])]
-        elif window.kernel_volume > FEW_TAPS and min(fine[0]) > 0:
+        elif not _suits_a_table(window.kernel_volume, FEW_TAPS, features, store.size(out)) and min(fine[0]) > 0:
             boxes = window.boxes(fine[0])
         if boxes and lookups.can_read():
             boxes = [box.mirrored() for box in boxes] if self.is_transpose else boxes
-            return wide_pooling.pool(_floats(features), store[name].sites, store[out].sites, boxes, mode)
+            pooled: torch.Tensor = wide_pooling.pool(
+                _floats(features), store[name].sites, store[out].sites, boxes, mode
+            )
+            return pooled
         table = store.rulebook(name, out, window, self.is_transpose, pools=True)
         if export.active():
             return export.sparse_pool(features, table.array, mode, table.array.shape[1])
-        pooled: torch.Tensor = custom_ops.sparse_pool({"features": features, "table": table}, {"mode": mode})
+        pooled = custom_ops.sparse_pool({"features": features, "table": table}, {"mode": mode})
         return pooled
 
     def _by_cell(self, features: torch.Tensor, cells: torch.Tensor, count: int) -> torch.Tensor:
@@ -66,6 +70,13 @@ class MinkowskiPoolingBase(WindowLayer):
         if self.is_transpose:
             return gather_rows(with_zero_row(_floats(features), features.dtype), cells)
         return reduce_rows(_floats(features), cells, count + 1, _reduction(self.pooling_mode))[:-1]
+
+
+def _suits_a_table(taps: int, few: int, features: torch.Tensor, outputs: int) -> bool:
+    """Whether the taps are few, or their table small all the same. A gradient needs one of taps by inputs too."""
+    if taps <= few or taps > wide_pooling.LISTED_TAPS or lookups.is_recorded():
+        return taps <= few
+    return taps * max(outputs, len(features) * features.requires_grad) <= _SMALL_TABLE
 
 
 def _floats(features: torch.Tensor) -> torch.Tensor:

@@ -18,15 +18,20 @@ FEW_TAPS = 7**3  # up to which a list of all the taps, and a table of taps by si
 
 
 class Box(NamedTuple):
-    """The offsets `first + j * step` for each `j` below `count`, on every axis."""
+    """The offsets `first + j * step` for each `j` below `taps`, on every axis."""
 
     first: Shape
     step: Shape
-    count: Shape
+    taps: Shape
 
     def mirrored(self) -> "Box":
         last = (first + step * (count - 1) for first, step, count in zip(*self, strict=True))
-        return Box(tuple(-offset for offset in last), self.step, self.count)
+        return Box(tuple(-offset for offset in last), self.step, self.taps)
+
+    def offsets(self) -> Shape:
+        """Tap after tap."""
+        axes = [range(first, first + step * taps, step) for first, step, taps in zip(*self, strict=True)]
+        return _first_axis_fastest(axes)
 
 
 def sizes(name: str, value: PerAxis, dimension: int, minimum: int = 1) -> Shape:
@@ -109,7 +114,7 @@ class KernelGenerator:
         if self.region_type == RegionType.HYPER_CROSS or self.kernel_volume <= FEW_TAPS:
             return [self.offsets(spacing)]
         (box,) = self.boxes(spacing)
-        lines = ([k if axis == along else 1 for axis, k in enumerate(box.count)] for along in range(self.dimension))
+        lines = ([k if axis == along else 1 for axis, k in enumerate(box.taps)] for along in range(self.dimension))
         return [_cube(tuple(line), box.step) for line in lines]
 
     def boxes(self, spacing: Shape) -> list[Box]:
@@ -165,8 +170,7 @@ def cell_box(cell: Shape, spacing: Shape) -> Box:
 @functools.lru_cache(256)
 def cell_offsets(cell: Shape, spacing: Shape, backwards: bool = False) -> Shape:
     """The same, tap after tap."""
-    steps = cell_box(cell, spacing).step
-    offsets = _first_axis_fastest([range(0, side, step) for side, step in zip(cell, steps, strict=True)])
+    offsets = cell_box(cell, spacing).offsets()
     return tuple(-offset for offset in offsets) if backwards else offsets
 
 

@@ -1,9 +1,13 @@
-"""Pooling over a window of very many taps, in memory that follows the sites and in time that follows the pairs.
+"""Pooling over a window of very many taps, in memory that follows the sites.
 
-No pair is kept. A sum's gradient lists them again from the other side, and a maximum's needs only the winners.
+Up to some thousand taps, their table is made a slice at a time. Beyond that the pairs that exist are listed, in time
+that follows their number. Neither is kept: a sum's gradient finds them again from the other side, and a maximum's
+needs only the winners.
 """
 
+import math
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,13 +17,17 @@ from torch.nn.functional import embedding_bag
 from oddconv.kernels.gpu.rulebook.rows import with_zero_row
 from oddconv.ops.indices import Indices
 from oddconv.ops.sparse_pool import Mode
-from oddconv.torch.minkowski.lookups import numbered
+from oddconv.torch.minkowski.lookups import look_up, numbered
 from oddconv.torch.minkowski.pairs import in_box
 from oddconv.torch.minkowski.reductions import widened
 from oddconv.torch.minkowski.regions import Box
+from oddconv.torch.sparse import custom_ops
+
+LISTED_TAPS = 2**11  # up to which looking each one up is quicker than searching for the pairs
+_TAPS_AT_ONCE = 2**7
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def pool(features: Tensor, sites: Indices, targets: Indices, boxes: Sequence[Box], mode: Mode) -> Tensor:
     """[targets, C], from the `features` [sites, C] that lie in the boxes round each target. With none it is zero."""
     values = widened(features)
@@ -33,16 +41,30 @@ def pool(features: Tensor, sites: Indices, targets: Indices, boxes: Sequence[Box
     return out.to(features.dtype)
 
 
+def _reduced(
+    values: Tensor, sites: Indices, targets: Indices, boxes: Sequence[Box], mode: Literal["sum", "max"]
+) -> Tensor:
+    """With no gradient. For a maximum the values must be positive."""
+    out = values.new_zeros(len(targets.array), values.shape[1])
+    combine = torch.add if mode == "sum" else torch.maximum
+    for box in boxes:
+        if math.prod(box.taps) > LISTED_TAPS:
+            for part in in_box(sites.array, targets.array, box):
+                found = embedding_bag(part.rows, values, part.starts, mode=mode, include_last_offset=True)
+                out[part.targets] = combine(out[part.targets], found)
+            continue
+        offsets, length = box.offsets(), _TAPS_AT_ONCE * len(box.taps)
+        for start in range(0, len(offsets), length):
+            table = look_up(sites, None if targets is sites else targets, offsets[start : start + length])
+            out = combine(out, custom_ops.sparse_pool({"features": values, "table": table}, {"mode": mode}))
+    return out
+
+
 class _Sums(torch.autograd.Function):
     @staticmethod
     def forward(ctx: FunctionCtx, values: Tensor, sites: Indices, targets: Indices, boxes: Sequence[Box]) -> Tensor:
         vars(ctx)["way_back"] = targets, sites, [box.mirrored() for box in boxes]
-        values = values.detach().contiguous()
-        out = values.new_zeros(len(targets.array), values.shape[1])
-        for box in boxes:
-            for part in in_box(sites.array, targets.array, box):
-                out[part.targets] += embedding_bag(part.rows, values, part.starts, mode="sum", include_last_offset=True)
-        return out
+        return _reduced(values.detach().contiguous(), sites, targets, boxes, "sum")
 
     @staticmethod
     def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor, None, None, None]:
@@ -63,9 +85,4 @@ def _winners(values: Tensor, sites: Indices, targets: Indices, boxes: Sequence[B
     exact = torch.float32 if len(values) < 2**24 else torch.float64
     ranks = values.new_empty(values.shape, dtype=exact)
     ranks.scatter_(0, rising, (numbered(values) + 1).to(exact)[:, None].expand_as(ranks))
-    best = ranks.new_zeros(len(targets.array), values.shape[1])
-    for box in boxes:
-        for part in in_box(sites.array, targets.array, box):
-            found = embedding_bag(part.rows, ranks, part.starts, mode="max", include_last_offset=True)
-            best[part.targets] = torch.maximum(best[part.targets], found)
-    return rows.gather(0, best.long())
+    return rows.gather(0, _reduced(ranks, sites, targets, boxes, "max").long())

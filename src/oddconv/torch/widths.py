@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 from oddconv.torch import private
 
 _RUN = 256  # rows that are added one after another. A longer run loses the low digits of its later rows.
+_DEALT = 64  # consecutive rows that go to the same part, which is quicker than dealing them out singly
 
 
 def widest_dtype(x: Tensor) -> torch.dtype:
@@ -36,6 +37,7 @@ def group_sums(values: Tensor, groups: Tensor, count: int) -> Tensor:
     parts = 1 if is_compiling() or private.tracing() else values.shape[0] // (max(count, 1) * _RUN)
     if parts <= 1:
         return values.new_zeros(count, values.shape[1]).scatter_add(0, groups[:, None].expand_as(values), values)
-    places = torch.arange(len(groups), device=groups.device) % parts * count + groups
+    firsts = torch.arange(len(groups) // _DEALT + 1, device=groups.device) % parts * count
+    places = firsts[:, None].expand(-1, _DEALT).flatten()[: len(groups)] + groups
     sums = values.new_zeros(parts * count, values.shape[1]).scatter_add(0, places[:, None].expand_as(values), values)
     return sums.view(parts, count, values.shape[1]).sum(0)

@@ -54,14 +54,12 @@ class MinkowskiPoolingBase(WindowLayer):
             boxes = window.boxes(fine[0])
         if boxes and lookups.can_read():
             boxes = [box.mirrored() for box in boxes] if self.is_transpose else boxes
-            pooled: torch.Tensor = wide_pooling.pool(
-                _floats(features), store[name].sites, store[out].sites, boxes, mode
-            )
-            return pooled
+            wide: torch.Tensor = wide_pooling.pool(_floats(features), store[name].sites, store[out].sites, boxes, mode)
+            return wide
         table = store.rulebook(name, out, window, self.is_transpose, pools=True)
         if export.active():
             return export.sparse_pool(features, table.array, mode, table.array.shape[1])
-        pooled = custom_ops.sparse_pool({"features": features, "table": table}, {"mode": mode})
+        pooled: torch.Tensor = custom_ops.sparse_pool({"features": features, "table": table}, {"mode": mode})
         return pooled
 
     def _by_cell(self, features: torch.Tensor, cells: torch.Tensor, count: int) -> torch.Tensor:

@@ -21,7 +21,11 @@ class Target(NamedTuple):
 
 
 def triton_is_off() -> bool:
-    return os.environ.get("ODDCONV_TRITON") == "0"
+    """Every call asks, and `os.environ.get` takes microseconds to miss a name, so this looks behind it."""
+    variables = getattr(os.environ, "_data", None)
+    if variables is None or os.name != "posix":
+        return os.environ.get("ODDCONV_TRITON") == "0"
+    return bool(variables.get(b"ODDCONV_TRITON") == b"0")
 
 
 def target_of(device: torch.device) -> Target:

@@ -8,7 +8,7 @@ import shapely
 from benchmarks.tables import OURS, Table
 from benchmarks.timing import check, race
 from oddconv import boxes
-from oddconv.ops.checks import Array
+from oddconv.base.checks import Array
 
 _BOXES, _CLUSTERS, _THRESHOLD = 4096, 200, 0.1
 

@@ -20,7 +20,8 @@ from benchmarks.workloads import Deformable, Transposed, Voxels
 from oddconv.dispatch import registry
 from oddconv.kernels.gpu import device
 from oddconv.kernels.gpu.checking import variants
-from oddconv.torch import bridge, private, sparse
+from oddconv.torch import sparse
+from oddconv.torch.engine import bridge, private
 
 _KINDS = {"empty": "allocations", "sort": "sorts", "unique": "sorts", "copy": "copies", "clone": "copies"}
 _COLUMNS = ["launches", "bound by Triton", "allocations", "copies", "sorts", "other ops"]

@@ -13,8 +13,8 @@ from onnx import helper, numpy_helper
 import oddconv
 from benchmarks.tables import OURS
 from benchmarks.timing import Call, check
+from oddconv.base.checks import Array
 from oddconv.dispatch.options import thread_count
-from oddconv.ops.checks import Array
 
 
 def one_node(op: str, operands: Mapping[str, Array], stored: tuple[str, ...], **attributes: Any) -> onnx.ModelProto:

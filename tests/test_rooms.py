@@ -16,7 +16,7 @@ PACKAGE = Path(oddconv.__file__).parent
     ("pattern", "room"),
     [
         (r"numba\.(core|cpython)|llvmlite(\.| import )binding", "kernels/cpu/compiler/"),
-        (r"(?<!\")\btorch\._[A-Za-z]|\._base\b", "torch/private.py"),
+        (r"(?<!\")\btorch\._[A-Za-z]|\._base\b", "torch/engine/private.py"),
     ],
 )
 def test_private_names_stay_in_their_room(pattern, room):

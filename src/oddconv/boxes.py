@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import oddconv.kernels  # noqa: F401 (which lists the kernels)
+from oddconv.base.checks import Array, expect_shape
 from oddconv.dispatch.caller import Caller
 from oddconv.ops.boxes import CONTAIN, NMS, OVERLAP, RECTANGLE, rows_of
-from oddconv.ops.checks import Array, expect_shape
 
 __all__ = ["contain", "nms", "overlap"]
 

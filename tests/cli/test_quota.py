@@ -2,9 +2,9 @@
 
 import pytest
 
+from oddconv.base import cgroups
 from oddconv.cli import doctor
 from oddconv.dispatch import options
-from oddconv.ops import cgroups
 
 torch = pytest.importorskip("torch")
 

@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from oddconv.base.window import Window
 from oddconv.dispatch.options import requesting
 from oddconv.kernels import cases, gpu
 from oddconv.kernels.gpu.frames import DeviceFrame
@@ -28,8 +29,7 @@ from oddconv.ops.rulebook import RULEBOOK
 from oddconv.ops.sparse_conv import SPARSE_CONV
 from oddconv.ops.sparse_pool import SPARSE_POOL
 from oddconv.ops.transposed import TRANSPOSED
-from oddconv.ops.window import Window
-from oddconv.torch.bridge import TensorCaller
+from oddconv.torch.engine.bridge import TensorCaller
 
 
 class DeviceCaller(TensorCaller):

@@ -10,7 +10,7 @@ import torch
 
 from oddconv.dispatch import registry
 from oddconv.kernels.gpu.checking import variants
-from oddconv.torch import bridge
+from oddconv.torch.engine import bridge
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from oddconv.compat.extensions.attention import ms_deform_attn_backward
-from oddconv.torch import bridge, deform_attention, levels
+from oddconv.torch import deform_attention, levels
+from oddconv.torch.engine import bridge
 from tests.dense.test_attention import Attend, with_grid_sample
 
 SHAPES = [(3, 4), (2, 1)]

@@ -9,7 +9,7 @@ import oddconv.torch.boxes
 import oddconv.torch.sparse  # noqa: F401 (which defines its ops)
 from oddconv.dispatch import registry
 from oddconv.kernels.cases import tuned_kernels, usual_cases
-from oddconv.torch.library import Op
+from oddconv.torch.engine.library import Op
 from tests.gpu.cases import CASES, Case, DeviceCaller
 from tests.gpu.reads import host_traffic
 

@@ -6,8 +6,8 @@ import sys
 
 import numpy as np
 
+from oddconv.base.drawing import Draw
 from oddconv.kernels.cases import Case
-from oddconv.ops.drawing import Draw
 from tests.support import assert_close
 
 

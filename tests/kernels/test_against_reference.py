@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import oddconv
+from oddconv.base.memory import channels_to_end
 from oddconv.dispatch import registry
 from oddconv.dispatch.caller import Caller
 from oddconv.dispatch.options import requesting
@@ -13,7 +14,6 @@ from oddconv.kernels.cases import tuned_kernels
 from oddconv.kernels.cpu.runtime import buffers, machine, threads
 from oddconv.kernels.cpu.transposed import planar
 from oddconv.ops.deform import DEFORM
-from oddconv.ops.memory import channels_to_end
 from oddconv.ops.operator import Role
 from oddconv.ops.transposed import TRANSPOSED
 from tests.kernels.cases import assert_answers, case

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import oddconv
+from oddconv.base.drawing import Draw, Sample
 from oddconv.kernels.cases import Case
 from oddconv.kernels.cpu.deform import backward, windows
 from oddconv.kernels.cpu.runtime import buffers, threads
 from oddconv.kernels.cpu.sparse_conv.forward import Product
 from oddconv.ops.aggregate import AGGREGATE
 from oddconv.ops.deform import DEFORM
-from oddconv.ops.drawing import Draw, Sample
 from oddconv.ops.sparse_conv import SPARSE_CONV
 from tests.kernels.cases import assert_answers, case
 

@@ -11,9 +11,9 @@ import pytest
 
 import oddconv
 from oddconv import sparse
+from oddconv.base import cgroups
+from oddconv.base.memory import address_of, memory_limit
 from oddconv.kernels.cpu.runtime import buffers
-from oddconv.ops import cgroups
-from oddconv.ops.memory import address_of, memory_limit
 
 
 def work(seed):

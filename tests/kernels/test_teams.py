@@ -17,7 +17,7 @@ from oddconv.ops.indices import bare
 torch = pytest.importorskip("torch")
 
 from oddconv.torch import depthwise_conv_transpose2d, sparse  # noqa: E402
-from oddconv.torch.bridge import TensorCaller  # noqa: E402
+from oddconv.torch.engine.bridge import TensorCaller  # noqa: E402
 
 KERNELS = {
     f"{operator.name}-{kernel.name}": (operator, kernel)

@@ -11,7 +11,8 @@ import oddconv
 from oddconv.dispatch.explain import recording
 from oddconv.dispatch.options import requesting
 from oddconv.kernels.cpu.runtime import threads
-from oddconv.torch import depthwise_conv_transpose2d, functional, private
+from oddconv.torch import depthwise_conv_transpose2d, functional
+from oddconv.torch.engine import private
 
 FORWARD = functional._TRANSPOSED.operator.name
 BACKWARD = f"{FORWARD}_grad"

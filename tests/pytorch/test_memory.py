@@ -10,8 +10,9 @@ from oddconv.dispatch import registry
 from oddconv.kernels.cases import usual_cases
 from oddconv.ops.indices import bare
 from oddconv.ops.operator import definitions
-from oddconv.torch import deform_attention, depthwise_conv_transpose2d, memory
-from oddconv.torch.bridge import TensorCaller
+from oddconv.torch import deform_attention, depthwise_conv_transpose2d
+from oddconv.torch.engine import memory
+from oddconv.torch.engine.bridge import TensorCaller
 
 
 @pytest.fixture(autouse=True)

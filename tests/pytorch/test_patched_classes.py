@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from oddconv.torch import sparse, stock
+from oddconv.torch import sparse
+from oddconv.torch.engine import stock
 from oddconv.torch.sparse.norm import OnFeatures
 from tests.pytorch.nets import GRID, assert_same, cloud
 

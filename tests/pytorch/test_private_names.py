@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from oddconv.dispatch import registry
-from oddconv.torch import depthwise_conv_transpose2d, fingerprints, library, private
+from oddconv.torch import depthwise_conv_transpose2d
+from oddconv.torch.engine import fingerprints, library, private
 from tests.pytorch.nets import UNet, assert_same, cloud, dense_net, gradients
 
 PROBED = [

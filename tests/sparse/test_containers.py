@@ -10,7 +10,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from oddconv import sparse
-from oddconv.ops.grouping import group_keys
+from oddconv.base.grouping import group_keys
 from tests.sparse.tensors import assert_is_gradient, densified, points, random_coo
 
 SHAPES = [((9,), ()), ((5, 6), ()), ((7,), (2, 3)), ((2, 3, 4, 5), (3,)), ((2, 2, 3, 2, 2, 3), (1, 2))]

@@ -12,7 +12,7 @@ import torch
 from oddconv.dispatch import registry
 from oddconv.kernels.gpu import device, failures
 from oddconv.kernels.gpu.checking import variants
-from oddconv.torch import bridge
+from oddconv.torch.engine import bridge
 
 CARD = os.environ.get("ODDCONV_TEST_CARD")
 collect_ignore_glob = [] if CARD else ["test_*.py"]

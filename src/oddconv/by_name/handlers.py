@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from oddconv import sparse
+from oddconv.base.checks import Ints, Shape, integers, per_axis, shape_of
 from oddconv.by_name.limits import check_submanifold, keyed, sparse_padding
 from oddconv.dense import deform, transposed, views
 from oddconv.kernels.arrays import window
-from oddconv.ops.checks import Ints, Shape, integers, per_axis, shape_of
 from oddconv.ops.deform import DEFORM
 from oddconv.ops.signatures import Signature
 from oddconv.sparse.tensor import SparseTensor

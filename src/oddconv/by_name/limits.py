@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oddconv.ops.checks import Ints, Shape, integers
+from oddconv.base.checks import Ints, Shape, integers
+from oddconv.base.window import Window
 from oddconv.ops.sites import Geometry
-from oddconv.ops.window import Window
 from oddconv.sparse.sites import Link, Partner
 from oddconv.sparse.tensor import CooTensor
 

@@ -12,11 +12,11 @@ import numpy as np
 import typer
 
 import oddconv
+from oddconv.base.checks import Array
 from oddconv.cli.terminal import describe, print_table
 from oddconv.dispatch.options import container_quota, thread_count
 from oddconv.kernels import disk
 from oddconv.kernels.cases import Case, tuned_kernels, usual_cases
-from oddconv.ops.checks import Array
 
 _TOLERANCE = 1e-4  # of the largest value: far above float32's rounding here, and far below any wrong term
 _CORE = ("numpy", "numba", "onnx", "onnx-ir", "onnxruntime")
@@ -143,7 +143,7 @@ def _on_gpu(case: Case, kernel: str) -> dict[str, Array]:
     import torch
 
     from oddconv.kernels.gpu import device
-    from oddconv.torch.bridge import TensorCaller
+    from oddconv.torch.engine.bridge import TensorCaller
 
     place = device.current()
     tensors = {name: torch.tensor(x.copy("K"), device=place) for name, x in case.operands.items() if x is not None}

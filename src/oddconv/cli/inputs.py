@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.cli.flags import InputOptions, names, numbers, spelling
 from oddconv.cli.precision import cast, check_rounding
 from oddconv.io import Cloud, VoxelSettings, read_cloud, read_image
@@ -20,7 +21,6 @@ from oddconv.io.images import IMAGE_SUFFIXES
 from oddconv.io.names import XYZ, find_field
 from oddconv.io.voxels import select_features
 from oddconv.models.samples import sparse_inputs
-from oddconv.ops.checks import Array
 
 if TYPE_CHECKING:
     from oddconv.models import Model, TensorInfo

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.io.names import XYZ
-from oddconv.ops.checks import Array
 
 if TYPE_CHECKING:
     from oddconv.models import TensorInfo

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.cli.stamps import MARK, Stamp
 from oddconv.io.files import whole_file
-from oddconv.ops.checks import Array
 
 
 def save_results(

@@ -8,13 +8,13 @@ import numpy as np
 import typer
 
 import oddconv
+from oddconv.base.checks import Array
 from oddconv.cli.batch import run_batch
 from oddconv.cli.flags import InputOptions, ModelPath, Threads, with_input_flags
 from oddconv.cli.inputs import parse_source, read_inputs
 from oddconv.cli.results import save_results
 from oddconv.cli.terminal import print_table, say
 from oddconv.io.files import check_output
-from oddconv.ops.checks import Array
 
 _MANY = "Many inputs"
 

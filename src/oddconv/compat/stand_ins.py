@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
-from oddconv.ops.checks import Ints
-from oddconv.torch import foreign, private, proxies, vision
+from oddconv.base.checks import Ints
+from oddconv.torch import foreign, vision
+from oddconv.torch.engine import private, proxies
 
 
 @private.constant

@@ -1,6 +1,6 @@
 """The little of `cumm.tensorview` that clients use to pass arrays to a voxel generator and back."""
 
-from oddconv.ops.checks import Array
+from oddconv.base.checks import Array
 
 __all__ = ["Tensor", "from_numpy"]
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
+from oddconv.base.checks import Array, Ints
 from oddconv.kernels.arrays import Differentiable, arrays, window
 from oddconv.ops.aggregate import AGGREGATE
-from oddconv.ops.checks import Array, Ints
 
 _aggregate = Differentiable(AGGREGATE)
 

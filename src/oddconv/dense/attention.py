@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
+from oddconv.base.checks import Array
 from oddconv.kernels.arrays import Differentiable, arrays
 from oddconv.ops.attention import ATTENTION
-from oddconv.ops.checks import Array
 
 _attention = Differentiable(ATTENTION)
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from oddconv.base.checks import Array, Ints
 from oddconv.kernels.arrays import Differentiable, arrays, window
-from oddconv.ops.checks import Array, Ints
 from oddconv.ops.deform import DEFORM
 
 deformable = Differentiable(DEFORM)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
+from oddconv.base.checks import Array, Ints
 from oddconv.kernels.arrays import Differentiable, arrays, window
-from oddconv.ops.checks import Array, Ints
 from oddconv.ops.transposed import TRANSPOSED
 
 _transposed = Differentiable(TRANSPOSED)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from oddconv.base.checks import Array, Ints, expect_shape
 from oddconv.kernels.plain.rows import run_row
-from oddconv.ops.checks import Array, Ints, expect_shape
 from oddconv.ops.signatures import signature
 from oddconv.ops.tensor import check_sole_input
 from oddconv.ops.views import ViewProblem, dtype_view, shape_view, strided_view

@@ -9,6 +9,8 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from oddconv.base.checks import ITEMSIZE
+from oddconv.base.memory import check_fits
 from oddconv.dispatch import registry
 from oddconv.dispatch.binding import Bindable, Call, Operands, Run, Unbound, held
 from oddconv.dispatch.explain import report, watchers
@@ -16,9 +18,7 @@ from oddconv.dispatch.frame import ARRAYS, Frame
 from oddconv.dispatch.kernel import Constants, Withdrawn
 from oddconv.dispatch.options import current, thread_count
 from oddconv.dispatch.registry import Choice, Key
-from oddconv.ops.checks import ITEMSIZE
 from oddconv.ops.indices import Indices, bare
-from oddconv.ops.memory import check_fits
 from oddconv.ops.operator import Operand, Operator, Role
 
 _INDEX_TYPES = ("int32", "int64")

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oddconv.ops.checks import Array, Shape, float_dtype
-from oddconv.ops.memory import address_of, empty_image, is_channels_last
+from oddconv.base.checks import Array, Shape, float_dtype
+from oddconv.base.memory import address_of, empty_image, is_channels_last
 from oddconv.ops.tensor import dtype_name
 
 

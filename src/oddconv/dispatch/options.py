@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from oddconv.ops import cgroups
-from oddconv.ops.checks import integers
+from oddconv.base import cgroups
+from oddconv.base.checks import integers
 
 MAX_THREADS = 1024
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.io.names import default_fields, field_places, kept_places
-from oddconv.ops.checks import Array
 
 _BLOCK_ROWS = 2**14
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
+from oddconv.base.checks import Array
 from oddconv.io.cloud import Cloud, named_columns, unnamed_columns
 from oddconv.io.files import PathLike, reading
 from oddconv.io.las import read_las
@@ -15,7 +16,6 @@ from oddconv.io.pcd import read_pcd
 from oddconv.io.ply import read_ply
 from oddconv.io.raw import read_raw
 from oddconv.io.text import read_text
-from oddconv.ops.checks import Array
 
 # For each suffix, the arguments of `read_cloud` that tell how to parse such a file.
 FORMAT_OPTIONS: dict[str, tuple[str, ...]] = {

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from oddconv.base.checks import Array
+from oddconv.base.memory import check_fits
 from oddconv.io.files import PathLike, reading
-from oddconv.ops.checks import Array
-from oddconv.ops.memory import check_fits
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")
 CHANNEL_ORDERS = ("rgb", "bgr", "gray")

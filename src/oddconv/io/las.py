@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from oddconv.base.checks import Array
+from oddconv.base.memory import check_fits
 from oddconv.io.cloud import spread
 from oddconv.io.files import optional
 from oddconv.io.names import XYZ
 from oddconv.io.records import check_count
-from oddconv.ops.checks import Array
-from oddconv.ops.memory import check_fits
 
 _START = struct.Struct("<4s90xHII")  # signature, size of the header, offset of the points, number of records between
 _RECORD_BYTES = 54

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array
+from oddconv.base.memory import check_fits
 from oddconv.io import records
 from oddconv.io.cloud import spread
 from oddconv.io.files import optional
-from oddconv.ops.checks import Array
-from oddconv.ops.memory import check_fits
 
 _PADDING = "_"
 _TYPES = {f"{kind}{size}" for kind in "iuf" for size in (1, 2, 4, 8)} - {"f1"}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from oddconv.ops.checks import Array
+from oddconv.base.checks import Array
 
 _SAMPLE = 2**15  # values
 _LONGEST_GUESS = 16  # values in a row

@@ -8,8 +8,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.io.numbers import DecimalMark, is_number, respell, respell_nan
-from oddconv.ops.checks import Array
 
 _HALF_A_MILLIMETRE = 5e-4
 

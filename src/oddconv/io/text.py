@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.io.cloud import Cloud, check_upright, cloud_in_place
 from oddconv.io.layout import MARKERS, NAME_THE_COLUMNS, Layout, find_layout, is_comment, split, stated_count
 from oddconv.io.names import XYZ, coordinate_places, default_fields, field_places, kept_places
 from oddconv.io.numbers import DecimalMark, is_missing, is_number, parse_number
-from oddconv.ops.checks import Array
 
 _MEASURES = (*XYZ, "intensity", "red", "green", "blue")  # these are never labels
 _WIDEST_UNNAMED = 16

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oddconv import sparse
+from oddconv.base.checks import Array
 from oddconv.io.cloud import Cloud, named_columns
 from oddconv.io.names import default_fields, find_field
-from oddconv.ops.checks import Array
 
 _METADATA_KEY = "oddconv.voxels"
 _VERSION = 2

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from oddconv.base.checks import Array, Ints, hashable, wanted
 from oddconv.dispatch.caller import Caller
-from oddconv.ops.checks import Array, Ints, hashable, wanted
 from oddconv.ops.operator import Operator, Role
 
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array
+from oddconv.base.drawing import Draw, Sample
 from oddconv.dispatch import registry
 from oddconv.dispatch.caller import Caller
 from oddconv.dispatch.frame import ARRAYS
 from oddconv.dispatch.kernel import Declined, Kernel
 from oddconv.dispatch.options import requesting
-from oddconv.ops.checks import Array
-from oddconv.ops.drawing import Draw, Sample
 from oddconv.ops.indices import bare
 from oddconv.ops.operator import Operator, Role, definitions
 

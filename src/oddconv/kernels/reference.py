@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from oddconv.base.checks import Array
+from oddconv.base.memory import empty_image
 from oddconv.dispatch.kernel import Builtin, Score
 from oddconv.dispatch.registry import register_kernel
-from oddconv.ops.checks import Array
 from oddconv.ops.indices import bare
-from oddconv.ops.memory import empty_image
 from oddconv.ops.operator import Operator
 
 _registered: set[Operator] = set()

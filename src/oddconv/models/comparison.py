@@ -18,11 +18,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from oddconv.base.checks import Array
 from oddconv.models import graphs, nodes
 from oddconv.models.importing import import_model
 from oddconv.models.model import Model
 from oddconv.models.runtime import Session
-from oddconv.ops.checks import Array
 
 _HALF_TOLERANCE = 1e-2
 _TOLERANCE = 1e-3

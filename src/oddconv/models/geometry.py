@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from oddconv.ops.checks import Array, Shape, per_axis
-from oddconv.ops.window import Window
+from oddconv.base.checks import Array, Shape, per_axis
+from oddconv.base.window import Window
 
 
 def window(attrs: dict[str, Any], kernel: Shape) -> Window:

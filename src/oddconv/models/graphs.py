@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import onnx_ir as ir
 from google.protobuf.message import EncodeError
 
+from oddconv.base.checks import Array
 from oddconv.models import nodes
-from oddconv.ops.checks import Array
 
 Dim: TypeAlias = int | str | None  # a name or None is a free axis
 Dims: TypeAlias = tuple[Dim, ...]

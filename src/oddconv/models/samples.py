@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from oddconv.ops.checks import Array
-from oddconv.ops.memory import check_fits
+from oddconv.base.checks import Array
+from oddconv.base.memory import check_fits
 
 if TYPE_CHECKING:
     from oddconv.models.model import Model, TensorInfo

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from oddconv.ops.checks import Array, Shape, expect_shape
-from oddconv.ops.drawing import Draw, Sample
+from oddconv.base.checks import Array, Shape, expect_shape
+from oddconv.base.drawing import Draw, Sample
 from oddconv.ops.images import VAST
 from oddconv.ops.operator import Operand, Operator, Role
 from oddconv.ops.sampling import sample, sample_grad

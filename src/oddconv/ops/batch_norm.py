@@ -12,7 +12,7 @@ import math
 from dataclasses import dataclass, replace
 from numbers import Real
 
-from oddconv.ops.checks import Shape
+from oddconv.base.checks import Shape
 
 _CHANNELS_LAST = ("NHWC", "NDHWC", "NLC", "NC")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oddconv.ops.checks import Array, Ints, Shape, integers
+from oddconv.base.checks import Array, Ints, Shape, integers
 
 
 class Bounds(NamedTuple):

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oddconv.ops.checks import Array, Shape
-from oddconv.ops.drawing import Draw, Sample
+from oddconv.base.checks import Array, Shape
+from oddconv.base.drawing import Draw, Sample
 from oddconv.ops.operator import Operand, Operator, Output, Role
 
 RECTANGLE, BOX, POINT = "x, y, dx, dy, heading", "x, y, z, dx, dy, dz, heading", "x, y, z"

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from oddconv.base.checks import Array, Ints, Shape, per_axis
+from oddconv.base.drawing import Draw, Sample
 from oddconv.ops.bounds import Bounds, checked_offsets, rank_of
-from oddconv.ops.checks import Array, Ints, Shape, per_axis
-from oddconv.ops.drawing import Draw, Sample
 from oddconv.ops.indices import Indices
 from oddconv.ops.neighbours import scattered_sites
 from oddconv.ops.operator import Operand, Operator, Output, Role

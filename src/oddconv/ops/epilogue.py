@@ -8,8 +8,8 @@ one shift. A batch norm's statistics come as they are, since they can be written
 
 from typing import Any
 
-from oddconv.ops.checks import Array, Shape
-from oddconv.ops.drawing import Draw
+from oddconv.base.checks import Array, Shape
+from oddconv.base.drawing import Draw
 from oddconv.ops.operator import Operand, Role
 
 BIAS = Operand("bias", Role.ADDEND, optional=True)

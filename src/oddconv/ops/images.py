@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from oddconv.ops.checks import Shape
-from oddconv.ops.window import Window
+from oddconv.base.checks import Shape
+from oddconv.base.window import Window
 
 VAST = 2**30  # kernels address the inside of an image in 32 bits
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from oddconv.base.checks import Array, Ints, Shape
+from oddconv.base.drawing import Draw, Sample
 from oddconv.ops.bounds import checked_offsets, rank_of
-from oddconv.ops.checks import Array, Ints, Shape
-from oddconv.ops.drawing import Draw, Sample
 from oddconv.ops.indices import Indices
 from oddconv.ops.operator import Operand, Operator, Output, Role
 

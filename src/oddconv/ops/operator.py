@@ -13,8 +13,8 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from oddconv import ops
-from oddconv.ops.checks import Shape, expect_shape
-from oddconv.ops.drawing import Draw, Sample
+from oddconv.base.checks import Shape, expect_shape
+from oddconv.base.drawing import Draw, Sample
 from oddconv.ops.indices import Indices
 
 

@@ -21,11 +21,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
-from oddconv.ops.checks import Array, Ints, Shape, integers, per_axis
-from oddconv.ops.drawing import Draw, Sample
+from oddconv.base.checks import Array, Ints, Shape, integers, per_axis
+from oddconv.base.drawing import Draw, Sample
+from oddconv.base.window import Window
 from oddconv.ops.indices import Indices
 from oddconv.ops.operator import Operand, Operator, Output, Role
-from oddconv.ops.window import Window
 
 Kind: TypeAlias = Literal["submanifold", "strided", "transposed", "inverse", "onto"]
 MAKE_SITES = ("strided", "transposed")

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from oddconv.ops.checks import Array, Shape
+from oddconv.base.checks import Array, Shape
 
 # "open" is mmcv's and Paddle's rule: a position of exactly -1 is outside too, so it has no slope.
 # "edge" is OpenVINO's: zero outside [0, size), and inside it a corner past the end repeats the last.

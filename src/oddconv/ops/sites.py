@@ -7,10 +7,10 @@ keep refers back to them: a network's rulebooks are freed with its last tensor, 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from oddconv.ops.checks import Ints, Shape, per_axis
+from oddconv.base.checks import Ints, Shape, per_axis
+from oddconv.base.window import Window
 from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import Kind, Rulebook
-from oddconv.ops.window import Window
 
 
 class Geometry(NamedTuple):

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from oddconv.ops.checks import Array, Shape, expect_shape
-from oddconv.ops.drawing import Draw, Sample
+from oddconv.base.checks import Array, Shape, expect_shape
+from oddconv.base.drawing import Draw, Sample
 from oddconv.ops.epilogue import BIAS, finish, fused, sample_epilogue
 from oddconv.ops.operator import Operand, Operator, Output
 from oddconv.ops.rulebook import TABLE

@@ -9,8 +9,8 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from oddconv.ops.checks import Array, Shape
-from oddconv.ops.drawing import Draw, Sample
+from oddconv.base.checks import Array, Shape
+from oddconv.base.drawing import Draw, Sample
 from oddconv.ops.operator import Operand, Operator, Output
 from oddconv.ops.rulebook import TABLE
 

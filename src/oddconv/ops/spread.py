@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oddconv.ops.checks import Array
+from oddconv.base.checks import Array
 from oddconv.ops.rulebook import Rulebook, RulebookProblem
 from oddconv.ops.sites import Build, Geometry, Sites, submanifold
 

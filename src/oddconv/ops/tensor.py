@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oddconv.ops.checks import Shape, wanted
+from oddconv.base.checks import Shape, wanted
 
 
 class TensorProblem(NamedTuple):

@@ -11,12 +11,12 @@ from functools import cached_property
 
 import numpy as np
 
-from oddconv.ops.checks import Array, Ints, Shape, expect_shape, per_axis
-from oddconv.ops.drawing import Draw, Sample
+from oddconv.base.checks import Array, Ints, Shape, expect_shape, per_axis
+from oddconv.base.drawing import Draw, Sample
+from oddconv.base.window import Window
 from oddconv.ops.epilogue import BIAS, finish, fused, sample_epilogue
 from oddconv.ops.images import ImageProblem
 from oddconv.ops.operator import Operand, Operator
-from oddconv.ops.window import Window
 
 
 @dataclass(frozen=True)

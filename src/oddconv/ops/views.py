@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from oddconv.ops.checks import Array, Ints, Shape, integers
+from oddconv.base.checks import Array, Ints, Shape, integers
 from oddconv.ops.tensor import dtype_name
 
 

@@ -20,8 +20,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oddconv.ops.checks import Array, Shape
-from oddconv.ops.drawing import Draw, Sample
+from oddconv.base.checks import Array, Shape
+from oddconv.base.drawing import Draw, Sample
 from oddconv.ops.operator import Operand, Operator, Output, Role
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oddconv.ops.checks import Array
+from oddconv.base.checks import Array
 from oddconv.simulation.street import REACH, Solid, Street
 
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from oddconv.ops.checks import Array
+from oddconv.base.checks import Array
 
 Form: TypeAlias = Literal["box", "cylinder", "ellipsoid"]
 Triple: TypeAlias = tuple[float, float, float]

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from oddconv.base.checks import Array, Ints, Shape, expect_shape, integers, wanted
 from oddconv.kernels.plain.rows import run_row
-from oddconv.ops.checks import Array, Ints, Shape, expect_shape, integers, wanted
 from oddconv.ops.signatures import signature
 from oddconv.ops.sites import Sites
 from oddconv.ops.tensor import TensorProblem, check_sole_input, dtype_name

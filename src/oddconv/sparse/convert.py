@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from oddconv.base.checks import Array, expect_shape, integers
 from oddconv.kernels.plain.rows import run_row
-from oddconv.ops.checks import Array, expect_shape, integers
 from oddconv.ops.signatures import signature
 from oddconv.ops.sites import Sites
 from oddconv.ops.tensor import TensorProblem, check_sole_input, dtype_name

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from oddconv.base.checks import Array, Ints, float_dtype, wanted
+from oddconv.base.grouping import summing_dtype
 from oddconv.kernels.arrays import Differentiable, arrays
-from oddconv.ops.checks import Array, Ints, float_dtype, wanted
-from oddconv.ops.grouping import summing_dtype
 from oddconv.ops.rulebook import Kind
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
 from oddconv.ops.spread import by_group, side_by_side, taps_apart

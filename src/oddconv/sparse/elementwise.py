@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from oddconv.base.checks import Array, wanted
+from oddconv.base.grouping import Groups, merge_sites, summing_dtype
 from oddconv.kernels.plain.rows import run_row
-from oddconv.ops.checks import Array, wanted
-from oddconv.ops.grouping import Groups, merge_sites, summing_dtype
 from oddconv.ops.sites import Sites
 from oddconv.ops.tensor import check_sole_input
 from oddconv.sparse.sites import same_sites

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from oddconv.ops.checks import Array, Ints
+from oddconv.base.checks import Array, Ints
+from oddconv.base.window import Window
 from oddconv.ops.rulebook import Kind
 from oddconv.ops.rulebook import Rulebook as Table
 from oddconv.ops.sites import Geometry, Sites
 from oddconv.ops.spread import spread, spreads
-from oddconv.ops.window import Window
 from oddconv.sparse.sites import Link, Partner, Rulebook, as_paddle, build
 from oddconv.sparse.tensor import CooTensor, row_for
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from oddconv.base.checks import Array, expect_shape, float_dtype, wanted
+from oddconv.base.grouping import summing_dtype
 from oddconv.kernels.plain.rows import run_row
 from oddconv.ops.batch_norm import BatchNormProblem
-from oddconv.ops.checks import Array, expect_shape, float_dtype, wanted
-from oddconv.ops.grouping import summing_dtype
 from oddconv.sparse.tensor import CooTensor, SparseTensor, grad_rows, real, row_for
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from oddconv.base.checks import Ints, float_dtype
 from oddconv.kernels.arrays import Differentiable
-from oddconv.ops.checks import Ints, float_dtype
 from oddconv.ops.sparse_pool import SPARSE_POOL, Mode
 from oddconv.ops.tensor import check_sole_input
 from oddconv.sparse.layer import route, spatial_rank

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import oddconv.kernels  # noqa: F401 (which lists the kernels)
+from oddconv.base.checks import Array
+from oddconv.base.grouping import Groups, merge_sites
 from oddconv.dispatch.caller import Caller
 from oddconv.ops import rulebook
-from oddconv.ops.checks import Array
-from oddconv.ops.grouping import Groups, merge_sites
 from oddconv.ops.indices import Indices
 from oddconv.ops.sites import Geometry, Sites, rulebook_attributes
 

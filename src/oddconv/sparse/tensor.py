@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from oddconv.base.checks import Array, Shape, expect_shape
+from oddconv.base.grouping import find_sites, site_keys
+from oddconv.base.memory import check_fits
 from oddconv.kernels.plain.rows import run_row
-from oddconv.ops.checks import Array, Shape, expect_shape
-from oddconv.ops.grouping import find_sites, site_keys
-from oddconv.ops.memory import check_fits
 from oddconv.ops.signatures import Signature, signature
 from oddconv.ops.sites import Sites
 from oddconv.ops.tensor import TensorProblem, dtype_name

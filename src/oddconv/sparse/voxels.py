@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from oddconv.base.checks import Array, integers
 from oddconv.dispatch.caller import Caller
-from oddconv.ops.checks import Array, integers
 from oddconv.ops.sites import Sites
 from oddconv.ops.tensor import check_sole_input
 from oddconv.ops.voxels import VOXELS, cell_positions

@@ -12,8 +12,9 @@ from torch.nn import functional
 from oddconv.dispatch.binding import Operands
 from oddconv.models import nodes
 from oddconv.ops.attention import ATTENTION
-from oddconv.torch import bridge, export, levels, private
-from oddconv.torch.library import Op
+from oddconv.torch import export, levels
+from oddconv.torch.engine import bridge, private
+from oddconv.torch.engine.library import Op
 
 _check_untraced = private.untraced(levels.check_on_device)
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from oddconv.base.checks import expect_shape
 from oddconv.ops.boxes import CONTAIN, NMS, OVERLAP, RECTANGLE, rows_of
-from oddconv.ops.checks import expect_shape
-from oddconv.torch.library import Op
+from oddconv.torch.engine.library import Op
 from oddconv.torch.widths import computing_dtype
 
 __all__ = ["contain", "nms", "overlap"]

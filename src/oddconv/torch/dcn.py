@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from oddconv.ops.checks import per_axis
+from oddconv.base.checks import per_axis
 from oddconv.torch.functional import aggregate
 from oddconv.torch.layers import check_groups
 

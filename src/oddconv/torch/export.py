@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oddconv.base.window import Window
 from oddconv.models import nodes
 from oddconv.ops.aggregate import AggregateProblem
 from oddconv.ops.deform import DeformProblem
 from oddconv.ops.transposed import TransposedProblem
-from oddconv.ops.window import Window
 
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
 _CAN_EXPORT = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 8)  # the first with torch.onnx.ops

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from oddconv.ops.checks import Ints
+from oddconv.base.checks import Ints
 from oddconv.torch.attention import deform_attention
 from oddconv.torch.functional import deform_conv
 from oddconv.torch.layers import split_prediction

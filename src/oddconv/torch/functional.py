@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from oddconv.base.checks import Ints, integers
 from oddconv.ops.aggregate import AGGREGATE
-from oddconv.ops.checks import Ints, integers
 from oddconv.ops.deform import DEFORM
 from oddconv.ops.sampling import Border
 from oddconv.ops.transposed import TRANSPOSED
 from oddconv.torch import export
-from oddconv.torch.library import Op
+from oddconv.torch.engine.library import Op
 
 _OPEN = {"border": "open"}
 _DEFORM = {

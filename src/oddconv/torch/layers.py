@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oddconv.ops.checks import Ints, per_axis
+from oddconv.base.checks import Ints, per_axis
 from oddconv.ops.sampling import Border
-from oddconv.torch import private
+from oddconv.torch.engine import private
 from oddconv.torch.functional import deform_conv, depthwise_conv_transpose2d
 
 

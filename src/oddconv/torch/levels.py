@@ -17,8 +17,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from oddconv.dispatch import registry
 from oddconv.ops.attention import level_table
-from oddconv.torch import bridge, private
-from oddconv.torch.library import register
+from oddconv.torch.engine import bridge, private
+from oddconv.torch.engine.library import register
 
 _MISFIT = "oddconv: attention's shapes must be positive sizes (H, W) with as many pixels as value"
 _checked = WeakTensorKeyDictionary()  # for a tensor of sizes: the pixels that they fit, and its count of writes then

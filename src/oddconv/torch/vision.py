@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from oddconv.ops.checks import Ints
+from oddconv.base.checks import Ints
 from oddconv.torch import functional
 from oddconv.torch.foreign import Deformable
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from oddconv.torch import private
+from oddconv.torch.engine import private
 
 _RUN = 256  # rows that are added one after another. A longer run loses the low digits of its later rows.
 _DEALT = 64  # consecutive rows that go to the same part, which is quicker than dealing them out singly

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from oddconv import sparse
+from oddconv.base.checks import Array, Ints
 from oddconv.cli.demo.layers import Layer, print_layers, title
 from oddconv.dispatch.explain import recording
 from oddconv.io import Cloud, VoxelSettings
 from oddconv.io.voxels import VoxelInputs
-from oddconv.ops.checks import Array, Ints
 from oddconv.ops.sparse_conv import SPARSE_CONV
 
 _VOXEL_SIZE, _BOUNDS, _SHAPE = (0.05, 0.05, 0.1), (0, -40, -3, 70.4, 40, 1), (1, 41, 1600, 1408, 4)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from oddconv.ops.checks import Array
+from oddconv.base.checks import Array
 
 LABELS = ("ground", "obstacle")
 COLOURS = np.array([(66, 160, 245), (255, 150, 40)], np.uint8)  # told apart with any colour vision

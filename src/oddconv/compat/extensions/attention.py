@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from oddconv.torch import levels, private
+from oddconv.torch import levels
 from oddconv.torch.attention import attention_op, deform_attention, is_exported
+from oddconv.torch.engine import private
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
 

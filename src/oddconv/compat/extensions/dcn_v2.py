@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from oddconv.ops.checks import Ints
+from oddconv.base.checks import Ints
 from oddconv.torch import foreign
 from oddconv.torch.layers import DCN
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from oddconv.ops.voxels import VOXELS
-from oddconv.torch.bridge import TensorCaller
+from oddconv.torch.engine.bridge import TensorCaller
 from oddconv.torch.sparse.utils import PointToVoxel, gather_features_by_pc_voxel_id
 from oddconv.torch.widths import widened, widest
 

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
 from oddconv.kernels.cpu.compiler.native import Flags, Floats, Variant, lowest_bit
 from oddconv.kernels.cpu.runtime.launch import Launch
 from oddconv.kernels.cpu.simd.rectangles import in_float64
 from oddconv.kernels.cpu.simd.vector import bits, load_part, splat
 from oddconv.ops.boxes import CONTAIN, is_solid
-from oddconv.ops.checks import Array
 
 _POINTS = 1024  # in a task
 

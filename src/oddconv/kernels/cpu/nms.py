@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
 from oddconv.kernels.cpu.compiler.native import Flags, Variant, lowest_bit
 from oddconv.kernels.cpu.runtime.launch import Launch
 from oddconv.kernels.cpu.simd.rectangles import Rectangles, in_float64, nearby, rectangles, shared_area
 from oddconv.ops.boxes import NMS
-from oddconv.ops.checks import Array
 
 _ROWS = 256  # in a task
 

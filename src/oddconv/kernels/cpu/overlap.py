@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
 from oddconv.kernels.cpu.compiler.native import Float32s, Floats, Variant, address, lowest_bit
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.runtime.launch import Launch
 from oddconv.kernels.cpu.simd.rectangles import Rectangles, in_float64, nearby, rectangles, shared_area
 from oddconv.ops.boxes import OVERLAP
-from oddconv.ops.checks import Array
 
 _ROWS = 16  # in a task
 

@@ -6,6 +6,7 @@ tap won each channel (or how many took part), and then a task owns a tile of inp
 
 from typing import NamedTuple
 
+from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
 from oddconv.kernels.cpu.compiler.native import Floats, Variant, address, lowest_bit
 from oddconv.kernels.cpu.compiler.translate import inline
@@ -17,7 +18,6 @@ from oddconv.kernels.cpu.simd.matrix import Pixels, at, clear, copy_matrix
 from oddconv.kernels.cpu.simd.packing import pixels
 from oddconv.kernels.cpu.simd.tile import plain, round_up
 from oddconv.kernels.cpu.simd.vector import load, load_first, splat, store, where
-from oddconv.ops.checks import Array
 from oddconv.ops.rulebook import check_row_count
 from oddconv.ops.sparse_pool import SPARSE_POOL, SparsePoolProblem
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from oddconv.base.checks import Array
+from oddconv.base.grouping import group_keys, site_keys
 from oddconv.dispatch.kernel import Builtin
 from oddconv.dispatch.registry import register_kernel
-from oddconv.ops.checks import Array
-from oddconv.ops.grouping import group_keys, site_keys
 from oddconv.ops.voxels import VOXELS, VoxelProblem, cell_positions
 
 

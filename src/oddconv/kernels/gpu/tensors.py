@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oddconv.base.checks import Shape
 from oddconv.dispatch.binding import Call, Operands
 from oddconv.dispatch.frame import Layout
 from oddconv.kernels.gpu.frames import empty_image
-from oddconv.ops.checks import Shape
 from oddconv.ops.epilogue import finish
 from oddconv.ops.operator import Problem
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.kernels.cpu.runtime.buffers import empty
 from oddconv.kernels.plain.elementwise import masked
 from oddconv.kernels.plain.function import serves
 from oddconv.ops.batch_norm import BatchNormProblem
-from oddconv.ops.checks import Array
 
 _BLOCK = 16384  # elements
 

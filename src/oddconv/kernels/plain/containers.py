@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from oddconv.base.checks import Array
+from oddconv.base.grouping import Groups, check_inside
 from oddconv.kernels.plain.function import serves
-from oddconv.ops.checks import Array
-from oddconv.ops.grouping import Groups, check_inside
 from oddconv.ops.tensor import TensorProblem
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from oddconv.base.checks import Array, Shape
+from oddconv.base.grouping import Groups, merge_sites, summing_dtype
 from oddconv.kernels.plain.function import serves
-from oddconv.ops.checks import Array, Shape
-from oddconv.ops.grouping import Groups, merge_sites, summing_dtype
 from oddconv.ops.tensor import TensorProblem
 
 

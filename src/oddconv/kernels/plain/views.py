@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from oddconv.base.checks import Array
+from oddconv.base.grouping import summing_dtype
+from oddconv.base.memory import check_fits
 from oddconv.dispatch.kernel import Declined, Score
 from oddconv.dispatch.options import current
 from oddconv.kernels.plain.function import FunctionKernel, serves
-from oddconv.ops.checks import Array
-from oddconv.ops.grouping import summing_dtype
-from oddconv.ops.memory import check_fits
 from oddconv.ops.views import ViewProblem
 
 

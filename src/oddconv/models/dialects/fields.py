@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from oddconv.base.checks import Shape, integers
 from oddconv.models import graphs
 from oddconv.models.builder import Builder
-from oddconv.ops.checks import Shape, integers
 
 REQUIRED: Any = object()
 

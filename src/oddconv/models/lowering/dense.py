@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from oddconv.base.window import Window
 from oddconv.models import geometry, graphs, runtime
 from oddconv.models.builder import Builder
 from oddconv.models.lowering import common
 from oddconv.models.lowering.common import FLOAT, INT64, lengths, reshape
 from oddconv.ops.aggregate import AggregateProblem
-from oddconv.ops.window import Window
 
 _END = 2**62
 

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from oddconv.base.window import Window
 from oddconv.models import geometry, graphs
 from oddconv.models.assertions import require_all
 from oddconv.models.builder import Builder
 from oddconv.models.lowering import common, guards
 from oddconv.models.lowering.common import INT32, INT64, lengths, reshape
-from oddconv.ops.window import Window
 
 Columns = list[ir.Value]  # the batch, then each axis
 

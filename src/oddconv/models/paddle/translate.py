@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
+from oddconv.base.checks import Array
 from oddconv.models.builder import new_model
 from oddconv.models.paddle import converters, ranks  # noqa: F401  (converters fills the table)
 from oddconv.models.paddle.call import Call
@@ -11,7 +12,6 @@ from oddconv.models.paddle.program import Op, Program, VarType, walk
 from oddconv.models.paddle.scope import Scope
 from oddconv.models.paddle.table import CONVERTERS, Converter
 from oddconv.models.paddle.values import Item, TypedBuilder, declared_dims, is_array
-from oddconv.ops.checks import Array
 
 _DIALECTS = {"0": "builtin.", "1": "", "2": "cf."}
 

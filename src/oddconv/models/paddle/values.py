@@ -11,10 +11,10 @@ import onnx.defs
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from oddconv.base.checks import Array
 from oddconv.models.builder import OPSET, Builder
 from oddconv.models.paddle import ranks as open_ranks
 from oddconv.models.paddle.program import Dims
-from oddconv.ops.checks import Array
 
 SMALL = 1024  # constants of up to this many elements are worked out on import
 LAST = 2**63 - 1  # as the end of a slice: all the rest

@@ -8,10 +8,10 @@ from typing import BinaryIO
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.models.files import check_file
 from oddconv.models.paddle import messages
 from oddconv.models.paddle.program import DTYPES, VarType
-from oddconv.ops.checks import Array
 
 _HEADER = struct.Struct("<IQII")  # version, LoD levels, tensor version, bytes of TensorDesc
 # In the name of a recurrent layer's dropout state. save_inference_model stores that, and paddle.jit.save does not.

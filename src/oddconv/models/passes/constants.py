@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from oddconv.base.checks import Array
 from oddconv.models import graphs
-from oddconv.ops.checks import Array
 
 _SMALL = 1024  # a folded result may be this large, or as large as its inputs together
 

@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
+from oddconv.base.checks import Array
 from oddconv.models import graphs, nodes
 from oddconv.models.builder import Builder
-from oddconv.ops.checks import Array
 
 _CONVOLUTIONS = (nodes.DEFORM_CONV, nodes.DEPTHWISE_CONV_TRANSPOSE, nodes.SPARSE_CONV)
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from oddconv.base.checks import Array
 from oddconv.models import graphs, nodes
 from oddconv.models.passes import constants
-from oddconv.ops.checks import Array
 
 _MAX_DEPTH = 8
 _MAX_CHANNELS = 2**20

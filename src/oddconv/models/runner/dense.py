@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from oddconv.base.checks import Array, Shape
+from oddconv.base.memory import channels_to_end, channels_to_front
+from oddconv.base.window import Window
 from oddconv.dense.views import view_dtype
 from oddconv.models import geometry, graphs, nodes
 from oddconv.models.runner.step import Convolution, NodeStep, expect_count
 from oddconv.ops.aggregate import AGGREGATE, AggregateProblem
 from oddconv.ops.attention import ATTENTION
-from oddconv.ops.checks import Array, Shape
 from oddconv.ops.deform import DEFORM, DeformProblem
-from oddconv.ops.memory import channels_to_end, channels_to_front
 from oddconv.ops.transposed import TRANSPOSED, TransposedProblem
-from oddconv.ops.window import Window
 
 
 class _Image(Convolution):

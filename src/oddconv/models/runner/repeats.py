@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oddconv.ops.checks import Array
+from oddconv.base.checks import Array
 from oddconv.ops.rulebook import NO_CENTRE
 
 

@@ -7,6 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from oddconv import sparse
+from oddconv.base.checks import Array, Shape
+from oddconv.base.grouping import check_inside
+from oddconv.base.memory import check_fits
 from oddconv.dispatch.caller import Caller
 from oddconv.kernels.plain.rows import run_row
 from oddconv.models import geometry, graphs, nodes
@@ -14,10 +17,7 @@ from oddconv.models.runner.repeats import Repeats, with_every_row
 from oddconv.models.runner.step import Convolution, NodeStep, expect_count
 from oddconv.ops import rulebook
 from oddconv.ops.cells import CELLS
-from oddconv.ops.checks import Array, Shape
-from oddconv.ops.grouping import check_inside
 from oddconv.ops.indices import Indices, bare
-from oddconv.ops.memory import check_fits
 from oddconv.ops.neighbours import NEIGHBOURS
 from oddconv.ops.signatures import signature
 from oddconv.ops.sites import Geometry, Sites

@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 import oddconv.kernels  # noqa: F401 (which lists the kernels)
+from oddconv.base.checks import Array, Shape
 from oddconv.dispatch.caller import Caller
 from oddconv.dispatch.frame import Frame
 from oddconv.models import graphs
-from oddconv.ops.checks import Array, Shape
 from oddconv.ops.operator import Operator
 
 

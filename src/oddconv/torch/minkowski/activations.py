@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from oddconv.torch import private
+from oddconv.torch.engine import private
+from oddconv.torch.engine.stock import is_stock
 from oddconv.torch.minkowski.base import Same, check_tensor
 from oddconv.torch.minkowski.convolution import expect_epilogue
 from oddconv.torch.minkowski.features import may_wait
 from oddconv.torch.minkowski.layer import MinkowskiModuleBase
 from oddconv.torch.minkowski.reductions import widened
-from oddconv.torch.stock import is_stock
 
 
 class MinkowskiLinear(nn.Module):

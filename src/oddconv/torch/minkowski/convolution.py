@@ -7,7 +7,7 @@ import weakref
 import torch
 from torch import nn
 
-from oddconv.torch import bridge, private
+from oddconv.torch.engine import bridge, private
 from oddconv.torch.layers import check_groups
 from oddconv.torch.minkowski.features import Features, Waiting, may_wait
 from oddconv.torch.minkowski.keys import CoordinateMapKey

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from oddconv.dispatch.binding import Operands
 from oddconv.ops.epilogue import NORM
-from oddconv.torch import private
+from oddconv.torch.engine import private
 from oddconv.torch.sparse import custom_ops
 from oddconv.torch.sparse.inference import may_fuse
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from oddconv.ops.checks import Shape
-from oddconv.ops.memory import check_fits
-from oddconv.torch import bridge
+from oddconv.base.checks import Shape
+from oddconv.base.memory import check_fits
+from oddconv.torch.engine import bridge
 
 
 def _corner(name: str, value: Tensor | int, coords: Tensor, stride: Shape) -> Tensor:

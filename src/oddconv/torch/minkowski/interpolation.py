@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from oddconv.base.checks import Shape
 from oddconv.kernels.gpu.rulebook.rows import with_zero_row
-from oddconv.ops.checks import Shape
 from oddconv.ops.indices import Indices
 from oddconv.ops.sites import Sites
 from oddconv.torch.minkowski import lookups

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from oddconv.ops.checks import Shape
+from oddconv.base.checks import Shape
 
 Name: TypeAlias = tuple[Shape, str]  # the tensor stride and a label
 

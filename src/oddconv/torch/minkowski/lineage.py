@@ -7,7 +7,7 @@ most once. Here each cloud that a client inserts finds the sets that it would fi
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from oddconv.ops.checks import Shape
+from oddconv.base.checks import Shape
 from oddconv.torch.minkowski.keys import Name
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from oddconv.base.checks import Shape
 from oddconv.ops.bounds import Bounds, rank_of
-from oddconv.ops.checks import Shape
 from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sites import Sites
-from oddconv.torch import holders, private
+from oddconv.torch.engine import holders, private
 from oddconv.torch.sparse import custom_ops, export
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from oddconv.torch import private
+from oddconv.torch.engine import private
 from oddconv.torch.minkowski.base import Same, check_tensor
 from oddconv.torch.minkowski.convolution import expect_epilogue
 from oddconv.torch.minkowski.features import Features, may_wait

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from oddconv.ops.checks import Array, Ints, Shape, per_axis
+from oddconv.base.checks import Array, Ints, Shape, per_axis
 from oddconv.torch.minkowski.options import RegionType, member
 
 PerAxis: TypeAlias = Ints | Array | Tensor

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from oddconv.base.checks import Ints, per_axis
 from oddconv.ops import spread
-from oddconv.ops.checks import Ints, per_axis
 from oddconv.torch.layers import check_groups, initialise
 from oddconv.torch.sparse import custom_ops, every_row, export
 from oddconv.torch.sparse.core import SparseConvTensor

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from oddconv.ops.checks import Ints, per_axis
-from oddconv.ops.memory import check_fits
+from oddconv.base.checks import Ints, per_axis
+from oddconv.base.memory import check_fits
 from oddconv.ops.sites import submanifold
-from oddconv.torch import bridge, private, proxies
+from oddconv.torch.engine import bridge, private, proxies
 from oddconv.torch.sparse import export, timer
 from oddconv.torch.sparse.options import ConvAlgo
 from oddconv.torch.sparse.records import ImplicitGemmIndiceData as ImplicitGemmIndiceData

@@ -5,7 +5,7 @@ from oddconv.ops.neighbours import NEIGHBOURS
 from oddconv.ops.rulebook import RULEBOOK
 from oddconv.ops.sparse_conv import SPARSE_CONV
 from oddconv.ops.sparse_pool import SPARSE_POOL
-from oddconv.torch.library import Op
+from oddconv.torch.engine.library import Op
 
 rulebook = Op("rulebook", RULEBOOK, fixed={"lenient": True})
 neighbours = Op("neighbours", NEIGHBOURS)

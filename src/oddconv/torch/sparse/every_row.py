@@ -16,7 +16,7 @@ from oddconv.ops.indices import Indices
 from oddconv.ops.operator import Operator
 from oddconv.ops.sparse_conv import SPARSE_CONV
 from oddconv.ops.sparse_pool import SPARSE_POOL
-from oddconv.torch.library import Op
+from oddconv.torch.engine.library import Op
 from oddconv.torch.sparse import custom_ops, repeats
 from oddconv.torch.sparse.repeats import Repeats
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from oddconv.base.window import Window
 from oddconv.models import nodes
 from oddconv.ops.rulebook import MAKE_SITES
 from oddconv.ops.sites import Geometry, Sites
-from oddconv.ops.window import Window
-from oddconv.torch import private
+from oddconv.torch.engine import private
 from oddconv.torch.export import active as active
 from oddconv.torch.export import alike, node, window_attributes
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oddconv.torch import private
+from oddconv.torch.engine import private
 from oddconv.torch.sparse import export, ops
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.widths import widened

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from oddconv.ops.sites import Geometry as Geometry  # pickled tensors name it here
 from oddconv.ops.sites import submanifold
-from oddconv.torch import private
+from oddconv.torch.engine import private
 
 VOXEL_COUNT = "max_num_voxels_during_training"
 

@@ -11,8 +11,8 @@ from torch.compiler import is_compiling
 
 from oddconv.dispatch.binding import Operands
 from oddconv.ops.spread import spreads
-from oddconv.torch import private
-from oddconv.torch.shortcut import Shortcut
+from oddconv.torch.engine import private
+from oddconv.torch.engine.shortcut import Shortcut
 from oddconv.torch.sparse import custom_ops, every_row
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.geometry import Layer, layer_of

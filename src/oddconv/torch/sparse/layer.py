@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from oddconv.ops.checks import Ints, per_axis
+from oddconv.base.checks import Ints, per_axis
 from oddconv.ops.rulebook import Rulebook, centre_tap
 from oddconv.ops.spread import Spread, spread
-from oddconv.torch import private
+from oddconv.torch.engine import private
 from oddconv.torch.sparse import pairs
 from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
 from oddconv.torch.sparse.every_row import MayRepeat

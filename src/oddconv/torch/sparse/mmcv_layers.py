@@ -5,7 +5,7 @@ import math
 from torch.compiler import is_compiling
 
 from oddconv.ops.sites import Geometry
-from oddconv.torch import private
+from oddconv.torch.engine import private
 from oddconv.torch.sparse import export
 from oddconv.torch.sparse.conv import convolve, pointwise
 from oddconv.torch.sparse.core import SparseConvTensor

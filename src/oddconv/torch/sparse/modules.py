@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.fx import Proxy
 
-from oddconv.torch import private
+from oddconv.torch.engine import private
+from oddconv.torch.engine.stock import is_stock
 from oddconv.torch.sparse.conv import SparseConvolution
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.core import SparseModule as SparseModule
@@ -19,7 +20,6 @@ from oddconv.torch.sparse.norm import OnFeatures
 from oddconv.torch.sparse.norm import SparseBatchNorm as SparseBatchNorm
 from oddconv.torch.sparse.norm import SparseSyncBatchNorm as SparseSyncBatchNorm
 from oddconv.torch.sparse.tables import KeepsSize
-from oddconv.torch.stock import is_stock
 
 
 class SparseReLU(OnFeatures, nn.ReLU):

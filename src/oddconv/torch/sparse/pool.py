@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from oddconv.ops.checks import Ints
+from oddconv.base.checks import Ints
 from oddconv.torch.sparse import custom_ops, every_row, export
 from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
 from oddconv.torch.sparse.geometry import Layer, layer_of

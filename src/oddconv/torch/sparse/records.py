@@ -8,7 +8,7 @@ from torch import Tensor
 
 from oddconv.ops.rulebook import centre_tap
 from oddconv.ops.sites import Geometry
-from oddconv.torch import private
+from oddconv.torch.engine import private
 from oddconv.torch.sparse import pairs
 from oddconv.torch.sparse.options import ConvAlgo
 from oddconv.torch.sparse.repeats import first_rows

@@ -21,7 +21,7 @@ from oddconv.dispatch.binding import Operands
 from oddconv.kernels.gpu.frames import HALVES
 from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import NO_CENTRE, Rulebook
-from oddconv.torch import bridge
+from oddconv.torch.engine import bridge
 
 Run = Callable[[Operands, Mapping[str, Any]], Tensor]
 Differentiate = Callable[[Operands, Mapping[str, Any]], dict[str, Tensor]]

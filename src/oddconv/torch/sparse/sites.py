@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from oddconv.base.grouping import check_inside
 from oddconv.ops import sites as core
-from oddconv.ops.grouping import check_inside
 from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import INSIDE, MAKE_SITES, Rulebook, held_outputs
-from oddconv.torch import bridge, holders, private
-from oddconv.torch.shortcut import Shortcut
+from oddconv.torch.engine import bridge, holders, private
+from oddconv.torch.engine.shortcut import Shortcut
 from oddconv.torch.sparse import custom_ops, export
 
 _libc = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)

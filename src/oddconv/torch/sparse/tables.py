@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from oddconv.torch import private
+from oddconv.torch.engine import private
 from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
 from oddconv.torch.sparse.functional import sparse_add
 from oddconv.torch.widths import widened

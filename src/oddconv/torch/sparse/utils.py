@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oddconv.ops.checks import per_axis
-from oddconv.ops.memory import check_fits
+from oddconv.base.checks import per_axis
+from oddconv.base.memory import check_fits
 from oddconv.ops.voxels import VOXELS
-from oddconv.torch import bridge
+from oddconv.torch.engine import bridge
 from oddconv.torch.widths import widened
 
 _assign = bridge.TensorCaller(VOXELS)

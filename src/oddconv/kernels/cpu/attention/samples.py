@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Call, Operands
 from oddconv.kernels.cpu.compiler.halves import typed_like
 from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Int64s, Variant
@@ -13,7 +14,6 @@ from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.simd.tile import plain, round_up
 from oddconv.kernels.cpu.simd.vector import floor, fma, load, splat, splat_int, store, to_float, to_int, where
 from oddconv.ops.attention import AttentionProblem, level_table
-from oddconv.ops.checks import Array
 
 CORNERS = 4  # bit 0 of a corner is its side along x, and bit 1 along y
 QUERIES = 16  # in a task, at most

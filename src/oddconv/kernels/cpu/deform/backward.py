@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
 from oddconv.dispatch.kernel import Declined, Score
 from oddconv.kernels.cpu.deform import sampling
@@ -20,7 +21,6 @@ from oddconv.kernels.cpu.runtime.views import Slot, View
 from oddconv.kernels.cpu.simd.packing import in_either_order, pack, pixels, reorder
 from oddconv.kernels.cpu.simd.sums import add_parts, sum_channels
 from oddconv.kernels.cpu.simd.tile import plain, round_up, row_step, tiled
-from oddconv.ops.checks import Array
 from oddconv.ops.deform import DEFORM
 from oddconv.ops.images import ImageSpec
 

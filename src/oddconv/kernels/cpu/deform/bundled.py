@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from oddconv.base.bundles import bundle_size
+from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
 from oddconv.dispatch.frame import ARRAYS
 from oddconv.dispatch.kernel import Constants, Declined, Score
 from oddconv.kernels.cpu.deform import backward, forward, sampling
-from oddconv.ops.bundles import bundle_size
-from oddconv.ops.checks import Array
 from oddconv.ops.deform import DEFORM, DeformProblem
 from oddconv.ops.images import ImageSpec
 

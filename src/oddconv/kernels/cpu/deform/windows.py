@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Call, Operands
 from oddconv.kernels.cpu.compiler.native import Floats, Int64s, Variant
 from oddconv.kernels.cpu.deform import sampling
@@ -20,7 +21,6 @@ from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.matrix import Pixels, at, clear, copy_matrix
 from oddconv.kernels.cpu.simd.packing import COPY_WORK, pixels
 from oddconv.kernels.cpu.simd.vector import load, load_part, splat_int, store, where
-from oddconv.ops.checks import Array
 
 FIRST, END, LOW, HIGH, START = range(5)  # a band's outputs, its window's pixels, and the pixels of all windows before
 COLUMNS = 5

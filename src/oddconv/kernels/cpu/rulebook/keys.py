@@ -2,10 +2,10 @@
 
 from typing import NamedTuple, TypeAlias
 
+from oddconv.base.checks import Array
 from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Int64s, Variant, address
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.runtime.machine import host
-from oddconv.ops.checks import Array
 
 Numbers: TypeAlias = Floats  # of the variant's dtype, which here is an integer type
 SENTINELS = 16  # keys above all others after the last, so that a cursor can look ahead

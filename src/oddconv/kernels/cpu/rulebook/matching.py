@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array
+from oddconv.base.memory import check_fits
 from oddconv.dispatch.binding import Call
 from oddconv.kernels.cpu.compiler.native import (
     Int32s,
@@ -26,8 +28,6 @@ from oddconv.kernels.cpu.rulebook.site_keys import Keys
 from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.launch import Launch
 from oddconv.kernels.cpu.simd.vector import bits, load, splat, splat_int, store, store_part, where
-from oddconv.ops.checks import Array
-from oddconv.ops.memory import check_fits
 
 _TAPS = 3  # in a pass over the sources
 _UNROLLED = 4  # sources between two looks at the end

@@ -7,15 +7,15 @@ keys and cannot wrap into the next line.
 
 import numpy as np
 
+from oddconv.base.checks import Shape
+from oddconv.base.memory import check_fits
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
 from oddconv.kernels.cpu.rulebook.keys import key_variant
 from oddconv.kernels.cpu.rulebook.matching import match, passes
 from oddconv.kernels.cpu.rulebook.reach import layer_reach
 from oddconv.kernels.cpu.rulebook.site_keys import Keys, Numbering, sorted_keys
 from oddconv.ops.bounds import row_major_steps
-from oddconv.ops.checks import Shape
 from oddconv.ops.indices import Indices
-from oddconv.ops.memory import check_fits
 from oddconv.ops.rulebook import MAKE_SITES, RULEBOOK, Rulebook, RulebookProblem, check_sites
 
 

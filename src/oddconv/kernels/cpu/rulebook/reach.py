@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array
+from oddconv.base.memory import check_fits
 from oddconv.dispatch.options import Team
 from oddconv.kernels.cpu.compiler.native import Int64s, Variant, address, lowest_bit, registers
 from oddconv.kernels.cpu.compiler.translate import inline
@@ -18,8 +20,6 @@ from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.launch import Launch
 from oddconv.kernels.cpu.simd.vector import bits, load, splat
 from oddconv.ops.bounds import row_major_steps
-from oddconv.ops.checks import Array
-from oddconv.ops.memory import check_fits
 from oddconv.ops.rulebook import RulebookProblem
 
 _WORD = 64  # sites whose taps are tried together

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array, Shape
 from oddconv.dispatch.options import Team
 from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, address, registers
 from oddconv.kernels.cpu.rulebook.keys import SENTINELS, Coords, Numbers, chunk_size, coordinate, coords_of
@@ -11,7 +12,6 @@ from oddconv.kernels.cpu.rulebook.sorting import COUNT, GREATEST, LEAST, sort
 from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.launch import Launch
 from oddconv.ops.bounds import Bounds
-from oddconv.ops.checks import Array, Shape
 from oddconv.ops.indices import Indices
 
 _OUTSIDE, _UNSORTED = 1, 2

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.dispatch.options import Team
 from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, address, lowest_bit
 from oddconv.kernels.cpu.compiler.translate import inline, routine
 from oddconv.kernels.cpu.rulebook.keys import Numbers
 from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.launch import Launch
-from oddconv.ops.checks import Array
 from oddconv.ops.rulebook import check_row_count
 
 _DIGIT = 10  # bits

@@ -9,9 +9,9 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
+from oddconv.base.checks import Array, Shape
+from oddconv.base.memory import address_of, check_fits
 from oddconv.dispatch.frame import Frame
-from oddconv.ops.checks import Array, Shape
-from oddconv.ops.memory import address_of, check_fits
 
 _UNALIGNED = 4 << 10  # bytes, below which aligning an array takes longer than it saves
 _SMALLEST = 120 << 10  # the allocator reuses smaller blocks by itself

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from oddconv.base.memory import address_of
 from oddconv.dispatch.options import Team
 from oddconv.kernels.cpu.compiler.native import Variant
 from oddconv.kernels.cpu.compiler.tasks import HEADER, JOB, SCRATCH, ZERO, compiled, element
 from oddconv.kernels.cpu.runtime import threads
 from oddconv.kernels.cpu.runtime.views import Slot, View
-from oddconv.ops.memory import address_of
 
 Task = Callable[..., None]
 Fields = tuple[Any, ...]  # a NamedTuple

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import ITEMSIZE, Array, Shape
+from oddconv.base.memory import address_of, channels_to_front
 from oddconv.dispatch.binding import Call, Operands, Run
 from oddconv.kernels.cpu.compiler.halves import readable_halves
 from oddconv.kernels.cpu.compiler.jit import c_function
@@ -16,8 +18,6 @@ from oddconv.kernels.cpu.compiler.tasks import COUNT, HEADER, JOB, SCRATCH, THRE
 from oddconv.kernels.cpu.runtime import buffers, threads
 from oddconv.kernels.cpu.runtime.launch import Fields, Launch, Task
 from oddconv.kernels.cpu.runtime.views import Slot, View
-from oddconv.ops.checks import ITEMSIZE, Array, Shape
-from oddconv.ops.memory import address_of, channels_to_front
 
 # Places in the block: the temporaries' address, and the arguments and result of `_run_if_small`.
 _WORKSPACE, _LAUNCHES, _LAUNCH_COUNT, _MOST_WORK, _DONE = range(HEADER, HEADER + 5)

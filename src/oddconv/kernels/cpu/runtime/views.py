@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from oddconv.ops.checks import ITEMSIZE, Shape
+from oddconv.base.checks import ITEMSIZE, Shape
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.kernels.cpu.compiler.native import Floats, Variant
 from oddconv.kernels.cpu.compiler.translate import inline, routine
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.simd.tile import plain
 from oddconv.kernels.cpu.simd.vector import bits, load, splat
 from oddconv.ops.boxes import is_solid
-from oddconv.ops.checks import Array
 
 _PADDING = 8  # empty rectangles after the last, so that a vector can start at any
 

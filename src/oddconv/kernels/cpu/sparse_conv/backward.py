@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Call, Operands, serve
 from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Int64s, Variant, lowest_bit, prefetch
 from oddconv.kernels.cpu.rulebook.pairs import Table, entries, late_table, present
@@ -21,7 +22,6 @@ from oddconv.kernels.cpu.simd.sums import add_parts
 from oddconv.kernels.cpu.simd.tile import Panels, list_rows, multiply, round_up, row_step, tiled
 from oddconv.kernels.cpu.sparse_conv.forward import Product, by_group
 from oddconv.kernels.cpu.sparse_conv.gradients import Gradients, Step, reversed_table
-from oddconv.ops.checks import Array
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
 
 _GATHERED = 64  # pairs multiplied at a time

@@ -7,6 +7,7 @@ on a symmetric table with its taps mirrored, and otherwise adding pair by pair.
 
 from typing import NamedTuple
 
+from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
 from oddconv.dispatch.kernel import Declined, Score
 from oddconv.kernels.cpu.compiler.native import (
@@ -30,7 +31,6 @@ from oddconv.kernels.cpu.simd.matrix import Pixels, at, clear
 from oddconv.kernels.cpu.simd.packing import by_tap, pixels
 from oddconv.kernels.cpu.simd.tile import plain, round_up
 from oddconv.kernels.cpu.simd.vector import fma, load, load_part, splat, store
-from oddconv.ops.checks import Array
 from oddconv.ops.rulebook import check_row_count
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Call, Operands, serve
 from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Variant, for_rows, lowest_bit, prefetch, registers
 from oddconv.kernels.cpu.compiler.translate import inline
@@ -19,7 +20,6 @@ from oddconv.kernels.cpu.simd.sums import add_parts
 from oddconv.kernels.cpu.simd.vector import fma, load, splat, store
 from oddconv.kernels.cpu.sparse_conv.channelwise import blocked, channelwise_score, row_work, sums_program
 from oddconv.kernels.cpu.sparse_conv.gradients import Gradients, Step, reversed_table
-from oddconv.ops.checks import Array
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
 
 _SHORTEST_RUN = 256  # outputs

@@ -8,6 +8,7 @@ transposed weights: from a symmetric table with its taps mirrored, and otherwise
 from collections.abc import Callable
 from typing import NamedTuple
 
+from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
 from oddconv.kernels.cpu.compiler.halves import is_half, typed_like
 from oddconv.kernels.cpu.compiler.native import Floats, Int64s, Variant, address, floats_at, lowest_bit, prefetch
@@ -20,7 +21,6 @@ from oddconv.kernels.cpu.simd.epilogue import Epilogue, epilogue, store_sums
 from oddconv.kernels.cpu.simd.matrix import Pixels, clear, pad_row
 from oddconv.kernels.cpu.simd.packing import pack, pixels
 from oddconv.kernels.cpu.simd.tile import Panels, for_factors, multiply, round_up, tiled
-from oddconv.ops.checks import Array
 from oddconv.ops.rulebook import check_row_count
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
 

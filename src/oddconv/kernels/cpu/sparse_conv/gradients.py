@@ -4,13 +4,13 @@ from abc import abstractmethod
 from collections.abc import Callable
 from typing import TypeAlias
 
+from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Bound, Call, Operands, Run
 from oddconv.kernels.cpu.compiler.native import Variant
 from oddconv.kernels.cpu.rulebook.pairs import NO_PAIRS, by_input, entries
 from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.simd.packing import COPY_WORK
 from oddconv.kernels.cpu.simd.sums import sum_channels
-from oddconv.ops.checks import Array
 from oddconv.ops.rulebook import check_row_count
 
 Step: TypeAlias = Callable[[Operands, int], dict[str, Array]]  # from the operands and the features' row count

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oddconv.base.checks import Array
+from oddconv.base.memory import channels_to_end
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
 from oddconv.dispatch.frame import ARRAYS
 from oddconv.kernels.cpu.compiler.native import (
@@ -40,9 +42,7 @@ from oddconv.kernels.cpu.simd.vector import (
     store_part,
 )
 from oddconv.kernels.cpu.transposed.weights import channels_innermost
-from oddconv.ops.checks import Array
 from oddconv.ops.images import ImageSpec
-from oddconv.ops.memory import channels_to_end
 from oddconv.ops.transposed import TRANSPOSED, TransposedProblem
 
 _AHEAD = 1024  # outputs between a store and the line that is asked for with it

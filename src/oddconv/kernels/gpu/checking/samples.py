@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oddconv.base.checks import Array, Shape
 from oddconv.dispatch.binding import Operands
 from oddconv.ops.aggregate import AggregateProblem
 from oddconv.ops.attention import AttentionProblem
 from oddconv.ops.boxes import BoxProblem
-from oddconv.ops.checks import Array, Shape
 from oddconv.ops.deform import DeformProblem
 from oddconv.ops.indices import Indices
 from oddconv.ops.neighbours import NeighboursProblem

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oddconv.ops.bundles import bundle_size
+from oddconv.base.bundles import bundle_size
 
 _WIDTH = 32
 

@@ -2,10 +2,10 @@
 
 from typing import TypedDict
 
+from oddconv.base.checks import Shape
 from oddconv.dispatch.binding import Bound
 from oddconv.dispatch.kernel import Declined, Score
 from oddconv.kernels.gpu.device import Target
-from oddconv.ops.checks import Shape
 from oddconv.ops.images import ImageSpec
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import triton.language as tl
 
+from oddconv.base.window import Window
 from oddconv.kernels.gpu.launching import Tile, blocks, device_function
-from oddconv.ops.window import Window
 
 
 class Axis(NamedTuple):

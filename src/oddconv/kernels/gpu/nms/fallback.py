@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oddconv.base.checks import Array
 from oddconv.kernels.gpu.overlap.fallback import in_blocks, shared_areas, widest
 from oddconv.ops.boxes import BoxProblem
-from oddconv.ops.checks import Array
 
 
 def survivors(clashes: Iterable[Array], count: int, device: torch.device) -> Tensor:

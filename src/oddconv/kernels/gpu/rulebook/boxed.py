@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from oddconv.base.checks import Shape
 from oddconv.kernels.gpu.rulebook.sites import stream_of
 from oddconv.ops.bounds import Bounds, row_major_steps
-from oddconv.ops.checks import Shape
 from oddconv.ops.indices import Indices
 
 

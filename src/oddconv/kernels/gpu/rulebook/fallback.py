@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from oddconv.base.checks import Shape
 from oddconv.kernels.gpu.rulebook import sites
 from oddconv.kernels.gpu.rulebook.sites import NO_SITE, Index
-from oddconv.ops.checks import Shape
 from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import Rulebook, RulebookProblem, centre_tap
 

@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from oddconv.base.window import Window
 from oddconv.dispatch.binding import Bound, Call, Run
 from oddconv.kernels.gpu.common.phases import axes_of
 from oddconv.kernels.gpu.device import Target
@@ -17,7 +18,6 @@ from oddconv.kernels.gpu.rulebook import sites
 from oddconv.kernels.gpu.rulebook.keys import BLOCK, NO_SITE, Surveyor, extent_of, linked_cell, linked_key
 from oddconv.kernels.gpu.rulebook.outputs import Outputs
 from oddconv.ops.rulebook import Kind, RulebookProblem, centre_tap, reads_finer
-from oddconv.ops.window import Window
 
 
 @device_function

@@ -9,11 +9,11 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from oddconv.base.checks import Shape
 from oddconv.kernels.gpu.common.phases import coarse_cell, fine_cell, tried_tap
 from oddconv.kernels.gpu.launching import Long, Size, Tile, Tiles, blocks, device_function, kernel, split
 from oddconv.kernels.gpu.positional import Positional
 from oddconv.kernels.gpu.rulebook import sites
-from oddconv.ops.checks import Shape
 
 BLOCK = 256
 NO_SITE = tl.constexpr(sites.NO_SITE)

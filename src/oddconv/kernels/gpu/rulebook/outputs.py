@@ -13,13 +13,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from oddconv.base.checks import Shape
+from oddconv.base.window import Window
 from oddconv.kernels.gpu.common.phases import axes_of
 from oddconv.kernels.gpu.launching import Long, Size, Tile, Tiles, blocks, device_function, kernel, split
 from oddconv.kernels.gpu.positional import Positional
 from oddconv.kernels.gpu.rulebook.keys import BLOCK, extent_of, linked_key, store_site
-from oddconv.ops.checks import Shape
 from oddconv.ops.rulebook import RulebookProblem
-from oddconv.ops.window import Window
 
 MOST_CELLS = 2**28  # in a bitmap, which then takes 32 MiB until the sites are listed
 _WORDS = 256  # of 32 cells, in a page: the part of a bitmap that has one count, and that one program lists

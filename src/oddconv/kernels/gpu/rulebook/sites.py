@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oddconv.ops.checks import Shape
+from oddconv.base.checks import Shape
 from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import INSIDE, Rulebook, RulebookProblem, check_sites, warn_past_the_end
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oddconv.ops.checks import Shape
+from oddconv.base.checks import Shape
 from oddconv.ops.sampling import Border
 
 _FAR = 2.0**40

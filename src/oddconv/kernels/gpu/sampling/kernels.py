@@ -14,13 +14,13 @@ from typing import NamedTuple, TypedDict
 import triton.language as tl
 from torch import Tensor
 
+from oddconv.base.checks import Shape
 from oddconv.dispatch.binding import Call, Operands
 from oddconv.kernels.gpu.common.images import sizes_of
 from oddconv.kernels.gpu.common.phases import Axis, axes_of
 from oddconv.kernels.gpu.launching import Tile, Tiles, blocks, device_function, tile
 from oddconv.kernels.gpu.tensors import reader
 from oddconv.ops.aggregate import AggregateProblem
-from oddconv.ops.checks import Shape
 from oddconv.ops.deform import DeformProblem
 
 _FAR = tl.constexpr(2.0**30)  # beyond every image that the kernels accept

@@ -16,6 +16,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from oddconv.base.checks import Shape
 from oddconv.dispatch import registry
 from oddconv.dispatch.binding import Bound, Call, Operands, Run
 from oddconv.kernels.gpu.common import groups
@@ -37,7 +38,6 @@ from oddconv.kernels.gpu.rulebook import schedule, tables
 from oddconv.kernels.gpu.rulebook.schedule import fields
 from oddconv.kernels.gpu.sparse_conv import channelwise
 from oddconv.kernels.gpu.tensors import dense_strides, stored_dtype
-from oddconv.ops.checks import Shape
 from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sparse_conv import SparseConvProblem
 

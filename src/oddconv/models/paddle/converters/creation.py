@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from oddconv.base.memory import check_fits
 from oddconv.models.paddle.call import Call
 from oddconv.models.paddle.table import converts
 from oddconv.models.paddle.values import SMALL, TypedBuilder, as_dtype, constant, dtype_of
-from oddconv.ops.memory import check_fits
 
 
 def _filled(b: TypedBuilder, shape: ir.Value, value: ir.Value) -> ir.Value:

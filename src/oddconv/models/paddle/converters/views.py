@@ -2,11 +2,11 @@
 
 import onnx_ir as ir
 
+from oddconv.base.memory import check_fits
 from oddconv.models import nodes
 from oddconv.models.paddle.call import Call
 from oddconv.models.paddle.table import converts
 from oddconv.models.paddle.values import declare, dims_of, dtype_of, typed
-from oddconv.ops.memory import check_fits
 from oddconv.ops.signatures import signature
 
 

@@ -2,13 +2,13 @@
 
 from torch import nn
 
+from oddconv.torch.engine.stock import is_stock
 from oddconv.torch.minkowski.activations import MinkowskiReLU
 from oddconv.torch.minkowski.convolution import MinkowskiConvolution
 from oddconv.torch.minkowski.features import may_wait
 from oddconv.torch.minkowski.norm import MinkowskiBatchNorm, MinkowskiSyncBatchNorm
 from oddconv.torch.minkowski.regions import PerAxis
 from oddconv.torch.minkowski.tensors import SparseTensor
-from oddconv.torch.stock import is_stock
 
 
 class ResidualBlock(nn.Module):

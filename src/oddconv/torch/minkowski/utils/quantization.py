@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oddconv.base.checks import Array
 from oddconv.ops.bounds import Bounds, row_major_steps
-from oddconv.ops.checks import Array
 from oddconv.torch.minkowski import lookups
 from oddconv.torch.minkowski.regions import PerAxis
 

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from oddconv.ops.checks import Array, Shape
+from oddconv.base.checks import Array, Shape
 
 _FEW_GROUPS = 32
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from oddconv.dispatch import scope
-from oddconv.torch import private
+from oddconv.torch.engine import private
 
 
 def inheriting(function: Callable[..., Any]) -> Callable[..., Any]:

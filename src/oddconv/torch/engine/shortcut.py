@@ -10,8 +10,8 @@ from oddconv.dispatch.binding import Operands
 from oddconv.dispatch.explain import watchers
 from oddconv.dispatch.kernel import Withdrawn
 from oddconv.dispatch.options import current
-from oddconv.torch import private
-from oddconv.torch.library import Op
+from oddconv.torch.engine import private
+from oddconv.torch.engine.library import Op
 
 
 class Shortcut:

@@ -1,4 +1,4 @@
-"""An operator's definition as a `torch.library` op, with its gradient, fake tensors, autocast and ONNX export.
+"""An operator's definition as a `torch.engine.library` op, with its gradient, fake tensors, autocast and ONNX export.
 
 A call that nothing is watching goes straight to the kernel, or to a plain autograd function around it.
 """
@@ -16,9 +16,10 @@ from oddconv.dispatch.binding import Operands
 from oddconv.kernels.gpu.frames import HALVES, TensorFrame, empty_image
 from oddconv.ops.indices import Indices, bare
 from oddconv.ops.operator import Operator, Role
-from oddconv.torch import export, flops, holders, private
-from oddconv.torch.backward_scope import inheriting
-from oddconv.torch.bridge import TensorCaller
+from oddconv.torch import export
+from oddconv.torch.engine import flops, holders, private
+from oddconv.torch.engine.backward_scope import inheriting
+from oddconv.torch.engine.bridge import TensorCaller
 
 _library = torch.library.Library("oddconv", "DEF")
 _UNSAFE = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()

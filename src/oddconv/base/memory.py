@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from oddconv.ops import cgroups
-from oddconv.ops.checks import Array
+from oddconv.base import cgroups
+from oddconv.base.checks import Array
 
 _OBJECT_HEADER = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address

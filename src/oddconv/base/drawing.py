@@ -4,8 +4,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from oddconv.ops.checks import Array, Shape
-from oddconv.ops.memory import channels_to_end, channels_to_front
+from oddconv.base.checks import Array, Shape
+from oddconv.base.memory import channels_to_end, channels_to_front
 
 T = TypeVar("T")
 

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from oddconv.ops.checks import Array, Shape
-from oddconv.ops.memory import check_fits
-from oddconv.torch import private
+from oddconv.base.checks import Array, Shape
+from oddconv.base.memory import check_fits
+from oddconv.torch.engine import private
 
 SMALLEST = 120 << 10  # bytes; the allocator reuses smaller blocks by itself
 _KEPT_BYTES = 256 << 20

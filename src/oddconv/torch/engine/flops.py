@@ -17,7 +17,7 @@ from oddconv.dispatch.binding import Operands
 from oddconv.ops.operator import Operator, Role
 from oddconv.ops.sparse_conv import SPARSE_CONV
 from oddconv.ops.sparse_pool import SPARSE_POOL
-from oddconv.torch import private
+from oddconv.torch.engine import private
 
 _COUNTER = "torch.utils.flop_counter"
 _waiting: dict[str, Any] = {}

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 import oddconv.kernels  # noqa: F401 (which lists the kernels)
+from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Call, Operands, Run, Unbound
 from oddconv.dispatch.caller import Caller
 from oddconv.dispatch.frame import Frame
 from oddconv.kernels.gpu.frames import HALVES, DeviceFrame, TensorFrame
-from oddconv.ops.checks import Array
 from oddconv.ops.indices import Indices, bare
 from oddconv.ops.operator import Operator
-from oddconv.torch import memory, private
-from oddconv.torch.fingerprints import Fingerprints
+from oddconv.torch.engine import memory, private
+from oddconv.torch.engine.fingerprints import Fingerprints
 
 
 def on_host(tensor: Tensor) -> bool:

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 
 from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import Rulebook
-from oddconv.torch import private
+from oddconv.torch.engine import private
 
 Holder = TypeVar("Holder", bound=Indices)
 

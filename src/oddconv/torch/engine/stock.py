@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from oddconv.torch import private
+from oddconv.torch.engine import private
 
 _CALLED = ("__call__", "forward", "_conv_forward", "_of_features")  # what a call passes through, where a class has it
 

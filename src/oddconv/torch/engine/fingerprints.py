@@ -11,7 +11,7 @@ from torch import Tensor
 from oddconv.dispatch import registry
 from oddconv.dispatch.binding import Operands
 from oddconv.ops.indices import Indices, bare
-from oddconv.torch import private
+from oddconv.torch.engine import private
 
 _ALIKE = 4  # guards tried for tensors whose first two shapes agree
 

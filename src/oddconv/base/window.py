@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oddconv.ops.checks import Array, Ints, Shape, integers, per_axis
+from oddconv.base.checks import Array, Ints, Shape, integers, per_axis
 
 
 @dataclass(frozen=True)

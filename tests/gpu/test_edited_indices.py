@@ -12,9 +12,10 @@ import pytest
 import torch
 from torch import nn
 
-from oddconv.torch import foreign, sparse
 from oddconv.torch import minkowski as ME
+from oddconv.torch import sparse
 from oddconv.torch.engine import private
+from oddconv.torch.foreign import sparse as foreign
 from oddconv.torch.sparse.functional import sparse_add
 from tests.pytorch.nets import assert_same, cloud
 

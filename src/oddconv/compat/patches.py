@@ -86,7 +86,7 @@ def _mmcv_callers(ops: Any, changes: Changes) -> None:
 
 def _mmcv(ops: Any, changes: Changes) -> None:
     from oddconv.compat import stand_ins
-    from oddconv.torch import foreign
+    from oddconv.torch.foreign import sparse
 
     for owner in (ops, ops.deform_conv, ops.saconv):
         changes.set(owner, "deform_conv2d", stand_ins.mmcv_deform_conv2d)
@@ -99,8 +99,8 @@ def _mmcv(ops: Any, changes: Changes) -> None:
     # Ours refuse a few layers that the compiled ones run, so those are left alone.
     if extensions.is_ours(sys.modules.get(extensions.MMCV)):
         _mmcv_callers(ops, changes)
-        changes.set(ops.sparse_conv.SparseConvolution, "forward", foreign.mmcv_sparse_forward)
-        changes.set(ops.sparse_pool.SparseMaxPool, "forward", foreign.mmcv_pool_forward)
+        changes.set(ops.sparse_conv.SparseConvolution, "forward", sparse.mmcv_sparse_forward)
+        changes.set(ops.sparse_pool.SparseMaxPool, "forward", sparse.mmcv_pool_forward)
 
 
 PATCHES: dict[str, Callable[[Any, Changes], None]] = {

@@ -17,8 +17,8 @@ from torch.compiler import is_compiling
 from torch.fx import Proxy
 
 from oddconv.base.checks import Ints
-from oddconv.torch import foreign, vision
 from oddconv.torch.engine import private, proxies
+from oddconv.torch.foreign import attention, mmcv, torchvision
 
 
 @private.constant
@@ -46,7 +46,7 @@ def for_torchvision(original: Callable[..., Tensor]) -> Callable[..., Any]:
         if (node := proxies.node_for(deform_conv2d, args, {})) is not None:
             return node
         recorded = _is_exporting() if is_compiling() else private.tracing()
-        return (original if recorded else vision.deform_conv2d)(*args)
+        return (original if recorded else torchvision.deform_conv2d)(*args)
 
     vars(deform_conv2d)["__prepare_scriptable__"] = lambda: original
     return deform_conv2d
@@ -58,7 +58,7 @@ def for_attention(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         value: Tensor, value_spatial_shapes: Tensor, sampling_locations: Tensor, attention_weights: Tensor
     ) -> Tensor:
         recorded = isinstance(value, Proxy) or (_is_exporting() if is_compiling() else private.tracing())
-        function = original if recorded else foreign.multi_scale_deformable_attention
+        function = original if recorded else attention.multi_scale_deformable_attention
         return function(value, value_spatial_shapes, sampling_locations, attention_weights)
 
     return attend
@@ -87,7 +87,7 @@ def _for_mmcv(ours: Callable[..., Tensor], module: str, name: str) -> Callable[.
     return stand_in
 
 
-mmcv_deform_conv2d = _for_mmcv(foreign.mmcv_deform_conv2d, "mmcv.ops.deform_conv", "DeformConv2dFunction")
+mmcv_deform_conv2d = _for_mmcv(mmcv.mmcv_deform_conv2d, "mmcv.ops.deform_conv", "DeformConv2dFunction")
 mmcv_modulated_deform_conv2d = _for_mmcv(
-    foreign.mmcv_modulated_deform_conv2d, "mmcv.ops.modulated_deform_conv", "ModulatedDeformConv2dFunction"
+    mmcv.mmcv_modulated_deform_conv2d, "mmcv.ops.modulated_deform_conv", "ModulatedDeformConv2dFunction"
 )

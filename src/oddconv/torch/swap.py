@@ -12,20 +12,20 @@ from typing import Any, TypeVar, cast
 from torch import nn
 from torch.nn.utils import parametrize
 
-from oddconv.torch import foreign, vision
+from oddconv.torch.foreign import attention, mmcv, sparse, torchvision
 from oddconv.torch.layers import DepthwiseConvTranspose2d
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _FORWARDS: dict[str, Callable[..., Any]] = {
-    "torchvision.ops.deform_conv.DeformConv2d": vision.forward,
-    "mmcv.ops.deform_conv.DeformConv2d": foreign.mmcv_forward,
-    "mmcv.ops.deform_conv.DeformConv2dPack": foreign.mmcv_pack_forward,
-    "mmcv.ops.modulated_deform_conv.ModulatedDeformConv2d": foreign.mmcv_forward,
-    "mmcv.ops.modulated_deform_conv.ModulatedDeformConv2dPack": foreign.mmcv_modulated_pack_forward,
-    "spconv.pytorch.conv.SparseConvolution": foreign.spconv_forward,
-    "spconv.pytorch.pool.SparseMaxPool": foreign.pool_forward("max"),
-    "spconv.pytorch.pool.SparseAvgPool": foreign.pool_forward("average"),
+    "torchvision.ops.deform_conv.DeformConv2d": torchvision.forward,
+    "mmcv.ops.deform_conv.DeformConv2d": mmcv.mmcv_forward,
+    "mmcv.ops.deform_conv.DeformConv2dPack": mmcv.mmcv_pack_forward,
+    "mmcv.ops.modulated_deform_conv.ModulatedDeformConv2d": mmcv.mmcv_forward,
+    "mmcv.ops.modulated_deform_conv.ModulatedDeformConv2dPack": mmcv.mmcv_modulated_pack_forward,
+    "spconv.pytorch.conv.SparseConvolution": sparse.spconv_forward,
+    "spconv.pytorch.pool.SparseMaxPool": sparse.pool_forward("max"),
+    "spconv.pytorch.pool.SparseAvgPool": sparse.pool_forward("average"),
 }
 
 
@@ -77,10 +77,10 @@ def _for_transformers(cls: type) -> Callable[..., Any] | None:
     if not cls.__module__.startswith("transformers.models.") or not isinstance(forward, FunctionType):
         return None
     if cls.__name__ == "MultiScaleDeformableAttention":
-        return foreign.transformers_attention_forward
+        return attention.transformers_attention_forward
     if function not in forward.__code__.co_names:
         return None
-    names = {**forward.__globals__, function: foreign.multi_scale_deformable_attention}
+    names = {**forward.__globals__, function: attention.multi_scale_deformable_attention}
     ours = FunctionType(forward.__code__, names, argdefs=forward.__defaults__, closure=forward.__closure__)
     ours.__kwdefaults__ = forward.__kwdefaults__
     return ours

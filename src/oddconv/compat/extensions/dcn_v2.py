@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from oddconv.base.checks import Ints
-from oddconv.torch import foreign
+from oddconv.torch.foreign import mmcv
 from oddconv.torch.layers import DCN
 
 __all__ = ["DCN", "DCNPooling", "DCNv2", "DCNv2Pooling", "dcn_v2_conv", "dcn_v2_pooling"]
@@ -22,7 +22,7 @@ def dcn_v2_conv(
     dilation: Ints,
     deformable_groups: int,
 ) -> Tensor:
-    return foreign.mmcv_modulated_deform_conv2d(
+    return mmcv.mmcv_modulated_deform_conv2d(
         input, offset, mask, weight, bias, stride, padding, dilation, deform_groups=deformable_groups
     )
 

@@ -1,10 +1,21 @@
 """torchvision's deformable convolution on our kernels, with errors that its callers can catch."""
 
+from typing import Protocol
+
 from torch import Tensor
 
 from oddconv.base.checks import Ints
 from oddconv.torch import functional
-from oddconv.torch.foreign import Deformable
+
+
+class Deformable(Protocol):
+    """What we read of a `torchvision.ops.DeformConv2d`."""
+
+    weight: Tensor
+    bias: Tensor | None
+    stride: Ints
+    padding: Ints
+    dilation: Ints
 
 
 class SizeError(ValueError, RuntimeError):
@@ -12,11 +23,14 @@ class SizeError(ValueError, RuntimeError):
 
 
 class DtypeError(TypeError, RuntimeError):
-    """The same for their dtypes."""
+    """Operands whose dtypes do not fit, as an error that the callers of both libraries catch."""
 
 
 def _wrong_channels(offset: Tensor, weight: Tensor, mask: Tensor | None) -> str | None:
-    """The two mistakes that torchvision's callers know by their text. It reports them before any of dtype."""
+    """torchvision's message for an offset or a mask with the wrong channels, or None.
+
+    Its callers know these two mistakes by their text, and it reports them before any mistake of dtype.
+    """
     if not all(isinstance(x, Tensor) and x.dim() == 4 for x in (offset, weight)):
         return None
     channels = 2 * weight.shape[2] * weight.shape[3]
@@ -37,6 +51,7 @@ def deform_conv2d(
     dilation: Ints,
     mask: Tensor | None,
 ) -> Tensor:
+    """`torchvision.ops.deform_conv2d`."""
     try:
         return functional.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
     except (ValueError, TypeError) as error:
@@ -46,5 +61,5 @@ def deform_conv2d(
 
 
 def forward(layer: Deformable, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-    """That of `torchvision.ops.DeformConv2d`."""
+    """`forward` of `torchvision.ops.DeformConv2d`."""
     return deform_conv2d(input, offset, layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, mask)

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 from oddconv.io.files import whole_file
-from oddconv.models.sources import model_files
+from oddconv.models.importers.sources import model_files
 from tests.support import SHARED, needs_shared
 
 RUN = ("run", "model.onnx", "in", "-o", "out/")

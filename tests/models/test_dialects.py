@@ -8,7 +8,7 @@ import torch
 import torchvision
 
 import oddconv
-from oddconv.models import dialects
+from oddconv.models.importers import dialects
 from tests.models.graphs import assert_gives, floats, needs_new_runtime, save
 
 WEIGHTS = floats(1, w=(6, 4, 3, 3), b=(6,))

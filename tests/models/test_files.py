@@ -9,8 +9,8 @@ import torch
 
 import oddconv
 from oddconv.cli import main
-from oddconv.models import runtime
 from oddconv.models.conversion import convert
+from oddconv.models.onnx_tools import runtime
 from tests.models.graphs import assert_gives, floats, save
 
 

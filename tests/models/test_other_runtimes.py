@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 import oddconv
-from oddconv.models import conversion, nodes
+from oddconv.models import conversion, schema
 from tests.models.graphs import floats
 
 SECOND = (41, 1600, 1408)
@@ -29,7 +29,7 @@ def saved(folder, inputs, outputs, body, **constants):
         f"{'float' if x.dtype == np.float32 else x.dtype}[{', '.join(['?', *map(str, x.shape[1:])])}] {name}"
         for name, x in inputs.items()
     )
-    header = f'<ir_version: 9, opset_import: ["" : 19, "oddconv" : {nodes.VERSION}]>'
+    header = f'<ir_version: 9, opset_import: ["" : 19, "oddconv" : {schema.VERSION}]>'
     model = onnx.parser.parse_model(f"{header} g ({declared}) => ({outputs}) {{ {body} }}")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items())
     onnx.save(model, folder / "model.onnx")

@@ -9,7 +9,7 @@ import pytest
 from onnxruntime import capi
 
 import oddconv
-from oddconv.models import runtime
+from oddconv.models.onnx_tools import runtime
 from tests.models.graphs import save
 
 

@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 
 import oddconv
-from oddconv.models import nodes
+from oddconv.models import schema
 from tests.models.graphs import OLD_RUNTIME, assert_gives, floats, save
 
 WEIGHTS = floats(w=(4, 4, 3, 3), predict=(27, 4, 3, 3), up=(4, 1, 4, 4), scale=(4,), shift=(4,), mean=(4,)) | {
@@ -165,8 +165,8 @@ def test_a_truncated_file_is_named(share, path):
 
 def test_a_newer_version_of_our_nodes_is_refused(path):
     model = onnx.load(path)
-    model.opset_import.add(domain="oddconv", version=nodes.VERSION + 1)
+    model.opset_import.add(domain="oddconv", version=schema.VERSION + 1)
     next(node for node in model.graph.node if node.op_type == "DeformConv").domain = "oddconv"
     onnx.save(model, path)
-    with pytest.raises(ValueError, match=f"version {nodes.VERSION + 1}"):
+    with pytest.raises(ValueError, match=f"version {schema.VERSION + 1}"):
         oddconv.load(path)

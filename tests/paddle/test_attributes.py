@@ -5,10 +5,10 @@ import json
 import pytest
 
 import oddconv
-from oddconv.models.paddle import legacy, messages, pir
-from oddconv.models.paddle.program import walk
-from oddconv.models.paddle.translate import translate
-from oddconv.models.paddle.weights import read_weights
+from oddconv.models.importers.paddle import legacy, messages, pir
+from oddconv.models.importers.paddle.program import walk
+from oddconv.models.importers.paddle.translate import translate
+from oddconv.models.importers.paddle.weights import read_weights
 from tests.paddle.test_cases import CASES, REFUSED, saved
 from tests.paddle.test_exports import FIXTURES, unpacked
 

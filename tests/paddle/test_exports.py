@@ -10,7 +10,7 @@ import pytest
 
 import oddconv
 from oddconv.cli import main
-from oddconv.models import runtime
+from oddconv.models.onnx_tools import runtime
 
 FIXTURES = Path(__file__).with_name("fixtures")
 CAN_CAST_BITS = onnx.defs.has("BitCast") and ("", "BitCast") in runtime.kernels()

@@ -30,7 +30,7 @@ def run_batch(
     ray: str | None,
 ) -> bool:
     """Make one `.npz` file per input, and tell whether all succeeded. NAME=FILE arguments go to every run."""
-    from oddconv.models.sources import model_files
+    from oddconv.models.importers.sources import model_files
 
     files = model_files(path)
     digests = list(map(file_digest, files))  # before loading, so that a model that changes meanwhile is noticed

@@ -60,8 +60,8 @@ def _median(run: Callable[[], object], runs: int) -> float:
 
 
 def _plain(model: Path, feeds: dict[str, Any], runs: int, ours: float) -> str:
-    from oddconv.models.reading import locate
-    from oddconv.models.runtime import Session
+    from oddconv.models.importers.reading import locate
+    from oddconv.models.onnx_tools.runtime import Session
 
     session = Session(str(locate(model)), plain=True)
     try:

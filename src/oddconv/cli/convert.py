@@ -33,8 +33,8 @@ def convert(
 ) -> None:
     """Write a model as standard ONNX, which plain onnxruntime runs."""
     from oddconv.models import comparison, conversion
-    from oddconv.models.reading import locate
-    from oddconv.models.sources import model_files
+    from oddconv.models.importers.reading import locate
+    from oddconv.models.importers.sources import model_files
 
     if output.suffix.lower() != ".onnx":
         raise ValueError(f"the output needs a name that ends in .onnx, got {str(output)!r}")

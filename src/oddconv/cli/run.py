@@ -59,7 +59,7 @@ def run(
 
 
 def _run_once(path: Path, inputs: list[str], output: Path | None, reading: InputOptions) -> None:
-    from oddconv.models.sources import model_files
+    from oddconv.models.importers.sources import model_files
 
     if output is not None and output.suffix.lower() != ".npz":
         raise ValueError(f"-o needs a name that ends in .npz, or a folder that ends in /, got {str(output)!r}")

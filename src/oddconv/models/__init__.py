@@ -1,13 +1,13 @@
 """Models from files: importers, graph passes, the runner, and conversion to standard ONNX.
 
-The names below load on first use, so that `oddconv.models.nodes` imports neither onnx nor onnxruntime.
+The names below load on first use, so that `oddconv.models.schema` imports neither onnx nor onnxruntime.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from oddconv.models.dialects import register_dialect
+    from oddconv.models.importers.dialects import register_dialect
     from oddconv.models.model import Model, TensorInfo, load
 
 __all__ = ["Model", "TensorInfo", "load", "register_dialect"]
@@ -16,4 +16,5 @@ __all__ = ["Model", "TensorInfo", "load", "register_dialect"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{'dialects' if name == 'register_dialect' else 'model'}"), name)
+    module = "importers.dialects" if name == "register_dialect" else "model"
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -19,10 +19,11 @@ import onnx
 import onnx_ir as ir
 
 from oddconv.base.checks import Array
-from oddconv.models import graphs, nodes
-from oddconv.models.importing import import_model
+from oddconv.models import schema
+from oddconv.models.importers.importing import import_model
 from oddconv.models.model import Model
-from oddconv.models.runtime import Session
+from oddconv.models.onnx_tools import graphs
+from oddconv.models.onnx_tools.runtime import Session
 
 _HALF_TOLERANCE = 1e-2
 _TOLERANCE = 1e-3
@@ -80,7 +81,7 @@ def _output_names(content: bytes) -> list[str]:
 
 def open_converted(content: bytes) -> Run:
     """Open a converted model as its users will: in plain ONNX Runtime, unless it has our nodes."""
-    if any(entry.domain == nodes.DOMAIN for entry in onnx.load_from_string(content).opset_import):
+    if any(entry.domain == schema.DOMAIN for entry in onnx.load_from_string(content).opset_import):
         return _open_with_our_kernels(content)
     session = Session(content, plain=True)
     session.open()

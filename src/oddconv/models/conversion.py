@@ -8,8 +8,10 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import IdentityEliminationPass, LiftConstantsToInitializersPass
 
-from oddconv.models import comparison, dialects, graphs, lowering, nodes
-from oddconv.models.importing import import_model
+from oddconv.models import comparison, lowering, schema
+from oddconv.models.importers import dialects
+from oddconv.models.importers.importing import import_model
+from oddconv.models.onnx_tools import graphs
 
 
 def convert(
@@ -73,4 +75,4 @@ def _tidy(model: ir.Model) -> None:
     used = {"", *(node.domain for node in graphs.all_nodes(model.graph))}
     for domain in set(model.opset_imports) - used:
         del model.opset_imports[domain]
-    model.producer_name, model.producer_version = nodes.DOMAIN, None
+    model.producer_name, model.producer_version = schema.DOMAIN, None

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.models import dialects, graphs, lowering, nodes
-from oddconv.models.importing import import_model
-from oddconv.models.passes.epilogue import fold_epilogues
-from oddconv.models.passes.offsets import fold_offset_packing
+from oddconv.models import lowering, schema
+from oddconv.models.graph.epilogue import fold_epilogues
+from oddconv.models.graph.offsets import fold_offset_packing
+from oddconv.models.importers import dialects
+from oddconv.models.importers.importing import import_model
+from oddconv.models.onnx_tools import graphs
 from oddconv.models.runner.program import Program, Timing
 
 
@@ -117,6 +119,6 @@ def _check_input(info: TensorInfo, array: Any) -> None:
 
 def _first_extent(graph: ir.Graph) -> tuple[int, ...] | None:
     """The batch size and grid of a sparse model's input, where the file fixes them."""
-    sparse = (node for node in graph if graphs.is_ours(node, nodes.RULEBOOK, nodes.TO_DENSE))
+    sparse = (node for node in graph if graphs.is_ours(node, schema.RULEBOOK, schema.TO_DENSE))
     extent = next((graphs.constant(graphs.operands(node)["extent"]) for node in sparse), None)
     return None if extent is None else tuple(extent.ravel().tolist())

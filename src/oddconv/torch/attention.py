@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from oddconv.dispatch.binding import Operands
-from oddconv.models import nodes
+from oddconv.models import schema
 from oddconv.ops.attention import ATTENTION
 from oddconv.torch import export, levels
 from oddconv.torch.engine import bridge, private
@@ -52,10 +52,10 @@ def _with_grid_sample(value: Tensor, shapes: Sequence[Sequence[Any]], locations:
     """[N, heads * D, Q], in PyTorch's own operators. A half type could not hold a location, so they are in float32."""
     wide = torch.promote_types(value.dtype, torch.float32)
     value, locations, weights = (
-        x.to(wide).permute(order) for x, order in zip((value, locations, weights), nodes.ATTENTION_ORDERS, strict=True)
+        x.to(wide).permute(order) for x, order in zip((value, locations, weights), schema.ATTENTION_ORDERS, strict=True)
     )
     grids = 2 * locations - 1
-    grids = torch.where(grids.abs() < nodes.ATTENTION_OUTSIDE, grids, nodes.ATTENTION_OUTSIDE)
+    grids = torch.where(grids.abs() < schema.ATTENTION_OUTSIDE, grids, schema.ATTENTION_OUTSIDE)
     images, grids, scales = value.flatten(0, 1), grids.flatten(1, 2), weights.flatten(1, 2)
     sizes, sums = [height * width for height, width in shapes], []
     for level, pixels in enumerate(images.split(sizes, 2)):
@@ -79,7 +79,7 @@ def _exported(value: Tensor, shapes: Tensor | Sequence[Sequence[int]], locations
         {"perm": [0, 2, 1]},
         dtype=out.dtype,
         shape=out.mT.shape,
-        metadata_props={nodes.ATTENTION_MARK: str(len(sizes))},
+        metadata_props={schema.ATTENTION_MARK: str(len(sizes))},
     )
     return marked.to(value.dtype)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oddconv.base.window import Window
-from oddconv.models import nodes
+from oddconv.models import schema
 from oddconv.ops.aggregate import AggregateProblem
 from oddconv.ops.deform import DeformProblem
 from oddconv.ops.transposed import TransposedProblem
@@ -44,7 +44,7 @@ def check_version() -> None:
 
 
 def node(
-    definition: nodes.Definition,
+    definition: schema.Definition,
     inputs: Sequence[Tensor | None],
     dtype: torch.dtype,
     shape: Sequence[int],
@@ -86,4 +86,4 @@ def deform_aggregate(p: AggregateProblem, x: Tensor, offset: Tensor, mask: Tenso
     attrs = {"group": int(p.offset_groups), "offset_scale": p.offset_scale, "remove_center": int(p.remove_center)}
     dtype = torch.promote_types(x.dtype, offset.dtype)
     inputs = alike(x.to(dtype), offset, mask)
-    return node(nodes.DEFORM_AGGREGATE, inputs, dtype, p.out_shape, **window_attributes(p.window), **attrs).to(x.dtype)
+    return node(schema.DEFORM_AGGREGATE, inputs, dtype, p.out_shape, **window_attributes(p.window), **attrs).to(x.dtype)

@@ -5,11 +5,13 @@ from typing import Any
 
 import onnx_ir as ir
 
-from oddconv.models import dialects, graphs, nodes
-from oddconv.models.builder import OPSET, Builder
+from oddconv.models import schema
+from oddconv.models.graph.simplify import simplify
+from oddconv.models.importers import dialects
 from oddconv.models.lowering import attention, dense, inverse, repeats, sampling, sparse, views
 from oddconv.models.lowering.opsets import upgraded
-from oddconv.models.passes.simplify import simplify
+from oddconv.models.onnx_tools import graphs
+from oddconv.models.onnx_tools.builder import OPSET, Builder
 
 _LOWERINGS: dict[str, Callable[[Builder, dict[str, ir.Value], dict[str, Any]], Sequence[ir.Value]]] = {
     "DeformConv": dense.deform_conv,
@@ -31,7 +33,7 @@ _LOWERINGS: dict[str, Callable[[Builder, dict[str, ir.Value], dict[str, Any]], S
 def lower_all(model: ir.Model) -> ir.Model:
     """A model of standard nodes that ONNX Runtime runs. The one given may change."""
     model = _lower(model, graphs.all_nodes)
-    model.opset_imports.pop(nodes.DOMAIN, None)
+    model.opset_imports.pop(schema.DOMAIN, None)
     return model
 
 
@@ -55,7 +57,7 @@ def _pending(candidates: list[ir.Node]) -> list[ir.Node]:
 
 
 def _opset_for(node: ir.Node) -> int:
-    if graphs.is_ours(node, nodes.DEFORM_ATTENTION) and node.outputs[0].dtype == ir.DataType.DOUBLE:
+    if graphs.is_ours(node, schema.DEFORM_ATTENTION) and node.outputs[0].dtype == ir.DataType.DOUBLE:
         return sampling.GENERAL
     return sampling.opset_for(node) if graphs.is_extension(node, "GridSample") else views.opset_for(node)
 

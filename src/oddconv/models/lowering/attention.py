@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.models import graphs, nodes
-from oddconv.models.builder import Builder
+from oddconv.models import schema
 from oddconv.models.lowering import common
+from oddconv.models.onnx_tools import graphs
+from oddconv.models.onnx_tools.builder import Builder
 
 
 def _merged_with_batch(b: Builder, x: ir.Value, rank: int) -> ir.Value:
@@ -23,9 +24,9 @@ def deform_attention(b: Builder, given: dict[str, ir.Value], attrs: dict[str, An
     wide = common.widened(b, given, "value", "locations", "weights")
     value, locations, weights = (
         b.Transpose(wide[name], perm=order)
-        for name, order in zip(("value", "locations", "weights"), nodes.ATTENTION_ORDERS, strict=True)
+        for name, order in zip(("value", "locations", "weights"), schema.ATTENTION_ORDERS, strict=True)
     )
-    one, two, outside = (b.like(number, wide["value"]) for number in (1, 2, nodes.ATTENTION_OUTSIDE))
+    one, two, outside = (b.like(number, wide["value"]) for number in (1, 2, schema.ATTENTION_OUTSIDE))
     images = _merged_with_batch(b, value, 4)
     grids = b.Sub(b.Mul(locations, two), one)
     grids = b.Where(b.Less(b.Abs(grids), outside), grids, outside)

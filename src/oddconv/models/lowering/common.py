@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.models.builder import Builder
+from oddconv.models.onnx_tools.builder import Builder
 
 INT32, INT64, FLOAT = int(ir.DataType.INT32), int(ir.DataType.INT64), int(ir.DataType.FLOAT)
 

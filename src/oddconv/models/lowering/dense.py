@@ -12,10 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from oddconv.base.window import Window
-from oddconv.models import geometry, graphs, runtime
-from oddconv.models.builder import Builder
+from oddconv.models import geometry
 from oddconv.models.lowering import common
 from oddconv.models.lowering.common import FLOAT, INT64, lengths, reshape
+from oddconv.models.onnx_tools import graphs, runtime
+from oddconv.models.onnx_tools.builder import Builder
 from oddconv.ops.aggregate import AggregateProblem
 
 _END = 2**62

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from oddconv.models.assertions import require
-from oddconv.models.builder import Builder
 from oddconv.models.lowering import common
 from oddconv.models.lowering.common import FLOAT, INT64
+from oddconv.models.onnx_tools.assertions import require
+from oddconv.models.onnx_tools.builder import Builder
 
 
 def with_wide_integers(b: Builder, value: ir.Value, users: str) -> ir.Value:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.models import graphs
-from oddconv.models.builder import Builder
 from oddconv.models.lowering import common
+from oddconv.models.onnx_tools import graphs
+from oddconv.models.onnx_tools.builder import Builder
 
 
 def can_be_lowered(node: ir.Node) -> bool:

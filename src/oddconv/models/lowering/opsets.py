@@ -3,8 +3,8 @@
 import onnx
 import onnx_ir as ir
 
-from oddconv.models import graphs
-from oddconv.models.passes.simplify import mark_constants
+from oddconv.models.graph.simplify import mark_constants
+from oddconv.models.onnx_tools import graphs
 
 
 def upgraded(model: ir.Model, opset: int) -> ir.Model:

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.models import graphs, nodes
-from oddconv.models.builder import Builder
+from oddconv.models import schema
 from oddconv.models.lowering import common
 from oddconv.models.lowering.common import INT32, INT64
+from oddconv.models.onnx_tools import graphs
+from oddconv.models.onnx_tools.builder import Builder
 from oddconv.ops.rulebook import NO_CENTRE, centre_tap
 
 
@@ -38,12 +39,12 @@ def merge_rows(pending: list[ir.Node]) -> bool:
 
 def _counting_rulebook(node: ir.Node) -> ir.Node | None:
     """The node that made a layer's table, if it says that every row counts."""
-    if not graphs.is_ours(node, nodes.SPARSE_CONV, nodes.SPARSE_POOL):
+    if not graphs.is_ours(node, schema.SPARSE_CONV, schema.SPARSE_POOL):
         return None
     producer = graphs.operands(node)["table"].producer()
-    if producer is None or not graphs.is_ours(producer, nodes.RULEBOOK):
+    if producer is None or not graphs.is_ours(producer, schema.RULEBOOK):
         return None
-    return producer if graphs.attributes(producer)["lenient"] == nodes.EVERY_ROW else None
+    return producer if graphs.attributes(producer)["lenient"] == schema.EVERY_ROW else None
 
 
 def _sites(b: Builder, rulebook: ir.Node) -> _Sites:
@@ -51,9 +52,9 @@ def _sites(b: Builder, rulebook: ir.Node) -> _Sites:
     rank = len(attrs["kernel_shape"])
     table = rulebook.outputs[0]
     if rulebook.graph is not b.graph:  # it may stay with the runner, whose tables are no tensors
-        table = b.ours(nodes.RULEBOOK, *rulebook.inputs, **{**attrs, "lenient": 1})[0]
+        table = b.ours(schema.RULEBOOK, *rulebook.inputs, **{**attrs, "lenient": 1})[0]
     table = b.Cast(table, to=INT64)
-    firsts = b.Cast(b.ours(nodes.NEIGHBOURS, coords, rank=rank, offsets=[0] * rank)[0], to=INT64)
+    firsts = b.Cast(b.ours(schema.NEIGHBOURS, coords, rank=rank, offsets=[0] * rank)[0], to=INT64)
     count = common.lengths(b, firsts, 2)[1]
     partners = common.number_or_missing(b, b.Add(table, count), [b.GreaterOrEqual(table, 0)])
     centre = centre_tap(attrs["kind"], attrs["kernel_shape"])
@@ -77,15 +78,15 @@ def _layer(b: Builder, node: ir.Node, sites: _Sites) -> ir.Value:
     given, attrs = graphs.operands(node), graphs.attributes(node)
     wide = common.widened(b, given, "features", "weight", "bias", "residual")
     features = _extended(b, wide["features"], sites.firsts, "max" if attrs.get("mode") == "max" else "add")
-    if graphs.is_ours(node, nodes.SPARSE_CONV):
+    if graphs.is_ours(node, schema.SPARSE_CONV):
         others = wide["weight"], sites.table, wide.get("bias"), wide.get("residual")
-        (y,) = b.ours(nodes.SPARSE_CONV, features, *others, **attrs)
+        (y,) = b.ours(schema.SPARSE_CONV, features, *others, **attrs)
     elif attrs["mode"] != "average":
-        (y,) = b.ours(nodes.SPARSE_POOL, features, sites.table, **attrs)
+        (y,) = b.ours(schema.SPARSE_POOL, features, sites.table, **attrs)
     else:
         ones = b.Expand(b.like(np.ones((1, 1)), features), b.Shape(sites.firsts))
         ones.type = features.type
-        (sums,) = b.ours(nodes.SPARSE_POOL, features, sites.table, mode="sum")
-        (counts,) = b.ours(nodes.SPARSE_POOL, _extended(b, ones, sites.firsts, "add"), sites.table, mode="sum")
+        (sums,) = b.ours(schema.SPARSE_POOL, features, sites.table, mode="sum")
+        (counts,) = b.ours(schema.SPARSE_POOL, _extended(b, ones, sites.firsts, "add"), sites.table, mode="sum")
         y = b.Div(sums, b.Max(counts, b.like(1, features)))
     return common.finish(b, y, {}, {}, given["features"])

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from oddconv.models import graphs
-from oddconv.models.builder import Builder
+from oddconv.models.onnx_tools import graphs
+from oddconv.models.onnx_tools.builder import Builder
 
 GENERAL = 20  # the opset that added volumes and renamed the modes, and from which ONNX Runtime takes float64
 

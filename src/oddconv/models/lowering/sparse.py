@@ -14,11 +14,12 @@ import numpy as np
 import onnx_ir as ir
 
 from oddconv.base.window import Window
-from oddconv.models import geometry, graphs
-from oddconv.models.assertions import require_all
-from oddconv.models.builder import Builder
+from oddconv.models import geometry
 from oddconv.models.lowering import common, guards
 from oddconv.models.lowering.common import INT32, INT64, lengths, reshape
+from oddconv.models.onnx_tools import graphs
+from oddconv.models.onnx_tools.assertions import require_all
+from oddconv.models.onnx_tools.builder import Builder
 
 Columns = list[ir.Value]  # the batch, then each axis
 

@@ -7,9 +7,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from oddconv.models import graphs, nodes, runtime
-from oddconv.models.builder import OPSET, Builder
+from oddconv.models import schema
 from oddconv.models.lowering import guards
+from oddconv.models.onnx_tools import graphs, runtime
+from oddconv.models.onnx_tools.builder import OPSET, Builder
 
 _BIT_CAST_OPSET = 26
 
@@ -17,7 +18,7 @@ _BIT_CAST_OPSET = 26
 def opset_for(node: ir.Node) -> int:
     """The opset that a node's lowering needs. Only `BitCast` shows a float's bits, NaN payloads included."""
     attrs = graphs.attributes(node)
-    floats = graphs.is_ours(node, nodes.VIEW_DTYPE) and any(_is_float(attrs[name]) for name in ("source", "to"))
+    floats = graphs.is_ours(node, schema.VIEW_DTYPE) and any(_is_float(attrs[name]) for name in ("source", "to"))
     if floats and not (onnx.defs.has("BitCast") and ("", "BitCast") in runtime.kernels()):
         raise ValueError("a dtype view of floats needs BitCast; upgrade onnx and onnxruntime, or use --keep-ops")
     return _BIT_CAST_OPSET if floats else OPSET

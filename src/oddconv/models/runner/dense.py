@@ -11,7 +11,8 @@ from oddconv.base.checks import Array, Shape
 from oddconv.base.memory import channels_to_end, channels_to_front
 from oddconv.base.window import Window
 from oddconv.dense.views import view_dtype
-from oddconv.models import geometry, graphs, nodes
+from oddconv.models import geometry, schema
+from oddconv.models.onnx_tools import graphs
 from oddconv.models.runner.step import Convolution, NodeStep, expect_count
 from oddconv.ops.aggregate import AGGREGATE, AggregateProblem
 from oddconv.ops.attention import ATTENTION
@@ -51,7 +52,7 @@ class _Image(Convolution):
 def _wants_channels_last(value: ir.Value) -> bool | None:
     """True if only deformable nodes sample a value, since they read whole pixels. None if no node reads it."""
     uses = [use for use in value.uses() if not use.node.outputs[0].is_graph_output()]
-    samples = [graphs.is_ours(node, nodes.DEFORM_CONV, nodes.DEFORM_AGGREGATE) and index == 0 for node, index in uses]
+    samples = [graphs.is_ours(node, schema.DEFORM_CONV, schema.DEFORM_AGGREGATE) and index == 0 for node, index in uses]
     return all(samples) if uses else None
 
 

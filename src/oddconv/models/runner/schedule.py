@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from oddconv.models import graphs
+from oddconv.models.onnx_tools import graphs
 from oddconv.models.runner import dense, segments, sparse
 from oddconv.models.runner.step import NodeStep, Step
 

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.models import graphs, nodes
-from oddconv.models.builder import Builder
+from oddconv.models import schema
+from oddconv.models.onnx_tools import graphs
+from oddconv.models.onnx_tools.builder import Builder
+from oddconv.models.onnx_tools.runtime import Session
 from oddconv.models.runner.step import Step
-from oddconv.models.runtime import Session
 
 _UNEQUAL_BRANCHES = 11  # the opset from which an If's branches may differ in shape
 
@@ -65,7 +66,7 @@ def _connect_group(segments: Sequence[Segment], model: ir.Model) -> None:
     bits = [ir.val(f"bit_{i}", ir.DataType.BOOL, []) for i in range((len(parts) - 1).bit_length())]
     graph, outputs = _join(parts, bits) if bits else (parts[0], [list(parts[0].outputs)])
     graphs.name_uniquely(graph)
-    graph.opset_imports.update({domain: n for domain, n in model.opset_imports.items() if domain != nodes.DOMAIN})
+    graph.opset_imports.update({domain: n for domain, n in model.opset_imports.items() if domain != schema.DOMAIN})
     session = Session(graphs.serialize(ir.Model(graph, ir_version=model.ir_version)))
     session.open()
     placeholders = {str(value.name): _placeholder(value) for value in graph.inputs} if bits else {}

@@ -12,7 +12,8 @@ from oddconv.base.grouping import check_inside
 from oddconv.base.memory import check_fits
 from oddconv.dispatch.caller import Caller
 from oddconv.kernels.plain.rows import run_row
-from oddconv.models import geometry, graphs, nodes
+from oddconv.models import geometry, schema
+from oddconv.models.onnx_tools import graphs
 from oddconv.models.runner.repeats import Repeats, with_every_row
 from oddconv.models.runner.step import Convolution, NodeStep, expect_count
 from oddconv.ops import rulebook
@@ -59,11 +60,11 @@ class Rulebook(NodeStep):
         )
         made, book = build(sites, self._geometry, targets[0] if targets else None, bool(self.attrs["lenient"]))
         table = book.array
-        if self.attrs["lenient"] == nodes.EVERY_ROW and not book.has_distinct_sources:
+        if self.attrs["lenient"] == schema.EVERY_ROW and not book.has_distinct_sources:
             centre = rulebook.centre_tap(self._geometry.kind, self._geometry.kernel_size)
             table = with_every_row(table, sites.array, centre)
         if self._geometry.kind in rulebook.MAKE_SITES:
-            if self.attrs["lenient"] == nodes.EVERY_ROW and not len(made.array):
+            if self.attrs["lenient"] == schema.EVERY_ROW and not len(made.array):
                 check_inside(sites.array, sites.grid)
             return table, made.array, np.array([declared, *self._geometry.out_size(sites.grid[1:])], np.int64)
         out = targets[0] if targets else sites
@@ -99,7 +100,7 @@ class _Layer(Convolution):
     def __init__(self, node: ir.Node) -> None:
         super().__init__(node)
         producer = graphs.operands(node)["table"].producer()
-        if producer is None or not graphs.is_ours(producer, nodes.RULEBOOK, nodes.NEIGHBOURS):
+        if producer is None or not graphs.is_ours(producer, schema.RULEBOOK, schema.NEIGHBOURS):
             raise ValueError(f"{self.label}: its table must come straight from a Rulebook or a Neighbours node")
         self.reads = [*self.reads, graphs.operands(producer)["coords"]]
         self._table_place = self._names.index("table")

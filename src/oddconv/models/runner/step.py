@@ -12,7 +12,7 @@ import oddconv.kernels  # noqa: F401 (which lists the kernels)
 from oddconv.base.checks import Array, Shape
 from oddconv.dispatch.caller import Caller
 from oddconv.dispatch.frame import Frame
-from oddconv.models import graphs
+from oddconv.models.onnx_tools import graphs
 from oddconv.ops.operator import Operator
 
 

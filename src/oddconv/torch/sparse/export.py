@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from oddconv.base.window import Window
-from oddconv.models import nodes
+from oddconv.models import schema
 from oddconv.ops.rulebook import MAKE_SITES
 from oddconv.ops.sites import Geometry, Sites
 from oddconv.torch.engine import private
@@ -17,7 +17,7 @@ from oddconv.torch.export import alike, node, window_attributes
 
 def _count(x: Tensor) -> int:
     """The number of rows that `x` will have when the model runs, as a symbol that the exporter cannot look into."""
-    count = node(nodes.COUNT, [x], torch.int64, ()).item()
+    count = node(schema.COUNT, [x], torch.int64, ()).item()
     private.expect(count >= 2)  # BatchNorm1d asks; the check stays out of the file
     return count  # type: ignore[return-value]
 
@@ -25,7 +25,7 @@ def _count(x: Tensor) -> int:
 def any_rows(*tensors: Tensor) -> list[Tensor]:
     """Tensors of one row count, with that count forgotten."""
     count = _count(tensors[0])
-    return [node(nodes.ANY_ROWS, [x], x.dtype, (count, *x.shape[1:])) for x in tensors]
+    return [node(schema.ANY_ROWS, [x], x.dtype, (count, *x.shape[1:])) for x in tensors]
 
 
 def _extent(batch: int, size: Sequence[int]) -> Tensor:
@@ -41,17 +41,17 @@ def rulebook(geometry: Geometry, source: Sites, targets: Sites | None) -> tuple[
         inputs += targets.array, _extent(-1, targets.grid[1:])
     window = Window.of(coords.shape[1] - 1, geometry.kernel_size, geometry.stride, geometry.padding, geometry.dilation)
     attrs = window_attributes(window)
-    lenient = 1 if source.made_by_layer else nodes.EVERY_ROW
+    lenient = 1 if source.made_by_layer else schema.EVERY_ROW
     attrs.update(kind=geometry.kind, output_padding=list(geometry.output_padding), lenient=lenient)
     makes_sites = geometry.kind in MAKE_SITES
     rows = _count(coords) if makes_sites else (targets or source).array.shape[0]
     table, sites, _ = torch.onnx.ops.symbolic_multi_out(
-        nodes.RULEBOOK.symbol,
+        schema.RULEBOOK.symbol,
         inputs,
         attrs,
         dtypes=[torch.int32, coords.dtype, torch.int64],
         shapes=[(math.prod(geometry.kernel_size), rows), (rows, coords.shape[1]), (coords.shape[1],)],
-        version=nodes.CHOICES_SINCE.get(("lenient", lenient), nodes.FIRST_VERSION),
+        version=schema.CHOICES_SINCE.get(("lenient", lenient), schema.FIRST_VERSION),
     )
     # New sites were declared with a symbol that nothing else uses. Only now can they be counted.
     return any_rows(sites)[0] if makes_sites else sites, table
@@ -60,29 +60,29 @@ def rulebook(geometry: Geometry, source: Sites, targets: Sites | None) -> tuple[
 def neighbours(coords: Tensor, targets: Tensor | None, offsets: Sequence[int]) -> Tensor:
     rank, inputs = coords.shape[1] - 1, [coords] if targets is None else [coords, targets]
     shape = (len(offsets) // rank, inputs[-1].shape[0])
-    return node(nodes.NEIGHBOURS, inputs, torch.int32, shape, rank=rank, offsets=list(offsets))
+    return node(schema.NEIGHBOURS, inputs, torch.int32, shape, rank=rank, offsets=list(offsets))
 
 
 def cells(coords: Tensor, cell: Sequence[int], offsets: Sequence[int]) -> Tensor:
     attrs = {"cell": list(cell), "offsets": list(offsets)} if offsets else {"cell": list(cell)}
-    return any_rows(node(nodes.CELLS, [coords], coords.dtype, (_count(coords), coords.shape[1]), **attrs))[0]
+    return any_rows(node(schema.CELLS, [coords], coords.dtype, (_count(coords), coords.shape[1]), **attrs))[0]
 
 
 def sparse_conv(features: Tensor, weight: Tensor, table: Tensor, bias: Tensor | None, rows: int) -> Tensor:
     _, filters, shift = alike(features, weight, bias)
     groups, shape = int(features.shape[1] // weight.shape[1]), (rows, weight.shape[2])
-    return node(nodes.SPARSE_CONV, [features, filters, table, shift], features.dtype, shape, group=groups)
+    return node(schema.SPARSE_CONV, [features, filters, table, shift], features.dtype, shape, group=groups)
 
 
 def sparse_pool(features: Tensor, table: Tensor, mode: str, rows: int) -> Tensor:
-    return node(nodes.SPARSE_POOL, [features, table], features.dtype, (rows, features.shape[1]), mode=mode)
+    return node(schema.SPARSE_POOL, [features, table], features.dtype, (rows, features.shape[1]), mode=mode)
 
 
 def coalesce(coords: Tensor, features: Tensor) -> list[Tensor]:
     rows, dtypes = _count(coords), [coords.dtype, features.dtype]
     shapes = [(rows, coords.shape[1]), (rows, features.shape[1])]
     outputs = torch.onnx.ops.symbolic_multi_out(
-        nodes.COALESCE.symbol, [coords, features], dtypes=dtypes, shapes=shapes, version=nodes.FIRST_VERSION
+        schema.COALESCE.symbol, [coords, features], dtypes=dtypes, shapes=shapes, version=schema.FIRST_VERSION
     )
     return any_rows(*outputs)
 
@@ -90,4 +90,4 @@ def coalesce(coords: Tensor, features: Tensor) -> list[Tensor]:
 def to_dense(coords: Tensor, features: Tensor, batch: int, size: Sequence[int], channels_first: bool) -> Tensor:
     shape = (batch, features.shape[1], *size) if channels_first else (batch, *size, features.shape[1])
     inputs = [coords, features, _extent(batch, size)]
-    return node(nodes.TO_DENSE, inputs, features.dtype, shape, channels_last=int(not channels_first))
+    return node(schema.TO_DENSE, inputs, features.dtype, shape, channels_last=int(not channels_first))

@@ -1,0 +1,1 @@
+"""Helpers for any ONNX graph: querying and editing it, building nodes, and running it on ONNX Runtime."""

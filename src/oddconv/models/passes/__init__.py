@@ -1,1 +1,0 @@
-"""Rewrites that keep a graph's results. Each takes a graph whose outputs are insulated."""

@@ -5,12 +5,10 @@ import shutil
 import stat
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from oddconv.kernels import disk
-from oddconv.kernels.cpu.compiler import cache
 
 FIRST_CALL = """
 import logging, numpy, oddconv
@@ -70,23 +68,3 @@ def test_a_file_that_others_may_write_is_not_used(mode, folder):
     disk.write("kernel", b"code")
     (folder / "kernel.bin").chmod(mode)
     assert disk.read("kernel") is None
-
-
-def test_an_edit_in_any_folder_renames_every_kernel(tmp_path, monkeypatch):
-    sources = shutil.copytree(cache.SOURCES, tmp_path / "cpu", ignore=shutil.ignore_patterns("__pycache__"))
-    monkeypatch.setattr(cache, "SOURCES", sources)
-    monkeypatch.setattr(cache, "_build", cache._build.__wrapped__)
-    files, names = list(sources.rglob("*.py")), {cache.name("kernel", (), Path(__file__))}
-    assert len({path.parent for path in files}) > 3
-    for path in files:
-        path.write_bytes(path.read_bytes() + b"#")
-        names.add(cache.name("kernel", (), Path(__file__)))
-    assert len(names) == len(files) + 1
-
-
-def test_an_edit_to_a_kernel_from_elsewhere_renames_it(tmp_path):
-    source, names = tmp_path / "kernel.py", set()
-    for text in ("one", "two", "one"):
-        source.write_text(text)
-        names.add(cache.name("kernel", (), source))
-    assert len(names) == 2

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,10 +47,16 @@ def _engine() -> Any:
 
 
 def c_function(
-    function: Callable[..., None], label: str, variant: object = None, task: Callable[..., None] | None = None
+    function: Callable[..., None],
+    label: str,
+    variant: object = None,
+    task: Callable[..., None] | None = None,
+    records: Iterable[type] = (),
 ) -> CFunction:
-    """Compile a function, unless the cache has it. `task` is the kernel that it runs, if any."""
-    symbol = cache.name(label, variant, Path((task or function).__code__.co_filename))
+    """Compile a function, unless the cache has it. `task` is the kernel that it runs, if any, on these `records`."""
+    kernel = task or function
+    modules = [kernel.__module__, *(record.__module__ for record in records)]
+    symbol = cache.name(label, variant, Path(kernel.__code__.co_filename), modules)
     with _lock:
         if symbol not in _loaded:
             engine, code = _engine(), disk.read(symbol)

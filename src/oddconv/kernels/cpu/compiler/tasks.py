@@ -68,7 +68,7 @@ def compiled(task: Callable[..., None], v: Variant, job: type, scratch: type | N
                 run(v, job, header[FIRST] + index, *scratch)
 
     label = ".".join([*task.__module__.split(".")[-2:], task.__name__]).replace("._", ".").strip("_")
-    return c_function(claim_tasks, label, (v, halves), task)
+    return c_function(claim_tasks, label, (v, halves), task, [job] if scratch is None else [job, scratch])
 
 
 def element(v: Variant, hint: Any) -> str | None:

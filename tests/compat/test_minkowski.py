@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import oddconv.compat
-from oddconv.compat import minkowski_names
+from oddconv.compat.libraries import minkowski_engine
 from oddconv.torch import minkowski
 
 
@@ -30,12 +30,12 @@ def test_the_imports_of_clients(installed):
 
 
 def test_no_submodule_hides_the_class_of_its_name(installed):
-    for name in minkowski_names.MODULES:
+    for name in minkowski_engine.MODULES:
         importlib.import_module(name)
     ME = sys.modules["MinkowskiEngine"]
     classes = {name: value for name, value in vars(minkowski).items() if isinstance(value, type)}
     assert {name: getattr(ME, name) for name in classes} == classes
-    for name in classes.keys() & minkowski_names.MODULES.keys():
+    for name in classes.keys() & minkowski_engine.MODULES.keys():
         assert getattr(sys.modules[f"MinkowskiEngine.{name}"], name) is classes[name]
 
 

@@ -6,7 +6,10 @@ import torch
 
 import oddconv
 import oddconv.torch
-from oddconv.compat.extensions import attention, dcn_v2, dcn_v3, dcn_v4
+from oddconv.compat.libraries.attention import extension as attention
+from oddconv.compat.libraries.dcn import v2 as dcn_v2
+from oddconv.compat.libraries.dcn import v3 as dcn_v3
+from oddconv.compat.libraries.dcn import v4 as dcn_v4
 from tests.dtypes.harness import NUMPY_FLOATS, case, each
 
 SHAPES = torch.tensor([[5, 6], [2, 3]])
@@ -136,14 +139,14 @@ def _(n):
     return _with_fixed_offsets(n, oddconv.torch.DCNv4(8, group=2), "offset_mask")(n.leaf(0, 6e3, 1, 25, 8))
 
 
-@case("dcn_v2", "dcn_v2_conv DCNv2")
+@case("dcn.v2", "dcn_v2_conv DCNv2")
 def _(n):
     x, offset, weight, bias, mask = deformable(n)
     layer = n.module(dcn_v2.DCNv2(8, 4, 3, 1, 0), 0.01)
     return dcn_v2.dcn_v2_conv(x, offset, mask, weight, bias, 1, 0, 1, 1), layer(image(n), *deformable(n)[1::3])
 
 
-@case("dcn_v3", "dcnv3_forward dcnv3_backward")
+@case("dcn.v3", "dcnv3_forward dcnv3_backward")
 def _(n):
     operands = [x.detach().movedim(1, 3) for x in aggregated(n)]
     return [
@@ -152,7 +155,7 @@ def _(n):
     ]
 
 
-@case("dcn_v4", "dcnv4_forward dcnv4_backward DCNv4Function")
+@case("dcn.v4", "dcnv4_forward dcnv4_backward DCNv4Function")
 def _(n):
     operands = n.uniform(3e4, 6e4, 1, 5, 6, 8), n.uniform(-2, 2, 1, 5, 6, 56), *DCN_SETTINGS, 256
     return [
@@ -162,7 +165,7 @@ def _(n):
     ]
 
 
-@case("attention", "ms_deform_attn_forward ms_deform_attn_backward")
+@case("attention.extension", "ms_deform_attn_forward ms_deform_attn_backward")
 def _(n):
     value, *samples = (x.detach() for x in attended(n))
     operands = value, SHAPES, STARTS, *samples
@@ -172,7 +175,7 @@ def _(n):
     ]
 
 
-@case("mmcv_attention", "ms_deform_attn_backward")
+@case("mmcv.attention", "ms_deform_attn_backward")
 def _(n):
     """And mmcv's other dense functions that `install` replaces."""
     ops = importlib.import_module("mmcv.ops")

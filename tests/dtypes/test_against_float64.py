@@ -5,7 +5,6 @@ other tests compare float64 and float32 with other libraries.
 """
 
 import importlib
-import pkgutil
 import warnings
 from enum import Enum
 from types import ModuleType
@@ -16,7 +15,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import oddconv.compat
-from oddconv.compat import extensions
+from oddconv.compat import libraries
+from oddconv.compat.module import Made
 from oddconv.dispatch import registry
 from oddconv.sparse.tensor import SparseTensor
 from tests.dtypes import dense_cases, detector_cases, minkowski_cases, sparse_cases  # noqa: F401 (which fill CASES)
@@ -24,7 +24,7 @@ from tests.dtypes.harness import CASES, Numbers
 from tests.support import variant
 
 SERVED = [
-    *(f"{extensions.__name__}.{module.name}" for module in pkgutil.iter_modules(extensions.__path__)),
+    *{source for entry in libraries.modules().values() if entry.made is Made.IF_ABSENT for source in entry.names},
     *(f"oddconv{part}" for part in ("", ".boxes", ".sparse", ".torch", ".torch.boxes", ".torch.minkowski")),
     *(f"oddconv.torch.sparse{part}" for part in ("", ".functional", ".utils")),
     "spconv.utils",
@@ -39,7 +39,7 @@ NO_ARITHMETIC = {
         MinkowskiNetwork clear_global_coordinate_manager convert_to_int_tensor dense_coordinates
         global_coordinate_manager is_cuda_available set_global_coordinate_manager set_gpu_allocator
         set_memory_manager_backend set_sparse_tensor_operation_mode sparse_tensor_operation_mode""",
-    "dcn_v2": "DCNPooling DCNv2Pooling dcn_v2_pooling",  # which are refused
+    "dcn.v2": "DCNPooling DCNv2Pooling dcn_v2_pooling",  # which are refused
 }
 
 
@@ -54,16 +54,16 @@ def installed():
 
 def named(name):
     module, _, member = name.rpartition(".")
-    path = module if module.startswith(("oddconv", "spconv")) else f"{extensions.__name__}.{module}"
+    path = module if module.startswith(("oddconv", "spconv")) else f"{libraries.__name__}.{module}"
     return getattr(importlib.import_module(path), member)
 
 
 def served(module: ModuleType):
-    """Its `__all__`, or without one what it defines. Modules of helpers, which no client sees, have no `__all__`."""
-    if hasattr(module, "__all__") or module.__name__.startswith(extensions.__name__):
-        members = {name: getattr(module, name) for name in getattr(module, "__all__", ())}
+    """Its `__all__`, or without one what it defines."""
+    if hasattr(module, "__all__"):
+        members = {name: getattr(module, name) for name in module.__all__}
     else:
-        homes = module.__name__, "oddconv.compat.voxels"
+        homes = module.__name__, "oddconv.compat.libraries.spconv.voxels"
         members = {name: x for name, x in vars(module).items() if getattr(x, "__module__", "") in homes}
     for name, x in members.items():
         if callable(x) and not name.startswith("_") and not (isinstance(x, type) and issubclass(x, Enum)):

@@ -6,7 +6,7 @@ Without a GPU, int32 tensors play those on the host, and all others those on the
 import pytest
 import torch
 
-from oddconv.compat.extensions.attention import ms_deform_attn_backward
+from oddconv.compat.libraries.attention.extension import ms_deform_attn_backward
 from oddconv.torch import deform_attention, levels
 from oddconv.torch.engine import bridge
 from tests.dense.test_attention import Attend, with_grid_sample

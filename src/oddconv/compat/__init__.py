@@ -1,40 +1,51 @@
 """Runs code written for spconv, MinkowskiEngine, mmcv or torchvision on our kernels, unchanged.
 
-`install` imports none of them, nor PyTorch: each is served or patched when the client imports it.
+`install` imports none of them, nor PyTorch: each is served or patched when the client imports it. `libraries` says
+what is served for each.
 """
 
 import multiprocessing.spawn
 import sys
 import warnings
-from types import ModuleType
-from typing import Any
+from collections.abc import Callable
 
-from oddconv.compat import extensions, patches, served
+from oddconv.compat import libraries, pickled
 from oddconv.compat.finder import Finder
 
 __all__ = ["install", "uninstall"]
 
 _finder: Finder | None = None
 
+sys.meta_path.append(Finder(pickled.MODULES))  # a pickle opens with or without `install`
+
 
 def install() -> None:
-    """Serve `spconv`, `MinkowskiEngine` and absent extensions; replace mmcv's and torchvision's deformable layers.
+    """Make imports of spconv, MinkowskiEngine, mmcv and torchvision give layers that run on oddconv.
 
-    Call it before importing the model. It warns about what was imported too early; a second call does nothing.
+    `spconv` and `MinkowskiEngine` become ours, and need not be installed. The deformable layers of mmcv and torchvision
+    are patched. The compiled modules of mmcv, OpenPCDet, DCNv2 to DCNv4 and deformable attention are served where they
+    are absent. It holds for this process, and for the workers that `multiprocessing` starts from it.
+
+    Call it before importing the model. A second call does nothing.
+
+    Warns:
+        RuntimeWarning: If a name that it would have served is already imported.
+
+    >>> import oddconv.compat
+    >>> oddconv.compat.install()
+    >>> import spconv.pytorch as spconv
+    >>> spconv.SubMConv3d.__module__
+    'oddconv.torch.sparse.conv'
+    >>> oddconv.compat.uninstall()
     """
     global _finder
     if _finder is not None:
         return
-    late = [name for name in ("spconv", "MinkowskiEngine") if sys.modules.get(name)]
-    _finder = Finder()
-    _finder.hidden = served.unload()
-    sys.meta_path.insert(0, _finder)
-    _finder.changes.set(multiprocessing.spawn, "get_preparation_data", _for_children(multiprocessing.spawn))
-    for name, patch in patches.PATCHES.items():
-        if sys.modules.get(name):
-            patch(sys.modules[name], _finder.changes)
-    late += _finder.changes.stale_references()
-    if late:
+    _finder = Finder(libraries.modules())
+    _finder.changes.set(
+        multiprocessing.spawn, "get_preparation_data", _with_install(multiprocessing.spawn.get_preparation_data)
+    )
+    if late := _finder.start():
         warnings.warn(
             f"oddconv.compat.install() came too late for what is already imported: {', '.join(late)}. Code that "
             "holds those keeps using the original library. Call install() first, or run the script with "
@@ -45,27 +56,29 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Undo `install`. Names that a client has imported from a served module in the meantime stay ours."""
+    """Undo `install`, so that imports find the real libraries again, with their own functions.
+
+    Names that a client has imported from a served module in the meantime stay ours. Without `install` it does nothing.
+
+    >>> import sys
+    >>> import oddconv.compat
+    >>> oddconv.compat.install()
+    >>> import MinkowskiEngine as ME
+    >>> oddconv.compat.uninstall()
+    >>> sys.modules.get("MinkowskiEngine") is ME
+    False
+    """
     global _finder
-    if _finder is None:
-        return
-    if _finder in sys.meta_path:
-        sys.meta_path.remove(_finder)
-    _finder.changes.undo()
-    served.unload()
-    for name, module in list(sys.modules.items()):
-        if type(module) is ModuleType and extensions.is_ours(module) and name != extensions.MMCV:
-            del sys.modules[name]
-    sys.modules.update(_finder.hidden)
-    _finder = None
+    if _finder is not None:
+        _finder.stop()
+        _finder = None
 
 
 class _InstallWhenUnpickled:
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
         return install, ()
 
 
-def _for_children(spawn: Any) -> Any:
-    """A spawned process unpickles this data first, and only then imports the client's script."""
-    original = spawn.get_preparation_data
+def _with_install(original: Callable[[str], dict[str, object]]) -> Callable[[str], dict[str, object]]:
+    """Add a call of `install` to the data that a spawned process unpickles before it imports the client's script."""
     return lambda name: {**original(name), "oddconv": _InstallWhenUnpickled()}

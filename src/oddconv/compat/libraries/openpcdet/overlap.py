@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from oddconv.compat.extensions.footprints import fill_areas, fill_ious, footprints, list_kept
+from oddconv.compat.footprints import fill_areas, fill_ious, footprints, list_kept
 
 __all__ = [
     "boxes_aligned_iou_bev_cpu",

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from oddconv.compat.extensions.footprints import fill, first_boxes
+from oddconv.compat.footprints import fill, first_boxes
 from oddconv.torch.boxes import contain_with_margin
 
 __all__ = ["points_in_boxes_cpu", "points_in_boxes_gpu"]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oddconv.compat.extensions.dcn_v3 import Settings, split_settings
+from oddconv.compat.libraries.dcn.v3 import Settings, split_settings
 from oddconv.torch.dcn import DCNv4
 from oddconv.torch.functional import AGGREGATE_OPS
 from oddconv.torch.widths import widened

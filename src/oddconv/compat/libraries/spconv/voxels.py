@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from oddconv.compat import tensorview
+from oddconv.compat.libraries.cumm import tensorview
 from oddconv.torch.sparse.utils import PointToVoxel
 
 __all__ = ["Point2VoxelCPU1d", "Point2VoxelCPU2d", "Point2VoxelCPU3d", "Point2VoxelCPU4d"]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oddconv.compat.extensions import mmcv_boxes
+from oddconv.compat.libraries.mmcv import boxes as mmcv_boxes
 from oddconv.torch.widths import computing_dtype, widened
 
 

@@ -1,10 +1,21 @@
-"""MinkowskiEngine's modules, each with where its names are in ours. `served` says how to read the table."""
+"""MinkowskiEngine 0.5: the package, its submodules and its backend, whether or not the real one is installed.
+
+The layers are those of `oddconv.torch.minkowski`, for one to four axes.
+
+The numbers are the original's, but for the order of sums and a few of its faults. New sites are sorted, where it has
+them in the order of a hash table. A strided or transposed layer lands on its own cloud's sites. Max pooling of an empty
+window gives 0. `docs/migrating.md` has the whole list.
+"""
+
+from oddconv.compat.module import Made, Module
 
 VERSION = "0.5.4"
 
 _OURS = "oddconv.torch.minkowski"
-_TENSORS, _OPTIONS = f"{_OURS}.tensors:SparseTensor,TensorField", f"{_OURS}.options"
-_KEY, _MANAGER = f"{_OURS}.keys:CoordinateMapKey", f"{_OURS}.manager"
+_TENSORS = f"{_OURS}.tensors:SparseTensor,TensorField"
+_OPTIONS = f"{_OURS}.options"
+_KEY = f"{_OURS}.keys:CoordinateMapKey"
+_MANAGER = f"{_OURS}.manager"
 _FUNCTIONS = f"{_OURS}.layer_functions"
 
 # The original puts its folder on the path, so each of these is both a submodule and a module of its own.
@@ -43,8 +54,7 @@ _PACKAGES = (
     "utils.quantization",
 )
 
-MODULES: dict[str, tuple[str, ...]] = {
-    "MinkowskiEngine": (_OURS,),
+_SOURCES: dict[str, tuple[str, ...]] = {
     **{f"MinkowskiEngine.{name}": (f"{_OURS}.{name}",) for name in _PACKAGES},
     **{f"MinkowskiEngine.{name}": sources for name, sources in _FILES.items()},
     **_FILES,
@@ -56,4 +66,9 @@ MODULES: dict[str, tuple[str, ...]] = {
         f"{_OURS}:is_cuda_available",
         f"{_OURS}.utils.quantization:quantize_np,quantize_th,quantize_label_np,quantize_label_th",
     ),
+}
+
+MODULES = {
+    "MinkowskiEngine": Module(Made.ALWAYS, [_OURS], values={"__version__": VERSION}, warn_if_late=True),
+    **{name: Module(Made.ALWAYS, sources) for name, sources in _SOURCES.items()},
 }

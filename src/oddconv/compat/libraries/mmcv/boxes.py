@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from oddconv.compat.extensions.footprints import fill, fill_areas, fill_ious, first_boxes, list_kept
+from oddconv.compat.footprints import fill, fill_areas, fill_ious, first_boxes, list_kept
 from oddconv.ops.boxes import BOX, rows_of
 from oddconv.torch import boxes
 from oddconv.torch.widths import widest

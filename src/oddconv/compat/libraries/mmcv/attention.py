@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from oddconv.compat.extensions import attention
-from oddconv.compat.extensions.attention import ms_deform_attn_forward
+from oddconv.compat.libraries.attention import extension
+from oddconv.compat.libraries.attention.extension import ms_deform_attn_forward
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
 
@@ -20,6 +20,6 @@ def ms_deform_attn_backward(
     weights_grad: Tensor,
     im2col_step: int,
 ) -> None:
-    grads = attention.ms_deform_attn_backward(value, shapes, level_start_index, locations, weights, grad, im2col_step)
+    grads = extension.ms_deform_attn_backward(value, shapes, level_start_index, locations, weights, grad, im2col_step)
     for target, found in zip((value_grad, locations_grad, weights_grad), grads, strict=True):
         target.copy_(found)

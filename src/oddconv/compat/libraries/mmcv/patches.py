@@ -1,0 +1,42 @@
+"""What changes in `mmcv.ops` once it has loaded."""
+
+import sys
+from types import ModuleType
+
+from oddconv.compat.changes import Changes
+from oddconv.compat.libraries.attention.patches import patch_attention
+from oddconv.compat.libraries.mmcv import EXTENSION, callers, convolutions
+from oddconv.compat.module import is_ours
+from oddconv.torch.foreign import sparse
+
+
+def patch_ops(ops: ModuleType, changes: Changes) -> None:
+    """Replace the deformable functions, and where the extension is ours, the Python that calls it."""
+    for owner in (ops, ops.deform_conv, ops.saconv):
+        changes.set(owner, "deform_conv2d", convolutions.mmcv_deform_conv2d)
+    changes.set(ops.deform_conv.DeformConv2dFunction, "apply", staticmethod(convolutions.mmcv_deform_conv2d))
+    modulated = ops.modulated_deform_conv
+    for owner in (ops, modulated):
+        changes.set(owner, "modulated_deform_conv2d", convolutions.mmcv_modulated_deform_conv2d)
+    changes.set(
+        modulated.ModulatedDeformConv2dFunction, "apply", staticmethod(convolutions.mmcv_modulated_deform_conv2d)
+    )
+    patch_attention(ops.multi_scale_deform_attn, changes)
+    # Ours refuse a few layers that the compiled ones run, so those are left alone.
+    if is_ours(sys.modules.get(EXTENSION)):
+        _patch_callers(ops, changes)
+        changes.set(ops.sparse_conv.SparseConvolution, "forward", sparse.mmcv_sparse_forward)
+        changes.set(ops.sparse_pool.SparseMaxPool, "forward", sparse.mmcv_pool_forward)
+
+
+def _patch_callers(ops: ModuleType, changes: Changes) -> None:
+    for module, name, ours in (
+        ("points_in_boxes", "points_in_boxes_all", callers.points_in_boxes_all),
+        ("points_in_boxes", "points_in_boxes_cpu", callers.points_in_boxes_cpu),
+        ("points_in_boxes", "points_in_boxes_part", callers.points_in_boxes_part),
+        ("iou3d", "boxes_iou3d", callers.for_boxes_iou3d(ops.boxes_iou3d)),
+        ("nms", "batched_nms", callers.for_batched_nms(ops.batched_nms)),
+        ("focal_loss", "sigmoid_focal_loss", callers.for_focal_loss(ops.sigmoid_focal_loss)),
+    ):
+        for owner in (ops, sys.modules[f"mmcv.ops.{module}"]):
+            changes.set(owner, name, ours)

@@ -1,6 +1,8 @@
-"""A convolution waits for its batch norm, shortcut and ReLU, and nothing that happens meanwhile changes its result."""
+"""Without gradients a residual block fuses its layers, and gives what the separate layers do."""
 
 import copy
+import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import oddconv
 from oddconv.torch import minkowski as ME
-from oddconv.torch.minkowski.modules.resnet_block import BasicBlock
+from oddconv.torch.minkowski.modules.resnet_block import BasicBlock, Bottleneck
 from tests.minkowski.nets import Detector, UNet, cloud, unit, with_statistics
 from tests.pytorch.nets import assert_same
 
@@ -33,31 +35,71 @@ def test_inference_gives_what_the_separate_layers_do(make, mode):
         assert_same(net(*inputs), expected)
 
 
-@torch.no_grad()
-def test_no_norm_sum_or_relu_runs_by_itself():
-    net, inputs = UNet().eval(), cloud()
-    with torch.profiler.profile() as profile:
-        net(*inputs)
+def strided_block():
+    shortcut = unit(ME.MinkowskiConvolution(4, 8, 1, 2, dimension=3), relu=False)
+    return BasicBlock(4, 8, stride=2, downsample=shortcut, dimension=3)
+
+
+@pytest.mark.parametrize(
+    ("make", "relus"),
+    [(strided_block, [True, False, True]), (lambda: Bottleneck(4, 1, dimension=3), [True, True, True])],
+)
+def test_no_norm_sum_or_relu_of_a_block_runs_by_itself(make, relus):
+    block = with_statistics(make()).eval()
+    x = ME.SparseTensor(*cloud())
+    expected = block(x).F
+    with torch.no_grad():
+        with torch.profiler.profile() as profile:
+            block(x)
+        assert [problem.relu for problem in convolutions(block, x)] == relus
+        assert_same([block(x).F, block(x).F], [expected, expected])
     alone = {"aten::batch_norm", "aten::relu", "aten::relu_", "aten::add_"}
     assert alone.isdisjoint(event.key for event in profile.key_averages())
-    assert [problem.relu for problem in convolutions(net, *inputs)] == [True, True, False, True, True, False]
+
+
+def test_a_shortcut_that_the_kernel_cannot_add_is_added_after_it():
+    narrow = ME.MinkowskiLinear(4, 1)
+    block = with_statistics(BasicBlock(4, 4, downsample=narrow, dimension=3)).eval()
+    x = ME.SparseTensor(*cloud())
+    expected = block(x).F
+    with torch.no_grad():
+        assert_same(block(x).F, expected)
 
 
 @torch.no_grad()
-def test_a_clients_own_block_is_one_kernel():
-    (conv, norm, _), x = layers(), ME.SparseTensor(*cloud())
-
-    def block():
-        out = norm(conv(x))
-        out += x
-        return ME.MinkowskiFunctional.relu(out).F
-
-    assert [(problem.relu, problem.eps) for problem in convolutions(block)] == [(True, norm.bn.eps)]
+def test_a_shortcut_on_other_sites_is_refused():
+    with pytest.raises(ValueError, match="same coordinate map key"):
+        BasicBlock(4, 4, stride=2, dimension=3).eval()(ME.SparseTensor(*cloud()))
 
 
 @torch.no_grad()
-def test_a_layer_with_nothing_behind_it_runs_at_once():
-    assert len(convolutions(ME.MinkowskiConvolution(4, 4, 3, dimension=3).eval(), ME.SparseTensor(*cloud()))) == 1
+def test_a_convolution_runs_when_it_is_called():
+    assert len(convolutions(layers()[0], ME.SparseTensor(*cloud()))) == 1
+
+
+@torch.no_grad()
+def test_a_layer_that_has_run_is_pickled_without_its_binding():
+    conv = layers()[0]
+    x = ME.SparseTensor(*cloud())
+    expected = conv(x).F
+    twin = pickle.loads(pickle.dumps(conv))
+    assert twin._binding is None
+    assert_same(twin(x).F, expected, 0)
+
+
+def test_features_that_the_second_release_pickled_in_a_wrapper():
+    class Wrapper:
+        def __reduce__(self):
+            return Wrapper, (features,)
+
+    x = ME.SparseTensor(*cloud())
+    features = x.F
+    x._features = Wrapper()
+    with mock.patch("oddconv.torch.minkowski.features.Features", Wrapper):
+        Wrapper.__module__ = "oddconv.torch.minkowski.features"
+        Wrapper.__qualname__ = "Features"
+        stored = pickle.dumps(x)
+    assert_same(pickle.loads(stored).F, features, 0)
 
 
 def double_all(net):
@@ -94,10 +136,10 @@ def test_writes_after_the_call_change_nothing(edit, holds, mode):
     net = layers()
     expected = [each.F for each in results(copy.deepcopy(net))[2]]
     with mode():
-        x, held, waiting = results(net)
+        x, held, outputs = results(net)
         EDITS[edit](net, x, held)
-    assert_same([each.F for each in waiting], expected)
-    assert not any(each.F.requires_grad for each in waiting)
+    assert_same([each.F for each in outputs], expected)
+    assert not any(each.F.requires_grad for each in outputs)
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -6,11 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from oddconv.torch.engine import private
-from oddconv.torch.engine.stock import is_stock
 from oddconv.torch.minkowski.base import Same, check_tensor
-from oddconv.torch.minkowski.convolution import expect_epilogue
-from oddconv.torch.minkowski.features import may_wait
 from oddconv.torch.minkowski.layer import MinkowskiModuleBase
 from oddconv.torch.minkowski.reductions import widened
 
@@ -50,7 +46,7 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
 
     def forward(self, input: Same) -> Same:
         check_tensor(self, input)
-        return input._with(self.module(input.features))
+        return input._with(self.module(input._features))
 
 
 class MinkowskiReLU(MinkowskiNonlinearityBase):
@@ -58,14 +54,6 @@ class MinkowskiReLU(MinkowskiNonlinearityBase):
 
     def __init__(self, inplace: bool = False) -> None:
         super().__init__(inplace)
-        expect_epilogue()
-
-    def forward(self, input: Same) -> Same:
-        module = private.children(self)["module"]
-        if not may_wait() or type(module) is not nn.ReLU or not is_stock(module, nn.ReLU):
-            return super().forward(input)
-        check_tensor(self, input)
-        return input._like(input._features.rectified(module.inplace))
 
 
 class MinkowskiELU(MinkowskiNonlinearityBase):

@@ -9,7 +9,6 @@ import torch
 from torch.compiler import is_compiling
 
 from oddconv.ops.indices import Indices
-from oddconv.torch.minkowski.features import Features
 from oddconv.torch.minkowski.keys import CoordinateMapKey, Name
 from oddconv.torch.minkowski.manager import CoordinateManager
 from oddconv.torch.minkowski.options import SparseTensorQuantizationMode
@@ -37,7 +36,7 @@ class Tensor(ABC):
 
     quantization_mode: SparseTensorQuantizationMode
     _is_field: ClassVar[bool]
-    _features: Features
+    _features: torch.Tensor
     _manager: CoordinateManager
     _key: CoordinateMapKey
     _C: torch.Tensor | None = None
@@ -48,7 +47,7 @@ class Tensor(ABC):
         """Whole coordinates for the rows, and those that say what samples there are."""
 
     @abstractmethod
-    def _like(self: Same, features: Features) -> Same:
+    def _like(self: Same, features: torch.Tensor) -> Same:
         """A tensor with other features on the same coordinates."""
 
     @abstractmethod
@@ -57,7 +56,7 @@ class Tensor(ABC):
     def _with(self: Same, features: torch.Tensor) -> Same:
         """The same for features that a client's code may have made, or may still hold."""
         check_features(features, self._places()[0].array)
-        return self._like(Features(features))
+        return self._like(features)
 
     def _samples(self) -> tuple[Name, torch.Tensor]:
         """The key of the globally pooled sites, and each row's among them."""
@@ -67,14 +66,14 @@ class Tensor(ABC):
 
     @property
     def features(self) -> torch.Tensor:
-        return self._features.hand_out()
+        return self._features
 
     F = features
 
     @property
     def _F(self) -> torch.Tensor:
         """Where the original keeps the features. Clients assign it."""
-        return self._features.hand_out()
+        return self._features
 
     @_F.setter
     def _F(self, features: torch.Tensor) -> None:
@@ -118,7 +117,7 @@ class Tensor(ABC):
         return self.coordinates[self._batchwise_row_indices[batch_index], 1:]
 
     def features_at(self, batch_index: int) -> torch.Tensor:
-        return self._features.read().index_select(0, self._batchwise_row_indices[batch_index])
+        return self._features.index_select(0, self._batchwise_row_indices[batch_index])
 
     def coordinates_and_features_at(self, batch_index: int) -> tuple[torch.Tensor, torch.Tensor]:
         return self.coordinates_at(batch_index), self.features_at(batch_index)
@@ -137,7 +136,7 @@ class Tensor(ABC):
 
     @property
     def requires_grad(self) -> bool:
-        return self._features.read().requires_grad
+        return self._features.requires_grad
 
     def requires_grad_(self: Same, requires_grad: bool = True) -> Same:
         self.features.requires_grad_(requires_grad)
@@ -156,7 +155,7 @@ class Tensor(ABC):
         return self
 
     def size(self) -> torch.Size:
-        return self._features.read().shape
+        return self._features.shape
 
     shape = property(size)
 
@@ -166,7 +165,7 @@ class Tensor(ABC):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._features.read().dtype
+        return self._features.dtype
 
     @property
     def device(self) -> torch.device:
@@ -174,7 +173,7 @@ class Tensor(ABC):
         return device
 
     def get_device(self) -> int:
-        return self._features.read().get_device()
+        return self._features.get_device()
 
     def _check_manager(self, other: "Tensor", doing: str) -> None:
         if not isinstance(other, Tensor) or other._is_field != self._is_field:
@@ -193,9 +192,9 @@ class Tensor(ABC):
                 "coordinates that were inserted twice have two keys, so build the second tensor from the first's key"
             )
 
-    def _aligned(self, other: "Tensor | torch.Tensor", sign: str) -> Features:
+    def _aligned(self, other: "Tensor | torch.Tensor", sign: str) -> torch.Tensor:
         if isinstance(other, torch.Tensor):
-            return Features(other)
+            return other
         self._check_key(other, sign)
         return other._features
 
@@ -204,22 +203,22 @@ class Tensor(ABC):
         return self
 
     def __isub__(self: Same, other: Same | torch.Tensor) -> Same:
-        self.features.sub_(self._aligned(other, "-=").read())
+        self.features.sub_(self._aligned(other, "-="))
         return self
 
     def __imul__(self: Same, other: Same | torch.Tensor) -> Same:
-        self.features.mul_(self._aligned(other, "*=").read())
+        self.features.mul_(self._aligned(other, "*="))
         return self
 
     def _combined(self: Same, other: Same | torch.Tensor, function: Arithmetic, sign: str) -> Same:
         if isinstance(other, torch.Tensor):
-            return self._with(function(self._features.read(), other))
+            return self._with(function(self._features, other))
         if not isinstance(other, Tensor):
             raise TypeError(f"{sign} takes a {type(self).__name__} or a torch tensor, got {type(other).__name__}")
         self._check_manager(other, sign)
         if other._key.name != self._key.name:
             return self._on_the_union(other, function, sign)
-        return self._like(Features(function(self._features.read(), other._features.read()), own=True))
+        return self._like(function(self._features, other._features))
 
     def _on_the_union(self: Same, other: Same, function: Arithmetic, sign: str) -> Same:
         raise ValueError(
@@ -239,7 +238,7 @@ class Tensor(ABC):
         return self._combined(other, operator.truediv, "/")
 
     def __repr__(self) -> str:
-        lines = [f"coordinates={self.coordinates}", f"features={self._features.read()}", repr(self._key)]
+        lines = [f"coordinates={self.coordinates}", f"features={self._features}", repr(self._key)]
         return "\n  ".join([f"{type(self).__name__}(", *lines, f"spatial dimension={self.dimension})"])
 
 

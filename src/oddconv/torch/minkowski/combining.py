@@ -9,7 +9,6 @@ from torch.compiler import is_compiling
 
 from oddconv.torch.minkowski import lookups
 from oddconv.torch.minkowski.base import Same, Tensor, check_tensor
-from oddconv.torch.minkowski.features import Features
 from oddconv.torch.minkowski.layer import MinkowskiModuleBase
 from oddconv.torch.minkowski.reductions import widened
 from oddconv.torch.minkowski.tensors import SparseTensor
@@ -24,7 +23,7 @@ def _row_by_row(
         raise TypeError(f"{name} takes SparseTensors or TensorFields, got {[type(x).__name__ for x in tensors]}")
     for other in tensors[1:]:
         first._check_key(other, name)
-    return first._like(Features(function([x._features.read() for x in tensors]), own=True))
+    return first._like(function([x._features for x in tensors]))
 
 
 def cat(*sparse_tensors: Same | Sequence[Same]) -> Same:
@@ -89,7 +88,7 @@ class MinkowskiUnion(nn.Module):
         check_tensor(self, inputs[0], SparseTensor)
         for other in inputs[1:]:
             inputs[0]._check_manager(other, "MinkowskiUnion")
-        manager, features = inputs[0]._manager, [x._features.read() for x in inputs]
+        manager, features = inputs[0]._manager, [x._features for x in inputs]
         if len(channels := {each.shape[1] for each in features}) > 1:
             raise ValueError(f"MinkowskiUnion needs tensors with the same channels, got {sorted(channels)}")
         name, places = manager._store.union([x._key.name for x in inputs])
@@ -98,7 +97,7 @@ class MinkowskiUnion(nn.Module):
         out = widened(out) if len(features) > 2 else out  # a sum of two is rounded only once anyway
         for rows, each in zip(places, features, strict=True):
             out = out.scatter_add(0, rows[:, None].expand_as(each), each.to(out.dtype))
-        return SparseTensor._at(manager, name, Features(out.to(dtype), own=True))
+        return SparseTensor._at(manager, name, out.to(dtype))
 
 
 class MinkowskiPruning(MinkowskiModuleBase):
@@ -111,7 +110,7 @@ class MinkowskiPruning(MinkowskiModuleBase):
         if not is_compiling() and mask.shape != (len(input),):
             raise ValueError(f"mask must have one value for each of the {len(input)} rows, got {tuple(mask.shape)}")
         rows = lookups.true_rows(mask.to(input.device))
-        kept = Features(input._features.read().index_select(0, rows), own=True)
+        kept = input._features.index_select(0, rows)
         return SparseTensor._at(input._manager, input._manager._store.pruned(input._key.name, rows), kept)
 
 
@@ -125,7 +124,7 @@ class MinkowskiInterpolation(MinkowskiModuleBase):
     def forward(self, input: SparseTensor, tfield: torch.Tensor) -> torch.Tensor | tuple[object, ...]:
         check_tensor(self, input, SparseTensor)
         corners = input._manager._corners(input._key, tfield)
-        out = corners.blend(input._features.read())
+        out = corners.blend(input._features)
         if not (self.return_kernel_map or self.return_weights):
             return out
         sites, points, weights = corners.listed()

@@ -2,36 +2,49 @@
 
 import math
 import warnings
-import weakref
 
 import torch
 from torch import nn
 
-from oddconv.torch.engine import bridge, private
+from oddconv.ops.rulebook import Rulebook
+from oddconv.torch.engine import private
 from oddconv.torch.layers import check_groups
-from oddconv.torch.minkowski.features import Features, Waiting, may_wait
-from oddconv.torch.minkowski.keys import CoordinateMapKey
+from oddconv.torch.minkowski.keys import CoordinateMapKey, Name
 from oddconv.torch.minkowski.layer import Targets, WindowLayer
 from oddconv.torch.minkowski.options import ConvolutionMode, member
-from oddconv.torch.minkowski.patches import Patches
+from oddconv.torch.minkowski.patches import patches_of
 from oddconv.torch.minkowski.regions import FEW_TAPS, KernelGenerator, PerAxis
+from oddconv.torch.minkowski.store import Store
 from oddconv.torch.minkowski.tensors import SparseTensor
-from oddconv.torch.sparse import custom_ops, export
+from oddconv.torch.sparse_core.binding import Binding
+from oddconv.torch.sparse_core.convolution import convolve
+from oddconv.torch.sparse_core.fusion import may_fuse
+from oddconv.torch.sparse_core.tilings import Patches
 
 _KEEPS_SITES = "as in MinkowskiEngine, a layer of one tap and stride 1 keeps its input's sites, whatever it is given"
-_FEW_WEIGHTS = 2**16  # whose copy takes no longer than a call of PyTorch's batch norm does
-_newest: "weakref.ref[Convolving] | None" = None
 
 
-def expect_epilogue(channels: int | None = None) -> None:
-    """A batch norm or a ReLU that is built right after a convolution is taken for its epilogue, which it will wait for.
+class Between:
+    """The `Route` that `convolve` follows between two of a manager's sets of sites."""
 
-    This is only a guess at what is fastest. A layer with nothing behind it, such as a network's last, runs at once.
-    """
-    global _newest
-    if _newest and (layer := _newest()) is not None and channels in (None, layer.out_channels):
-        layer._expects_epilogue = True
-    _newest = None
+    has_distinct_sites = True
+
+    def __init__(self, store: Store, source: Name, out: Name, layer: WindowLayer, taps: int) -> None:
+        self.store = store
+        self.source = source
+        self.out = out
+        self.window = layer.kernel_generator
+        self.transposed = layer.is_transpose
+        self.may_tile = taps > FEW_TAPS
+
+    def table(self) -> tuple[Rulebook, None]:
+        return self.store.rulebook(self.source, self.out, self.window, self.transposed, pools=False), None
+
+    def tiling(self) -> Patches | None:
+        return patches_of(self.store, self.source, self.out, self.window, self.transposed)
+
+    def out_rows(self) -> int:
+        return self.store.size(self.out)
 
 
 def _check_keeps_sites(x: SparseTensor, targets: Targets) -> None:
@@ -50,15 +63,13 @@ class Convolving(WindowLayer):
     kernel: nn.Parameter
     bias: nn.Parameter | None
     use_mm = False
-    _expects_epilogue = False
+    _binding: Binding | None = None
 
     def _create(self, shape: tuple[int, ...], bias: bool) -> None:
-        global _newest
         check_groups(self.in_channels, self.out_channels, 1)
         self.kernel = nn.Parameter(torch.empty(shape))
         self.register_parameter("bias", nn.Parameter(torch.empty(1, self.out_channels)) if bias else None)
         self.reset_parameters(self.is_transpose)
-        _newest = weakref.ref(self)
 
     def reset_parameters(self, is_transpose: bool = False) -> None:
         fan = (self.out_channels if is_transpose else self.in_channels) * self.kernel_generator.kernel_volume
@@ -66,40 +77,38 @@ class Convolving(WindowLayer):
             if parameter is not None:
                 nn.init.uniform_(parameter, -1 / math.sqrt(fan), 1 / math.sqrt(fan))
 
-    def _convolve(self, x: SparseTensor, targets: Targets, finishes_now: bool = False) -> SparseTensor:
-        """With `finishes_now`, the caller starts the kernel before any client's code can write to a parameter."""
+    def _convolve(
+        self,
+        x: SparseTensor,
+        targets: Targets,
+        infers: bool,
+        norm: nn.BatchNorm1d | None = None,
+        relu: bool = False,
+        residual: SparseTensor | None = None,
+    ) -> SparseTensor:
+        """`convolve` from one sparse tensor to another. `infers` is `may_fuse()`, which the last three need."""
         self._check(x)
-        features, (kernel, bias) = x._features.read(), private.tensors(self, "kernel", "bias")
+        features = x._features
         if features.shape[1] != self.in_channels:
             raise ValueError(f"features of shape {tuple(features.shape)} must have in_channels={self.in_channels}")
-        bias = None if bias is None else bias.reshape(-1)
-        if self.use_mm:
-            if targets is not None:
-                _check_keeps_sites(x, targets)
-            # Our kernel is worth its table only on a CPU, and only for the epilogue.
-            if not (may_wait() and bridge.on_host(features) and (finishes_now or self._should_wait(kernel, len(x)))):
-                return x._like(Features(nn.functional.linear(features, kernel.t(), bias), own=True))
-            name, weight = x._key.name, kernel[None]
-        else:
-            name, weight = self._output(x, targets), kernel[:, None] if kernel.dim() == 2 else kernel
-        store, source, window = x._manager._store, x._key.name, self.kernel_generator
-        if weight.shape[0] > FEW_TAPS and (patches := Patches.of(store, source, name, window, self.is_transpose)):
-            return SparseTensor._at(x._manager, name, Features(patches.convolve(features, kernel, bias), own=True))
-        table = store.rulebook(source, name, window, self.is_transpose, pools=False)
-        operands, rows = {"features": features, "weight": weight, "table": table, "bias": bias}, table.array.shape[1]
-        out: torch.Tensor | Waiting | None = None
-        if export.active():
-            out = export.sparse_conv(features, weight, table.array, bias, rows)
-        elif may_wait() and (finishes_now or self._should_wait(weight, rows)):
-            out = Waiting.of(x._features, operands, copies=not finishes_now)
-        if out is None:
-            out = custom_ops.sparse_conv(operands, {})
-        return SparseTensor._at(x._manager, name, Features(out, own=True))
-
-    def _should_wait(self, weight: torch.Tensor, rows: int) -> bool:
-        """Waiting costs a copy of the weights, and saves two passes over the output."""
-        cheap = weight.numel() <= max(2 * rows * self.out_channels, _FEW_WEIGHTS)
-        return self._expects_epilogue and cheap and not self.training
+        weight, bias = private.tensors(self, "kernel", "bias")
+        if bias is not None:
+            bias = bias.reshape(-1)
+        source = name = x._key.name
+        if not self.use_mm:
+            name = self._output(x, targets)
+            if weight.dim() == 2:
+                weight = weight[:, None]
+        elif targets is not None:
+            _check_keeps_sites(x, targets)
+        if infers and self._binding is None:
+            self._binding = Binding()
+        # The result exists before its features do, so that a residual's key can be checked against it.
+        out = x._like(features) if self.use_mm else SparseTensor._at(x._manager, name, features)
+        added = None if residual is None else out._aligned(residual, "+=")
+        route = Between(x._manager._store, source, name, self, weight.shape[0])
+        out._features = convolve(route, features, weight, bias, self._binding if infers else None, norm, relu, added)
+        return out
 
     def extra_repr(self) -> str:
         return f"in={self.in_channels}, out={self.out_channels}, {super().extra_repr()}"
@@ -130,7 +139,7 @@ class MinkowskiConvolutionBase(Convolving):
         self._create((in_channels, out_channels) if self.use_mm else (taps, in_channels, out_channels), bias)
 
     def forward(self, input: SparseTensor, coordinates: Targets = None) -> SparseTensor:
-        return self._convolve(input, coordinates)
+        return self._convolve(input, coordinates, may_fuse())
 
 
 class _OneWay(MinkowskiConvolutionBase):
@@ -233,7 +242,7 @@ class MinkowskiChannelwiseConvolution(Convolving):
         self._create(self.kernel_shape, bias)
 
     def forward(self, input: SparseTensor, coords: Targets = None) -> SparseTensor:
-        return self._convolve(input, coords)
+        return self._convolve(input, coords, may_fuse())
 
 
 class MinkowskiDepthwiseConvolution(MinkowskiChannelwiseConvolution):

@@ -27,7 +27,8 @@ def _wrapping(name: str, is_loss: bool = False) -> Callable[..., Any]:
 
 
 def relu(input: Same, inplace: bool = False) -> Same:
-    return _checked("relu", input)._like(input._features.rectified(inplace))
+    features = _checked("relu", input)._features
+    return input._like(features.relu_() if inplace else features.relu())
 
 
 alpha_dropout = _wrapping("alpha_dropout")

@@ -12,7 +12,7 @@ from oddconv.ops.sites import Sites
 from oddconv.torch.minkowski import lookups
 from oddconv.torch.minkowski.reductions import fractional, like_fractions_of, widened
 from oddconv.torch.minkowski.regions import corner_offsets
-from oddconv.torch.sparse import export
+from oddconv.torch.sparse_core import export
 
 
 class Corners(NamedTuple):

@@ -57,13 +57,16 @@ class WindowLayer(MinkowskiModuleBase):
 
     def _check(self, x: SparseTensor) -> None:
         check_tensor(self, x, SparseTensor)
-        if x.dimension != self.dimension:
+        if self.dimension != x._manager.D:
             raise ValueError(
                 f"{type(self).__name__} has dimension {self.dimension}, but its input has {x.dimension} axes"
             )
 
     def _output(self, x: SparseTensor, targets: Targets) -> Name:
-        store, name, window = x._manager._store, x._key.name, self.kernel_generator
+        """The name of the output's sites: those asked for, or else those that the window leads to."""
+        store = x._manager._store
+        name = x._key.name
+        window = self.kernel_generator
         unset = targets if isinstance(targets, CoordinateMapKey) and not targets.is_key_set() else None
         if targets is not None and unset is None:
             out = self._given(x, targets)

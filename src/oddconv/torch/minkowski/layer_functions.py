@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from oddconv.torch.minkowski.combining import MinkowskiPruning, MinkowskiUnion
+from oddconv.torch.minkowski.convolution import Between
 from oddconv.torch.minkowski.keys import CoordinateMapKey as Key
 from oddconv.torch.minkowski.layer import WindowLayer
 from oddconv.torch.minkowski.manager import CoordinateManager
@@ -22,7 +23,7 @@ from oddconv.torch.minkowski.pooling import (
 )
 from oddconv.torch.minkowski.regions import KernelGenerator
 from oddconv.torch.minkowski.tensors import SparseTensor, TensorField
-from oddconv.torch.sparse import custom_ops, export
+from oddconv.torch.sparse_core.convolution import convolve
 
 
 def _tensor(features: Tensor, key: Key, manager: CoordinateManager) -> SparseTensor:
@@ -57,12 +58,12 @@ class MinkowskiConvolutionFunction:
         """`kernel` is [taps, in, out]. `mode` has no effect."""
         member("convolution_mode", mode, ConvolutionMode)
         x = _tensor(features, in_key, manager)
-        name = WindowLayer(-1, 1, 1, window, cls._transposed, None, manager.D)._output(x, out_key)
-        table = manager._store.rulebook(in_key.name, name, window, cls._transposed, pools=False)
-        if export.active():
-            return export.sparse_conv(features, kernel, table.array, None, table.array.shape[1])
-        out: Tensor = custom_ops.sparse_conv({"features": features, "weight": kernel, "table": table, "bias": None}, {})
-        return out
+        if kernel.dim() != 3:
+            raise ValueError(f"kernel must have shape (taps, in, out), got {tuple(kernel.shape)}")
+        layer = WindowLayer(-1, 1, 1, window, cls._transposed, None, manager.D)
+        route = Between(manager._store, in_key.name, layer._output(x, out_key), layer, kernel.shape[0])
+        route.may_tile = False  # only the table's op checks a kernel that no layer made
+        return convolve(route, features, kernel, None)
 
 
 class MinkowskiConvolutionTransposeFunction(MinkowskiConvolutionFunction):

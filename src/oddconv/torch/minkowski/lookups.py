@@ -13,7 +13,7 @@ from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sites import Sites
 from oddconv.torch.engine import holders, private
-from oddconv.torch.sparse import custom_ops, export
+from oddconv.torch.sparse_core import custom_ops, export
 
 
 def is_recorded() -> bool:

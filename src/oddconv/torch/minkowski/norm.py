@@ -4,14 +4,18 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from oddconv.torch.engine import private
 from oddconv.torch.minkowski.base import Same, check_tensor
-from oddconv.torch.minkowski.convolution import expect_epilogue
-from oddconv.torch.minkowski.features import Features, may_wait
 from oddconv.torch.minkowski.layer import MinkowskiModuleBase
 from oddconv.torch.minkowski.reductions import fractional, like_fractions_of, reduce_rows
-from oddconv.torch.sparse.modules import is_fixed_norm
-from oddconv.torch.sparse.norm import SparseSyncBatchNorm
+from oddconv.torch.sparse_core.norm import DistributedBatchNorm
+
+
+def _synchronise(module: nn.Module, process_group: ProcessGroup | None) -> None:
+    """Turn each `BatchNorm1d` in a module into a `DistributedBatchNorm`, in place."""
+    for norm in module.modules():
+        if type(norm) is nn.BatchNorm1d:
+            norm.__class__ = DistributedBatchNorm
+            vars(norm)["process_group"] = process_group
 
 
 class MinkowskiBatchNorm(nn.Module):
@@ -25,14 +29,10 @@ class MinkowskiBatchNorm(nn.Module):
     ) -> None:
         super().__init__()
         self.bn = nn.BatchNorm1d(num_features, eps, momentum, affine, track_running_stats)
-        expect_epilogue(num_features)
 
     def forward(self, input: Same) -> Same:
         check_tensor(self, input)
-        norm = private.children(self)["bn"]
-        if not (may_wait() and is_fixed_norm(norm)):
-            return input._with(norm(input.features))
-        return input._like(input._features.normalised(norm) or Features(norm(input._features.read()), own=True))
+        return input._with(self.bn(input._features))
 
 
 class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
@@ -48,14 +48,14 @@ class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
         process_group: ProcessGroup | None = None,
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
-        SparseSyncBatchNorm.convert_sync_batchnorm(self.bn, process_group)
+        _synchronise(self.bn, process_group)
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: ProcessGroup | None = None) -> nn.Module:
         """Synchronise every `MinkowskiBatchNorm` of a model, in place, and return the model."""
         for norm in module.modules():
             if isinstance(norm, MinkowskiBatchNorm):
-                SparseSyncBatchNorm.convert_sync_batchnorm(norm.bn, process_group)
+                _synchronise(norm.bn, process_group)
             if type(norm) is MinkowskiBatchNorm:
                 norm.__class__ = cls
         return module
@@ -78,7 +78,7 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
 
     def forward(self, input: Same) -> Same:
         check_tensor(self, input)
-        features, (origin, samples) = input._features.read(), input._samples()
+        features, (origin, samples) = input._features, input._samples()
         if features.shape[1] != self.num_features:
             raise ValueError(f"features of shape {tuple(features.shape)} must have num_features={self.num_features}")
         values, count = fractional(features), input._manager._store.size(origin)
@@ -86,7 +86,7 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
         eps = values.new_full(self.bias.shape, self.eps)  # the ONNX exporter takes so small a scalar for zero
         factors = self.weight * torch.rsqrt(reduce_rows(centred.square(), samples, count, "average") + eps)
         out = torch.addcmul(self.bias, centred, factors.index_select(0, samples))
-        return input._like(Features(like_fractions_of(features, out), own=True))
+        return input._like(like_fractions_of(features, out))
 
     def extra_repr(self) -> str:
         return f"nchannels={self.num_features}"

@@ -9,7 +9,6 @@ from oddconv.kernels.gpu.rulebook.rows import with_zero_row
 from oddconv.ops.sparse_pool import Mode
 from oddconv.torch.minkowski import lookups, wide_pooling
 from oddconv.torch.minkowski.base import Tensor, check_tensor
-from oddconv.torch.minkowski.features import Features
 from oddconv.torch.minkowski.keys import Name
 from oddconv.torch.minkowski.layer import MinkowskiModuleBase, Targets, WindowLayer
 from oddconv.torch.minkowski.options import BroadcastMode, PoolingMode, member
@@ -17,7 +16,7 @@ from oddconv.torch.minkowski.reductions import gather_rows, reduce_rows, widened
 from oddconv.torch.minkowski.regions import FEW_TAPS, Box, KernelGenerator, PerAxis, cell_box
 from oddconv.torch.minkowski.store import Store
 from oddconv.torch.minkowski.tensors import SparseTensor
-from oddconv.torch.sparse import custom_ops, export
+from oddconv.torch.sparse_core import custom_ops, export
 
 _MODES: dict[str, Mode] = {"SUM": "sum", "AVG": "average", "MAX": "max"}
 _FEW_IN_A_CELL = 4**3  # places, up to which a table of them all is quicker than a row for each site
@@ -36,8 +35,8 @@ class MinkowskiPoolingBase(WindowLayer):
     def forward(self, input: SparseTensor, coordinates: Targets = None) -> SparseTensor:
         self._check(input)
         name = self._output(input, coordinates)
-        out = self._pool(input._features.read(), input._manager._store, input._key.name, name)
-        return SparseTensor._at(input._manager, name, Features(out, own=True))
+        out = self._pool(input._features, input._manager._store, input._key.name, name)
+        return SparseTensor._at(input._manager, name, out)
 
     def _pool(self, features: torch.Tensor, store: Store, name: Name, out: Name) -> torch.Tensor:
         """A small window has a table of taps by outputs. A large one's would be nearly empty, and is never made."""
@@ -159,8 +158,8 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
         if key is not None and getattr(key, "name", None) != origin:
             raise ValueError("global pooling has a site for each sample and takes no others; leave coordinates out")
         count = input._manager._store.size(origin)
-        out = reduce_rows(input._features.read(), samples, count, _reduction(self.pooling_mode))
-        return SparseTensor._at(input._manager, origin, Features(out, own=True))
+        out = reduce_rows(input._features, samples, count, _reduction(self.pooling_mode))
+        return SparseTensor._at(input._manager, origin, out)
 
     def extra_repr(self) -> str:
         return f"mode={self.pooling_mode.name}"
@@ -193,8 +192,8 @@ class MinkowskiBroadcast(MinkowskiModuleBase):
                 raise ValueError(
                     f"input_glob must be globally pooled, with a row for each sample; got {input_glob._key}"
                 )
-        out = self._combine(input._features.read(), input_glob._features.read(), samples)
-        return input._like(Features(out, own=True))
+        out = self._combine(input._features, input_glob._features, samples)
+        return input._like(out)
 
     def _combine(self, features: torch.Tensor, pooled: torch.Tensor, samples: torch.Tensor) -> torch.Tensor:
         return gather_rows(pooled, samples)

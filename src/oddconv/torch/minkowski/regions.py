@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -106,7 +107,9 @@ class KernelGenerator:
 
     def offsets(self, spacing: Shape, backwards: bool = False) -> Shape:
         """Tap after tap, where neighbouring sites are `spacing` apart."""
-        steps = tuple(d * (-t if backwards else t) for d, t in zip(self.kernel_dilation, spacing, strict=True))
+        steps = tuple(map(operator.mul, self.kernel_dilation, spacing))
+        if backwards:
+            steps = tuple(map(operator.neg, steps))
         return (_cross if self.region_type == RegionType.HYPER_CROSS else _cube)(tuple(self.kernel_size), steps)
 
     def sweeps(self, spacing: Shape) -> list[Shape]:

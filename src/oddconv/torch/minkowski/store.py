@@ -5,6 +5,7 @@ is kept by the sites that it reads.
 """
 
 import math
+import operator
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from oddconv.base.checks import Shape
 from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sites import Sites
-from oddconv.torch.minkowski import lookups
+from oddconv.torch.minkowski import lookups, pickles
 from oddconv.torch.minkowski.keys import Name
 from oddconv.torch.minkowski.lineage import Lineage, merged
 from oddconv.torch.minkowski.regions import KernelGenerator, cell_offsets
@@ -42,10 +43,7 @@ class Store:
         self._labels = 0
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """In a pickle that has no lineages each set is a cloud, and its sites show how it is related to the others."""
-        vars(self).update({"_lineages": {}, "_given": set(), **state})
-        for name in self.sets.keys() - self._lineages.keys():
-            self._add(name, self.sets[name], Lineage.of_cloud(name[1]))
+        vars(self).update(pickles.store_state(state))
 
     def __getitem__(self, name: Name) -> SiteSet:
         if (found := self.sets.get(name)) is None:
@@ -127,7 +125,9 @@ class Store:
 
     def strided(self, name: Name, factors: Shape, label: str = "") -> Name:
         """The floored sites, which inherit the label. Another set with that key serves only if it has those sites."""
-        source, stride, lineage = self[name], scaled(name[0], factors), self._lineages[name]
+        source = self[name]
+        stride = scaled(name[0], factors)
+        lineage = self._lineages[name]
         if label and label != lineage.label:
             lineage = lineage.branch(label)
         if (out := lineage.floors.get(stride)) is not None:
@@ -285,7 +285,7 @@ def scaled(stride: Shape, factors: Shape, transposed: bool = False) -> Shape:
     if min(stride) == 0 and max(factors) > 1:
         raise ValueError("a globally pooled tensor, whose tensor stride is 0, takes no strided layer")
     if not transposed:
-        return tuple(t * s for t, s in zip(stride, factors, strict=True))
+        return tuple(map(operator.mul, stride, factors))
     if any(t % s for t, s in zip(stride, factors, strict=True)):
         raise ValueError(
             f"a transposed layer's stride {list(factors)} does not divide its input's tensor stride {list(stride)}; "

@@ -6,14 +6,13 @@ from torch.compiler import is_compiling
 from oddconv.ops.indices import Indices
 from oddconv.torch.minkowski import grids, lookups
 from oddconv.torch.minkowski.base import Arithmetic, Tensor, check_features
-from oddconv.torch.minkowski.features import Features
 from oddconv.torch.minkowski.keys import CoordinateMapKey, Name
 from oddconv.torch.minkowski.manager import CoordinateManager, default_manager
 from oddconv.torch.minkowski.options import GPUMemoryAllocatorType, MinkowskiAlgorithm, member
 from oddconv.torch.minkowski.options import SparseTensorQuantizationMode as Mode
 from oddconv.torch.minkowski.reductions import Reduction, fractional, gather_rows, like_fractions_of, reduce_rows
 from oddconv.torch.minkowski.regions import PerAxis, corner_offsets, sizes
-from oddconv.torch.sparse import export
+from oddconv.torch.sparse_core import export
 
 _REDUCTIONS: dict[Mode, Reduction] = {
     Mode.RANDOM_SUBSAMPLE: "first",
@@ -92,7 +91,7 @@ class SparseTensor(Tensor):
             self._key, (self.unique_index, self.inverse_mapping) = self._manager.insert_and_map(
                 coordinates, tensor_stride
             )
-            self._features = Features(self._merged(features), own=True)
+            self._features = self._merged(features)
         if requires_grad is not None:
             self.requires_grad_(requires_grad)
 
@@ -109,13 +108,13 @@ class SparseTensor(Tensor):
         return reduce_rows(features, self.inverse_mapping, count, how)
 
     @staticmethod
-    def _at(manager: CoordinateManager, name: Name, features: Features) -> "SparseTensor":
+    def _at(manager: CoordinateManager, name: Name, features: torch.Tensor) -> "SparseTensor":
         """A layer's result, which needs none of the constructor's checks."""
         out = object.__new__(SparseTensor)
         out._manager, out._key, out._features = manager, CoordinateMapKey(*name), features
         return out
 
-    def _like(self, features: Features) -> "SparseTensor":
+    def _like(self, features: torch.Tensor) -> "SparseTensor":
         out = object.__new__(SparseTensor)
         out._manager, out._key, out._features = self._manager, self._key, features
         return out
@@ -133,14 +132,14 @@ class SparseTensor(Tensor):
 
     def _on_the_union(self, other: "SparseTensor", function: Arithmetic, sign: str) -> "SparseTensor":
         """A site of this tensor alone keeps its features. At a site of the other alone, this one counts as zero."""
-        store, first, second = self._manager._store, self._features.read(), other._features.read()
+        store, first, second = self._manager._store, self._features, other._features
         if second.shape[1] not in (1, first.shape[1]):
             raise ValueError(f"{sign} needs tensors with the same channels, got {first.shape[1]} and {second.shape[1]}")
         name, (mine, theirs) = store.union([self._key.name, other._key.name])
         first = first.to(torch.promote_types(first.dtype, second.dtype))
         out = first.new_zeros(store.size(name), first.shape[1]).index_copy(0, mine, first)
         out = out.index_copy(0, theirs, function(out.index_select(0, theirs), second))
-        return SparseTensor._at(self._manager, name, Features(out, own=True))
+        return SparseTensor._at(self._manager, name, out)
 
     def dense(
         self,
@@ -150,7 +149,7 @@ class SparseTensor(Tensor):
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """[B, C, *grid], the least position, and the tensor stride. The channels in `shape` are not read."""
         coords, stride = self._places()[0].array, self._key.name[0]
-        out, least = grids.to_dense(coords, self._features.read(), stride, shape, min_coordinate, contract_stride)
+        out, least = grids.to_dense(coords, self._features, stride, shape, min_coordinate, contract_stride)
         return out, least, torch.tensor(stride, dtype=torch.int32)
 
     def sparse(
@@ -166,7 +165,7 @@ class SparseTensor(Tensor):
 
     def features_at_coordinates(self, query_coordinates: torch.Tensor) -> torch.Tensor:
         """[queries, C], by multilinear interpolation. The queries get no gradient."""
-        return self._manager._corners(self._key, query_coordinates).blend(self._features.read())
+        return self._manager._corners(self._key, query_coordinates).blend(self._features)
 
     def interpolate(self, X: "TensorField") -> "TensorField":
         if not isinstance(X, TensorField):
@@ -184,17 +183,17 @@ class SparseTensor(Tensor):
                 raise ValueError(
                     "slice needs a field with this tensor's coordinate manager, such as the one it came from"
                 )
-            return X._with(gather_rows(self._features.read(), X.inverse_mapping(self._key)))
+            return X._with(gather_rows(self._features, X.inverse_mapping(self._key)))
         self._check_key(X, "slice")
         if not hasattr(X, "inverse_mapping"):
             raise ValueError("slice needs the SparseTensor that was built from the points, not a layer's result")
-        features = gather_rows(self._features.read(), X.inverse_mapping)
+        features = gather_rows(self._features, X.inverse_mapping)
         coords = self.coordinates.index_select(0, X.inverse_mapping)
         return TensorField(features, coords, coordinate_manager=self._manager, quantization_mode=self.quantization_mode)
 
     def cat_slice(self, X: "TensorField | SparseTensor") -> "TensorField":
         """`slice`, with the points' own features after this tensor's."""
-        sliced, own = self.slice(X), X._features.read()
+        sliced, own = self.slice(X), X._features
         own = own if isinstance(X, TensorField) else gather_rows(own, X.inverse_mapping)
         return sliced._with(torch.cat([sliced.features, own], 1))
 
@@ -231,7 +230,7 @@ class TensorField(Tensor):
         if requires_grad is not None:
             self.requires_grad_(requires_grad)
 
-    def _like(self, features: Features) -> "TensorField":
+    def _like(self, features: torch.Tensor) -> "TensorField":
         out = object.__new__(TensorField)
         out._manager, out._key, out._features = self._manager, self._key, features
         out.quantization_mode = self.quantization_mode
@@ -255,7 +254,7 @@ class TensorField(Tensor):
         quantization_mode: Mode | None = None,
     ) -> SparseTensor:
         """The points merged into voxels: a new set of them, or those of a key, where points outside any are dropped."""
-        how, features = _reduction(quantization_mode or self.quantization_mode), self._features.read()
+        how, features = _reduction(quantization_mode or self.quantization_mode), self._features
         if coordinate_map_key is None:
             key, (first, rows) = self._manager.field_to_sparse_insert_and_map(self._key, tensor_stride)
             self._places()[0].known["voxels", key.name] = rows
@@ -264,7 +263,7 @@ class TensorField(Tensor):
             key, count = coordinate_map_key, self._manager.size(coordinate_map_key)
             rows = self._manager._containing(self._places()[0], key.name)
             merged = reduce_rows(features, torch.where(rows < 0, count, rows), count + 1, how)[:-1]
-        return SparseTensor._at(self._manager, key.name, Features(merged, own=True))
+        return SparseTensor._at(self._manager, key.name, merged)
 
     def splat(self) -> SparseTensor:
         """Each point shared out among the corners of its voxel, by the weights of `interpolate`."""
@@ -272,11 +271,11 @@ class TensorField(Tensor):
         voxels = Indices(lookups.floored("coordinates", self.coordinates, ones))  # a client may have moved the points
         name, found = store.insert(lookups.cells(voxels, ones, corner_offsets(ones)).array, ones, root=root)
         rows, weights = self._manager._corners(CoordinateMapKey(*name), self.coordinates)
-        features = self._features.read()
+        features = self._features
         values = fractional(features)
         shares = (values * weights[..., None].to(values.dtype)).flatten(0, 1)
         merged = like_fractions_of(features, reduce_rows(shares, rows.flatten(), found.first.shape[0], "sum"))
-        return SparseTensor._at(self._manager, name, Features(merged, own=True))
+        return SparseTensor._at(self._manager, name, merged)
 
     def inverse_mapping(self, sparse_tensor_map_key: CoordinateMapKey) -> torch.Tensor:
         """For each point, the row of the site that it is in."""

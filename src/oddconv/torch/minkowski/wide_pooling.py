@@ -21,7 +21,7 @@ from oddconv.torch.minkowski.lookups import look_up, numbered
 from oddconv.torch.minkowski.pairs import in_box
 from oddconv.torch.minkowski.reductions import widened
 from oddconv.torch.minkowski.regions import Box
-from oddconv.torch.sparse import custom_ops
+from oddconv.torch.sparse_core import custom_ops
 
 LISTED_TAPS = 2**11  # up to which looking each one up is quicker than searching for the pairs
 _TAPS_AT_ONCE = 2**7

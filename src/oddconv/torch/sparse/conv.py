@@ -1,52 +1,61 @@
 """Sparse convolutions, with the arguments and the checkpoints of spconv 2.3."""
 
+import operator
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from oddconv.base.checks import Ints, per_axis
-from oddconv.ops import spread
+from oddconv.torch.engine import private
 from oddconv.torch.layers import check_groups, initialise
-from oddconv.torch.sparse import custom_ops, every_row, export
 from oddconv.torch.sparse.core import SparseConvTensor
-from oddconv.torch.sparse.geometry import Layer, layer_of
-from oddconv.torch.sparse.inference import Inference, is_fusable, may_fuse
-from oddconv.torch.sparse.layer import Convolving, WindowLayer, by_tap, check_input, spread_step, step
+from oddconv.torch.sparse.geometry import LayerSettings, layer_of
+from oddconv.torch.sparse.layer import Convolving, Step, WindowLayer, by_tap, check_input
 from oddconv.torch.sparse.options import Activation, ConvAlgo, activated
-from oddconv.torch.widths import widened
+from oddconv.torch.sparse_core.binding import Binding
+from oddconv.torch.sparse_core.convolution import convolve
+from oddconv.torch.sparse_core.fusion import may_fuse
+
+_settings_attributes = operator.attrgetter(
+    "subm", "transposed", "inverse", "kernel_size", "stride", "padding", "dilation", "output_padding", "indice_key"
+)
 
 
-def _spread(layer: Layer, x: SparseConvTensor, filters: Tensor, bias: Tensor | None) -> SparseConvTensor:
-    (own, rows, _), repeats, sites, indice_dict = spread_step(layer, x)
-    (taps, _, width), groups = filters.shape, x.features.shape[1] // filters.shape[1]
-    if bias is not None:
-        bias = spread.by_group(widened(bias).expand(1, taps, width), groups)[0]  # its gradient sums the taps
-    operands = {"features": x.features, "weight": spread.side_by_side(filters, groups), "table": own, "bias": bias}
-    wide = every_row.call(custom_ops.sparse_conv, operands, {}, repeats)
-    unsorted = spread.taps_apart(wide, taps, groups).flatten(0, 1)
-    return x._on(sites, unsorted.index_select(0, rows), indice_dict)
+def run_layer(
+    layer: LayerSettings,
+    x: SparseConvTensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    binding: Binding | None = None,
+    norm: nn.BatchNorm1d | None = None,
+    relu: bool = False,
+) -> SparseConvTensor:
+    """`convolve` from one sparse tensor to another, with its arguments. The caller has checked the input."""
+    step = Step(layer, x)
+    if weight.dim() == 2:
+        x._check_rows()
+        return x.replace_feature(convolve(step, x.features, weight, bias, binding, norm, relu))
+    features = convolve(step, x.features, weight, bias, binding, norm, relu)
+    sites = step.sites
+    if binding is None:
+        return x._on(sites, features, step.records)
+    return x._unchecked(features, sites.indices, sites.size, sites.batch, step.records, sites)
 
 
-def pointwise(x: SparseConvTensor, weight: Tensor, bias: Tensor | None) -> SparseConvTensor:
-    """Multiply each row by a `weight` [C, M]."""
-    x._check_rows()
-    return x.replace_feature(functional.linear(x.features, weight.t(), bias))
+def _as_matrix(layer: Convolving, weight: Tensor) -> Tensor:
+    """A 1x1x1 layer's weight. spconv reads its memory as [in, out], whatever its shape says."""
+    return weight.reshape(layer.in_channels, layer.out_channels)
 
 
-def convolve(layer: Layer, x: SparseConvTensor, filters: Tensor, bias: Tensor | None) -> SparseConvTensor:
-    """Run a convolution whose weight reads as `filters` [taps, C / groups, M]. The caller has checked its input."""
-    if not (torch.compiler.is_compiling() or export.active()) and spread.spreads(layer.geometry):
-        return _spread(layer, x, filters, bias)
-    table, repeats, sites, indice_dict = step(layer, x)
-    if export.active():
-        features = export.sparse_conv(x.features, filters, table.array, bias, sites.sites.array.shape[0])
-    else:
-        operands = {"features": x.features, "weight": filters, "table": table, "bias": bias}
-        features = every_row.call(custom_ops.sparse_conv, operands, {}, repeats)
-    return x._on(sites, features, indice_dict)
+def _by_tap_in_one_call(weight: Tensor) -> Tensor:
+    """`by_tap`, for a GPU's layers, which make this view anew at each call."""
+    if type(weight) is not nn.Parameter or not weight.is_contiguous():
+        return by_tap(weight)
+    shape = weight.shape
+    size = shape[1:].numel()
+    return weight.as_strided((size // shape[-1], shape[-1], shape[0]), (shape[-1], 1, size))
 
 
 def spconv_forward(
@@ -55,10 +64,7 @@ def spconv_forward(
     """Convolve, add the features of `add_input`, then apply the layer's `act_type`."""
     described = layer_of(layer)
     check_input(described, input, layer.in_channels)
-    if layer.conv1x1:  # spconv reads this weight's memory as (in, out), whatever its shape says
-        out = pointwise(input, weight.reshape(layer.in_channels, layer.out_channels), bias)
-    else:
-        out = convolve(described, input, by_tap(weight), bias)
+    out = run_layer(described, input, _as_matrix(layer, weight) if layer.conv1x1 else by_tap(weight), bias)
     if add_input is not None:
         out = out + add_input
     if layer.act_type.name == "None_":
@@ -75,7 +81,7 @@ class SparseConvolution(WindowLayer):
 
     act_type = Activation.None_
     scale, zero_point = 1.0, 0  # those of a layer that is not quantised
-    _inference: Inference | None = None
+    _binding: Binding | None = None
 
     def __init__(
         self,
@@ -133,7 +139,7 @@ class SparseConvolution(WindowLayer):
 
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         plain = add_input is None and may_fuse() and getattr(self._conv_forward, "__func__", None) is _CONV_FORWARD
-        if plain and is_fusable(self):
+        if plain and self.act_type.name == "None_":
             return self._infer(input, None, relu=False)
         return self._conv_forward(self.training, input, self.weight, self.bias, add_input)
 
@@ -161,9 +167,17 @@ class SparseConvolution(WindowLayer):
 
     def _infer(self, x: SparseConvTensor, norm: nn.BatchNorm1d | None, relu: bool) -> SparseConvTensor:
         """`forward`, a batch norm in eval mode and a ReLU as one kernel, which has no gradient."""
-        if self._inference is None:
-            self._inference = Inference()
-        return self._inference.run(self, x, norm, relu)
+        binding = self._binding
+        if binding is None:
+            binding = self._binding = Binding()
+        if private.buffers(self):  # the settings hold the voxel counter, which `to` replaces
+            layer = layer_of(self)
+        else:
+            layer = binding.settings(_settings_attributes(self), layer_of, self)
+        check_input(layer, x, self.in_channels)
+        weight, bias = private.tensors(self, "weight", "bias")
+        weight = _as_matrix(self, weight) if self.conv1x1 else binding.view(weight, _by_tap_in_one_call)
+        return run_layer(layer, x, weight, bias, binding, norm, relu)
 
     def extra_repr(self) -> str:
         channels = f"{self.in_channels}, {self.out_channels}"

@@ -14,12 +14,13 @@ from oddconv.base.checks import Ints, per_axis
 from oddconv.base.memory import check_fits
 from oddconv.ops.sites import submanifold
 from oddconv.torch.engine import bridge, private, proxies
-from oddconv.torch.sparse import export, timer
+from oddconv.torch.sparse import timer
 from oddconv.torch.sparse.options import ConvAlgo
 from oddconv.torch.sparse.records import ImplicitGemmIndiceData as ImplicitGemmIndiceData
 from oddconv.torch.sparse.records import IndiceData as IndiceData
 from oddconv.torch.sparse.records import LayerRecord
 from oddconv.torch.sparse.sites import Placement, same_values
+from oddconv.torch.sparse_core import export
 
 _COMPILER_SKIPS_SETTERS = torch.__version__ < "2.14"  # the first on which they were seen to run
 _TIMER = timer.CUDAKernelTimer(False)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from oddconv.torch.engine import private
-from oddconv.torch.sparse import export, ops
+from oddconv.torch.sparse import ops
 from oddconv.torch.sparse.core import SparseConvTensor
+from oddconv.torch.sparse_core import export
 from oddconv.torch.widths import widened
 
 

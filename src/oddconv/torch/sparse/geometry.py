@@ -28,14 +28,14 @@ class Windowed(Protocol):
     def dilation(self) -> Sequence[int]: ...
 
 
-class Layer(NamedTuple):
+class LayerSettings(NamedTuple):
     title: str
     geometry: Geometry
     key: Hashable
     most_voxels: Tensor | None  # where it records its largest output
 
 
-def layer_of(module: Windowed) -> Layer:
+def layer_of(module: Windowed) -> LayerSettings:
     state = module.__dict__  # a missing attribute of a module takes microseconds to miss
     if module.subm:
         geometry = submanifold(module.kernel_size, module.dilation)
@@ -50,4 +50,4 @@ def layer_of(module: Windowed) -> Layer:
             output_padding=tuple(state["output_padding"]) if transposed else (0,) * module.ndim,
         )
     counter = private.buffers(module).get(VOXEL_COUNT)  # type: ignore[arg-type]
-    return Layer(type(module).__name__, geometry, state.get("indice_key"), counter)
+    return LayerSettings(type(module).__name__, geometry, state.get("indice_key"), counter)

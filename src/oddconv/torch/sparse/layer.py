@@ -9,16 +9,16 @@ from torch.compiler import is_compiling
 
 from oddconv.base.checks import Ints, per_axis
 from oddconv.ops.rulebook import Rulebook, centre_tap
-from oddconv.ops.spread import Spread, spread
+from oddconv.ops.spread import spread, spreads
 from oddconv.torch.engine import private
 from oddconv.torch.sparse import pairs
 from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
-from oddconv.torch.sparse.every_row import MayRepeat
-from oddconv.torch.sparse.geometry import VOXEL_COUNT, Geometry, Layer, Windowed
+from oddconv.torch.sparse.geometry import VOXEL_COUNT, Geometry, LayerSettings, Windowed
 from oddconv.torch.sparse.options import Activation, ConvAlgo
 from oddconv.torch.sparse.records import ImplicitGemmIndiceData, IndiceData, LayerRecord
-from oddconv.torch.sparse.repeats import Repeats
 from oddconv.torch.sparse.sites import Placement, build
+from oddconv.torch.sparse_core.every_row import Duplicates, MayRepeat
+from oddconv.torch.sparse_core.tilings import FullWindows
 
 Records: TypeAlias = dict[Hashable, IndiceData]
 
@@ -90,7 +90,7 @@ def by_tap(weight: Tensor) -> Tensor:
     return weight.flatten(1, -2).permute(1, 2, 0)
 
 
-def check_input(layer: Layer, x: SparseConvTensor, channels: int | None = None) -> None:
+def check_input(layer: LayerSettings, x: SparseConvTensor, channels: int | None = None) -> None:
     if not isinstance(x, SparseConvTensor):
         kind = f"{type(x).__module__}.{type(x).__name__}"
         remedy = "; have the tracer's is_leaf_module accept this layer" if isinstance(x, torch.fx.Proxy) else ""
@@ -101,36 +101,57 @@ def check_input(layer: Layer, x: SparseConvTensor, channels: int | None = None) 
         raise ValueError(f"features of shape {tuple(x.features.shape)} must have in_channels={channels}")
 
 
-def step(layer: Layer, x: SparseConvTensor) -> tuple[Rulebook, MayRepeat | Repeats | None, Placement, Records]:
-    """A layer's rulebook, what `every_row.call` needs beside it, and the sites and keys of its output.
+class Step:
+    """One call's way from the sites of `x` to its output's: the `Route` that `convolve` follows.
 
     Geometry decides what is reused. A key only pairs an inverse layer up, or names pairs that a client made.
     """
-    _, geometry, key, most_voxels = layer
-    sites, records = x._current_sites(key), x.indice_dict
-    record = None if key is None else records.get(key)
-    if geometry.kind == "inverse":
-        partner = _partner(record, key, geometry)
-        if not isinstance(partner, LayerRecord):
-            return *_back_along_pairs(sites, partner), records
-        rulebook, out_sites = sites.back(partner.geometry, partner.sites)
-    elif type(record) is IndiceData and _is_for(record, geometry, sites):
-        table, repeats = pairs.table_of(record.indice_pairs, record.indice_pair_num, sites.rows, sites.rows, subm=True)
-        return Rulebook(table), repeats, sites, records
-    else:
-        rulebook, out_sites = sites.follow(geometry)
-        if key is not None or most_voxels is not None:
-            records = _noted(layer, records, sites, out_sites)
-    return rulebook, _may_repeat(rulebook, sites, geometry), out_sites, records
 
+    has_distinct_sites = False
+    sites: Placement  # the output's, once `table` or `tiling` has found them
+    records: Records  # the output's `indice_dict`, likewise
 
-def spread_step(layer: Layer, x: SparseConvTensor) -> tuple[Spread, MayRepeat | None, Placement, Records]:
-    """The same for a layer that `spreads`."""
-    sites = x._current_sites(layer.key)
-    made = spread(sites.sites, layer.geometry, build, sites.sites.array.new_tensor)
-    out_sites = Placement(made.sites)
-    records = _noted(layer, x.indice_dict, sites, out_sites)
-    return made, _may_repeat(made.own, sites, layer.geometry), out_sites, records
+    def __init__(self, layer: LayerSettings, x: SparseConvTensor) -> None:
+        self.layer = layer
+        self.x = x
+        self.may_tile = layer.geometry.kind == "transposed"
+
+    def table(self) -> tuple[Rulebook, Duplicates]:
+        _, geometry, key, most_voxels = self.layer
+        sites = self.x._current_sites(key)
+        records = self.x.indice_dict
+        record = None if key is None else records.get(key)
+        self.records = records
+        if geometry.kind == "inverse":
+            partner = _partner(record, key, geometry)
+            if not isinstance(partner, LayerRecord):
+                rulebook, self.sites = _back_along_pairs(sites, partner)
+                return rulebook, None
+            rulebook, self.sites = sites.back(partner.geometry, partner.sites)
+        elif type(record) is IndiceData and _is_for(record, geometry, sites):
+            rows = sites.rows
+            table, repeats = pairs.table_of(record.indice_pairs, record.indice_pair_num, rows, rows, subm=True)
+            self.sites = sites
+            return Rulebook(table), repeats
+        else:
+            rulebook, self.sites = sites.follow(geometry)
+            if key is not None or most_voxels is not None:
+                self.records = _noted(self.layer, records, sites, self.sites)
+        return rulebook, _may_repeat(rulebook, sites, geometry)
+
+    def tiling(self) -> FullWindows | None:
+        geometry = self.layer.geometry
+        if not spreads(geometry):
+            return None
+        sites = self.x._current_sites(self.layer.key)
+        made = spread(sites.sites, geometry, build, sites.sites.array.new_tensor)
+        self.sites = Placement(made.sites)
+        self.records = _noted(self.layer, self.x.indice_dict, sites, self.sites)
+        return FullWindows(made.own, made.rows, _may_repeat(made.own, sites, geometry))
+
+    def out_rows(self) -> int:
+        rows: int = self.sites.sites.array.shape[0]
+        return rows
 
 
 def _may_repeat(rulebook: Rulebook, sites: Placement, geometry: Geometry) -> MayRepeat | None:
@@ -148,7 +169,7 @@ def _is_for(record: IndiceData, geometry: Geometry, sites: Placement) -> bool:
     return same_window and torch.equal(record.indices, sites.sites.array)
 
 
-def _noted(layer: Layer, records: Records, sites: Placement, out_sites: Placement) -> Records:
+def _noted(layer: LayerSettings, records: Records, sites: Placement, out_sites: Placement) -> Records:
     _, geometry, key, most_voxels = layer
     if most_voxels is not None:
         most_voxels.clamp_(min=out_sites.sites.array.shape[0])
@@ -171,8 +192,8 @@ def _partner(record: IndiceData | None, key: Hashable, geometry: Geometry) -> In
     return record
 
 
-def _back_along_pairs(sites: Placement, partner: IndiceData) -> tuple[Rulebook, None, Placement]:
+def _back_along_pairs(sites: Placement, partner: IndiceData) -> tuple[Rulebook, Placement]:
     """An inverse layer's step where its partner was not ours, so that only the pairs say what it did."""
     if (rows := sites.indices.shape[0]) != (expected := partner.out_indices.shape[0]):
         raise ValueError(f"an inverse layer got {rows} sites, but its partner made {expected}; they must be the same")
-    return Rulebook(partner.pair_bwd), None, Placement.of(partner.indices, partner.spatial_shape, sites.batch)
+    return Rulebook(partner.pair_bwd), Placement.of(partner.indices, partner.spatial_shape, sites.batch)

@@ -6,13 +6,13 @@ from torch.compiler import is_compiling
 
 from oddconv.ops.sites import Geometry
 from oddconv.torch.engine import private
-from oddconv.torch.sparse import export
-from oddconv.torch.sparse.conv import convolve, pointwise
+from oddconv.torch.sparse.conv import run_layer
 from oddconv.torch.sparse.core import SparseConvTensor
-from oddconv.torch.sparse.geometry import Layer, Windowed, layer_of
+from oddconv.torch.sparse.geometry import LayerSettings, Windowed, layer_of
 from oddconv.torch.sparse.layer import Convolving, check_input
 from oddconv.torch.sparse.pool import pool
 from oddconv.torch.sparse.records import LayerRecord
+from oddconv.torch.sparse_core import export
 
 
 def convolution(module: Convolving, x: SparseConvTensor) -> SparseConvTensor:
@@ -26,20 +26,20 @@ def convolution(module: Convolving, x: SparseConvTensor) -> SparseConvTensor:
     filters = module.weight.flatten(0, -3)
     record = x.find_indice_pair(layer.key)
     if len(filters) == 1:  # whatever its stride
-        out = pointwise(x, filters[0], module.bias)
+        out = run_layer(layer, x, filters[0], module.bias)
     elif not isinstance(record, LayerRecord):
         _check_dilation(layer)
-        out = convolve(layer, x, filters, module.bias)
+        out = run_layer(layer, x, filters, module.bias)
         x.indice_dict.update(out.indice_dict)
     elif layer.geometry.kind == "inverse":
         if math.prod(record.geometry.kernel_size) == len(filters):
             layer = layer._replace(geometry=layer.geometry._replace(kernel_size=record.geometry.kernel_size))
-        out = convolve(layer, x, filters, module.bias)
+        out = run_layer(layer, x, filters, module.bias)
     else:
         _check_shared(layer, record, x)
         taps = math.prod(record.geometry.kernel_size)
-        first = Layer(layer.title, record.geometry, key=None, most_voxels=None)
-        out = convolve(first, x._on(record.sites, x.features, x.indice_dict), filters[:taps], module.bias)
+        first = LayerSettings(layer.title, record.geometry, key=None, most_voxels=None)
+        out = run_layer(first, x._on(record.sites, x.features, x.indice_dict), filters[:taps], module.bias)
         out.spatial_shape = _out_size(layer.geometry, x.spatial_shape)
     out.indice_dict = x.indice_dict
     return out
@@ -57,7 +57,7 @@ def _out_size(geometry: Geometry, size: list[int]) -> list[int]:
     return list(size) if geometry.kind == "submanifold" else geometry.out_size(size)
 
 
-def _check_dilation(layer: Layer) -> None:
+def _check_dilation(layer: LayerSettings) -> None:
     window = layer.geometry
     axes = zip(window.kernel_size, window.dilation, strict=True)
     if window.kind == "submanifold" and any(size > 1 and dilation > 1 for size, dilation in axes):
@@ -67,7 +67,7 @@ def _check_dilation(layer: Layer) -> None:
         )
 
 
-def _check_shared(layer: Layer, record: LayerRecord, x: SparseConvTensor) -> None:
+def _check_shared(layer: LayerSettings, record: LayerRecord, x: SparseConvTensor) -> None:
     """Refuse the pairs with which mmcv would fail, or read the wrong memory."""
     own, first = layer.geometry, record.geometry
     rows, first_rows = x.features.shape[0], record.sites.sites.array.shape[0]

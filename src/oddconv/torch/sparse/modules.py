@@ -15,11 +15,11 @@ from oddconv.torch.engine.stock import is_stock
 from oddconv.torch.sparse.conv import SparseConvolution
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.core import SparseModule as SparseModule
-from oddconv.torch.sparse.inference import is_fusable, may_fuse
 from oddconv.torch.sparse.norm import OnFeatures
 from oddconv.torch.sparse.norm import SparseBatchNorm as SparseBatchNorm
 from oddconv.torch.sparse.norm import SparseSyncBatchNorm as SparseSyncBatchNorm
 from oddconv.torch.sparse.tables import KeepsSize
+from oddconv.torch.sparse_core.fusion import NORMS, is_fixed_norm, is_plain, may_fuse
 
 
 class SparseReLU(OnFeatures, nn.ReLU):
@@ -27,7 +27,7 @@ class SparseReLU(OnFeatures, nn.ReLU):
 
 
 _RELUS = (nn.ReLU, SparseReLU)
-_NORMS = (nn.BatchNorm1d, SparseBatchNorm, SparseSyncBatchNorm, nn.SyncBatchNorm)
+_NORMS = (*NORMS, SparseBatchNorm, SparseSyncBatchNorm)
 
 
 class SparseIdentity(OnFeatures, nn.Identity):
@@ -117,19 +117,22 @@ class SparseSequential(SparseModule):
         return iter(private.children(self).values())
 
     def forward(self, input: Any) -> Any:
-        waiting, fuse = list(private.children(self).values()), may_fuse() and not isinstance(input, Proxy)
+        pending = list(private.children(self).values())
+        fuse = may_fuse() and not isinstance(input, Proxy)
         unseen = None  # the result of a fused layer, after which no client's code has run
-        while waiting:
-            module: Any = waiting.pop(0)
+        while pending:
+            module: Any = pending.pop(0)
             if fuse and _is_plain_sequence(module):
-                waiting[:0] = private.children(module).values()
+                pending[:0] = private.children(module).values()
                 continue
             if fuse and _is_plain_convolution(module):
-                norm: Any = waiting.pop(0) if waiting and is_fixed_norm(waiting[0], module.out_channels) else None
-                relu = waiting.pop(0) if waiting and _is_plain(waiting[0], _RELUS) else None
+                has_norm = pending and is_fixed_norm(pending[0], module.out_channels, _NORMS)
+                norm = pending.pop(0) if has_norm else None
+                relu = pending.pop(0) if pending and is_plain(pending[0], _RELUS) else None
                 if unseen is not None:
                     unseen._is_unseen = True
-                input = unseen = module._infer(input, norm, relu is not None)
+                input = module._infer(input, norm, relu is not None)
+                unseen = None if module.conv1x1 else input  # a 1x1x1 layer passes its indices on unchecked
                 continue
             unseen = None
             if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
@@ -140,22 +143,13 @@ class SparseSequential(SparseModule):
         return input
 
 
-def _is_plain(module: Any, types: tuple[type, ...]) -> bool:
-    """Whether a module is of exactly one of these types, with no hook or patch that would miss its call."""
-    return type(module) in types and is_stock(module, type(module))
-
-
 def _is_plain_sequence(module: Any) -> bool:
     """Whether running a module's children is all that calling it would do."""
-    return _is_plain(module, (SparseSequential,)) and not private.is_compiled(module)
+    return is_plain(module, (SparseSequential,)) and not private.is_compiled(module)
 
 
 def _is_plain_convolution(module: Any) -> TypeGuard[SparseConvolution]:
-    return isinstance(module, SparseConvolution) and is_stock(module, SparseConvolution) and is_fusable(module)
-
-
-def is_fixed_norm(module: Any, channels: int | None = None) -> bool:
-    """Whether a module is a batch norm that only applies its running statistics."""
-    if not _is_plain(module, _NORMS) or module.training:
+    """Whether a module is one of our convolutions, with no hook, patch or activation of its own."""
+    if not (isinstance(module, SparseConvolution) and is_stock(module, SparseConvolution)):
         return False
-    return private.buffers(module).get("running_mean") is not None and channels in (None, module.num_features)
+    return module.act_type.name == "None_"  # by name, since spconv has an enum of its own

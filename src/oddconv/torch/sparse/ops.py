@@ -6,13 +6,14 @@ from torch import Tensor
 
 from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sites import Geometry, submanifold
-from oddconv.torch.sparse import custom_ops, every_row, pairs
+from oddconv.torch.sparse import pairs
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.layer import by_tap
 from oddconv.torch.sparse.options import Activation, activated
 from oddconv.torch.sparse.options import ConvAlgo as ConvAlgo
 from oddconv.torch.sparse.records import LayerRecord
 from oddconv.torch.sparse.timer import CUDAKernelTimer
+from oddconv.torch.sparse_core import custom_ops, every_row
 
 
 def get_conv_output_size(

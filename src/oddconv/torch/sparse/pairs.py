@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oddconv.ops.rulebook import NO_CENTRE, Rulebook
-from oddconv.torch.sparse.repeats import Repeats
+from oddconv.torch.sparse_core.repeats import Repeats
 
 
 def _is_mirrored(subm: bool, taps: int) -> bool:

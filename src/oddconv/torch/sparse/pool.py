@@ -6,22 +6,25 @@ import torch
 from torch import Tensor
 
 from oddconv.base.checks import Ints
-from oddconv.torch.sparse import custom_ops, every_row, export
 from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
-from oddconv.torch.sparse.geometry import Layer, layer_of
-from oddconv.torch.sparse.layer import WindowLayer, check_input, step
+from oddconv.torch.sparse.geometry import LayerSettings, layer_of
+from oddconv.torch.sparse.layer import Step, WindowLayer, check_input
 from oddconv.torch.sparse.options import ConvAlgo
+from oddconv.torch.sparse_core import custom_ops, every_row, export
 from oddconv.torch.widths import group_sums
 
 
-def pool(layer: Layer, x: SparseConvTensor, mode: str) -> SparseConvTensor:
+def pool(layer: LayerSettings, x: SparseConvTensor, mode: str) -> SparseConvTensor:
     """Run a pooling layer, ours or another library's."""
     check_input(layer, x)
-    table, repeats, sites, indice_dict = step(layer, x)
+    step = Step(layer, x)
+    table, duplicates = step.table()
     if export.active():
-        return x._on(sites, export.sparse_pool(x.features, table.array, mode, sites.sites.array.shape[0]), indice_dict)
-    operands = {"features": x.features, "table": table}
-    return x._on(sites, every_row.call(custom_ops.sparse_pool, operands, {"mode": mode}, repeats), indice_dict)
+        out = export.sparse_pool(x.features, table.array, mode, step.out_rows())
+    else:
+        operands = {"features": x.features, "table": table}
+        out = every_row.call(custom_ops.sparse_pool, operands, {"mode": mode}, duplicates)
+    return x._on(step.sites, out, step.records)
 
 
 class _Pool(WindowLayer):

@@ -9,10 +9,10 @@ from torch import Tensor
 from oddconv.ops.rulebook import centre_tap
 from oddconv.ops.sites import Geometry
 from oddconv.torch.engine import private
-from oddconv.torch.sparse import pairs
+from oddconv.torch.sparse import pairs, pickles
 from oddconv.torch.sparse.options import ConvAlgo
-from oddconv.torch.sparse.repeats import first_rows
 from oddconv.torch.sparse.sites import Placement
+from oddconv.torch.sparse_core.repeats import first_rows
 
 
 @dataclass(eq=False, repr=False)
@@ -34,7 +34,7 @@ class IndiceData:
     voxel_num: Any = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "geometry" in state:  # the first release stored its layers' records under this name
+        if pickles.is_layer_record(state):
             self.__class__ = LayerRecord
         vars(self).update(state)
 

@@ -22,8 +22,9 @@ from oddconv.ops import sites as core
 from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import INSIDE, MAKE_SITES, Rulebook, held_outputs
 from oddconv.torch.engine import bridge, holders, private
-from oddconv.torch.engine.shortcut import Shortcut
-from oddconv.torch.sparse import custom_ops, export
+from oddconv.torch.sparse import pickles
+from oddconv.torch.sparse_core import custom_ops, export
+from oddconv.torch.sparse_core.binding import Binding
 
 _libc = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
 _memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(("memcmp", _libc))
@@ -35,7 +36,7 @@ _UNCOUNTED_WRITE = (
 )
 _PAST_THE_END = "oddconv: dense() got indices past the end of spatial_shape; drop such points or enlarge the grid"
 _CAN_ASSERT = ("cuda", "cpu", "meta")
-_rulebook = Shortcut(custom_ops.rulebook)
+_rulebook_binding = Binding()
 
 
 def _copy(indices: Tensor) -> Tensor:
@@ -70,7 +71,7 @@ def build(sites: core.Sites, geometry: core.Geometry, targets: core.Sites | None
         return held_outputs(export.rulebook(geometry, sites, targets))
     attributes = core.rulebook_attributes(sites, geometry, targets)
     if is_eager and targets is None and not private.dynamo_may_watch():
-        made, table = _rulebook({"coords": sites}, [sites.array], attributes)
+        made, table = _rulebook_binding.run(custom_ops.rulebook, {"coords": sites}, [sites.array], attributes)
     else:
         made, table = custom_ops.rulebook({"coords": sites, "targets": targets}, attributes)
     new = holders.from_kernel(Indices, made)
@@ -105,7 +106,7 @@ class Placement:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy counts its writes afresh, so on a GPU it describes no tensor."""
-        self.__dict__.update(state, _memory=None, _stamp=None, _is_shared=True, _original=None)
+        self.__dict__.update(pickles.placement_state(state), _memory=None, _stamp=None, _is_shared=True, _original=None)
 
     def share(self) -> Tensor:
         """`indices`, for a client, who may write to them at any time from now on."""
@@ -182,9 +183,4 @@ class Placement:
         return self.sites.back(partner, targets.sites, build), Placement(targets.sites)
 
 
-class Sites(Placement):
-    """What the first release's pickled tensors name."""
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        sites = state.get("sites") or core.Sites(state["coords"], (state["batch"], *state["size"]))
-        super().__setstate__({name: state[name] for name in ("indices", "batch", "size")} | {"sites": sites})
+Sites = Placement  # the name in older pickles

@@ -2,38 +2,58 @@
 
 from torch import nn
 
+from oddconv.torch.engine import private
 from oddconv.torch.engine.stock import is_stock
 from oddconv.torch.minkowski.activations import MinkowskiReLU
 from oddconv.torch.minkowski.convolution import MinkowskiConvolution
-from oddconv.torch.minkowski.features import may_wait
 from oddconv.torch.minkowski.norm import MinkowskiBatchNorm, MinkowskiSyncBatchNorm
 from oddconv.torch.minkowski.regions import PerAxis
 from oddconv.torch.minkowski.tensors import SparseTensor
+from oddconv.torch.sparse_core.fusion import is_fixed_norm, is_plain, may_fuse
+
+
+def run_unit(
+    conv: nn.Module, norm: nn.Module, relu: nn.Module | None, x: SparseTensor, residual: SparseTensor | None = None
+) -> SparseTensor:
+    """`relu(norm(conv(x)) + residual)`: as one kernel in inference, unless a client has hooked or patched a module."""
+    if may_fuse() and isinstance(conv, MinkowskiConvolution) and is_stock(conv, MinkowskiConvolution):
+        bn = _fixed_norm_in(norm, conv.out_channels)
+        if bn is not None and (relu is None or _is_plain_relu(relu)):
+            return conv._convolve(x, None, True, bn, relu is not None, residual)
+    out: SparseTensor = norm(conv(x))
+    if residual is not None:
+        out += residual
+    return out if relu is None else relu(out)
+
+
+def _fixed_norm_in(norm: nn.Module, channels: int) -> nn.BatchNorm1d | None:
+    """The batch norm that a module wraps, if calling the module would only apply its running statistics."""
+    if type(norm) not in (MinkowskiBatchNorm, MinkowskiSyncBatchNorm) or not is_stock(norm, MinkowskiBatchNorm):
+        return None
+    bn: nn.BatchNorm1d = private.children(norm)["bn"]
+    return bn if is_fixed_norm(bn, channels) else None
+
+
+def _is_plain_relu(relu: nn.Module) -> bool:
+    return is_plain(relu, (MinkowskiReLU,)) and is_plain(private.children(relu)["module"], (nn.ReLU,))
 
 
 class ResidualBlock(nn.Module):
+    """The base of both blocks. `downsample`, if given, brings the input to the output's sites and channels."""
+
     relu: nn.Module
     downsample: nn.Module | None
 
     def _shortcut(self, x: SparseTensor) -> SparseTensor:
-        out: SparseTensor = x if self.downsample is None else self.downsample(x)
+        downsample = self.downsample
+        if downsample is None:
+            return x
+        if may_fuse() and is_plain(downsample, (nn.Sequential,)) and not private.is_compiled(downsample):
+            layers = list(private.children(downsample).values())
+            if len(layers) == 2:
+                return run_unit(layers[0], layers[1], None, x)
+        out: SparseTensor = downsample(x)
         return out
-
-    def _unit(
-        self, conv: nn.Module, norm: nn.Module, x: SparseTensor, residual: SparseTensor | None = None
-    ) -> SparseTensor:
-        """Where no client's code comes between the three, the convolution waits without copying its weights."""
-        relu = self.relu
-        ours = type(norm) in (MinkowskiBatchNorm, MinkowskiSyncBatchNorm) and type(relu) is MinkowskiReLU
-        ours = ours and may_wait() and is_stock(norm, MinkowskiBatchNorm) and is_stock(relu, MinkowskiReLU)
-        if ours and isinstance(conv, MinkowskiConvolution) and is_stock(conv, MinkowskiConvolution):
-            out = norm(conv._convolve(x, None, finishes_now=True))
-        else:
-            out = norm(conv(x))
-        if residual is not None:
-            out += residual
-        rectified: SparseTensor = relu(out)
-        return rectified
 
 
 class BasicBlock(ResidualBlock):
@@ -58,8 +78,8 @@ class BasicBlock(ResidualBlock):
         self.downsample = downsample
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        out = self._unit(self.conv1, self.norm1, x)
-        return self._unit(self.conv2, self.norm2, out, self._shortcut(x))
+        out = run_unit(self.conv1, self.norm1, self.relu, x)
+        return run_unit(self.conv2, self.norm2, self.relu, out, self._shortcut(x))
 
 
 class Bottleneck(ResidualBlock):
@@ -86,5 +106,6 @@ class Bottleneck(ResidualBlock):
         self.downsample = downsample
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        out = self._unit(self.conv2, self.norm2, self._unit(self.conv1, self.norm1, x))
-        return self._unit(self.conv3, self.norm3, out, self._shortcut(x))
+        out = run_unit(self.conv1, self.norm1, self.relu, x)
+        out = run_unit(self.conv2, self.norm2, self.relu, out)
+        return run_unit(self.conv3, self.norm3, self.relu, out, self._shortcut(x))

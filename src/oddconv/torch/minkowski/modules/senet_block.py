@@ -3,7 +3,7 @@
 from torch import nn
 
 from oddconv.torch.minkowski.activations import MinkowskiLinear, MinkowskiReLU, MinkowskiSigmoid
-from oddconv.torch.minkowski.modules.resnet_block import BasicBlock, Bottleneck
+from oddconv.torch.minkowski.modules.resnet_block import BasicBlock, Bottleneck, run_unit
 from oddconv.torch.minkowski.pooling import MinkowskiBroadcastMultiplication, MinkowskiGlobalPooling
 from oddconv.torch.minkowski.regions import PerAxis
 from oddconv.torch.minkowski.tensors import SparseTensor
@@ -38,7 +38,8 @@ class SEBasicBlock(BasicBlock):
         self.se = SELayer(planes, reduction)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        out = self.se(self.norm2(self.conv2(self._unit(self.conv1, self.norm1, x))))
+        out = run_unit(self.conv1, self.norm1, self.relu, x)
+        out = self.se(run_unit(self.conv2, self.norm2, None, out))
         out += self._shortcut(x)
         rectified: SparseTensor = self.relu(out)
         return rectified
@@ -59,8 +60,9 @@ class SEBottleneck(Bottleneck):
         self.se = SELayer(planes * self.expansion, reduction)
 
     def forward(self, x: SparseTensor) -> SparseTensor:
-        out = self._unit(self.conv2, self.norm2, self._unit(self.conv1, self.norm1, x))
-        out = self.se(self.norm3(self.conv3(out)))
+        out = run_unit(self.conv1, self.norm1, self.relu, x)
+        out = run_unit(self.conv2, self.norm2, self.relu, out)
+        out = self.se(run_unit(self.conv3, self.norm3, None, out))
         out += self._shortcut(x)
         rectified: SparseTensor = self.relu(out)
         return rectified

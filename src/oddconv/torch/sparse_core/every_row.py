@@ -6,7 +6,7 @@ plain ops. Those stay as they are, since exported programs name them.
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,8 +17,8 @@ from oddconv.ops.operator import Operator
 from oddconv.ops.sparse_conv import SPARSE_CONV
 from oddconv.ops.sparse_pool import SPARSE_POOL
 from oddconv.torch.engine.library import Op
-from oddconv.torch.sparse import custom_ops, repeats
-from oddconv.torch.sparse.repeats import Repeats
+from oddconv.torch.sparse_core import custom_ops, repeats
+from oddconv.torch.sparse_core.repeats import Repeats
 
 
 class _EveryRow(Op):
@@ -74,8 +74,11 @@ class MayRepeat(NamedTuple):
     centre: int
 
 
-def call(op: Op, operands: Operands, attributes: Mapping[str, Any], sources: MayRepeat | Repeats | None) -> Tensor:
-    """Run one of `custom_ops`' convolutions, or its pooling, so that every row counts."""
+Duplicates: TypeAlias = MayRepeat | Repeats | None  # None where the sites are known to be distinct
+
+
+def call(op: Op, operands: Operands, attributes: Mapping[str, Any], sources: Duplicates) -> Tensor:
+    """Run one of `custom_ops`' convolutions, or its pooling, with all the rows of any site that repeats."""
     if isinstance(sources, MayRepeat) and op is custom_ops.sparse_conv_inference:  # nothing records a fused layer
         sources = repeats.of_sites(operands["table"], *sources)
     if isinstance(sources, Repeats):

@@ -53,7 +53,7 @@ def main() -> None:
         "--room", type=Path, action="append", default=[], help="an indoor scan; by default a simulated one"
     )
     parser.add_argument("--gpu", action="store_true", help="time the GPU kernels instead")
-    parser.add_argument("--write", action="store_true", help="also put the tables and chart into docs/performance.md")
+    parser.add_argument("--write", action="store_true", help="also write the figures and the chart into docs/")
     arguments = parser.parse_args()
     street = workloads.street(arguments.scan)
     rooms = [workloads.room(path) for path in arguments.room]

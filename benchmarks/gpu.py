@@ -103,7 +103,6 @@ def deform() -> Iterator[Row]:
                 (_table("Deformable forward and backward", dtype, 3), DEFORMABLE, deformable.training_steps),
             ]
         for table, shapes, make in races:
-            table.reported_only = ("deformops",)  # the targets are over torchvision
             for shape in shapes:
                 contenders = partial(_deform_calls, shape, dtype, make)
                 yield Row(table, str(shape), contenders, weighs_memory=make is deformable.training_steps)

@@ -24,16 +24,26 @@ class Table:
     title: str
     target: float | None = None
     ceiling: bool = False
-    reported_only: tuple[str, ...] = ()  # columns that the ratio leaves out
+    reported_only: tuple[str, ...] = ()  # columns that a `ceiling` leaves out; a speed-up counts every peer
     rows: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def add(self, label: str, times: dict[str, float]) -> "Table":
         self.rows[label] = times
         return self
 
+    @property
+    def contenders(self) -> list[str]:
+        return list(dict.fromkeys(name for times in self.rows.values() for name in times))
+
+    @property
+    def peers(self) -> list[str]:
+        """The contenders that our time is compared with."""
+        left_out = (OURS, *self.reported_only) if self.ceiling else (OURS,)
+        return [name for name in self.contenders if name not in left_out]
+
     def ratio(self, label: str) -> float | None:
         times = self.rows[label]
-        peers = [seconds for name, seconds in times.items() if name not in (OURS, *self.reported_only)]
+        peers = [times[name] for name in self.peers if name in times]
         if not peers:
             return None
         return times[OURS] / min(peers) if self.ceiling else min(peers) / times[OURS]
@@ -58,7 +68,7 @@ class Table:
         return [f"{self.mean:.2f}x", f"{self.target or 1:g}x", "met" if met else "missed"]
 
     def __str__(self) -> str:
-        names = list(dict.fromkeys(name for times in self.rows.values() for name in times))
+        names = self.contenders
         rows = [
             [label, *(milliseconds(times.get(name)) for name in names), f"{r:.2f}" if (r := self.ratio(label)) else ""]
             for label, times in self.rows.items()

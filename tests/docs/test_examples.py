@@ -1,4 +1,4 @@
-"""The manual's `python` and `sh` blocks run, and its links lead somewhere."""
+"""The manual's `python` and `sh` blocks run, and its links lead to files and headings that exist."""
 
 import re
 import shlex
@@ -18,15 +18,29 @@ from oddconv.io import simulate_scan
 from tests.models.graphs import floats, save
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*(ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def pages_with(language):
-    return pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, language)], ids=lambda page: page.name)
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    """The names that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    for link in re.findall(r"\]\((?!https?:)([^\s)]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / (path or page.name)
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            yield link
 
 
 @pytest.fixture
@@ -46,15 +60,12 @@ def a_readers_files(tmp_path, monkeypatch):
         archive.extractall("paddle_model")
 
 
-@pages_with("python")
-def test_python(page, a_readers_files):
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") or blocks(p, "sh")], ids=lambda p: p.name)
+def test_examples(page, a_readers_files):
+    """A page's Python is one program, and its commands may read the files that the program wrote."""
     Path("page.py").write_text("\n".join(blocks(page, "python")))
     done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-
-
-@pages_with("sh")
-def test_commands(page, a_readers_files):
     for line in "".join(blocks(page, "sh")).splitlines():
         program, *words = shlex.split(line, comments=True)
         assert (program, main(words)) == ("oddconv", 0), line
@@ -62,5 +73,15 @@ def test_commands(page, a_readers_files):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert list(broken_links(page)) == []
+
+
+def test_links_to_a_missing_file_or_heading_are_found(tmp_path):
+    page = tmp_path / "a.md"
+    page.write_text("# The `x`, here\n```\n# code\n```\n[1](#the-x-here) [2](a.md#code) [3](#gone) [4](b.md) [5](a.md)")
+    assert list(broken_links(page)) == ["a.md#code", "#gone", "b.md"]
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []

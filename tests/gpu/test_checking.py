@@ -14,7 +14,7 @@ from oddconv.dispatch import registry
 from oddconv.kernels.gpu import failures
 from oddconv.kernels.gpu.checking import check, variants
 from oddconv.ops.sparse_pool import SPARSE_POOL
-from oddconv.torch import sparse
+from oddconv.torch import minkowski, sparse
 from tests.gpu import cases
 from tests.gpu.cases import CASES
 from tests.gpu.declared import declared
@@ -215,6 +215,36 @@ def test_later_layers_do_not_inherit_a_faulty_kernels_tables(on_device, monkeypa
     with pytest.warns(RuntimeWarning, match="wrong result"):
         actual = net.to(device)(sparse.SparseConvTensor(features.to(device), indices.to(device), [4, 4, 4], 2))
     torch.testing.assert_close(actual.features.cpu(), expected)
+
+
+def spconv_step(features, indices):
+    net = sparse.SparseSequential(
+        sparse.SubMConv3d(3, 3, (1, 1, 3)),
+        sparse.SparseConv3d(3, 3, (1, 1, 2), 2, indice_key="down"),
+        sparse.SparseInverseConv3d(3, 3, (1, 1, 2), indice_key="down"),
+    )
+    return net.to(features.device)(sparse.SparseConvTensor(features, indices, [4, 4, 4], 2)).features
+
+
+def minkowski_step(features, indices):
+    net = torch.nn.Sequential(
+        minkowski.MinkowskiConvolution(3, 3, (1, 1, 3), dimension=3),
+        minkowski.MinkowskiConvolution(3, 3, (1, 1, 3), 2, dimension=3),
+    )
+    return net.to(features.device)(minkowski.SparseTensor(features, indices)).F
+
+
+@pytest.mark.parametrize("step", [spconv_step, minkowski_step])
+@pytest.mark.parametrize("drawn", [False, pytest.param(True, marks=pytest.mark.triton_check)])
+def test_a_training_step_passes_its_checks(step, drawn, on_device, comparisons, monkeypatch):
+    """The layers' own holders of sites reach the check, with or without samples."""
+    if not drawn:
+        monkeypatch.setattr(check, "small_calls", lambda problem, operands: [])
+    device = on_device()
+    indices = torch.from_numpy(cases.sites(40, (4, 4, 4))).to(device)
+    features = torch.from_numpy(cases.floats(40, 3)).to(device).requires_grad_()
+    assert "triton" in kernels_of(lambda: step(features, indices).square().sum().backward())
+    assert drawn in comparisons
 
 
 def test_the_random_state_is_left_alone(device, comparisons):

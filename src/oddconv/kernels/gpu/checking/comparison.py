@@ -71,7 +71,8 @@ def _tolerance(dtype: str) -> float:
 def _on_host(operand: Tensor | Indices) -> Any:
     """Index arrays get a new holder, so that nothing that a Triton kernel derived from them is used."""
     if isinstance(operand, Indices):
-        return type(operand)(operand.array.cpu())
+        holder = Rulebook if isinstance(operand, Rulebook) else Indices
+        return holder(operand.array.cpu())
     copy = operand.detach().cpu()
     return copy.double() if copy.is_floating_point() else copy
 

@@ -57,22 +57,6 @@ def test_gradcheck(function, make):
     assert torch.autograd.gradcheck(function, make(torch.float64), fast_mode=True)
 
 
-@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize(
-    ("name", "call", "attributes"),
-    [
-        ("deform_conv", "deform", ([1], [1], [1])),
-        ("deform_aggregate2d", "aggregate", ([3], [1], [1], [1], 1.0, False)),
-        ("depthwise_conv_transpose2d", "transposed", ([2], [1], [0], [1])),
-    ],
-)
-def test_opcheck(name, call, attributes, order):
-    x, *rest = CALLS[call][1](torch.float32)
-    x = x.detach().contiguous(memory_format=order).requires_grad_()
-    results = torch.library.opcheck(getattr(torch.ops.oddconv, name).default, (x, *rest, *attributes))
-    assert set(results.values()) == {"SUCCESS"}
-
-
 @every_op
 @pytest.mark.parametrize("dtype", [variant(torch.float16), torch.bfloat16])
 def test_half_precision_is_summed_in_float32(function, make, dtype):

@@ -6,11 +6,12 @@ import sys
 import pytest
 import torch
 from torch.nn import functional
-from torch.utils.flop_counter import FlopCounterMode, flop_registry
+from torch.utils.flop_counter import FlopCounterMode
 
 import oddconv.torch
 from oddconv.torch import sparse
 from tests.pytorch.nets import GRID, cloud
+from tests.pytorch.op_cases import REGISTERED, calls_of
 
 
 def counted(function, *operands):
@@ -22,11 +23,12 @@ def counted(function, *operands):
     return forward, counter.get_total_flops() - forward
 
 
-def test_every_op_has_a_formula():
-    ops = [getattr(torch.ops.oddconv, name) for name in torch.ops.oddconv]
-    assert torch.ops.oddconv.sparse_pool_backward in ops
-    only_copying = {torch.ops.oddconv.listed_levels, torch.ops.oddconv.moved_levels}
-    assert {op for op in ops if op not in flop_registry} == only_copying
+@pytest.mark.parametrize("name", sorted(REGISTERED))
+def test_every_op_counts_two_for_each_multiply_add(name):
+    for call in calls_of(name):
+        with FlopCounterMode(display=False) as counter:
+            call.op(*call.arguments)
+        assert counter.get_total_flops() == 2 * call.multiply_adds
 
 
 @pytest.mark.parametrize("trained", [(True, True), (True, False), (False, True)])

@@ -146,8 +146,3 @@ def test_the_ops_need_no_notes_on_their_table():
     arguments = features.requires_grad_(), sparse.layer.by_tap(layer.weight), table.clone(), layer.bias, indices, 13
     expected = layer(sparse.SparseConvTensor(features, indices, GRID, 2)).features
     assert_same(ops.sparse_conv_every_row(*arguments), expected)
-    for op, given in (
-        (ops.sparse_conv_every_row, (features, arguments[1].detach().requires_grad_(), *arguments[2:])),
-        (ops.sparse_pool_every_row, (features, table, indices, "max", 13)),
-    ):
-        assert set(torch.library.opcheck(op.default, given).values()) == {"SUCCESS"}

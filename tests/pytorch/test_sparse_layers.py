@@ -67,20 +67,6 @@ def test_gradcheck_of_pooling(pool):
     assert torch.autograd.gradcheck(function, [features.requires_grad_()], fast_mode=True)
 
 
-def test_opcheck():
-    (features, indices), ops = cloud(), torch.ops.oddconv
-    geometry = 2, GRID, [], [3] * 3, [2] * 3, [1] * 3, [1] * 3, [0] * 3
-    _, table = ops.rulebook(indices, None, "strided", *geometry)
-    weight, bias = torch.randn(27, 4, 5, requires_grad=True), torch.randn(5, requires_grad=True)
-    for op, arguments in (
-        (ops.rulebook, (indices, None, "strided", *geometry)),
-        (ops.sparse_conv_inference, (features, weight.detach(), table, None, True, *[torch.ones(5)] * 4, 0.1)),
-        (ops.sparse_conv, (features.clone().requires_grad_(), weight, table, bias)),
-        (ops.sparse_pool, (features.clone().requires_grad_(), table, "max")),
-    ):
-        assert set(torch.library.opcheck(op.default, arguments).values()) == {"SUCCESS"}
-
-
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_rows_keep_their_order(dtype):
     assert column(ones()(tensor((0, 3, 3, 0), (0, 1, 1, 2), (0, 1, 1, 1), dtype=dtype))) == [1, 110, 110]

@@ -81,6 +81,9 @@ class Operator:
     sample: Callable[[Draw], Sample]  # an awkward case
     usual: Callable[[Draw, int], Iterable[Sample]]  # the cases that real models have, at a channel count
     gradients: Callable[..., Any] | None = None  # the reference for them
+    # What a FLOP counter counts if the operator has a gradient: the multiply-adds of the forward pass. It takes the
+    # problem, and a function from the name of an index operand to how many of its entries name a row.
+    multiply_adds: Callable[[Any, Callable[[str], int]], int] = lambda problem, pairs: problem.work
     outputs: tuple[Output, ...] = (Output("out"),)
     layout: str = "dense"
     reads_device: bool = False  # whether a GPU kernel makes the host wait for values, which no CUDA graph can hold

@@ -142,6 +142,7 @@ SPARSE_CONV = Operator(
     describe=SparseConvProblem.of,
     reference=forward,
     gradients=backward,
+    multiply_adds=lambda p, pairs: pairs("table") * p.channels // p.groups * p.out_channels,
     sample=_sample,
     usual=_usual,
 )

@@ -99,6 +99,7 @@ SPARSE_POOL = Operator(
     describe=SparsePoolProblem.of,
     reference=forward,
     gradients=backward,
+    multiply_adds=lambda problem, pairs: 0,
     sample=_sample,
     usual=_usual,
 )

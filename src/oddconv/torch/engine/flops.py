@@ -1,4 +1,4 @@
-"""Our ops' formulas for `torch.utils.flop_counter`.
+"""Gives `torch.utils.flop_counter` the `multiply_adds` of each operator's definition.
 
 As in PyTorch's own, a multiply-add is two operations, only products count, and each gradient of a product costs what
 the product did. The counter imports Triton, so the formulas wait until someone imports the counter.
@@ -15,8 +15,6 @@ import torch
 from oddconv import imports
 from oddconv.dispatch.binding import Operands
 from oddconv.ops.operator import Operator, Role
-from oddconv.ops.sparse_conv import SPARSE_CONV
-from oddconv.ops.sparse_pool import SPARSE_POOL
 from oddconv.torch.engine import private
 
 _COUNTER = "torch.utils.flop_counter"
@@ -32,18 +30,16 @@ class Counted(Protocol):
     def problem(self, operands: Operands, attributes: Mapping[str, Any]) -> Any: ...
 
 
+def _named_rows(table: torch.Tensor) -> int:
+    """How many entries of a table name a row. A fake table has no values, so there all count."""
+    return int((table >= 0).sum()) if private.are_plain([table]) else table.numel()
+
+
 def _forward(op: Counted, *args: Any, **result: Any) -> int:
-    if op.operator.gradients is None or op.operator is SPARSE_POOL:
+    if op.operator.gradients is None:
         return 0
     operands, attributes = op.named(args)
-    if op.operator is not SPARSE_CONV:
-        work: int = op.problem(operands, attributes).work
-        return 2 * work
-    table, weight = operands["table"], operands["weight"]
-    # A fake table has no values, so there every tap counts.
-    pairs: int = int((table >= 0).sum()) if private.are_plain([table]) else table.numel()
-    per_pair: int = weight.shape[1] * weight.shape[2]
-    return 2 * pairs * per_pair
+    return 2 * op.operator.multiply_adds(op.problem(operands, attributes), lambda name: _named_rows(operands[name]))
 
 
 def _backward(op: Counted, *args: Any, **result: Any) -> int:

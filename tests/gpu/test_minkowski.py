@@ -11,7 +11,7 @@ from tests.gpu.test_networks import SITES, moved, waits_of_a_step
 from tests.minkowski import test_recorded
 from tests.minkowski.nets import Detector, UNet, cloud
 from tests.pytorch.nets import assert_same, gradients
-from tests.support import needs_shared, slow_in_the_interpreter
+from tests.support import slow_in_the_interpreter
 
 
 @slow_in_the_interpreter
@@ -28,7 +28,6 @@ def test_training_and_inference(make, family, on_device):
     assert {choice.kernel.name for choice in choices if choice.key.op != "cells_coo"} == {family}
 
 
-@needs_shared
 @pytest.mark.parametrize("path", test_recorded.CASES, ids=lambda path: path.stem)
 def test_recorded_answers(path, on_device, monkeypatch):
     if not torch.cuda.is_available():

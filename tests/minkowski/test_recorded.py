@@ -1,15 +1,18 @@
 """MinkowskiEngine's own answers, operator by operator, with their gradients."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from oddconv.torch import minkowski as ME
-from tests.support import SHARED, needs_shared
+from tests.support import SHARED
 
-CASES = sorted((SHARED / "cases" / "minkowski").glob("*.npz"))
+OWN = sorted(Path(__file__).with_name("recorded").glob("*.npz"))
+# The shared folder, where there is one, has these and more.
+CASES = list({path.name: path for path in [*sorted((SHARED / "cases" / "minkowski").glob("*.npz")), *OWN]}.values())
 
 
 def layer_of(spec):
@@ -59,8 +62,11 @@ def check(path, dtype, device="cpu"):
         np.testing.assert_allclose(actual[name], array, rtol=0, atol=tolerance, err_msg=name)
 
 
-@needs_shared
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_recorded_answers(path, dtype):
     check(path, dtype)
+
+
+def test_a_clone_has_answers_of_its_own():
+    assert len(OWN) == 9

@@ -1,30 +1,76 @@
-"""The ONNX nodes of the `oddconv` domain. docs/onnx-nodes.md says what each computes.
+"""The stored format: the inputs, outputs and attributes of each ONNX node in the `oddconv` domain.
 
-This is a stored format. A released version never changes its meaning: anything new takes a new `VERSION`,
-and the loader keeps reading the old ones. This module imports nothing heavy.
+docs/onnx-nodes.md says what each node computes, and the `nodes` package implements it. This module imports only the
+standard library, so that `oddconv.torch` can export without the runner's dependencies.
+
+A released version never changes its meaning, and anything new takes a new `VERSION`. Versions have only added, so
+an earlier file opens as it is, once `first_version` has confirmed that it holds nothing newer than it declares.
+
+    1   The nodes without a `since`
+    2   `DeformAttention`
+    3   `Neighbours`, `Cells`, and `SparsePool` with `mode` "sum"
+    4   `Rulebook` with `lenient` 2
 """
 
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import MISSING, dataclass, fields
+from typing import Final, Generic, Literal, NamedTuple, TypeAlias, TypeVar, get_args, get_origin
 
 DOMAIN = "oddconv"
-FIRST_VERSION, VERSION = 1, 4  # a file is written in the lowest that has its nodes
+FIRST_VERSION = 1
+VERSION = 4  # the newest; a file is written in the lowest that has its nodes
+
+EVERY_ROW: Final = 2  # the `lenient` of a `Rulebook` whose layers count every row of a site that repeats
+# (attribute, value) -> version, for the values that are newer than their node
+CHOICES_SINCE: dict[tuple[str, object], int] = {("mode", "sum"): 3, ("lenient", EVERY_ROW): 4}
+
+# PyTorch's export writes deformable attention in standard nodes. They start by transposing value, locations and weights
+# into these orders, and end in a `Transpose` whose metadata has the number of levels under this key.
+ATTENTION_ORDERS = ((0, 2, 3, 1), (3, 0, 2, 1, 4, 5), (3, 0, 2, 1, 4))
+ATTENTION_MARK = "oddconv.attention_levels"
+# A grid's value that is off every image. It replaces NaN and infinity, for which `GridSample` may read a pixel.
+ATTENTION_OUTSIDE = 3.0
+
+Flag: TypeAlias = Literal[0, 1]
+Integers: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attributes:
+    """The attributes of a node, a field for each. This base has none.
+
+    A field without a default is required, and a `Literal` lists the values that a file may hold.
+    """
+
+
+A = TypeVar("A", bound=Attributes)
+A_co = TypeVar("A_co", bound=Attributes, covariant=True)
+
+
+class AttributeRule(NamedTuple):
+    """What a file may hold for one attribute."""
+
+    kind: type  # int, float, str, or tuple for a list of integers
+    choices: tuple[int | str, ...]  # empty if any value will do
+
+    @classmethod
+    def of(cls, annotation: object) -> "AttributeRule":
+        if isinstance(kind := get_origin(annotation) or annotation, type):
+            return cls(kind, ())
+        choices = get_args(annotation)
+        return cls(type(choices[0]), choices)
 
 
 @dataclass(frozen=True)
-class Definition:
-    """A node's inputs, of which the first `required` must be given, its outputs, and its attributes.
-
-    An attribute maps to its default, or to a type if it has none. An empty list means what it does in
-    ONNX's `Conv`: 1 or 0 on every axis.
-    """
+class Definition(Generic[A_co]):
+    """The signature of one node. The first `required` of its inputs must be given."""
 
     op_type: str
     inputs: tuple[str, ...]
     required: int
     outputs: tuple[str, ...]
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    attributes: type[A_co]
     since: int = FIRST_VERSION
 
     @property
@@ -32,84 +78,164 @@ class Definition:
         """The name that `torch.onnx.ops.symbolic` takes."""
         return f"{DOMAIN}::{self.op_type}"
 
+    @functools.cached_property
+    def rules(self) -> dict[str, AttributeRule]:
+        """The type and choices of each attribute."""
+        return {field.name: AttributeRule.of(field.type) for field in fields(self.attributes)}
 
-# The values that a string attribute may take.
-CHOICES = {
-    "auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"),
-    "border": ("zeros", "edge"),
-    "kind": ("submanifold", "strided", "transposed", "inverse"),
-    "mode": ("max", "average", "sum"),
-    "offset_layout": ("pairs", "pairs_mask", "planes_mask"),
-}
-EVERY_ROW = 2  # a `Rulebook`'s `lenient`, with which its layers count every row of a site that repeats
-CHOICES_SINCE = {("mode", "sum"): 3, ("lenient", EVERY_ROW): 4}  # those that are newer than their node
+    @functools.cached_property
+    def defaults(self) -> dict[str, object]:
+        """The value of each attribute that a file may leave out."""
+        return {field.name: field.default for field in fields(self.attributes) if field.default is not MISSING}
 
-_WINDOW: dict[str, Any] = {"strides": (), "pads": (), "dilations": ()}
+
+def first_version(op_type: str, attributes: Mapping[str, object]) -> int:
+    """The lowest version of the domain that has this node with these attribute values.
+
+    >>> first_version("SparsePool", {"mode": "max"}), first_version("SparsePool", {"mode": "sum"})
+    (1, 3)
+    """
+    choices = [(name, value) for name, value in attributes.items() if isinstance(value, str | int)]
+    return max([DEFINITIONS[op_type].since, *(CHOICES_SINCE.get(choice, 0) for choice in choices)])
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowAttributes(Attributes):
+    """A sliding window. An empty list means what it does in ONNX's `Conv`: 1 or 0 on every axis."""
+
+    strides: Integers = ()
+    pads: Integers = ()
+    dilations: Integers = ()
+    kernel_shape: Integers
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvAttributes(WindowAttributes):
+    """The window of a dense convolution, whose weight gives the kernel's size, and its ReLU."""
+
+    kernel_shape: Integers = ()
+    auto_pad: Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"] = "NOTSET"
+    relu: Flag = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeformConvAttributes(ConvAttributes):
+    group: int = 1
+    offset_group: int = 1
+    border: Literal["zeros", "edge"] = "zeros"
+    offset_layout: Literal["pairs", "pairs_mask", "planes_mask"] = "pairs"
+    mask_sigmoid: Flag = 0
+
 
 DEFORM_CONV = Definition(
-    "DeformConv",
-    ("x", "weight", "offset", "bias", "mask", "residual"),
-    3,
-    ("y",),
-    {
-        **_WINDOW,
-        "kernel_shape": (),
-        "auto_pad": "NOTSET",
-        "group": 1,
-        "offset_group": 1,
-        "border": "zeros",
-        "offset_layout": "pairs",
-        "mask_sigmoid": 0,
-        "relu": 0,
-    },
+    "DeformConv", ("x", "weight", "offset", "bias", "mask", "residual"), 3, ("y",), DeformConvAttributes
 )
-DEFORM_AGGREGATE = Definition(
-    "DeformAggregate",
-    ("x", "offset", "mask"),
-    3,
-    ("y",),
-    {**_WINDOW, "kernel_shape": tuple, "group": 1, "offset_scale": 1.0, "remove_center": 0, "channels_last": 0},
+
+
+@dataclass(frozen=True, kw_only=True)
+class AggregateAttributes(WindowAttributes):
+    group: int = 1
+    offset_scale: float = 1.0
+    remove_center: Flag = 0
+    channels_last: Flag = 0
+
+
+DEFORM_AGGREGATE = Definition("DeformAggregate", ("x", "offset", "mask"), 3, ("y",), AggregateAttributes)
+DEFORM_ATTENTION = Definition(
+    "DeformAttention", ("value", "shapes", "locations", "weights"), 4, ("y",), Attributes, since=2
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransposedAttributes(ConvAttributes):
+    group: int
+    output_padding: Integers = ()
+    output_shape: Integers = ()
+
+
 DEPTHWISE_CONV_TRANSPOSE = Definition(
-    "DepthwiseConvTranspose",
-    ("x", "weight", "bias", "residual"),
-    2,
-    ("y",),
-    {
-        **_WINDOW,
-        "kernel_shape": (),
-        "auto_pad": "NOTSET",
-        "group": int,
-        "output_padding": (),
-        "output_shape": (),
-        "relu": 0,
-    },
+    "DepthwiseConvTranspose", ("x", "weight", "bias", "residual"), 2, ("y",), TransposedAttributes
 )
-DEFORM_ATTENTION = Definition("DeformAttention", ("value", "shapes", "locations", "weights"), 4, ("y",), since=2)
-# An export writes that in standard nodes. They start by transposing value, locations and weights into these orders, and
-# end in a `Transpose` whose metadata has the number of levels under this key.
-ATTENTION_ORDERS = ((0, 2, 3, 1), (3, 0, 2, 1, 4, 5), (3, 0, 2, 1, 4))
-ATTENTION_MARK = "oddconv.attention_levels"
-# A grid's value that is off every image. It replaces NaN and infinity, for which `GridSample` may read a pixel.
-ATTENTION_OUTSIDE = 3.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RulebookAttributes(WindowAttributes):
+    kind: Literal["submanifold", "strided", "transposed", "inverse"]
+    output_padding: Integers = ()
+    lenient: Literal[0, 1, 2] = 0
+
+
 RULEBOOK = Definition(
     "Rulebook",
     ("coords", "extent", "targets", "target_extent"),
     2,
     ("table", "out_coords", "out_extent"),
-    {**_WINDOW, "kind": str, "kernel_shape": tuple, "output_padding": (), "lenient": 0},
+    RulebookAttributes,
 )
-NEIGHBOURS = Definition("Neighbours", ("coords", "targets"), 1, ("table",), {"rank": int, "offsets": tuple}, since=3)
-CELLS = Definition("Cells", ("coords",), 1, ("out_coords",), {"cell": tuple, "offsets": ()}, since=3)
-SPARSE_CONV = Definition(
-    "SparseConv", ("features", "weight", "table", "bias", "residual"), 3, ("y",), {"group": 1, "relu": 0}
-)
-SPARSE_POOL = Definition("SparsePool", ("features", "table"), 2, ("y",), {"mode": str})
-COALESCE = Definition("Coalesce", ("coords", "features"), 2, ("out_coords", "y"))
-SPARSE_ADD = Definition("SparseAdd", ("coords", "features", "other_coords", "other_features"), 4, ("out_coords", "y"))
-TO_DENSE = Definition("ToDense", ("coords", "features", "extent"), 3, ("y",), {"channels_last": 0, "lenient": 0})
-VIEW_DTYPE = Definition("ViewDtype", ("x",), 1, ("y",), {"source": int, "to": int})
-COUNT = Definition("Count", ("x",), 1, ("count",))
-ANY_ROWS = Definition("AnyRows", ("x",), 1, ("y",))
 
-DEFINITIONS = {item.op_type: item for item in list(globals().values()) if isinstance(item, Definition)}
+
+@dataclass(frozen=True, kw_only=True)
+class NeighboursAttributes(Attributes):
+    rank: int
+    offsets: Integers
+
+
+NEIGHBOURS = Definition("Neighbours", ("coords", "targets"), 1, ("table",), NeighboursAttributes, since=3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellsAttributes(Attributes):
+    cell: Integers
+    offsets: Integers = ()
+
+
+CELLS = Definition("Cells", ("coords",), 1, ("out_coords",), CellsAttributes, since=3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseConvAttributes(Attributes):
+    group: int = 1
+    relu: Flag = 0
+
+
+SPARSE_CONV = Definition(
+    "SparseConv", ("features", "weight", "table", "bias", "residual"), 3, ("y",), SparseConvAttributes
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparsePoolAttributes(Attributes):
+    mode: Literal["max", "average", "sum"]
+
+
+SPARSE_POOL = Definition("SparsePool", ("features", "table"), 2, ("y",), SparsePoolAttributes)
+COALESCE = Definition("Coalesce", ("coords", "features"), 2, ("out_coords", "y"), Attributes)
+SPARSE_ADD = Definition(
+    "SparseAdd", ("coords", "features", "other_coords", "other_features"), 4, ("out_coords", "y"), Attributes
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToDenseAttributes(Attributes):
+    channels_last: Flag = 0
+    lenient: Flag = 0
+
+
+TO_DENSE = Definition("ToDense", ("coords", "features", "extent"), 3, ("y",), ToDenseAttributes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViewDtypeAttributes(Attributes):
+    source: int
+    to: int
+
+
+VIEW_DTYPE = Definition("ViewDtype", ("x",), 1, ("y",), ViewDtypeAttributes)
+
+# These two only mark row counts for the loader, which removes them (`graph.sizes`). They have no record in `nodes`.
+COUNT = Definition("Count", ("x",), 1, ("count",), Attributes)
+ANY_ROWS = Definition("AnyRows", ("x",), 1, ("y",), Attributes)
+
+DEFINITIONS: dict[str, Definition[Attributes]] = {
+    item.op_type: item for item in list(globals().values()) if isinstance(item, Definition)
+}

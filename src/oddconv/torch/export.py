@@ -44,7 +44,7 @@ def check_version() -> None:
 
 
 def node(
-    definition: schema.Definition,
+    definition: schema.Definition[schema.Attributes],
     inputs: Sequence[Tensor | None],
     dtype: torch.dtype,
     shape: Sequence[int],

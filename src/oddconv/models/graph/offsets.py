@@ -27,12 +27,12 @@ class _Traced(NamedTuple):
 
 def fold_offset_packing(graph: ir.Graph) -> None:
     for node in [node for node in graph if graphs.is_ours(node, schema.DEFORM_CONV)]:
-        given, attrs = graphs.operands(node), graphs.attributes(node)
+        given, attrs = graphs.operands(node), graphs.typed_attributes(node, schema.DEFORM_CONV)
         rank = len(graphs.dims(given["weight"]) or ()) - 2
         tracer = _Tracer(rank)
         parts = [tracer.trace(given[name], _MAX_DEPTH) for name in ("offset", "mask") if name in given]
-        packed = len(parts) == 2 or attrs["offset_layout"] != "pairs"
-        if rank > 0 and packed and not attrs["mask_sigmoid"] and (whole := _joined(parts, rank)):
+        packed = len(parts) == 2 or attrs.offset_layout != "pairs"
+        if rank > 0 and packed and not attrs.mask_sigmoid and (whole := _joined(parts, rank)):
             _read_packed(node, whole, rank)
 
 
@@ -55,7 +55,7 @@ def _read_packed(node: ir.Node, whole: _Traced, rank: int) -> None:
     points, rest = divmod(whole.channels.size, rank + 1)
     if rest or graphs.size(whole.source, 1) != whole.channels.size:
         return
-    offsets = whole.channels[_order(graphs.attributes(node)["offset_layout"], points, rank)]
+    offsets = whole.channels[_order(graphs.typed_attributes(node, schema.DEFORM_CONV).offset_layout, points, rank)]
     mask, last = whole.channels[points * rank :], np.arange(points * rank, whole.channels.size)
     layouts = [name for name in ("pairs_mask", "planes_mask") if np.array_equal(offsets, _order(name, points, rank))]
     if layouts and (np.array_equal(mask, last) or np.array_equal(mask, ~last)):

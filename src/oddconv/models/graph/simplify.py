@@ -1,13 +1,14 @@
 """One walk that infers shapes, folds constants, drops nodes that do nothing, and shares equal rulebooks."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.models import geometry, schema
+from oddconv.base.checks import Array
+from oddconv.models import schema
 from oddconv.models.graph import constants, shapes
+from oddconv.models.nodes.shared import geometry
 from oddconv.models.onnx_tools import graphs
 from oddconv.models.onnx_tools.builder import Builder
 
@@ -74,7 +75,7 @@ def _shorten(node: ir.Node, seen: dict[Hashable, ir.Node]) -> None:
             graphs.replace(node, twin.outputs)
 
 
-def _constant_for(value: ir.Value, content: Any) -> ir.Value:
+def _constant_for(value: ir.Value, content: Array) -> ir.Value:
     producer = value.producer()
     assert producer is not None
     result = Builder(graphs.owner(producer), producer).const(content)
@@ -94,12 +95,12 @@ def _does_nothing(node: ir.Node) -> bool:
 
 
 def _signature(node: ir.Node) -> Hashable:
-    attrs: Any = tuple(sorted((name, str(value)) for name, value in graphs.attributes(node).items()))
+    attrs: Hashable = tuple(sorted((name, str(value)) for name, value in graphs.attributes(node).items()))
     if graphs.is_ours(node, schema.RULEBOOK):
-        given = graphs.attributes(node)
-        window = geometry.window(given, given["kernel_shape"])
-        window = window.centred() if given["kind"] == "submanifold" else window
-        attrs = (window, given["kind"], given["lenient"], any(given["output_padding"]) and given["output_padding"])
+        given = graphs.typed_attributes(node, schema.RULEBOOK)
+        window = geometry.window(given, given.kernel_shape)
+        window = window.centred() if given.kind == "submanifold" else window
+        attrs = (window, given.kind, given.lenient, any(given.output_padding) and given.output_padding)
     return node.domain, node.op_type, attrs, _identities(node.inputs)
 
 
@@ -113,8 +114,12 @@ def _identities(values: Sequence[ir.Value | None]) -> Hashable:
 
 def _bypass_known_sites(node: ir.Node) -> None:
     """Point readers of a rulebook's sites and extent at values that say the same, so later layers can share."""
-    given, attrs, (_, coords, extent) = graphs.operands(node), graphs.attributes(node), node.outputs
-    if attrs["kind"] in ("submanifold", "inverse"):
+    given, attrs, (_, coords, extent) = (
+        graphs.operands(node),
+        graphs.typed_attributes(node, schema.RULEBOOK),
+        node.outputs,
+    )
+    if attrs.kind in ("submanifold", "inverse"):
         coords.replace_all_uses_with(given.get("targets", given["coords"]))
         extent.replace_all_uses_with(given.get("target_extent", given["extent"]))
     elif (known := graphs.constant(given["extent"])) is not None:

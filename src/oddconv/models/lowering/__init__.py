@@ -1,33 +1,17 @@
 """Writing our nodes as standard ONNX, for `convert` and for nodes inside an `If`, `Loop` or `Scan`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import onnx_ir as ir
 
 from oddconv.models import schema
 from oddconv.models.graph.simplify import simplify
 from oddconv.models.importers import dialects
-from oddconv.models.lowering import attention, dense, inverse, repeats, sampling, sparse, views
+from oddconv.models.lowering import inverse, repeats, sampling
 from oddconv.models.lowering.opsets import upgraded
+from oddconv.models.nodes.record import records
 from oddconv.models.onnx_tools import graphs
 from oddconv.models.onnx_tools.builder import OPSET, Builder
-
-_LOWERINGS: dict[str, Callable[[Builder, dict[str, ir.Value], dict[str, Any]], Sequence[ir.Value]]] = {
-    "DeformConv": dense.deform_conv,
-    "DeformAggregate": dense.deform_aggregate,
-    "DeformAttention": attention.deform_attention,
-    "DepthwiseConvTranspose": dense.conv_transpose,
-    "Rulebook": sparse.rulebook,
-    "Neighbours": sparse.neighbours,
-    "Cells": sparse.cells,
-    "SparseConv": sparse.convolution,
-    "SparsePool": sparse.pool,
-    "Coalesce": sparse.coalesce,
-    "SparseAdd": sparse.add,
-    "ToDense": sparse.to_dense,
-    "ViewDtype": views.view_dtype,
-}
 
 
 def lower_all(model: ir.Model) -> ir.Model:
@@ -57,9 +41,9 @@ def _pending(candidates: list[ir.Node]) -> list[ir.Node]:
 
 
 def _opset_for(node: ir.Node) -> int:
-    if graphs.is_ours(node, schema.DEFORM_ATTENTION) and node.outputs[0].dtype == ir.DataType.DOUBLE:
-        return sampling.GENERAL
-    return sampling.opset_for(node) if graphs.is_extension(node, "GridSample") else views.opset_for(node)
+    if graphs.is_ours(node):
+        return records()[node.op_type].opset(node)
+    return sampling.opset_for(node) if graphs.is_extension(node, "GridSample") else OPSET
 
 
 def _lower(model: ir.Model, select: Callable[[ir.Graph], list[ir.Node]]) -> ir.Model:
@@ -76,7 +60,8 @@ def _lower(model: ir.Model, select: Callable[[ir.Graph], list[ir.Node]]) -> ir.M
         with graphs.blaming(graphs.label(node)):
             b = Builder(graphs.owner(node), node)
             if graphs.is_ours(node):
-                results = _LOWERINGS[node.op_type](b, graphs.operands(node), graphs.attributes(node))
+                record = records()[node.op_type]
+                results = record.lower(b, *record.read(node))
             elif graphs.is_extension(node, "Inverse"):
                 results = inverse.inverse(b, node)
             else:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.models.lowering import common
+from oddconv.models.nodes.shared import common
 from oddconv.models.onnx_tools import graphs
 from oddconv.models.onnx_tools.builder import Builder
 

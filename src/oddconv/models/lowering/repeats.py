@@ -4,14 +4,15 @@ Row r of n gets a partner, row n + r. That holds the sum or the maximum of the s
 and a new table names the partners. docs/onnx-nodes.md says which taps read them.
 """
 
+from dataclasses import asdict
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from oddconv.models import schema
-from oddconv.models.lowering import common
-from oddconv.models.lowering.common import INT32, INT64
+from oddconv.models.nodes.shared import common
+from oddconv.models.nodes.shared.common import INT32, INT64
 from oddconv.models.onnx_tools import graphs
 from oddconv.models.onnx_tools.builder import Builder
 from oddconv.ops.rulebook import NO_CENTRE, centre_tap
@@ -44,20 +45,20 @@ def _counting_rulebook(node: ir.Node) -> ir.Node | None:
     producer = graphs.operands(node)["table"].producer()
     if producer is None or not graphs.is_ours(producer, schema.RULEBOOK):
         return None
-    return producer if graphs.attributes(producer)["lenient"] == schema.EVERY_ROW else None
+    return producer if graphs.typed_attributes(producer, schema.RULEBOOK).lenient == schema.EVERY_ROW else None
 
 
 def _sites(b: Builder, rulebook: ir.Node) -> _Sites:
-    attrs, coords = graphs.attributes(rulebook), graphs.operands(rulebook)["coords"]
-    rank = len(attrs["kernel_shape"])
+    attrs, coords = graphs.typed_attributes(rulebook, schema.RULEBOOK), graphs.operands(rulebook)["coords"]
+    rank = len(attrs.kernel_shape)
     table = rulebook.outputs[0]
     if rulebook.graph is not b.graph:  # it may stay with the runner, whose tables are no tensors
-        table = b.ours(schema.RULEBOOK, *rulebook.inputs, **{**attrs, "lenient": 1})[0]
+        table = b.ours(schema.RULEBOOK, *rulebook.inputs, **{**asdict(attrs), "lenient": 1})[0]
     table = b.Cast(table, to=INT64)
     firsts = b.Cast(b.ours(schema.NEIGHBOURS, coords, rank=rank, offsets=[0] * rank)[0], to=INT64)
     count = common.lengths(b, firsts, 2)[1]
     partners = common.number_or_missing(b, b.Add(table, count), [b.GreaterOrEqual(table, 0)])
-    centre = centre_tap(attrs["kind"], attrs["kernel_shape"])
+    centre = centre_tap(attrs.kind, attrs.kernel_shape)
     if centre != NO_CENTRE:
         is_first = b.Equal(firsts, common.arange(b, count))
         before = common.number_or_missing(b, b.Slice(partners, [0], [centre]), [is_first])
@@ -89,4 +90,4 @@ def _layer(b: Builder, node: ir.Node, sites: _Sites) -> ir.Value:
         (sums,) = b.ours(schema.SPARSE_POOL, features, sites.table, mode="sum")
         (counts,) = b.ours(schema.SPARSE_POOL, _extended(b, ones, sites.firsts, "add"), sites.table, mode="sum")
         y = b.Div(sums, b.Max(counts, b.like(1, features)))
-    return common.finish(b, y, {}, {}, given["features"])
+    return common.finish(b, y, {}, given["features"])

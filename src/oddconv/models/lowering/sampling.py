@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from oddconv.models.onnx_tools import graphs
+from oddconv.models.onnx_tools import graphs, runtime
 from oddconv.models.onnx_tools.builder import Builder
-
-GENERAL = 20  # the opset that added volumes and renamed the modes, and from which ONNX Runtime takes float64
 
 
 def runs_as_it_is(node: ir.Node) -> bool:
@@ -17,11 +15,11 @@ def runs_as_it_is(node: ir.Node) -> bool:
 
 
 def opset_for(node: ir.Node) -> int:
-    return 16 if runs_as_it_is(node) else GENERAL
+    return 16 if runs_as_it_is(node) else runtime.GENERAL_GRID_SAMPLE
 
 
 def grid_sample(b: Builder, node: ir.Node, opset: int) -> Sequence[ir.Value]:
     attributes = graphs.attributes(node)
-    if opset >= GENERAL:
+    if opset >= runtime.GENERAL_GRID_SAMPLE:
         attributes["mode"] = attributes.get("mode", "bilinear").removeprefix("bi")
     return b.node("GridSample", node.inputs, attributes)

@@ -51,7 +51,9 @@ class Builder:
         self.added.append(node)
         return node.outputs
 
-    def ours(self, definition: schema.Definition, *inputs: Any, **attributes: Any) -> Sequence[ir.Value]:
+    def ours(
+        self, definition: schema.Definition[schema.Attributes], *inputs: Any, **attributes: Any
+    ) -> Sequence[ir.Value]:
         """Add a node of the `oddconv` domain, and return its outputs."""
         return self.node(definition.op_type, inputs, attributes, outputs=len(definition.outputs), domain=schema.DOMAIN)
 

@@ -58,7 +58,7 @@ def is_written_cast(node: ir.Node) -> bool:
     return is_standard(node, "CastLike") and "source" in node.meta
 
 
-def is_ours(node: ir.Node | None, *definitions: schema.Definition) -> bool:
+def is_ours(node: ir.Node | None, *definitions: schema.Definition[schema.Attributes]) -> bool:
     """Whether a node is in our domain and, if any `definitions` are given, one of those."""
     if node is None or node.domain != schema.DOMAIN:
         return False
@@ -68,7 +68,12 @@ def is_ours(node: ir.Node | None, *definitions: schema.Definition) -> bool:
 def attributes(node: ir.Node) -> dict[str, Any]:
     """A node's attributes as Python values, with lists as tuples. Our own nodes get their defaults too."""
     found = {name: tuple(a.value) if isinstance(a.value, list) else a.value for name, a in node.attributes.items()}
-    return {**schema.DEFINITIONS[node.op_type].attributes, **found} if is_ours(node) else found
+    return {**schema.DEFINITIONS[node.op_type].defaults, **found} if is_ours(node) else found
+
+
+def typed_attributes(node: ir.Node, definition: schema.Definition[schema.A]) -> schema.A:
+    """The attributes of a validated node of ours, as the record that its definition names."""
+    return definition.attributes(**attributes(node))
 
 
 def padded_inputs(node: ir.Node, count: int) -> list[ir.Value | None]:

@@ -15,6 +15,9 @@ import onnx_ir as ir
 
 from oddconv.dispatch.options import current, thread_count
 
+# The opset whose `GridSample` added volumes and renamed the modes, and from which ONNX Runtime's takes float64.
+GENERAL_GRID_SAMPLE = 20
+
 _KEPT = 3  # sessions per model, each with its own threads and its own copy of the weights
 _NEWEST_TRIED = "1.32"  # of onnxruntime
 _SILENT = 4  # errors arrive as exceptions; they need not be logged too

@@ -9,9 +9,9 @@ import onnx_ir as ir
 
 from oddconv.dispatch.explain import recording
 from oddconv.dispatch.registry import Choice
+from oddconv.models.nodes.shared.step import Step
 from oddconv.models.onnx_tools import graphs
 from oddconv.models.runner.schedule import results, schedule
-from oddconv.models.runner.step import Step
 
 
 class Timing(NamedTuple):

@@ -4,25 +4,11 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
+from oddconv.models.nodes.record import records
+from oddconv.models.nodes.shared.step import Step
 from oddconv.models.onnx_tools import graphs
-from oddconv.models.runner import dense, segments, sparse
-from oddconv.models.runner.step import NodeStep, Step
+from oddconv.models.runner import segments
 
-_STEPS: dict[str, type[NodeStep]] = {
-    "DeformConv": dense.DeformConv,
-    "DeformAggregate": dense.DeformAggregate,
-    "DeformAttention": dense.DeformAttention,
-    "DepthwiseConvTranspose": dense.DepthwiseConvTranspose,
-    "ViewDtype": dense.ViewDtype,
-    "Rulebook": sparse.Rulebook,
-    "Neighbours": sparse.Neighbours,
-    "Cells": sparse.Cells,
-    "SparseConv": sparse.SparseConv,
-    "SparsePool": sparse.SparsePool,
-    "Coalesce": sparse.Coalesce,
-    "SparseAdd": sparse.SparseAdd,
-    "ToDense": sparse.ToDense,
-}
 _RANDOM = (
     "RandomNormal",
     "RandomUniform",
@@ -55,7 +41,7 @@ def schedule(model: ir.Model) -> list[Step]:
             stage += stage % 2 != graphs.is_ours(node)
             stages[stage].append(node)
             stage_of.update(dict.fromkeys(node.outputs, stage))
-    own = {node: _STEPS[node.op_type](node) for node in body if graphs.is_ours(node)}
+    own = {node: _own_step(node) for node in body if graphs.is_ours(node)}
     needed = [*results(model.graph), *(value for step in own.values() for value in step.reads)]
     derived = [value for value in needed if value not in stage_of and graphs.constant(value) is None]
     crossing = {
@@ -72,6 +58,11 @@ def schedule(model: ir.Model) -> list[Step]:
             steps.append(_segment(body, stages[stage], list(dict.fromkeys(writes + extra)), stage_of))
     segments.connect([step for step in steps if isinstance(step, segments.Segment)], model)
     return steps
+
+
+def _own_step(node: ir.Node) -> Step:
+    record = records()[node.op_type]
+    return record.step(node, graphs.typed_attributes(node, record.definition))
 
 
 def _segment(

@@ -14,10 +14,10 @@ import numpy as np
 import onnx_ir as ir
 
 from oddconv.models import schema
+from oddconv.models.nodes.shared.step import Step
 from oddconv.models.onnx_tools import graphs
 from oddconv.models.onnx_tools.builder import Builder
 from oddconv.models.onnx_tools.runtime import Session
-from oddconv.models.runner.step import Step
 
 _UNEQUAL_BRANCHES = 11  # the opset from which an If's branches may differ in shape
 

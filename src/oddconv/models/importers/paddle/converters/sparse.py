@@ -9,11 +9,12 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from oddconv.by_name.limits import check_submanifold, shared_key
-from oddconv.models import geometry, schema
+from oddconv.models import schema
 from oddconv.models.importers.paddle.call import Call
 from oddconv.models.importers.paddle.converters.normalization import normalize_batch
 from oddconv.models.importers.paddle.table import Result, converts
 from oddconv.models.importers.paddle.values import Sparse, TypedBuilder, constant, dims_of, dtype_of, typed
+from oddconv.models.nodes.shared import geometry
 from oddconv.ops.signatures import signature
 
 
@@ -128,9 +129,16 @@ def _step(op: Call, x: Sparse, kernel: list[int], subm: bool) -> tuple[ir.Value,
         check_submanifold(kernel, per_axis("dilations"))
         return op.b.ours(schema.RULEBOOK, x.coords, x.extent, kind="submanifold", **window)[0], x
     pads = op.integers("paddings", lengths=[rank, 2 * rank], least=0)[:rank]  # Paddle takes more, but reads no further
-    strided = {**window, "kind": "strided", "strides": per_axis("strides", least=1)}
-    strided["pads"] = pads * 2
-    table, coords, _ = op.b.ours(schema.RULEBOOK, x.coords, x.extent, **strided)
+    strided = schema.RulebookAttributes(
+        kind="strided",
+        kernel_shape=tuple(kernel),
+        strides=tuple(per_axis("strides", least=1)),
+        pads=tuple(pads * 2),
+        dilations=tuple(window["dilations"]),
+    )
+    table, coords, _ = op.b.ours(
+        schema.RULEBOOK, x.coords, x.extent, **window, kind=strided.kind, strides=strided.strides, pads=strided.pads
+    )
     extent = op.b.const(geometry.out_extent(strided, np.array(_extent(x))))
     keys = dict.fromkeys(x.keys)
     return table, dataclasses.replace(x, coords=typed(coords, x.index_dtype), extent=extent, keys=keys)

@@ -1,23 +1,35 @@
-"""Deformable attention as a `GridSample` for each level."""
+"""The `DeformAttention` node: multi-scale deformable attention. It is lowered to a `GridSample` for each level."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from oddconv.base.checks import Array
 from oddconv.models import schema
-from oddconv.models.lowering import common
-from oddconv.models.onnx_tools import graphs
-from oddconv.models.onnx_tools.builder import Builder
+from oddconv.models.nodes.record import Given, Inferred, NodeRecord
+from oddconv.models.nodes.shared import common
+from oddconv.models.nodes.shared.inference import axis_of
+from oddconv.models.nodes.shared.step import OperatorStep
+from oddconv.models.onnx_tools import graphs, runtime
+from oddconv.models.onnx_tools.builder import OPSET, Builder
+from oddconv.models.schema import Attributes
+from oddconv.ops.attention import ATTENTION
 
 
-def _merged_with_batch(b: Builder, x: ir.Value, rank: int) -> ir.Value:
-    """[N, heads, ...] as [N * heads, ...]."""
-    return b.Reshape(x, b.Concat(np.array([-1]), b.Slice(b.Shape(x), [2], [rank]), axis=0))
+def infer(given: Given, attrs: Attributes) -> Inferred:
+    value, (heads, channels) = given["value"], (graphs.size(given["value"], axis) for axis in (2, 3))
+    return [(value.dtype, (axis_of(value, 0), axis_of(given["locations"], 1), heads and channels and heads * channels))]
 
 
-def deform_attention(b: Builder, given: dict[str, ir.Value], attrs: dict[str, Any]) -> Sequence[ir.Value]:
+class DeformAttentionStep(OperatorStep[Attributes]):
+    operator = ATTENTION
+
+    def attributes(self, operands: dict[str, Array]) -> dict[str, Hashable]:
+        return {}
+
+
+def lower(b: Builder, given: Given, attrs: Attributes) -> Sequence[ir.Value]:
     levels = graphs.size(given["shapes"], 0) or graphs.size(given["locations"], 3) or graphs.size(given["weights"], 3)
     if not levels:
         raise ValueError("its number of levels must be fixed in the graph, to be written as standard ONNX")
@@ -42,3 +54,17 @@ def deform_attention(b: Builder, given: dict[str, ir.Value], attrs: dict[str, An
     batch, queries = (b.Gather(b.Shape(given["weights"]), [axis]) for axis in (0, 1))
     by_channel = b.Reshape(b.Sum(*sums), b.Concat(batch, np.array([-1]), queries, axis=0))
     return [b.CastLike(b.Transpose(by_channel, perm=[0, 2, 1]), given["value"])]
+
+
+def _merged_with_batch(b: Builder, x: ir.Value, rank: int) -> ir.Value:
+    """[N, heads, ...] as [N * heads, ...]."""
+    return b.Reshape(x, b.Concat(np.array([-1]), b.Slice(b.Shape(x), [2], [rank]), axis=0))
+
+
+def opset(node: ir.Node) -> int:
+    return runtime.GENERAL_GRID_SAMPLE if node.outputs[0].dtype == ir.DataType.DOUBLE else OPSET
+
+
+RECORD = NodeRecord(
+    schema.DEFORM_ATTENTION, floats=("value",), infer=infer, step=DeformAttentionStep, lower=lower, opset=opset
+)

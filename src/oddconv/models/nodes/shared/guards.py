@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from oddconv.models.lowering import common
-from oddconv.models.lowering.common import FLOAT, INT64
+from oddconv.models.nodes.shared import common
+from oddconv.models.nodes.shared.common import FLOAT, INT64
 from oddconv.models.onnx_tools.assertions import require
 from oddconv.models.onnx_tools.builder import Builder
 

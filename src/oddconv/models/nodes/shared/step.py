@@ -1,9 +1,9 @@
-"""What the runner asks of a step, and what the steps for our nodes share."""
+"""The step, which is the unit that a loaded model runs, and the base classes for our nodes' steps."""
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Generic
 
 import numpy as np
 import onnx_ir as ir
@@ -13,11 +13,15 @@ from oddconv.base.checks import Array, Shape
 from oddconv.dispatch.caller import Caller
 from oddconv.dispatch.frame import Frame
 from oddconv.models.onnx_tools import graphs
+from oddconv.models.schema import A
 from oddconv.ops.operator import Operator
 
 
 class Step:
-    """Takes an array for each of `reads`, and gives one for each of `writes`. Threads may share a step."""
+    """One of our nodes, or a run of standard ones, ready to run. Threads may share it.
+
+    `run` takes an array for each of `reads`, and gives one for each of `writes`.
+    """
 
     name: str
     op: str
@@ -30,12 +34,12 @@ class Step:
         raise NotImplementedError
 
 
-class NodeStep(Step):
+class NodeStep(Step, Generic[A]):
     """Runs one node of ours."""
 
-    def __init__(self, node: ir.Node) -> None:
+    def __init__(self, node: ir.Node, attrs: A) -> None:
         self.name, self.op, self.label = str(node.name), node.op_type, graphs.label(node)
-        self.attrs = graphs.attributes(node)
+        self.attrs = attrs
         self.reads, self.writes = list(graphs.operands(node).values()), node.outputs
 
 
@@ -52,13 +56,13 @@ class _NodeCaller(Caller):
         return problem
 
 
-class Convolution(NodeStep):
-    """Gives a node's operands to its operator, whose kernel may keep the constant ones packed."""
+class OperatorStep(NodeStep[A]):
+    """A step that calls one of our operators. A constant weight or bias is bound once, so that a kernel may pack it."""
 
     operator: ClassVar[Operator]
 
-    def __init__(self, node: ir.Node) -> None:
-        super().__init__(node)
+    def __init__(self, node: ir.Node, attrs: A) -> None:
+        super().__init__(node, attrs)
         given = graphs.operands(node)
         known = {name: graphs.constant(given.get(name)) for name in ("weight", "bias")}
         self._constants = {name: self.arranged(name, array) for name, array in known.items() if array is not None}
@@ -67,7 +71,7 @@ class Convolution(NodeStep):
         self._call = _NodeCaller(self.operator, self._constants, self.check)
 
     @functools.cached_property
-    def widened(self) -> "Convolution":
+    def widened(self) -> "OperatorStep[A]":
         """The same step with its constants in float32, for a float16 model's operands that had to be widened."""
         twin = copy.copy(self)
         twin._constants = {name: array.astype(np.float32) for name, array in self._constants.items()}
@@ -78,7 +82,7 @@ class Convolution(NodeStep):
         """One of the node's operands as the operator's."""
         return array
 
-    def attributes(self, operands: dict[str, Any]) -> dict[str, Any]:
+    def attributes(self, operands: dict[str, Array]) -> dict[str, Hashable]:
         """The operator's attributes. This may also unpack operands."""
         raise NotImplementedError
 
@@ -89,7 +93,8 @@ class Convolution(NodeStep):
         """The operator's result as the node's."""
         return y
 
-    def out_shape(self, operands: dict[str, Any], attributes: dict[str, Any]) -> Shape:
+    def out_shape(self, operands: dict[str, Array], attributes: dict[str, Hashable]) -> Shape:
+        """The result's shape. Only a node that takes a residual needs this."""
         raise NotImplementedError
 
     def run(self, *arrays: Array) -> Sequence[Array]:

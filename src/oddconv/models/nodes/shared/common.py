@@ -1,11 +1,11 @@
 """Pieces of standard ONNX that the lowerings share. Sizes are read at run time, so any shape works."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from oddconv.base.checks import Array
 from oddconv.models.onnx_tools.builder import Builder
 
 INT32, INT64, FLOAT = int(ir.DataType.INT32), int(ir.DataType.INT64), int(ir.DataType.FLOAT)
@@ -29,7 +29,7 @@ def reshape(b: Builder, value: ir.Value, *shape: ir.Value | int) -> ir.Value:
     return b.Reshape(value, vector(b, shape), allowzero=1)
 
 
-def product(b: Builder, factors: Sequence[Any]) -> ir.Value:
+def product(b: Builder, factors: Sequence[ir.Value]) -> ir.Value:
     return factors[0] if len(factors) == 1 else b.Mul(product(b, factors[:-1]), factors[-1])
 
 
@@ -37,7 +37,7 @@ def every(b: Builder, conditions: Sequence[ir.Value]) -> ir.Value:
     return conditions[0] if len(conditions) == 1 else b.And(every(b, conditions[:-1]), conditions[-1])
 
 
-def within(b: Builder, value: ir.Value, low: Any, end: Any) -> ir.Value:
+def within(b: Builder, value: ir.Value, low: ir.Value | int, end: ir.Value) -> ir.Value:
     """low <= value < end, which is false for NaN."""
     return b.And(b.GreaterOrEqual(value, low), b.Less(value, end))
 
@@ -74,15 +74,15 @@ def widened(b: Builder, given: dict[str, ir.Value], main: str, *names: str) -> d
     return result
 
 
-def finish(b: Builder, y: ir.Value, wide: dict[str, ir.Value], attrs: dict[str, Any], like: ir.Value) -> ir.Value:
-    """The residual and ReLU, and the return to the dtype of `like`."""
+def finish(b: Builder, y: ir.Value, wide: dict[str, ir.Value], like: ir.Value, relu: int = 0) -> ir.Value:
+    """Add the residual if `wide` has one, apply ReLU if asked, and cast back to the dtype of `like`."""
     if "residual" in wide:
         y = b.Add(y, wide["residual"])
-    if attrs.get("relu"):
+    if relu:
         y = b.Relu(y)
     return b.CastLike(y, like) if like.dtype is None else b.Cast(y, to=int(like.dtype))
 
 
-def along(values: Any, axis: int, rank: int) -> Any:
+def along(values: Array, axis: int, rank: int) -> Array:
     """A list as an array of `rank` axes, lying along one of them."""
     return np.reshape(values, [-1 if each == axis else 1 for each in range(rank)])

@@ -1,0 +1,131 @@
+"""The `Rulebook` node: a sparse layer's output sites, and the table [taps, outputs] of the row that each tap reads."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from oddconv.base.checks import Array
+from oddconv.base.grouping import check_inside
+from oddconv.base.window import Window
+from oddconv.models import schema
+from oddconv.models.nodes.record import Given, Inferred, NodeRecord
+from oddconv.models.nodes.shared import common, geometry, guards
+from oddconv.models.nodes.shared.common import INT32, INT64
+from oddconv.models.nodes.shared.inference import axis_of
+from oddconv.models.nodes.shared.keys import Columns, distinct_sites, end_of, find_rows, keys_of
+from oddconv.models.nodes.shared.repeats import Repeats, with_every_row
+from oddconv.models.nodes.shared.sites import batch_size, check_sites
+from oddconv.models.nodes.shared.step import NodeStep
+from oddconv.models.onnx_tools.assertions import require_all
+from oddconv.models.onnx_tools.builder import Builder
+from oddconv.models.schema import RulebookAttributes
+from oddconv.ops import rulebook
+from oddconv.ops.sites import Geometry, Sites
+from oddconv.sparse.sites import build
+
+
+def check(given: Given, attrs: RulebookAttributes) -> None:
+    geometry.check_window(given, attrs, ranks=(1, 2, 3, 4), extra=attrs.output_padding)
+    if len(given) != (4 if attrs.kind == "inverse" else 2):
+        raise ValueError(f"targets and target_extent are for the inverse kind, which needs both; got {list(given)}")
+
+
+def infer(given: Given, attrs: RulebookAttributes) -> Inferred:
+    coords, window = given["coords"], geometry.window(attrs, attrs.kernel_shape)
+    rows = {"submanifold": axis_of(coords, 0), "inverse": axis_of(given.get("targets", coords), 0)}.get(attrs.kind)
+    table = (ir.DataType.INT32, (window.taps, rows))
+    return [table, (coords.dtype, (rows, 1 + window.rank)), (ir.DataType.INT64, (1 + window.rank,))]
+
+
+class RulebookStep(NodeStep[RulebookAttributes]):
+    fresh = False
+
+    def __init__(self, node: ir.Node, attrs: RulebookAttributes) -> None:
+        super().__init__(node, attrs)
+        window = geometry.window(self.attrs, self.attrs.kernel_shape)
+        self._geometry = Geometry.of(self.attrs.kind, window, self.attrs.output_padding or 0)
+
+    def run(self, *arrays: Array) -> Sequence[Array | Repeats]:
+        for coords in arrays[0::2]:
+            check_sites(coords)
+        extents = [geometry.split_extent(extent, len(self._geometry.kernel_size)) for extent in arrays[1::2]]
+        declared = extents[0][0]
+        batch = batch_size(declared, *arrays[0::2])
+        sites, *targets = (
+            Sites(coords, (batch, *grid)) for coords, (_, grid) in zip(arrays[0::2], extents, strict=True)
+        )
+        made, book = build(sites, self._geometry, targets[0] if targets else None, bool(self.attrs.lenient))
+        table = book.array
+        if self.attrs.lenient == schema.EVERY_ROW and not book.has_distinct_sources:
+            centre = rulebook.centre_tap(self._geometry.kind, self._geometry.kernel_size)
+            table = with_every_row(table, sites.array, centre)
+        if self._geometry.kind in rulebook.MAKE_SITES:
+            if self.attrs.lenient == schema.EVERY_ROW and not len(made.array):
+                check_inside(sites.array, sites.grid)
+            return table, made.array, np.array([declared, *self._geometry.out_size(sites.grid[1:])], np.int64)
+        out = targets[0] if targets else sites
+        return table, out.array, np.array([declared, *out.grid[1:]], np.int64)
+
+
+def lower(b: Builder, given: Given, attrs: RulebookAttributes) -> Sequence[ir.Value]:
+    kind, w = attrs.kind, geometry.window(attrs, attrs.kernel_shape)
+    reads_finer, w = kind in ("submanifold", "strided"), w.centred() if kind == "submanifold" else w
+    sites = _columns_on_grid(b, given["coords"], given["extent"], w.rank, attrs.lenient)
+    if kind in ("submanifold", "inverse"):
+        coords, extent = given.get("targets", given["coords"]), given.get("target_extent", given["extent"])
+        outputs = _columns_on_grid(b, coords, extent, w.rank, attrs.lenient) if kind == "inverse" else sites
+    else:
+        batch, *grid = common.entries(b, b.Cast(given["extent"], to=INT64), 1 + w.rank)
+        out_grid = _out_grid(b, grid, w, attrs)
+        reached, exact = _linked(b, sites, w, not reads_finer)
+        box = guards.numbered(b, [end_of(b, sites[0], [1]), *out_grid])
+        outputs = distinct_sites(b, reached, keys_of(b, reached, box[1:], *exact))
+        coords = b.CastLike(b.Concat(*(b.Unsqueeze(column, [1]) for column in outputs), axis=1), given["coords"])
+        extent = common.vector(b, [batch, *out_grid])
+    _, *bounds = guards.numbered(b, [end_of(b, column, [1]) for column in sites])  # sites may pass the extent
+    read, exact = _linked(b, outputs, w, reads_finer)
+    table = find_rows(b, common.row_major(b, sites, bounds), keys_of(b, read, bounds, *exact), not attrs.lenient)
+    if kind == "submanifold" and attrs.lenient:
+        table = b.Where(~w.displacements().any(1, keepdims=True), common.arange(b, b.Shape(sites[0])), table)
+    return b.Cast(table, to=INT32), coords, extent
+
+
+def _columns_on_grid(b: Builder, coords: ir.Value, extent: ir.Value, rank: int, lenient: int) -> Columns:
+    """Split coords into columns. A site outside the grid stops the run, as it does in a loaded model.
+
+    If `lenient`, one may lie past the far end.
+    """
+    wide = guards.coordinates(b, coords)
+    inside = b.GreaterOrEqual(wide, 0)
+    if not lenient:
+        ends = b.Cast(extent, to=INT64)
+        inside = b.And(inside, b.Or(b.Less(wide, ends), b.Less(ends, 0)))  # a batch size of -1 is no limit
+    wide = require_all(b, wide, inside, "sites must lie inside the grid")
+    return [b.Gather(wide, axis, axis=1) for axis in range(1 + rank)]
+
+
+def _linked(b: Builder, columns: Columns, w: Window, upwards: bool) -> tuple[Columns, list[ir.Value]]:
+    """The cell [taps, n] that each tap links each site to, on the finer grid or else on the coarser.
+
+    A link to the coarser grid exists only where the conditions that come with it hold.
+    """
+    moved, exact = [columns[0]], []
+    for column, taps, stride in zip(columns[1:], w.displacements().T[:, :, None], w.stride, strict=True):
+        if upwards:
+            moved.append(b.Add(b.Mul(column, stride), taps))
+        else:
+            moved.append(b.Div(distance := b.Sub(column, taps), stride))
+            exact.append(b.Equal(b.Mod(distance, stride), 0))
+    return moved, exact
+
+
+def _out_grid(b: Builder, grid: list[ir.Value], w: Window, attrs: RulebookAttributes) -> list[ir.Value]:
+    extras = geometry.output_padding(attrs.output_padding, w.rank)
+    axes = zip(grid, w.pad_begin, w.pad_end, w.span, w.stride, extras, strict=True)
+    if attrs.kind == "strided":
+        return [b.Div(b.Add(n, begin + end - span + s), s) for n, begin, end, span, s, _ in axes]
+    return [b.Add(b.Mul(n, s), span + extra - begin - end - s) for n, begin, end, span, s, extra in axes]
+
+
+RECORD = NodeRecord(schema.RULEBOOK, check=check, infer=infer, step=RulebookStep, lower=lower)

@@ -1,0 +1,5 @@
+"""Code that several nodes use.
+
+Shapes: `geometry`, `inference`. Steps: `step`, `images`, `sites`, `repeats`. Lowerings: `common`, `guards`,
+`interpolation`, `keys`.
+"""

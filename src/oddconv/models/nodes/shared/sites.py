@@ -1,0 +1,90 @@
+"""Input checks and a base class for the steps of nodes on sparse tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from oddconv import sparse
+from oddconv.base.checks import Array
+from oddconv.models import schema
+from oddconv.models.nodes.shared.repeats import Repeats
+from oddconv.models.nodes.shared.step import OperatorStep
+from oddconv.models.onnx_tools import graphs
+from oddconv.models.schema import A
+from oddconv.ops import rulebook
+
+
+def check_sites(coords: Array, features: Array | None = None) -> None:
+    """Check coords [n, 1 + rank] and, if given, their features [n, C]."""
+    if coords.dtype not in (np.int32, np.int64):
+        raise TypeError(f"indices must be int32 or int64, got {coords.dtype}")
+    if coords.ndim != 2 or coords.shape[1] < 2:
+        raise ValueError(f"indices must have shape (sites, 1 + spatial axes), got {coords.shape}")
+    if features is not None and (features.ndim != 2 or len(features) != len(coords)):
+        raise ValueError(f"there are {len(coords)} sites, so features must have as many rows, got {features.shape}")
+
+
+def check_rank(coords: Array, rank: int) -> None:
+    """Check that coords have a batch column and `rank` more."""
+    check_sites(coords)
+    if coords.shape[1] != 1 + rank:
+        raise ValueError(f"indices need {1 + rank} numbers per site (batch, then position), got {coords.shape}")
+
+
+def batch_size(declared: int, *sites: Array) -> int:
+    """The declared batch size or, where that is -1, the largest batch index plus one."""
+    return declared if declared >= 0 else 1 + max(int(coords[:, 0].max(initial=0)) for coords in sites)
+
+
+def coo_tensors(*arrays: Array) -> list[sparse.CooTensor]:
+    """COO tensors from pairs of coords and features, on the smallest grid that holds them all.
+
+    Indices have the first one's dtype, and features one that holds those of all.
+    """
+    pairs = list(zip(arrays[0::2], arrays[1::2], strict=True))
+    for coords, features in pairs:
+        check_sites(coords, features)
+    widths = [(coords.shape[1], features.shape[1]) for coords, features in pairs]
+    if len(set(widths)) > 1:
+        raise ValueError(f"both tensors need the same (axes, channels), got {list(widths[0])} and {list(widths[1])}")
+    grid = np.max([[axis.max(initial=0) for axis in coords.T] for coords, _ in pairs], 0).astype(np.int64) + 1
+    shape, index, dtype = (*grid.tolist(), widths[0][1]), arrays[0].dtype, np.result_type(*arrays[1::2])
+    if grid.max() - 1 > np.iinfo(index).max:
+        raise ValueError(f"the index {grid.max() - 1} does not fit the first tensor's {index}; give both int64 indices")
+    return [sparse.coo_tensor(np.asarray(at.T, index), np.asarray(values, dtype), shape) for at, values in pairs]
+
+
+class TableStep(OperatorStep[A]):
+    """A sparse layer, which reads its features through a table of neighbours.
+
+    It also reads the sites that the table was built from, to check that the features belong to them.
+    """
+
+    merge: np.ufunc = np.add  # joins the rows of a site that repeats
+
+    def __init__(self, node: ir.Node, attrs: A) -> None:
+        super().__init__(node, attrs)
+        producer = graphs.operands(node)["table"].producer()
+        if producer is None or not graphs.is_ours(producer, schema.RULEBOOK, schema.NEIGHBOURS):
+            raise ValueError(f"{self.label}: its table must come straight from a Rulebook or a Neighbours node")
+        self.reads = [*self.reads, graphs.operands(producer)["coords"]]
+        self._table_place = self._names.index("table")
+
+    def arranged(self, name: str, array: Array) -> Any:
+        return rulebook.Rulebook(array) if name == "table" else array
+
+    def run(self, *arrays: Any) -> Sequence[Array]:
+        check_sites(arrays[-1], arrays[0])
+        if not isinstance(arrays[self._table_place], Repeats):
+            return super().run(*arrays[:-1])
+        given = dict(zip(self._names, arrays, strict=False))
+        return (self._on_repeats(given["table"], given).astype(given["features"].dtype, copy=False),)
+
+    def _on_repeats(self, repeats: Repeats, given: dict[str, Array]) -> Array:
+        features = repeats.extended(given["features"], self.merge)
+        wide = {name: x.astype(features.dtype, copy=False) for name, x in given.items() if name != "table"}
+        operands = given | wide | {"features": features, "table": repeats.table}
+        step = self if features.dtype == given["features"].dtype else self.widened
+        return OperatorStep.run(step, *operands.values())[0]

@@ -1,0 +1,58 @@
+"""The `SparsePool` node: the maximum, average or sum of the rows that a table names."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from oddconv.base.checks import Array
+from oddconv.models import schema
+from oddconv.models.nodes.record import Given, Inferred, NodeRecord
+from oddconv.models.nodes.shared import common
+from oddconv.models.nodes.shared.inference import axis_of
+from oddconv.models.nodes.shared.repeats import Repeats
+from oddconv.models.nodes.shared.sites import TableStep
+from oddconv.models.onnx_tools.builder import Builder
+from oddconv.models.schema import SparsePoolAttributes
+from oddconv.ops import rulebook
+from oddconv.ops.sparse_pool import SPARSE_POOL
+
+
+def infer(given: Given, attrs: SparsePoolAttributes) -> Inferred:
+    return [(given["features"].dtype, (axis_of(given["table"], 1), axis_of(given["features"], 1)))]
+
+
+class SparsePoolStep(TableStep[SparsePoolAttributes]):
+    operator = SPARSE_POOL
+
+    def __init__(self, node: ir.Node, attrs: SparsePoolAttributes) -> None:
+        super().__init__(node, attrs)
+        self.merge = np.maximum if attrs.mode == "max" else np.add
+
+    def attributes(self, operands: dict[str, Array]) -> dict[str, Hashable]:
+        return {"mode": self.attrs.mode}
+
+    def _on_repeats(self, repeats: Repeats, given: dict[str, Array]) -> Array:
+        if self.attrs.mode != "average":
+            return super()._on_repeats(repeats, given)
+        table = rulebook.Rulebook(repeats.table)
+        return repeats.average(
+            given["features"], lambda rows: self._call({"features": rows, "table": table}, {"mode": "sum"})
+        )
+
+
+def lower(b: Builder, given: Given, attrs: SparsePoolAttributes) -> Sequence[ir.Value]:
+    wide, table = common.widened(b, given, "features"), b.Transpose(given["table"])
+    features = wide["features"]
+    present = b.CastLike(b.GreaterOrEqual(table, np.int32(0)), features)
+    count = b.ReduceSum(present, [1])
+    if attrs.mode != "max":
+        y = b.ReduceSum(common.take_rows(b, features, table), [1], keepdims=0)
+        y = b.Div(y, b.Max(count, b.like(1, features))) if attrs.mode == "average" else y
+    else:
+        best = b.ReduceMax(common.take_rows(b, features, table, b.like(-np.inf, features)), [1], keepdims=0)
+        y = b.Where(b.Greater(count, b.like(0, features)), best, b.like(0, features))
+    return [common.finish(b, y, wide, given["features"])]
+
+
+RECORD = NodeRecord(schema.SPARSE_POOL, floats=("features",), infer=infer, step=SparsePoolStep, lower=lower)

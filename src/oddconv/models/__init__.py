@@ -1,4 +1,14 @@
-"""Models from files: importers, graph passes, the runner, and conversion to standard ONNX.
+"""Loading, running and converting model files. Each part imports only those listed after it.
+
+    conversion   `convert`, and with `comparison` the check of its result
+    model        `load`, and the `Model` that it returns
+    runner       Ordering a graph into steps, and running them
+    lowering     Rewriting a whole graph in standard ONNX
+    importers    ONNX files, vendors' dialects and Paddle models
+    graph        Validation, shape inference and other passes
+    nodes        A file for each `oddconv` node: its check, shapes, step and lowering
+    onnx_tools   Querying, building and running any ONNX graph
+    schema       The stored format of the `oddconv` nodes
 
 The names below load on first use, so that `oddconv.models.schema` imports neither onnx nor onnxruntime.
 """

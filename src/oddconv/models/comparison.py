@@ -38,7 +38,7 @@ _CHOOSING = (
 Run: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]
 
 
-class Comparison(NamedTuple):
+class Differences(NamedTuple):
     """The largest error as a share of its tensor's largest value, and a line for each tensor that is off."""
 
     error: float
@@ -47,6 +47,7 @@ class Comparison(NamedTuple):
 
 
 def check_tolerance(tolerance: float | None) -> None:
+    """Raise unless `tolerance` is None or a usable share of a tensor's largest value."""
     if tolerance is None:
         return
     if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real):
@@ -57,7 +58,7 @@ def check_tolerance(tolerance: float | None) -> None:
 
 def verify(
     path: str | os.PathLike[str], content: bytes, inputs: Mapping[str, Any], tolerance: float | None = None
-) -> Comparison:
+) -> Differences:
     """Raise ValueError unless `content`, the model at `path` converted, gives the same results on `inputs`."""
     check_tolerance(tolerance)
     source = import_model(path).model
@@ -108,7 +109,7 @@ def _computes_in_halves(graph: ir.Graph) -> bool:
 
 def _compare_with_cuts(
     source: ir.Model, converted: ir.Model, feeds: Mapping[str, Any], tolerance: float
-) -> Comparison | None:
+) -> Differences | None:
     """None if no node chooses. Both models are changed."""
     count = len(source.graph.outputs)
     cuts = _cuts(source.graph, converted.graph)
@@ -190,7 +191,7 @@ def _cut_at(graph: ir.Graph, exposed: Sequence[ir.Value]) -> None:
                 reader.replace_input_with(slot, given)
 
 
-def _compare(labels: Sequence[str], expected: Sequence[Any], found: Sequence[Any], tolerance: float) -> Comparison:
+def _compare(labels: Sequence[str], expected: Sequence[Any], found: Sequence[Any], tolerance: float) -> Differences:
     worst = 0.0
     faults = []
     for label, wanted, got in zip(labels, expected, found, strict=True):
@@ -210,7 +211,7 @@ def _compare(labels: Sequence[str], expected: Sequence[Any], found: Sequence[Any
             error = _relative_error(wanted.astype(np.float64), got.astype(np.float64))
             worst = max(worst, error)
             faults += [f"{label} is off by {error:.1e} of its largest value"] * (error > tolerance)
-    return Comparison(worst, faults)
+    return Differences(worst, faults)
 
 
 def _relative_error(wanted: Array, got: Array) -> float:

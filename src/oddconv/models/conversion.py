@@ -1,4 +1,4 @@
-"""Any model that we open, as an ONNX file for other runtimes."""
+"""Converting any model that `load` opens into an ONNX file for other runtimes."""
 
 import os
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ def convert(
     inputs: Mapping[str, Any] | None = None,
     tolerance: float | None = None,
 ) -> bytes:
-    """The model as a serialised ONNX file, with its weights. It passes ONNX's checker.
+    """Convert a model to ONNX, and return the bytes of the file, weights included. It passes ONNX's checker.
 
     Args:
         path: Anything that `oddconv.load` opens.
@@ -31,7 +31,12 @@ def convert(
             model that computes in float16.
 
     Example:
-        content = convert("model.onnx", inputs=dict(np.load("inputs.npz")), tolerance=0.02)
+        >>> import numpy as np, onnx
+        >>> text = '<ir_version: 9, opset_import: ["" : 19]> g (float[n] x) => (float[n] y) { y = Relu(x) }'
+        >>> onnx.save(onnx.parser.parse_model(text), "relu.onnx")
+        >>> content = convert("relu.onnx", inputs={"x": np.array([-1, 2], np.float32)})
+        >>> [node.op_type for node in onnx.load_from_string(content).graph.node]
+        ['Relu']
     """
     comparison.check_tolerance(tolerance)
     if inputs is None and tolerance is not None:
@@ -55,7 +60,7 @@ def convert(
     return content
 
 
-def _restore_outputs(graph: ir.Graph, declared: list[tuple[str, Any, ir.Shape | None]]) -> None:
+def _restore_outputs(graph: ir.Graph, declared: list[tuple[str, ir.TypeProtocol | None, ir.Shape | None]]) -> None:
     """Undo the renaming of an output that shared its name, and keep the source's account of each shape."""
     named = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     for index, (name, type_, shape) in enumerate(declared):
@@ -75,4 +80,5 @@ def _tidy(model: ir.Model) -> None:
     used = {"", *(node.domain for node in graphs.all_nodes(model.graph))}
     for domain in set(model.opset_imports) - used:
         del model.opset_imports[domain]
-    model.producer_name, model.producer_version = schema.DOMAIN, None
+    model.producer_name = schema.DOMAIN
+    model.producer_version = None

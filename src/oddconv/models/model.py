@@ -13,11 +13,18 @@ from oddconv.models.graph.offsets import fold_offset_packing
 from oddconv.models.importers import dialects
 from oddconv.models.importers.importing import import_model
 from oddconv.models.onnx_tools import graphs
-from oddconv.models.runner.program import Program, Timing
+from oddconv.models.runner.execution import Runner, Timing
 
 
 class TensorInfo(NamedTuple):
-    """An input or output. A free axis is a name or None; `dtype` and `shape` are None where unknown."""
+    """The name, dtype and shape of a model's input or output.
+
+    An axis of any length is a name or None. `dtype` and `shape` are None where the file does not tell.
+
+    Example:
+        >>> print(TensorInfo("image", np.dtype("float32"), ("batch", 3, None, None)))
+        image: float32 [batch, 3, ?, ?]
+    """
 
     name: str
     dtype: np.dtype[Any] | None
@@ -35,16 +42,47 @@ class TensorInfo(NamedTuple):
 
 
 def shape_text(shape: graphs.Dims | None) -> str:
+    """A shape as messages show it, with ? for a free axis that has no name."""
     return "[...]" if shape is None else f"[{', '.join('?' if n is None else str(n) for n in shape)}]"
 
 
 def load(path: str | os.PathLike[str]) -> "Model":
-    """Open an .onnx file, a Paddle .pdmodel or .json file, or a folder that holds one of them."""
+    """Open a model file, ready to run on the CPU.
+
+    Deformable, sparse and depthwise transposed nodes run on our kernels, and the rest on ONNX Runtime.
+
+    Args:
+        path: An .onnx file, a Paddle .pdmodel or .json file, or a folder that holds one of them.
+
+    Raises:
+        ValueError: The file is missing or damaged, or has a node that cannot be run.
+
+    Example:
+        >>> import numpy as np, onnx, oddconv
+        >>> text = '<ir_version: 9, opset_import: ["" : 19]> g (float[n] x) => (float[n] y) { y = Relu(x) }'
+        >>> onnx.save(onnx.parser.parse_model(text), "relu.onnx")
+        >>> model = oddconv.load("relu.onnx")
+        >>> model
+        <oddconv model (x: float32 [n]) -> (y: float32 [n])>
+        >>> model.run({"x": np.array([-1, 2], np.float32)})
+        {'y': array([0., 2.], dtype=float32)}
+    """
     return Model(path)
 
 
 class Model:
-    """Made by `oddconv.load`. Threads may share one, and it keeps working after a fork."""
+    """A loaded model. `oddconv.load` makes one, and has an example.
+
+    Threads may share a model, and it keeps working after a fork.
+
+    Attributes:
+        inputs: The name, dtype and shape of each input, as a `TensorInfo`.
+        outputs: The same for each output.
+        metadata: The file's metadata, as strings by key.
+        grid: A sparse model's (batch size, *grid), where the file fixes them. Otherwise None.
+        dialects: How many nodes of each (dialect, op type) were recognised.
+        steps: The (name, op) of each step, in the order in which they run.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         model, found = import_model(path)
@@ -58,19 +96,30 @@ class Model:
             fold_offset_packing(model.graph)
             fold_epilogues(model.graph)
             graphs.remove_dead(model.graph)
-            self._program = Program(model)
-        self.steps = self._program.steps
+            self._runner = Runner(model)
+        self.steps = self._runner.steps
         self._output_names = [output.name for output in self.outputs]
         self._accepted: list[object] = [None] * len(self.inputs)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The outputs by name, in the model's order. Inputs are never written to, and outputs are the caller's own."""
-        return dict(zip(self._output_names, self._program.run(self._checked(inputs)), strict=True))
+        """Run the model.
+
+        Args:
+            inputs: An array for each of `self.inputs`, by name, with its dtype and shape. None is written to.
+
+        Returns:
+            The outputs by name, in the model's order. They are the caller's own: no later run changes them.
+
+        Raises:
+            ValueError: An input is missing, unknown or of the wrong shape, or a node refuses its values.
+            TypeError: An input has the wrong dtype.
+        """
+        return dict(zip(self._output_names, self._runner.run(self._checked(inputs)), strict=True))
 
     def profile(self, inputs: Mapping[str, Any]) -> list[Timing]:
-        """Run once, and tell each step's kernel, time and output shapes."""
+        """Run the model once on `inputs`, as `run` does, and return each step's kernel, time and output shapes."""
         timings: list[Timing] = []
-        self._program.run(self._checked(inputs), timings)
+        self._runner.run(self._checked(inputs), timings)
         return timings
 
     def __repr__(self) -> str:

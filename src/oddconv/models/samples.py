@@ -25,10 +25,13 @@ def sparse_inputs(model: "Model") -> tuple["TensorInfo", "TensorInfo"] | None:
 
 def sample_inputs(model: "Model") -> dict[str, Array]:
     """Random floats, ones for integers, and distinct sites in a corner of a sparse model's grid."""
-    rng, arrays, rows = np.random.default_rng(0), {}, 1
+    rng = np.random.default_rng(0)
+    arrays = {}
+    rows = 1
     if (pair := sparse_inputs(model)) and pair[0].shape and pair[1].shape:
         sites = _sites(rng, model.grid, pair[0].shape[0]).astype(pair[1].dtype)
-        arrays[pair[1].name], rows = sites if pair[1].shape[1] == 4 else sites.T, len(sites)
+        arrays[pair[1].name] = sites if pair[1].shape[1] == 4 else sites.T
+        rows = len(sites)
     for info in model.inputs:
         if info.name in arrays:
             continue

@@ -83,7 +83,8 @@ def evaluate(node: ir.Node) -> Array | None:
 
 def _lengths(node: ir.Node) -> Array | None:
     """What a `Shape` node gives, with -1 for each free axis."""
-    shape, attrs = graphs.dims(node.inputs[0] if node.inputs else None), graphs.attributes(node)
+    shape = graphs.dims(node.inputs[0] if node.inputs else None)
+    attrs = graphs.attributes(node)
     if shape is None:
         return None
     return np.array([n if isinstance(n, int) else -1 for n in shape[attrs.get("start") : attrs.get("end")]], np.int64)

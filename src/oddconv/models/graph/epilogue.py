@@ -12,6 +12,7 @@ _CONVOLUTIONS = (schema.DEFORM_CONV, schema.DEPTHWISE_CONV_TRANSPOSE, schema.SPA
 
 
 def fold_epilogues(graph: ir.Graph) -> None:
+    """Fold into each of our convolutions the nodes that follow it, while its result has only one reader."""
     for node in [node for node in graph if graphs.is_ours(node, *_CONVOLUTIONS)]:
         while (reader := _only_reader(node)) and _absorb(node, reader):
             graph.remove(node)
@@ -44,7 +45,8 @@ def _absorb(node: ir.Node, reader: ir.Node) -> bool:
 
 def _as_affine(y: ir.Value, reader: ir.Node) -> tuple[Array, Array] | None:
     """The scale and shift for each channel, if that is all that `reader` does to `y`."""
-    channels, first = graphs.size(y, 1), reader.inputs[0] is y
+    channels = graphs.size(y, 1)
+    first = reader.inputs[0] is y
     others = [graphs.constant(value) for value in reader.inputs if value is not y]
     given = [array.astype(np.float64) for array in others if array is not None]
     if not channels or len(given) != len(others):
@@ -57,7 +59,9 @@ def _as_affine(y: ir.Value, reader: ir.Node) -> tuple[Array, Array] | None:
     shape = (1,) * (rank - given[0].ndim) + given[0].shape
     if shape not in ((1,) * rank, (1, channels, *(1,) * (rank - 2))) or (reader.op_type == "Div" and not first):
         return None
-    value, one, zero = np.broadcast_to(given[0].ravel(), channels), np.ones(channels), np.zeros(channels)
+    value = np.broadcast_to(given[0].ravel(), channels)
+    one = np.ones(channels)
+    zero = np.zeros(channels)
     with np.errstate(all="ignore"):
         subtracted = (one, -value) if first else (-one, value)
         return {"Add": (one, value), "Sub": subtracted, "Mul": (value, zero), "Div": (1 / value, zero)}[reader.op_type]
@@ -76,7 +80,8 @@ def _batch_norm(reader: ir.Node, given: list[Array], channels: int) -> tuple[Arr
 
 def _fold_affine(node: ir.Node, scale: Array, shift: Array) -> bool:
     """New weights are at least float32, so that folding rounds a float16 model no further."""
-    given, b = graphs.operands(node), Builder(graphs.owner(node), node)
+    given = graphs.operands(node)
+    b = Builder(graphs.owner(node), node)
     weight = graphs.constant(given["weight"])
     bias = graphs.constant(given["bias"]) if "bias" in given else np.zeros(len(scale))
     if weight is None or bias is None or bias.shape != scale.shape or not np.isfinite([scale, shift]).all():

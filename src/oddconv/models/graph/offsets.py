@@ -26,8 +26,10 @@ class _Traced(NamedTuple):
 
 
 def fold_offset_packing(graph: ir.Graph) -> None:
+    """Let each `DeformConv` read offsets and mask from one packed tensor, where both were cut from it."""
     for node in [node for node in graph if graphs.is_ours(node, schema.DEFORM_CONV)]:
-        given, attrs = graphs.operands(node), graphs.typed_attributes(node, schema.DEFORM_CONV)
+        given = graphs.operands(node)
+        attrs = graphs.typed_attributes(node, schema.DEFORM_CONV)
         rank = len(graphs.dims(given["weight"]) or ()) - 2
         tracer = _Tracer(rank)
         parts = [tracer.trace(given[name], _MAX_DEPTH) for name in ("offset", "mask") if name in given]
@@ -56,7 +58,8 @@ def _read_packed(node: ir.Node, whole: _Traced, rank: int) -> None:
     if rest or graphs.size(whole.source, 1) != whole.channels.size:
         return
     offsets = whole.channels[_order(graphs.typed_attributes(node, schema.DEFORM_CONV).offset_layout, points, rank)]
-    mask, last = whole.channels[points * rank :], np.arange(points * rank, whole.channels.size)
+    mask = whole.channels[points * rank :]
+    last = np.arange(points * rank, whole.channels.size)
     layouts = [name for name in ("pairs_mask", "planes_mask") if np.array_equal(offsets, _order(name, points, rank))]
     if layouts and (np.array_equal(mask, last) or np.array_equal(mask, ~last)):
         graphs.set_operand(node, "offset", whole.source)
@@ -75,7 +78,8 @@ class _Tracer:
         if value is None:
             return None
         if value not in self._done:
-            node, channels = value.producer(), graphs.size(value, 1)
+            node = value.producer()
+            channels = graphs.size(value, 1)
             traced = self._replay(node, value, depth - 1) if node and node.domain == "" and depth else None
             if (
                 traced is None
@@ -94,7 +98,8 @@ class _Tracer:
         if not found or len(found) != len(parts) or any(part.source is not found[0].source for part in found):
             return None
         source, channels = found[0]
-        shape, original = graphs.dims(value) or (), graphs.dims(source) or ()
+        shape = graphs.dims(value) or ()
+        original = graphs.dims(source) or ()
         middle = graphs.fixed(shape[1 : -self._rank])
         if not middle or not self._moves_only_channels(node, channels.ndim, shape, original):
             return None
@@ -114,7 +119,8 @@ class _Tracer:
 
     def _moves_only_channels(self, node: ir.Node, ndim: int, shape: graphs.Dims, original: graphs.Dims) -> bool:
         """Whether a node leaves the batch and the spatial axes of its `ndim`-axis input as they are."""
-        attrs, outer = graphs.attributes(node), (0, *range(-self._rank, 0))
+        attrs = graphs.attributes(node)
+        outer = (0, *range(-self._rank, 0))
         if node.op_type == "Reshape":
             return all(shape[axis] is not None and shape[axis] == original[axis] for axis in outer)
         if node.op_type == "Transpose":

@@ -32,6 +32,7 @@ def mark_constants(graph: ir.Graph) -> None:
 
 
 def simplify(model: ir.Model) -> None:
+    """Infer every node's shapes, fold constants, merge equal nodes, and drop what nothing reads."""
     graphs.name_uniquely(model.graph)
     _walk(model.graph, model)
     graphs.remove_dead(model.graph)
@@ -86,7 +87,8 @@ def _constant_for(value: ir.Value, content: Array) -> ir.Value:
 def _does_nothing(node: ir.Node) -> bool:
     if not graphs.is_standard(node, "Identity", "Cast", "Reshape") or not node.inputs or node.inputs[0] is None:
         return False
-    source, result = node.inputs[0], node.outputs[0]
+    source = node.inputs[0]
+    result = node.outputs[0]
     if node.op_type == "Reshape":
         return graphs.fixed(graphs.dims(result)) is not None and graphs.dims(source) == graphs.dims(result)
     return node.op_type == "Identity" or (
@@ -114,11 +116,9 @@ def _identities(values: Sequence[ir.Value | None]) -> Hashable:
 
 def _bypass_known_sites(node: ir.Node) -> None:
     """Point readers of a rulebook's sites and extent at values that say the same, so later layers can share."""
-    given, attrs, (_, coords, extent) = (
-        graphs.operands(node),
-        graphs.typed_attributes(node, schema.RULEBOOK),
-        node.outputs,
-    )
+    given = graphs.operands(node)
+    attrs = graphs.typed_attributes(node, schema.RULEBOOK)
+    _, coords, extent = node.outputs
     if attrs.kind in ("submanifold", "inverse"):
         coords.replace_all_uses_with(given.get("targets", given["coords"]))
         extent.replace_all_uses_with(given.get("target_extent", given["extent"]))

@@ -1,4 +1,4 @@
-"""Acting on `AnyRows` and `Count`, the nodes with which an exporter keeps its example's point count out."""
+"""Removing `AnyRows` and `Count`, the nodes with which an exporter marks that the point count may change."""
 
 import onnx_ir as ir
 
@@ -8,6 +8,7 @@ from oddconv.models.onnx_tools.builder import Builder
 
 
 def free_row_counts(graph: ir.Graph) -> None:
+    """Let the inputs behind each `AnyRows` have any number of rows, and write `Count` in standard nodes."""
     every_node = graphs.all_nodes(graph)
     freed = [value for node in every_node if graphs.is_ours(node, schema.ANY_ROWS) for value in _sources(node, graph)]
     for value, shape in [(value, graphs.dims(value) or ()) for value in freed]:

@@ -13,7 +13,7 @@ _TYPE_NAMES = {int: "an integer", float: "a float", str: "a string", tuple: "a l
 
 
 def check_wiring(model: ir.Model) -> None:
-    """Every value that is read must be written somewhere."""
+    """Check that the graph has outputs and typed inputs, and that every value that is read is written somewhere."""
     if not model.graph.outputs:
         raise ValueError("the graph has no outputs")
     for graph in graphs.all_graphs(model.graph):

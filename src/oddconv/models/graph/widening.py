@@ -19,7 +19,10 @@ _WIDTH_MATTERS = re.compile("Cast|Quantize|QLinear|Integer")
 
 
 def widen_integers(model: ir.Model) -> None:
-    """Needs inferred dtypes. Results are cast back, which wraps round as the narrow type's own arithmetic does."""
+    """Cast narrow integer operands to a type for which ONNX Runtime has a kernel. Dtypes must be inferred first.
+
+    Results are cast back, which wraps round as the narrow type's own arithmetic does.
+    """
     opset = model.opset_imports[""]
     for node in graphs.all_nodes(model.graph):
         narrow = any(_holders(value.dtype) for value in node.inputs if value and isinstance(value.type, ir.TensorType))
@@ -36,8 +39,9 @@ def _holders(dtype: DataType | None) -> list[DataType]:
     return [wider for wider in _WIDER if wider != dtype and np.can_cast(dtype.numpy(), wider.numpy())]
 
 
-def _widen(node: ir.Node, schema: onnx.defs.OpSchema, kernels: Sequence[runtime.Kernel]) -> None:
-    inputs, outputs = _type_names(schema.inputs, node.inputs), _type_names(schema.outputs, node.outputs)
+def _widen(node: ir.Node, schema: onnx.defs.OpSchema, kernels: Sequence[runtime.RuntimeKernel]) -> None:
+    inputs = _type_names(schema.inputs, node.inputs)
+    outputs = _type_names(schema.outputs, node.outputs)
     bound = {name: value.dtype for name, value in inputs if value and value.dtype and type(value.type) is ir.TensorType}
     plans = [plan for kernel in kernels if (plan := _plan(bound, kernel)) is not None]
     plan = min(plans, key=lambda plan: sum(dtype.itemsize for dtype in plan.values()), default={})
@@ -51,7 +55,8 @@ def _widen(node: ir.Node, schema: onnx.defs.OpSchema, kernels: Sequence[runtime.
     narrowed = []
     for (name, old), new in zip(outputs, results, strict=True):
         assert old is not None
-        new.type, new.shape = ir.TensorType(plan[name]) if name in plan else old.type, old.shape
+        new.type = ir.TensorType(plan[name]) if name in plan else old.type
+        new.shape = old.shape
         narrowed.append(_cast(b, new, bound[name]) if name in plan else new)
     graphs.replace(node, narrowed)
 
@@ -63,7 +68,7 @@ def _type_names(
     return [(formals[min(index, len(formals) - 1)].type_str, value) for index, value in enumerate(values)]
 
 
-def _plan(bound: Mapping[str, DataType], kernel: runtime.Kernel) -> dict[str, DataType] | None:
+def _plan(bound: Mapping[str, DataType], kernel: runtime.RuntimeKernel) -> dict[str, DataType] | None:
     """The types to change so that `kernel` fits, or None if widening cannot make it."""
     plan = {}
     for name, dtype in bound.items():
@@ -76,5 +81,6 @@ def _plan(bound: Mapping[str, DataType], kernel: runtime.Kernel) -> dict[str, Da
 
 def _cast(b: Builder, value: ir.Value, dtype: DataType) -> ir.Value:
     result = b.Cast(value, to=int(dtype))
-    result.type, result.shape = ir.TensorType(dtype), value.shape
+    result.type = ir.TensorType(dtype)
+    result.shape = value.shape
     return result

@@ -19,12 +19,17 @@ _IR_VERSION = 4  # the first in which an initialiser need not be an input too
 
 
 class Imported(NamedTuple):
+    """A model in standard nodes and ours, and the dialects that its file was in."""
+
     model: ir.Model
     dialects: Counter[tuple[str, str]]  # (dialect, op type) -> nodes
 
 
 def import_model(path: str | os.PathLike[str]) -> Imported:
-    """`ConvTranspose` stays standard here. The outputs are insulated."""
+    """Read a model file, translate its dialects, validate it and infer its shapes.
+
+    `ConvTranspose` stays standard here. Each output has an `Identity` of its own (`graphs.insulate_outputs`).
+    """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must name a model file or a folder, got a {type(path).__name__}")
     model = reading.read(Path(path))

@@ -130,7 +130,8 @@ def _check_structure(proto: onnx.ModelProto) -> None:
             if key in bodies and key not in measured:
                 measured[key] = measure(bodies[key], depth + 1) if depth < MAX_CALL_DEPTH else (0, 0)
             inner_count, inner_depth = measured.get(key, (0, -1))
-            count, deepest = count + 1 + inner_count, max(deepest, inner_depth + 1)
+            count = count + 1 + inner_count
+            deepest = max(deepest, inner_depth + 1)
         return count, deepest
 
     count, depth = measure(proto.graph.node, 0)
@@ -142,10 +143,12 @@ def _check_structure(proto: onnx.ModelProto) -> None:
 
 def _at_one_opset(proto: onnx.ModelProto) -> onnx.ModelProto:
     """A local function may name another opset than the model. If any of its ops differs there, it is converted."""
-    opsets, differing = {entry.domain: entry.version for entry in proto.opset_import}, []
+    opsets = {entry.domain: entry.version for entry in proto.opset_import}
+    differing = []
     for function in proto.functions:
         for entry in function.opset_import:
-            own, common = entry.version, opsets.setdefault(entry.domain, entry.version)
+            own = entry.version
+            common = opsets.setdefault(entry.domain, entry.version)
             used = {node.op_type for node in _nested(function.node) if node.domain == entry.domain}
             if all(_since(op, entry.domain, own) == _since(op, entry.domain, common) for op in used):
                 entry.version = common
@@ -184,9 +187,13 @@ def _declared_bytes(tensor: onnx.TensorProto) -> int:
 
 def _check_inline(tensor: onnx.TensorProto) -> None:
     if tensor.HasField("raw_data"):
-        held, needed, unit = len(tensor.raw_data), _declared_bytes(tensor), "bytes"
+        held = len(tensor.raw_data)
+        needed = _declared_bytes(tensor)
+        unit = "bytes"
     elif ir.DataType(tensor.data_type) in graphs.NUMERIC:
-        held, needed, unit = sum(len(getattr(tensor, f)) for f in _TENSOR_FIELDS), math.prod(tensor.dims), "values"
+        held = sum(len(getattr(tensor, f)) for f in _TENSOR_FIELDS)
+        needed = math.prod(tensor.dims)
+        unit = "values"
     else:
         return  # ONNX Runtime checks the packed and string types, which nothing here reads
     if held != needed:
@@ -196,14 +203,16 @@ def _check_inline(tensor: onnx.TensorProto) -> None:
 def _load_side_file(tensor: onnx.TensorProto, model_path: Path, budget: int) -> int:
     """Move a tensor's bytes from its side file into the tensor, and return their number."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location, needed = str(entries.get("location", "")), _declared_bytes(tensor)
+    location = str(entries.get("location", ""))
+    needed = _declared_bytes(tensor)
     path = model_path.parent / location
     # A model that is itself a link, as in a download cache, may link its side file to the same place.
     folders = (model_path.parent.resolve(), model_path.resolve().parent)
     if Path(location).is_absolute() or not any(path.resolve().is_relative_to(folder) for folder in folders):
         raise ValueError(f"its side file {location!r} lies outside the model's folder; move it there")
     files.check_file(path, "its side file")
-    offset, length = int(entries.get("offset") or 0), int(entries.get("length") or needed)
+    offset = int(entries.get("offset") or 0)
+    length = int(entries.get("length") or needed)
     if length != needed:
         raise ValueError(f"its shape {list(tensor.dims)} needs {needed:,} bytes, but it declares {length:,}")
     if not 0 <= offset <= path.stat().st_size - needed:

@@ -15,14 +15,14 @@ from oddconv.models.onnx_tools.builder import OPSET, Builder
 
 
 def lower_all(model: ir.Model) -> ir.Model:
-    """A model of standard nodes that ONNX Runtime runs. The one given may change."""
+    """Rewrite a model in standard nodes that ONNX Runtime runs. The model given may change."""
     model = _lower(model, graphs.all_nodes)
     model.opset_imports.pop(schema.DOMAIN, None)
     return model
 
 
 def lower_subgraphs(model: ir.Model) -> ir.Model:
-    """The same, but for the nodes that run as they are: ours in the main graph, and most of ONNX Runtime's."""
+    """Rewrite in standard nodes only what a loaded model cannot run as it is, chiefly our nodes inside subgraphs."""
     return _lower(model, lambda graph: [node for node in graphs.all_nodes(graph) if not _runs_as_it_is(node, graph)])
 
 
@@ -68,7 +68,8 @@ def _lower(model: ir.Model, select: Callable[[ir.Graph], list[ir.Node]]) -> ir.M
                 results = sampling.grid_sample(b, node, model.opset_imports[""])
             for new, old in zip(results, node.outputs, strict=True):
                 if new.producer() in b.added:
-                    new.type, new.shape = old.type, old.shape
+                    new.type = old.type
+                    new.shape = old.shape
             graphs.replace(node, results)
     simplify(model)
     return model

@@ -11,7 +11,7 @@ from oddconv.models.onnx_tools.builder import Builder
 
 
 def can_be_lowered(node: ir.Node) -> bool:
-    """The size of the matrices must be fixed. Otherwise the extension stays."""
+    """Whether a node is an `Inverse` of matrices whose size is fixed. Any other stays an extension."""
     return graphs.is_extension(node, "Inverse") and bool(graphs.size(node.inputs[0], -1))
 
 

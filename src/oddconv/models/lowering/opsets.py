@@ -8,7 +8,10 @@ from oddconv.models.onnx_tools import graphs
 
 
 def upgraded(model: ir.Model, opset: int) -> ir.Model:
-    """Vendor nodes must be gone by now: ONNX's converter rejects any unknown op in the empty domain."""
+    """The model with its standard nodes raised to at least `opset`.
+
+    Vendor nodes must be gone by now: ONNX's converter rejects any unknown op in the empty domain.
+    """
     before = model.opset_imports[""]
     if before >= opset:
         return model

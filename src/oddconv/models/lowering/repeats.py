@@ -18,22 +18,23 @@ from oddconv.models.onnx_tools.builder import Builder
 from oddconv.ops.rulebook import NO_CENTRE, centre_tap
 
 
-class _Sites(NamedTuple):
+class _Partners(NamedTuple):
     firsts: ir.Value  # [n, 1]: the first row at each row's site
     table: ir.Value
 
 
 def merge_rows(pending: list[ir.Node]) -> bool:
     """Rewrite such layers among these nodes, and say if there were any. The new nodes are still to be lowered."""
-    made: dict[tuple[ir.Node, ir.Graph], _Sites] = {}
+    made: dict[tuple[ir.Node, ir.Graph], _Partners] = {}
     for node in pending:
         if (rulebook := _counting_rulebook(node)) is not None:
             graph = graphs.owner(node)
             b = Builder(graph, node)
             if (rulebook, graph) not in made:
-                made[rulebook, graph] = _sites(b, rulebook)
+                made[rulebook, graph] = _partners(b, rulebook)
             y = _layer(b, node, made[rulebook, graph])
-            y.type, y.shape = node.outputs[0].type, node.outputs[0].shape
+            y.type = node.outputs[0].type
+            y.shape = node.outputs[0].shape
             graphs.replace(node, [y])
     return bool(made)
 
@@ -48,8 +49,9 @@ def _counting_rulebook(node: ir.Node) -> ir.Node | None:
     return producer if graphs.typed_attributes(producer, schema.RULEBOOK).lenient == schema.EVERY_ROW else None
 
 
-def _sites(b: Builder, rulebook: ir.Node) -> _Sites:
-    attrs, coords = graphs.typed_attributes(rulebook, schema.RULEBOOK), graphs.operands(rulebook)["coords"]
+def _partners(b: Builder, rulebook: ir.Node) -> _Partners:
+    attrs = graphs.typed_attributes(rulebook, schema.RULEBOOK)
+    coords = graphs.operands(rulebook)["coords"]
     rank = len(attrs.kernel_shape)
     table = rulebook.outputs[0]
     if rulebook.graph is not b.graph:  # it may stay with the runner, whose tables are no tensors
@@ -63,7 +65,7 @@ def _sites(b: Builder, rulebook: ir.Node) -> _Sites:
         is_first = b.Equal(firsts, common.arange(b, count))
         before = common.number_or_missing(b, b.Slice(partners, [0], [centre]), [is_first])
         partners = b.Concat(before, b.Slice(table, [centre], [2**31 - 1]), axis=0)
-    return _Sites(b.Transpose(firsts), b.Cast(partners, to=INT32))
+    return _Partners(b.Transpose(firsts), b.Cast(partners, to=INT32))
 
 
 def _extended(b: Builder, features: ir.Value, firsts: ir.Value, reduction: str) -> ir.Value:
@@ -75,19 +77,20 @@ def _extended(b: Builder, features: ir.Value, firsts: ir.Value, reduction: str) 
     return extended
 
 
-def _layer(b: Builder, node: ir.Node, sites: _Sites) -> ir.Value:
-    given, attrs = graphs.operands(node), graphs.attributes(node)
+def _layer(b: Builder, node: ir.Node, partners: _Partners) -> ir.Value:
+    given = graphs.operands(node)
+    attrs = graphs.attributes(node)
     wide = common.widened(b, given, "features", "weight", "bias", "residual")
-    features = _extended(b, wide["features"], sites.firsts, "max" if attrs.get("mode") == "max" else "add")
+    features = _extended(b, wide["features"], partners.firsts, "max" if attrs.get("mode") == "max" else "add")
     if graphs.is_ours(node, schema.SPARSE_CONV):
-        others = wide["weight"], sites.table, wide.get("bias"), wide.get("residual")
+        others = wide["weight"], partners.table, wide.get("bias"), wide.get("residual")
         (y,) = b.ours(schema.SPARSE_CONV, features, *others, **attrs)
     elif attrs["mode"] != "average":
-        (y,) = b.ours(schema.SPARSE_POOL, features, sites.table, **attrs)
+        (y,) = b.ours(schema.SPARSE_POOL, features, partners.table, **attrs)
     else:
-        ones = b.Expand(b.like(np.ones((1, 1)), features), b.Shape(sites.firsts))
+        ones = b.Expand(b.like(np.ones((1, 1)), features), b.Shape(partners.firsts))
         ones.type = features.type
-        (sums,) = b.ours(schema.SPARSE_POOL, features, sites.table, mode="sum")
-        (counts,) = b.ours(schema.SPARSE_POOL, _extended(b, ones, sites.firsts, "add"), sites.table, mode="sum")
+        (sums,) = b.ours(schema.SPARSE_POOL, features, partners.table, mode="sum")
+        (counts,) = b.ours(schema.SPARSE_POOL, _extended(b, ones, partners.firsts, "add"), partners.table, mode="sum")
         y = b.Div(sums, b.Max(counts, b.like(1, features)))
     return common.finish(b, y, {}, given["features"])

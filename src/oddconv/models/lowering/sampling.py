@@ -9,12 +9,13 @@ from oddconv.models.onnx_tools.builder import Builder
 
 
 def runs_as_it_is(node: ir.Node) -> bool:
-    """The extension takes only images, and not in float64."""
+    """Whether ONNX Runtime's extension can run this node. It takes only images, and not in float64."""
     is_volume = any(len(graphs.dims(value) or ()) == 5 for value in node.inputs)
     return not is_volume and node.outputs[0].dtype != ir.DataType.DOUBLE
 
 
 def opset_for(node: ir.Node) -> int:
+    """The lowest opset whose standard `GridSample` can replace this node."""
     return 16 if runs_as_it_is(node) else runtime.GENERAL_GRID_SAMPLE
 
 

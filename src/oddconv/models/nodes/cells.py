@@ -38,9 +38,11 @@ class CellsStep(NodeStep[CellsAttributes]):
 def lower(b: Builder, given: Given, attrs: CellsAttributes) -> Sequence[ir.Value]:
     rank = len(attrs.cell)
     offsets = np.pad(np.reshape(attrs.offsets or [0] * rank, (-1, rank)), ((0, 0), (1, 0)))
-    sites, sides = columns_of(b, given["coords"], rank), (1, *attrs.cell)
+    sites = columns_of(b, given["coords"], rank)
+    sides = (1, *attrs.cell)
     lows, sizes = bounding_box(b, sites, (offsets.min(0) - sides + 1).tolist(), offsets.max(0).tolist())
-    moved, aligned = [], []
+    moved = []
+    aligned = []
     for column, low, taps, side in zip(sites, lows, offsets.T[:, :, None], sides, strict=True):
         excess = b.Mod(position := b.Add(column, taps), side)
         moved.append(b.Sub(b.Sub(position, excess), low))

@@ -24,7 +24,8 @@ def check(given: Given, attrs: AggregateAttributes) -> None:
 
 
 def infer(given: Given, attrs: AggregateAttributes) -> Inferred:
-    x, from_x = given["x"], (0, 3 if attrs.channels_last else 1)
+    x = given["x"]
+    from_x = (0, 3 if attrs.channels_last else 1)
     return [(x.dtype, tuple(axis_of(x if axis in from_x else given["offset"], axis) for axis in range(4)))]
 
 
@@ -57,11 +58,14 @@ class DeformAggregateStep(ImageStep[AggregateAttributes]):
 def lower(b: Builder, given: Given, attrs: AggregateAttributes) -> Sequence[ir.Value]:
     wide = common.widened(b, given, "x", *given)
     x, offset, mask = (b.Transpose(v, perm=[0, 3, 1, 2]) if attrs.channels_last else v for v in wide.values())
-    x.type, w = wide["x"].type, geometry.window(attrs, attrs.kernel_shape)
+    x.type = wide["x"].type
+    w = geometry.window(attrs, attrs.kernel_shape)
     p = AggregateProblem(0, 0, (), attrs.group, w, attrs.offset_scale, bool(attrs.remove_center), "")
-    (batch, channels), out = lengths(b, x, 2), lengths(b, offset, 4)[2:]
+    batch, channels = lengths(b, x, 2)
+    out = lengths(b, offset, 4)[2:]
     lead = (batch, p.offset_groups, p.points)
-    offset, positions = reshape(b, offset, *lead, 2, *out), []
+    offset = reshape(b, offset, *lead, 2, *out)
+    positions = []
     for axis, (centre, spread) in enumerate(zip(p.centre(), p.spread().T, strict=True)):
         moved = b.Add(b.Gather(offset, 1 - axis, axis=3), b.like(common.along(spread, 0, 3), x))
         centres = b.Cast(b.Add(origins(b, out, w, axis), int(centre)), to=int(x.dtype or FLOAT))

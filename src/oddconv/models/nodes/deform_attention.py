@@ -18,7 +18,8 @@ from oddconv.ops.attention import ATTENTION
 
 
 def infer(given: Given, attrs: Attributes) -> Inferred:
-    value, (heads, channels) = given["value"], (graphs.size(given["value"], axis) for axis in (2, 3))
+    value = given["value"]
+    heads, channels = (graphs.size(given["value"], axis) for axis in (2, 3))
     return [(value.dtype, (axis_of(value, 0), axis_of(given["locations"], 1), heads and channels and heads * channels))]
 
 
@@ -42,7 +43,9 @@ def lower(b: Builder, given: Given, attrs: Attributes) -> Sequence[ir.Value]:
     images = _merged_with_batch(b, value, 4)
     grids = b.Sub(b.Mul(locations, two), one)
     grids = b.Where(b.Less(b.Abs(grids), outside), grids, outside)
-    shapes, start, sums = b.Cast(given["shapes"], to=ir.DataType.INT64), b.const([0]), []
+    shapes = b.Cast(given["shapes"], to=ir.DataType.INT64)
+    start = b.const([0])
+    sums = []
     for level in range(levels):
         size = b.Gather(shapes, level)
         end = b.Add(start, common.product(b, common.entries(b, size, 2)))

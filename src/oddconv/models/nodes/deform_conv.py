@@ -35,7 +35,9 @@ def check(given: Given, attrs: DeformConvAttributes) -> None:
 
 
 def infer(given: Given, attrs: DeformConvAttributes) -> Inferred:
-    x, offset, weight = given["x"], graphs.dims(given["offset"]), graphs.dims(given["weight"])
+    x = given["x"]
+    offset = graphs.dims(given["offset"])
+    weight = graphs.dims(given["weight"])
     if weight is None:
         return [(x.dtype, None)]
     size = offset[2:] if offset is not None and len(offset) == len(weight) else (None,) * (len(weight) - 2)
@@ -61,7 +63,9 @@ class DeformConvStep(ConvStep[DeformConvAttributes]):
         return attributes
 
     def _unpacked(self, packed: Array, kernel: Shape) -> tuple[Array, Array]:
-        groups, taps, rank = self.attrs.offset_group, math.prod(kernel), len(kernel)
+        groups = self.attrs.offset_group
+        taps = math.prod(kernel)
+        rank = len(kernel)
         points = groups * taps
         if packed.shape[1:2] != (points * (rank + 1),):
             raise ValueError(
@@ -114,7 +118,8 @@ def _spelt(window: Window) -> dict[str, Hashable]:
 
 def _unpacked(b: Builder, wide: Given, attrs: DeformConvAttributes, rank: int) -> tuple[ir.Value, ir.Value | None]:
     """The offsets and the mask as ONNX's `DeformConv` takes them."""
-    offset, mask = wide["offset"], wide.get("mask")
+    offset = wide["offset"]
+    mask = wide.get("mask")
     if attrs.offset_layout != "pairs":
         batch, channels, *size = lengths(b, offset, rank + 2)
         points = b.Div(channels, [rank + 1])
@@ -129,11 +134,15 @@ def _unpacked(b: Builder, wide: Given, attrs: DeformConvAttributes, rank: int) -
 def _written_out(
     b: Builder, wide: Given, offset: ir.Value, mask: ir.Value | None, attrs: DeformConvAttributes, w: Window
 ) -> ir.Value:
-    x, groups, rank = wide["x"], attrs.group, w.rank
+    x = wide["x"]
+    groups = attrs.group
+    rank = w.rank
     batch, channels, *size = lengths(b, x, rank + 2)
-    out, out_channels = lengths(b, offset, rank + 2)[2:], lengths(b, wide["weight"], 1)[0]
+    out = lengths(b, offset, rank + 2)[2:]
+    out_channels = lengths(b, wide["weight"], 1)[0]
     lead = (batch, attrs.offset_group, w.taps)
-    offset, positions = reshape(b, offset, *lead, rank, *out), []
+    offset = reshape(b, offset, *lead, rank, *out)
+    positions = []
     for axis, taps in enumerate(w.displacements().T):
         regular = b.Add(origins(b, out, w, axis), common.along(taps, 0, rank + 1))
         if geometry.is_same(attrs):

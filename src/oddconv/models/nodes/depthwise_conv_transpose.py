@@ -26,10 +26,12 @@ def check(given: Given, attrs: TransposedAttributes) -> None:
 
 
 def infer(given: Given, attrs: TransposedAttributes) -> Inferred:
-    x, weight = given["x"], graphs.dims(given["weight"])
+    x = given["x"]
+    weight = graphs.dims(given["weight"])
     if weight is None:
         return [(x.dtype, None)]
-    kernel, size = graphs.fixed(weight[2:]), graphs.fixed((graphs.dims(x) or ())[2:])
+    kernel = graphs.fixed(weight[2:])
+    size = graphs.fixed((graphs.dims(x) or ())[2:])
     out: Dims = (None,) * (len(weight) - 2)
     if kernel and size and len(kernel) == len(size):
         window, extra = geometry.transposed_window(attrs, kernel, size)

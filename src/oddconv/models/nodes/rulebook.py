@@ -14,7 +14,7 @@ from oddconv.models.nodes.shared import common, geometry, guards
 from oddconv.models.nodes.shared.common import INT32, INT64
 from oddconv.models.nodes.shared.inference import axis_of
 from oddconv.models.nodes.shared.keys import Columns, distinct_sites, end_of, find_rows, keys_of
-from oddconv.models.nodes.shared.repeats import Repeats, with_every_row
+from oddconv.models.nodes.shared.repeats import RepeatedRows, with_every_row
 from oddconv.models.nodes.shared.sites import batch_size, check_sites
 from oddconv.models.nodes.shared.step import NodeStep
 from oddconv.models.onnx_tools.assertions import require_all
@@ -32,7 +32,8 @@ def check(given: Given, attrs: RulebookAttributes) -> None:
 
 
 def infer(given: Given, attrs: RulebookAttributes) -> Inferred:
-    coords, window = given["coords"], geometry.window(attrs, attrs.kernel_shape)
+    coords = given["coords"]
+    window = geometry.window(attrs, attrs.kernel_shape)
     rows = {"submanifold": axis_of(coords, 0), "inverse": axis_of(given.get("targets", coords), 0)}.get(attrs.kind)
     table = (ir.DataType.INT32, (window.taps, rows))
     return [table, (coords.dtype, (rows, 1 + window.rank)), (ir.DataType.INT64, (1 + window.rank,))]
@@ -46,7 +47,7 @@ class RulebookStep(NodeStep[RulebookAttributes]):
         window = geometry.window(self.attrs, self.attrs.kernel_shape)
         self._geometry = Geometry.of(self.attrs.kind, window, self.attrs.output_padding or 0)
 
-    def run(self, *arrays: Array) -> Sequence[Array | Repeats]:
+    def run(self, *arrays: Array) -> Sequence[Array | RepeatedRows]:
         for coords in arrays[0::2]:
             check_sites(coords)
         extents = [geometry.split_extent(extent, len(self._geometry.kernel_size)) for extent in arrays[1::2]]
@@ -69,11 +70,14 @@ class RulebookStep(NodeStep[RulebookAttributes]):
 
 
 def lower(b: Builder, given: Given, attrs: RulebookAttributes) -> Sequence[ir.Value]:
-    kind, w = attrs.kind, geometry.window(attrs, attrs.kernel_shape)
-    reads_finer, w = kind in ("submanifold", "strided"), w.centred() if kind == "submanifold" else w
+    kind = attrs.kind
+    w = geometry.window(attrs, attrs.kernel_shape)
+    reads_finer = kind in ("submanifold", "strided")
+    w = w.centred() if kind == "submanifold" else w
     sites = _columns_on_grid(b, given["coords"], given["extent"], w.rank, attrs.lenient)
     if kind in ("submanifold", "inverse"):
-        coords, extent = given.get("targets", given["coords"]), given.get("target_extent", given["extent"])
+        coords = given.get("targets", given["coords"])
+        extent = given.get("target_extent", given["extent"])
         outputs = _columns_on_grid(b, coords, extent, w.rank, attrs.lenient) if kind == "inverse" else sites
     else:
         batch, *grid = common.entries(b, b.Cast(given["extent"], to=INT64), 1 + w.rank)
@@ -110,7 +114,8 @@ def _linked(b: Builder, columns: Columns, w: Window, upwards: bool) -> tuple[Col
 
     A link to the coarser grid exists only where the conditions that come with it hold.
     """
-    moved, exact = [columns[0]], []
+    moved = [columns[0]]
+    exact = []
     for column, taps, stride in zip(columns[1:], w.displacements().T[:, :, None], w.stride, strict=True):
         if upwards:
             moved.append(b.Add(b.Mul(column, stride), taps))

@@ -25,7 +25,10 @@ class SparseAddStep(NodeStep[Attributes]):
 
 
 def lower(b: Builder, given: Given, attrs: Attributes) -> Sequence[ir.Value]:
-    """Identical sites are sorted by their row numbers first, which keeps them in order without an `If`."""
+    """Join both tensors' rows, and sum those of equal sites.
+
+    If both have the very same sites, rows are sorted by number first, which keeps their order without an `If`.
+    """
     both = [guards.coordinates(b, given[name]) for name in ("coords", "other_coords")]
     counts = [lengths(b, coords, 1)[0] for coords in both]
     equal = b.Equal(*(b.Slice(coords, [0], b.Min(*counts), [0]) for coords in both))

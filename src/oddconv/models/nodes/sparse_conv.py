@@ -36,9 +36,12 @@ class SparseConvStep(TableStep[SparseConvAttributes]):
 
 
 def lower(b: Builder, given: Given, attrs: SparseConvAttributes) -> Sequence[ir.Value]:
-    wide, groups = common.widened(b, given, "features", "weight", "bias", "residual"), attrs.group
-    (taps, per_group, out_channels), count = lengths(b, wide["weight"], 3), lengths(b, given["table"], 2)[1]
-    rows, depth = common.take_rows(b, wide["features"], b.Transpose(given["table"])), b.Mul(taps, per_group)
+    wide = common.widened(b, given, "features", "weight", "bias", "residual")
+    groups = attrs.group
+    taps, per_group, out_channels = lengths(b, wide["weight"], 3)
+    count = lengths(b, given["table"], 2)[1]
+    rows = common.take_rows(b, wide["features"], b.Transpose(given["table"]))
+    depth = b.Mul(taps, per_group)
     if groups == 1:
         y = b.MatMul(reshape(b, rows, count, depth), reshape(b, wide["weight"], depth, out_channels))
     else:

@@ -10,7 +10,7 @@ from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
 from oddconv.models.nodes.shared import common
 from oddconv.models.nodes.shared.inference import axis_of
-from oddconv.models.nodes.shared.repeats import Repeats
+from oddconv.models.nodes.shared.repeats import RepeatedRows
 from oddconv.models.nodes.shared.sites import TableStep
 from oddconv.models.onnx_tools.builder import Builder
 from oddconv.models.schema import SparsePoolAttributes
@@ -32,7 +32,7 @@ class SparsePoolStep(TableStep[SparsePoolAttributes]):
     def attributes(self, operands: dict[str, Array]) -> dict[str, Hashable]:
         return {"mode": self.attrs.mode}
 
-    def _on_repeats(self, repeats: Repeats, given: dict[str, Array]) -> Array:
+    def _on_repeats(self, repeats: RepeatedRows, given: dict[str, Array]) -> Array:
         if self.attrs.mode != "average":
             return super()._on_repeats(repeats, given)
         table = rulebook.Rulebook(repeats.table)
@@ -42,7 +42,8 @@ class SparsePoolStep(TableStep[SparsePoolAttributes]):
 
 
 def lower(b: Builder, given: Given, attrs: SparsePoolAttributes) -> Sequence[ir.Value]:
-    wide, table = common.widened(b, given, "features"), b.Transpose(given["table"])
+    wide = common.widened(b, given, "features")
+    table = b.Transpose(given["table"])
     features = wide["features"]
     present = b.CastLike(b.GreaterOrEqual(table, np.int32(0)), features)
     count = b.ReduceSum(present, [1])

@@ -26,7 +26,8 @@ from oddconv.ops.tensor import TensorProblem, dtype_name
 
 
 def infer(given: Given, attrs: ToDenseAttributes) -> Inferred:
-    features, known = given["features"], graphs.constant(given["extent"])
+    features = given["features"]
+    known = graphs.constant(given["extent"])
     length = graphs.size(given["extent"], 0) or graphs.size(given["coords"], 1)
     if not length:
         return [(features.dtype, None)]
@@ -40,9 +41,11 @@ class ToDenseStep(NodeStep[ToDenseAttributes]):
         coords, features, extent = arrays
         check_sites(coords, features)
         batch, size = geometry.split_extent(extent, coords.shape[1] - 1)
-        grid, first = (batch_size(batch, coords), *size), not self.attrs.channels_last
+        grid = (batch_size(batch, coords), *size)
+        first = not self.attrs.channels_last
         if self.attrs.lenient and not (inside := (coords[:, 1:] < size).all(1)).all():
-            coords, features = coords[inside], features[inside]
+            coords = coords[inside]
+            features = features[inside]
         check_inside(coords, grid)
         problem = TensorProblem((*grid, features.shape[1]), len(grid), len(coords), dtype_name(features.dtype), first)
         check_fits("the dense tensor", problem.shape, features.itemsize)

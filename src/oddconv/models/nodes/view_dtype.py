@@ -28,7 +28,9 @@ def check(given: Given, attrs: ViewDtypeAttributes) -> None:
 
 
 def infer(given: Given, attrs: ViewDtypeAttributes) -> Inferred:
-    source, to, shape = ir.DataType(attrs.source), ir.DataType(attrs.to), graphs.dims(given["x"])
+    source = ir.DataType(attrs.source)
+    to = ir.DataType(attrs.to)
+    shape = graphs.dims(given["x"])
     if given["x"].dtype not in (None, source):
         raise TypeError(f"x is {given['x'].dtype}, but the attribute source says {source}")
     if not shape:
@@ -45,12 +47,15 @@ class ViewDtypeStep(NodeStep[ViewDtypeAttributes]):
 
 
 def lower(b: Builder, given: Given, attrs: ViewDtypeAttributes) -> Sequence[ir.Value]:
-    source, to = ir.DataType(attrs.source), ir.DataType(attrs.to)
-    old, new = source.bitwidth, to.bitwidth
+    source = ir.DataType(attrs.source)
+    to = ir.DataType(attrs.to)
+    old = source.bitwidth
+    new = to.bitwidth
     x = guards.with_wide_integers(b, given["x"], "dtype views")
     bits = (b.BitCast if _is_float(source) else b.Cast)(x, to=int(_unsigned(old)))
     if old != new:
-        leading, last = b.Shape(bits, end=-1), b.Div(b.Mul(b.Shape(bits, start=-1), old), new)
+        leading = b.Shape(bits, end=-1)
+        last = b.Div(b.Mul(b.Shape(bits, start=-1), old), new)
         shifts = np.arange(0, max(old, new), min(old, new)).astype(_unsigned(max(old, new)).numpy())
         if new < old:
             parts = b.Cast(b.BitShift(b.Unsqueeze(bits, [-1]), shifts, direction="RIGHT"), to=int(_unsigned(new)))

@@ -20,7 +20,8 @@ class Builder:
     """
 
     def __init__(self, graph: ir.Graph, before: ir.Node | None = None) -> None:
-        self.graph, self._before = graph, before
+        self.graph = graph
+        self._before = before
         self.added: list[ir.Node] = []
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
@@ -64,7 +65,9 @@ class Builder:
             array = array.astype(np.float32 if array.size else np.int64)
         tensor = ir.tensor(np.asarray(array, order="C"))
         (out,) = self.node("Constant", [], {"value": tensor})
-        out.const_value, out.dtype, out.shape = tensor, tensor.dtype, ir.Shape(array.shape)
+        out.const_value = tensor
+        out.dtype = tensor.dtype
+        out.shape = ir.Shape(array.shape)
         return out
 
     def like(self, number: Any, other: ir.Value) -> ir.Value:

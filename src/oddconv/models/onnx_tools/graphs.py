@@ -1,4 +1,4 @@
-"""Small questions about an ONNX graph, and small edits to it."""
+"""Queries on an ONNX graph, and small edits to it."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -46,10 +46,12 @@ def fixed(shape: Dims | None) -> tuple[int, ...] | None:
 
 
 def is_standard(node: ir.Node | None, *op_types: str) -> bool:
+    """Whether a node is in ONNX's own domain, with one of these op types."""
     return node is not None and node.domain == "" and node.op_type in op_types
 
 
 def is_extension(node: ir.Node, op_type: str) -> bool:
+    """Whether a node is ONNX Runtime's extension of this op type."""
     return node.domain == EXTENSIONS and node.op_type == op_type
 
 
@@ -77,6 +79,7 @@ def typed_attributes(node: ir.Node, definition: schema.Definition[schema.A]) -> 
 
 
 def padded_inputs(node: ir.Node, count: int) -> list[ir.Value | None]:
+    """A node's first `count` inputs, with None for those that it lacks."""
     return [*node.inputs, *[None] * count][:count]
 
 
@@ -87,6 +90,7 @@ def operands(node: ir.Node) -> dict[str, ir.Value]:
 
 
 def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
+    """The graphs in a node's attributes, such as the branches of an `If`."""
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH:
             yield attribute.value
@@ -100,6 +104,7 @@ def all_graphs(graph: ir.Graph) -> list[ir.Graph]:
 
 
 def all_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """The nodes of a graph and of every graph nested in it."""
     return [node for each in all_graphs(graph) for node in each]
 
 
@@ -112,7 +117,8 @@ def reads(node: ir.Node) -> list[ir.Value]:
 
 def upstream(values: Iterable[ir.Value]) -> set[ir.Value]:
     """The values themselves, and all that they are computed from."""
-    found, pending = set(), list(values)
+    found = set()
+    pending = list(values)
     while pending:
         value = pending.pop()
         if value not in found:
@@ -123,6 +129,7 @@ def upstream(values: Iterable[ir.Value]) -> set[ir.Value]:
 
 
 def owner(node: ir.Node) -> ir.Graph:
+    """The graph that a node is in."""
     assert node.graph is not None
     return node.graph
 
@@ -173,7 +180,9 @@ def name_uniquely(graph: ir.Graph) -> None:
 
 
 def _rename(items: Sequence[ir.Value | ir.Node]) -> None:
-    taken, seen, numbers = {item.name for item in items}, set(), itertools.count(1)
+    taken = {item.name for item in items}
+    seen = set()
+    numbers = itertools.count(1)
     for item in items:
         if not item.name or item.name in seen:
             item.name = next(name for n in numbers if (name := f"{item.name or 'unnamed'}_{n}") not in taken)

@@ -32,7 +32,8 @@ class Session:
     """
 
     def __init__(self, model: bytes | str, *, plain: bool = False) -> None:
-        self._model, self._plain = model, plain
+        self._model = model
+        self._plain = plain
         self._sessions: dict[tuple[int, tuple[int, ...] | None], Any] = {}
         self._lock = threading.Lock()
         _alive.add(self)
@@ -57,7 +58,8 @@ class Session:
         import onnxruntime
 
         settings = onnxruntime.SessionOptions()
-        settings.intra_op_num_threads, settings.log_severity_level = threads, _SILENT
+        settings.intra_op_num_threads = threads
+        settings.log_severity_level = _SILENT
         if not self._plain:  # spinning workers would hold the cores that our kernels need next
             settings.add_session_config_entry("session.force_spinning_stop", "1")
         with _translated("cannot load the model"):
@@ -67,7 +69,8 @@ class Session:
     def _abandon(self) -> None:
         """A forked child has none of the workers. Freeing a session would wait for them for ever, so it leaks."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._sessions))
-        self._sessions, self._lock = {}, threading.Lock()
+        self._sessions = {}
+        self._lock = threading.Lock()
 
 
 def _after_fork() -> None:
@@ -121,13 +124,15 @@ def output_dtypes(
     return {output.name: _DTYPES[output.type] for output in outputs if output.type in _DTYPES}
 
 
-class Kernel(NamedTuple):
+class RuntimeKernel(NamedTuple):
+    """The opsets and dtypes that one of ONNX Runtime's CPU kernels serves."""
+
     opsets: range
     dtypes: dict[str, set[ir.DataType]]  # by the name of a type in the op's schema
 
 
 @functools.cache
-def kernels() -> dict[tuple[str, str], list[Kernel]]:
+def kernels() -> dict[tuple[str, str], list[RuntimeKernel]]:
     """ONNX Runtime's CPU kernels by domain and op type, its own extensions included."""
     import onnxruntime
 
@@ -140,15 +145,15 @@ def kernels() -> dict[tuple[str, str], list[Kernel]]:
         ) from error
 
 
-def _read_kernels() -> dict[tuple[str, str], list[Kernel]]:
+def _read_kernels() -> dict[tuple[str, str], list[RuntimeKernel]]:
     """No public function lists them, so the module and the fields here are private."""
     from onnxruntime.capi import _pybind_state
 
-    found: dict[tuple[str, str], list[Kernel]] = {}
+    found: dict[tuple[str, str], list[RuntimeKernel]] = {}
     for kernel in _pybind_state.get_all_opkernel_def():
         if kernel.provider == "CPUExecutionProvider":
             first, last = kernel.version_range
             listed = kernel.type_constraints.items()
             dtypes = {name: {_DTYPES[each] for each in types if each in _DTYPES} for name, types in listed}
-            found.setdefault((kernel.domain, kernel.op_name), []).append(Kernel(range(first, last + 1), dtypes))
+            found.setdefault((kernel.domain, kernel.op_name), []).append(RuntimeKernel(range(first, last + 1), dtypes))
     return found

@@ -21,12 +21,14 @@ _RANDOM = (
 
 
 def results(graph: ir.Graph) -> list[ir.Value]:
-    """The values behind the insulated outputs."""
+    """The values that the graph returns, taken from before the `Identity` that each output has."""
     return [value for output in graph.outputs for value in graphs.reads(output.producer())]  # type: ignore[arg-type]
 
 
 def schedule(model: ir.Model) -> list[Step]:
-    """Even stages hold standard nodes and odd ones ours. Each node joins the earliest stage that can have it.
+    """Group a graph's nodes into steps, in the order in which they run.
+
+    Even stages hold standard nodes and odd ones ours. Each node joins the earliest stage that can have it.
 
     Standard nodes that depend on no input have no stage. Each segment that needs one gets a copy, which lets
     ONNX Runtime fold it and pack the result.

@@ -28,13 +28,18 @@ class Segment(Step):
     op = "onnxruntime"
 
     def __init__(self, members: list[ir.Node], reads: list[ir.Value], writes: list[ir.Value]) -> None:
-        self.members, self.reads, self.writes = members, reads, writes
+        self.members = members
+        self.reads = reads
+        self.writes = writes
         counts = Counter(node.op_type for node in members if node.op_type != "Constant")
         self.name = ", ".join(f"{n} {op}" if n > 1 else op for op, n in counts.most_common())
         self.label = "the standard nodes"
 
     def connect(self, session: Session, feeds: dict[str, Any], inputs: list[str], outputs: list[str]) -> None:
-        self._session, self._feeds, self._inputs, self._outputs = session, feeds, inputs, outputs
+        self._session = session
+        self._feeds = feeds
+        self._inputs = inputs
+        self._outputs = outputs
 
     def run(self, *arrays: Any) -> Sequence[Any]:
         return self._session.run(self._outputs, {**self._feeds, **dict(zip(self._inputs, arrays, strict=True))})
@@ -88,7 +93,8 @@ def _join(parts: list[ir.Graph], bits: list[ir.Value]) -> tuple[ir.Graph, list[l
     slots = list(dict.fromkeys(slot for each in wanted for slot in each))
     inputs = [value for part in parts for value in part.inputs]
     for part, own in zip(parts, wanted, strict=True):
-        filled, b = dict(zip(own, part.outputs, strict=True)), Builder(part)
+        filled = dict(zip(own, part.outputs, strict=True))
+        b = Builder(part)
         part.inputs.clear()
         part.outputs.clear()
         part.outputs.extend(filled.get(slot) or b.const(np.empty(0, slot[0].numpy())) for slot in slots)

@@ -59,10 +59,22 @@ _TABLE.update({(domain, op): (name, function) for name, domains, op, function in
 
 
 def register_dialect(domain: str, op_type: str, translate: Translation) -> None:
-    """Teach `oddconv.load` a node, in place of any earlier translation of it.
+    """Teach `oddconv.load` to translate a node, in place of any earlier translation of it.
 
-    `translate(b, node)` gets a builder and an `onnx_ir.Node`. It adds standard nodes, as in `b.Add(x, y)`, and
-    returns the value or values that replace the node's outputs, or None to leave the node alone.
+    Args:
+        domain: The node's ONNX domain. "" and "ai.onnx" are the standard one.
+        op_type: The node's op type.
+        translate: Called as `translate(b, node)` with a builder and an `onnx_ir.Node`. It adds standard nodes, as in
+            `b.Add(x, y)`, and returns the value or values that replace the node's outputs, or None to leave it alone.
+
+    Example:
+        >>> import numpy as np, onnx, oddconv
+        >>> oddconv.register_dialect("example", "Twice", lambda b, node: b.Add(node.inputs[0], node.inputs[0]))
+        >>> header = '<ir_version: 9, opset_import: ["" : 19, "example" : 1]>'
+        >>> text = header + "g (float[2] x) => (float[2] y) { y = example.Twice(x) }"
+        >>> onnx.save(onnx.parser.parse_model(text), "twice.onnx")
+        >>> oddconv.load("twice.onnx").run({"x": np.ones(2, np.float32)})["y"].tolist()
+        [2.0, 2.0]
     """
     if not isinstance(domain, str) or not isinstance(op_type, str) or not callable(translate):
         raise TypeError(f"expected a domain, an op type and a function, got {domain!r}, {op_type!r}, {translate!r}")
@@ -106,7 +118,10 @@ def claim_attention(candidates: Iterable[ir.Node]) -> Counter[tuple[str, str]]:
 
 
 def _rewrite(node: ir.Node, function: Translation, vendors: bool = False) -> bool:
-    """If the node is a vendor's, `function` must read each of its attributes through `Fields`."""
+    """Replace a node by its translation, and say whether there was one.
+
+    If the node is a vendor's, `function` must read each of its attributes through `Fields`.
+    """
     b = Builder(graphs.owner(node), node)
     with graphs.blaming(graphs.label(node)):
         result = function(b, node)
@@ -117,7 +132,8 @@ def _rewrite(node: ir.Node, function: Translation, vendors: bool = False) -> boo
             raise TypeError(f"its translation must return values of the graph, got {result!r}")
         for new, old in zip(values, node.outputs, strict=False):
             if new is not None and new.type is None and new.producer() in b.added:
-                new.type, new.shape = old.type, old.shape
+                new.type = old.type
+                new.shape = old.shape
         for added in b.added:
             if graphs.is_ours(added):
                 validation.check_node(added)

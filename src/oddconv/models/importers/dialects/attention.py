@@ -20,7 +20,8 @@ def mmdeploy(b: Builder, node: ir.Node) -> ir.Value:
     value, shapes, starts, locations, weights = inputs(
         node, "value", "spatial_shapes", "level_start_index", "sampling_locations", "attention_weights"
     )
-    sizes, firsts = graphs.constant(shapes), graphs.constant(starts)
+    sizes = graphs.constant(shapes)
+    firsts = graphs.constant(starts)
     if sizes is None or firsts is None:
         shapes = _checked_in_each_run(b, shapes, starts)
     elif not np.array_equal(firsts, sizes.prod(-1).cumsum() - sizes.prod(-1)):

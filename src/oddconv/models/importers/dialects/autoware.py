@@ -24,8 +24,10 @@ def _pairs(b: Builder, node: ir.Node, tables: int) -> Sequence[ir.Value]:
     f.only("transpose", 0)
     f.without_effect(*_HOW_TO_RUN, "out_padding")  # which only a transposed layer has
     grid = f.ints("spatial_shape")
-    rank, subm = len(grid), f.only("subm", 0, 1)
-    strides, pads = f.per_axis("stride", 1, rank), f.per_axis("padding", 0, rank) * 2
+    rank = len(grid)
+    subm = f.only("subm", 0, 1)
+    strides = f.per_axis("stride", 1, rank)
+    pads = f.per_axis("padding", 0, rank) * 2
     table, coords, _ = b.ours(
         schema.RULEBOOK,
         *inputs(node, "indices"),

@@ -36,7 +36,9 @@ def cann_or_openvino(b: Builder, node: ir.Node) -> ir.Value:
 
 def _fits(weight: ir.Value | None, offset: ir.Value | None, planes: int) -> bool:
     """False only where the known shapes rule this reading out."""
-    channels, height, width = graphs.size(offset, 1), graphs.size(weight, 2), graphs.size(weight, 3)
+    channels = graphs.size(offset, 1)
+    height = graphs.size(weight, 2)
+    width = graphs.size(weight, 3)
     return not (channels and height and width) or channels % (planes * height * width) == 0
 
 
@@ -49,7 +51,8 @@ def cann(b: Builder, node: ir.Node) -> ir.Value:
 def torch_npu(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
     f = Fields(node)
     top, bottom, left, right = f.ints("paddings", lengths=[4])
-    strides, dilations = f.ints("strides", lengths=[4]), f.ints("dilations", (1, 1, 1, 1), lengths=[4])
+    strides = f.ints("strides", lengths=[4])
+    dilations = f.ints("dilations", (1, 1, 1, 1), lengths=[4])
     if strides[:2] != (1, 1) or dilations[:2] != (1, 1):
         raise ValueError(f"strides and dilations must be [1, 1, h, w], got {list(strides)} and {list(dilations)}")
     y = _ascend(b, node, strides=strides[2:], pads=(top, left, bottom, right), dilations=dilations[2:])
@@ -160,7 +163,8 @@ def dcnv3(b: Builder, node: ir.Node) -> ir.Value:
     kernel, strides, pads, dilations = (
         (f.integer(f"{name}_h"), f.integer(f"{name}_w")) for name in ("kernel", "stride", "pad", "dilation")
     )
-    group, channels = f.integer("group"), f.integer("group_channels")
+    group = f.integer("group")
+    channels = f.integer("group_channels")
     if graphs.size(x, 3) not in (None, group * channels):
         raise ValueError(f"x has {graphs.size(x, 3)} channels, not group {group} times group_channels {channels}")
     window = {"kernel_shape": kernel, "strides": strides, "pads": pads * 2, "dilations": dilations}

@@ -46,7 +46,8 @@ def _sites(b: Builder, rank: int) -> _Sites:
 
 def _coords(sites: _Sites, features: ir.Value) -> ir.Value:
     """Nodes other than convolutions keep the sites of their sparse operand."""
-    pending, seen = [features], set()
+    pending = [features]
+    seen = set()
     while pending:
         value = pending.pop()
         if value in sites.coords_of:
@@ -77,7 +78,8 @@ def convolution(b: Builder, node: ir.Node) -> ir.Value:
 
 def _rulebook(b: Builder, f: Fields, sites: _Sites, coords: ir.Value) -> Any:
     """Layers of equal geometry on equal sites come to share one, whatever their `rulebook` names."""
-    extent, name = [1, *f.ints("input_spatial_shape")], f.get("rulebook", "")
+    extent = [1, *f.ints("input_spatial_shape")]
+    name = f.get("rulebook", "")
     rank = len(extent) - 1
     f.without_effect("kernel_size", "stride", "padding", "dilation", "subm")  # where the kind or partner implies them
     if f.only("inverse", 0, 1):

@@ -17,7 +17,8 @@ def deform_conv(b: Builder, node: ir.Node) -> ir.Value:
 def conv_transpose(b: Builder, node: ir.Node) -> ir.Value | None:
     """Only the depthwise kind, in one or two axes."""
     x, weight, bias = inputs(node, "X", "W", "B?")
-    group, shape = graphs.attributes(node).get("group", 1), graphs.dims(weight) or ()
+    group = graphs.attributes(node).get("group", 1)
+    shape = graphs.dims(weight) or ()
     if len(shape) not in (3, 4) or group not in (shape[0], graphs.size(x, 1)):
         return None
     names = ("kernel_shape", "strides", "pads", "dilations", "output_padding", "output_shape", "auto_pad")

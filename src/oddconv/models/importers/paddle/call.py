@@ -7,22 +7,24 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from oddconv.models.importers.paddle.hints import refuse_unknown
-from oddconv.models.importers.paddle.program import DTYPES, Op, VarType
-from oddconv.models.importers.paddle.scope import Scope
+from oddconv.models.importers.paddle.program import DTYPES, PaddleOp, VarType
+from oddconv.models.importers.paddle.scope import BlockScope
 from oddconv.models.importers.paddle.values import SMALL, Item, Sparse, as_dtype, constant, is_array
 
 T = TypeVar("T")
 
 
-class Call:
+class OpCall:
     """Typed access to an op's inputs and attributes.
 
     One argument may be an attribute, a tensor or a list of tensors, under names that differ between the
     formats. So a getter takes several names: the first that is a filled input wins, then the first attribute.
     """
 
-    def __init__(self, scope: Scope, op: Op, operands: Sequence[str], results: list[list[str]]) -> None:
-        self.scope, self.b, self.op = scope, scope.b, op
+    def __init__(self, scope: BlockScope, op: PaddleOp, operands: Sequence[str], results: list[list[str]]) -> None:
+        self.scope = scope
+        self.b = scope.b
+        self.op = op
         self.legacy = scope.program.format == "legacy"
         self.results = results  # the variables of each output slot, in the converter's order
         names = {str(position): name for position, name in enumerate(operands)}

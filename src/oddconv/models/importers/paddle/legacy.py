@@ -4,9 +4,10 @@ from typing import Any
 
 from oddconv.models.importers.paddle import messages
 from oddconv.models.importers.paddle.hints import refuse_unknown
-from oddconv.models.importers.paddle.program import DTYPES, Op, Program, VarType, by_column, check_nesting
+from oddconv.models.importers.paddle.program import DTYPES, PaddleOp, PaddleProgram, VarType, by_column, check_nesting
 
-_DENSE, _ARRAY = 7, 13
+_DENSE = 7
+_ARRAY = 13
 # The field that holds an attribute's value, by its kind.
 _ATTR_FIELDS = dict(
     enumerate(
@@ -19,12 +20,13 @@ _ATTR_FIELDS = dict(
 _SCALAR_FIELDS = {1: "bool", 2: "long", 3: "double"}
 
 
-def read_program(data: bytes) -> Program:
+def read_program(data: bytes) -> PaddleProgram:
+    """Parse the content of a `.pdmodel` file."""
     message = messages.parse("Program", data)
     blocks = dict(enumerate(message.blocks))
     if not blocks:
         raise ValueError("it holds no program")
-    program = Program("legacy", divmod(message.version.number // 1000, 1000))  # 2.6.2 is 2006002
+    program = PaddleProgram("legacy", divmod(message.version.number // 1000, 1000))  # 2.6.2 is 2006002
     variables = {_text(var.name): var for block in blocks.values() for var in block.vars}
     for name, var in variables.items():
         program.types[name] = _var_type(var.type)
@@ -42,20 +44,22 @@ def read_program(data: bytes) -> Program:
             fetches += [(op.attrs.get("col"), name, name) for name in op.inputs.get("X", [])]
         else:
             program.ops.append(op)
-    program.feeds, program.fetches = by_column(feeds), by_column(fetches)
+    program.feeds = by_column(feeds)
+    program.fetches = by_column(fetches)
     return program
 
 
-def _take_block(blocks: dict[int, Any], index: int, depth: int) -> list[Op]:
+def _take_block(blocks: dict[int, Any], index: int, depth: int) -> list[PaddleOp]:
     """Taking each block out of `blocks` keeps a file from running one inside itself."""
     check_nesting(depth)
     if index not in blocks:
         raise ValueError(f"block {index} is missing, or is run from two places")
     ops = []
     for message in blocks.pop(index).ops:
-        op = Op(_text(message.type), _slots(message.inputs), _slots(message.outputs))
+        op = PaddleOp(_text(message.type), _slots(message.inputs), _slots(message.outputs))
         for attr in message.attrs:
-            name, field = _text(attr.name), _ATTR_FIELDS.get(attr.kind)
+            name = _text(attr.name)
+            field = _ATTR_FIELDS.get(attr.kind)
             if field is None:
                 raise ValueError(f"attribute {name!r} of {op.type!r} is of the unknown kind {attr.kind}")
             if field == "block":

@@ -41,7 +41,8 @@ def _pool() -> descriptor_pool.DescriptorPool:
             label = proto.LABEL_OPTIONAL if kind == spelling else proto.LABEL_REPEATED
             field = message.field.add(name=name, number=int(number), label=label)
             if kind in _MESSAGES:
-                field.type, field.type_name = proto.TYPE_MESSAGE, f".{kind}"
+                field.type = proto.TYPE_MESSAGE
+                field.type_name = f".{kind}"
             else:
                 field.type = proto.Type.Value(f"TYPE_{kind.upper()}")
     pool = descriptor_pool.DescriptorPool()

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from oddconv.models.importers.paddle.hints import refuse_unknown
-from oddconv.models.importers.paddle.program import DTYPES, Op, Program, VarType, by_column, check_nesting
+from oddconv.models.importers.paddle.program import DTYPES, PaddleOp, PaddleProgram, VarType, by_column, check_nesting
 
 NEWEST_VERSION = 4
 COPY = "copy"  # our own op: each of its outputs takes the matching input, all at once
@@ -24,7 +24,8 @@ _STRUCTURAL = {
 _NOT_FINITE = {"NaN": float("nan"), "INF": float("inf"), "-INF": float("-inf")}
 
 
-def read_program(data: bytes) -> Program:
+def read_program(data: bytes) -> PaddleProgram:
+    """Parse the content of a PIR `.json` file."""
     try:
         document = json.loads(data)
     except RecursionError as error:
@@ -44,19 +45,19 @@ def read_program(data: bytes) -> Program:
 
 class _Reader:
     def __init__(self, version: int) -> None:
-        self._program = Program("PIR", (3, max(version - 1, 0)))  # 3.0 writes version 1
+        self._program = PaddleProgram("PIR", (3, max(version - 1, 0)))  # 3.0 writes version 1
         self._variables: dict[int, str] = {}  # by value id
         self._fetches: list[tuple[Any, str, str]] = []
 
-    def read(self, program: Any) -> Program:
+    def read(self, program: Any) -> PaddleProgram:
         self._program.ops, _ = self._block(program["regions"][0]["blocks"][0], depth=0)
         self._program.fetches = by_column(self._fetches)
         return self._program
 
-    def _block(self, block: Any, depth: int) -> tuple[list[Op], list[str]]:
+    def _block(self, block: Any, depth: int) -> tuple[list[PaddleOp], list[str]]:
         """The block's ops, and the variables that it yields."""
         check_nesting(depth)
-        ops: list[Op] = []
+        ops: list[PaddleOp] = []
         yielded: list[str] = []
         for entry in block["ops"]:
             kind = _text(entry["#"])
@@ -81,10 +82,10 @@ class _Reader:
                 results = [self._define(item) for item in entry["O"]]
                 if kind in _IN_PLACE:
                     results[0] = self._variables[entry["O"][0]["%"]] = operands[_IN_PLACE[kind]][0]
-                ops.append(Op(kind, _numbered(operands), _numbered([[name] for name in results]), attrs))
+                ops.append(PaddleOp(kind, _numbered(operands), _numbered([[name] for name in results]), attrs))
         return ops, yielded
 
-    def _while(self, entry: Any, operands: list[str], depth: int) -> list[Op]:
+    def _while(self, entry: Any, operands: list[str], depth: int) -> list[PaddleOp]:
         """Each result and its block argument become one variable, set before the loop and after every pass."""
         block = entry["regions"][0]["blocks"][0]
         results = [self._define(item) for item in entry["O"]]
@@ -92,13 +93,13 @@ class _Reader:
         state = [f"{operands[0]} as condition {len(self._variables)}", *results]
         body, yielded = self._block(block, depth + 1)
         body.append(_copy(yielded, state))
-        return [_copy(operands, state), Op("while", {"Condition": state[:1]}, {"Out": state}, blocks=[body])]
+        return [_copy(operands, state), PaddleOp("while", {"Condition": state[:1]}, {"Out": state}, blocks=[body])]
 
-    def _if(self, entry: Any, condition: list[str], depth: int) -> Op:
+    def _if(self, entry: Any, condition: list[str], depth: int) -> PaddleOp:
         branches = [self._block(block, depth + 1) for region in entry["regions"] for block in region["blocks"]]
         results = [self._define(item) for item in entry["O"]]
         blocks = [[*ops, _copy(yielded, results)] for ops, yielded in branches]
-        return Op("conditional_block", {"Cond": condition}, {"Out": results}, blocks=blocks)
+        return PaddleOp("conditional_block", {"Cond": condition}, {"Out": results}, blocks=blocks)
 
     def _define(self, result: Any) -> str:
         name = self._variables[result["%"]] = f"%{result['%']:d}"
@@ -111,8 +112,8 @@ class _Reader:
         return self._variables[value_id]
 
 
-def _copy(sources: list[str], targets: list[str]) -> Op:
-    return Op(COPY, {"X": sources}, {"Out": targets})
+def _copy(sources: list[str], targets: list[str]) -> PaddleOp:
+    return PaddleOp(COPY, {"X": sources}, {"Out": targets})
 
 
 def _numbered(slots: list[list[str]]) -> dict[str, list[str]]:

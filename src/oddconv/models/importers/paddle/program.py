@@ -46,23 +46,29 @@ class VarType:
 
 
 @dataclass
-class Op:
-    """Slots map to variable names. A PIR type keeps its dialect's prefix, and its slots are "0", "1" and so on."""
+class PaddleOp:
+    """One op of a Paddle program. `inputs` and `outputs` map its slots to variable names.
+
+    A PIR type keeps its dialect's prefix, and its slots are "0", "1" and so on.
+    """
 
     type: str
     inputs: dict[str, list[str]]
     outputs: dict[str, list[str]]
     attrs: dict[str, Any] = field(default_factory=dict)
-    blocks: list[list["Op"]] = field(default_factory=list)
+    blocks: list[list["PaddleOp"]] = field(default_factory=list)
 
 
 @dataclass
-class Program:
-    """`fetches` pairs each output's public name with its variable, and `feeds` does so for the inputs."""
+class PaddleProgram:
+    """A Paddle model's ops and variables, without its weights.
+
+    `fetches` pairs each output's public name with its variable, and `feeds` does so for the inputs.
+    """
 
     format: Literal["legacy", "PIR"]
     release: tuple[int, int]  # of the Paddle that wrote the file, since the rules of some ops have changed
-    ops: list[Op] = field(default_factory=list)
+    ops: list[PaddleOp] = field(default_factory=list)
     types: dict[str, VarType] = field(default_factory=dict)
     feeds: list[tuple[str, str]] = field(default_factory=list)
     fetches: list[tuple[str, str]] = field(default_factory=list)
@@ -75,7 +81,7 @@ class Program:
         return read | {variable for _, variable in self.fetches}
 
 
-def walk(ops: Iterable[Op]) -> Iterator[Op]:
+def walk(ops: Iterable[PaddleOp]) -> Iterator[PaddleOp]:
     """Every op, those in nested blocks included."""
     for op in ops:
         yield op

@@ -6,25 +6,29 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from oddconv.models.importers.paddle.program import Op, Program, VarType
+from oddconv.models.importers.paddle.program import PaddleOp, PaddleProgram, VarType
 from oddconv.models.importers.paddle.ranks import OpenRank
 from oddconv.models.importers.paddle.values import Item, TypedBuilder, declare
 
-Convert: TypeAlias = Callable[["Scope", list[Op]], None]
+Convert: TypeAlias = Callable[["BlockScope", list[PaddleOp]], None]
 
 
-class Scope:
+class BlockScope:
     """The variables of one block. What a nested block writes stays in its own scope."""
 
-    def __init__(self, program: Program, b: TypedBuilder, convert: Convert, outer: "Scope | None" = None) -> None:
-        self.program, self.b, self._convert = program, b, convert
+    def __init__(
+        self, program: PaddleProgram, b: TypedBuilder, convert: Convert, outer: "BlockScope | None" = None
+    ) -> None:
+        self.program = program
+        self.b = b
+        self._convert = convert
         # An error stands for a variable that cannot be read.
         self.variables: ChainMap[str, Item | ValueError] = outer.variables.new_child() if outer else ChainMap()
         self.problems: list[str] = outer.problems if outer else []
         self.open_ranks: list[OpenRank] = outer.open_ranks if outer else []
 
-    def nested(self, b: TypedBuilder) -> "Scope":
-        return Scope(self.program, b, self._convert, self)
+    def nested(self, b: TypedBuilder) -> "BlockScope":
+        return BlockScope(self.program, b, self._convert, self)
 
     def declared(self, name: str) -> VarType:
         return self.program.types.get(name, VarType())
@@ -46,5 +50,5 @@ class Scope:
             declare(item, self.declared(name).dims)
         self.variables[name] = item
 
-    def run(self, ops: list[Op]) -> None:
+    def run(self, ops: list[PaddleOp]) -> None:
         self._convert(self, ops)

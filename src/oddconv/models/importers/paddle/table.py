@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.values import Item
 
 # One item for each output slot. None stands for an output that we do not make.
 Result = Item | tuple[Item | None, ...]
-Function = Callable[[Call], Result]
+Function = Callable[[OpCall], Result]
 
 
 @dataclass(frozen=True)

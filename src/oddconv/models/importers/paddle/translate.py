@@ -6,9 +6,9 @@ import onnx_ir as ir
 
 from oddconv.base.checks import Array
 from oddconv.models.importers.paddle import converters, ranks  # noqa: F401  (converters fills the table)
-from oddconv.models.importers.paddle.call import Call
-from oddconv.models.importers.paddle.program import Op, Program, VarType, walk
-from oddconv.models.importers.paddle.scope import Scope
+from oddconv.models.importers.paddle.call import OpCall
+from oddconv.models.importers.paddle.program import PaddleOp, PaddleProgram, VarType, walk
+from oddconv.models.importers.paddle.scope import BlockScope
 from oddconv.models.importers.paddle.table import CONVERTERS, Converter
 from oddconv.models.importers.paddle.values import Item, TypedBuilder, declared_dims, is_array
 from oddconv.models.onnx_tools.builder import new_model
@@ -20,7 +20,7 @@ class _Failed(ValueError):
     """Raised on reading the result of an op whose problem is already recorded."""
 
 
-def _run(scope: Scope, ops: list[Op]) -> None:
+def _run(scope: BlockScope, ops: list[PaddleOp]) -> None:
     """Convert each op. A refusal is recorded and the rest are still tried, so that one error lists them all."""
     for op in ops:
         try:
@@ -34,7 +34,7 @@ def _run(scope: Scope, ops: list[Op]) -> None:
                 _stand_in(scope, names)
 
 
-def _convert(scope: Scope, op: Op, converter: Converter) -> None:
+def _convert(scope: BlockScope, op: PaddleOp, converter: Converter) -> None:
     if "0" in op.outputs:
         slots = list(op.outputs.values())
     else:
@@ -42,7 +42,7 @@ def _convert(scope: Scope, op: Op, converter: Converter) -> None:
     if slots and not slots[0]:
         raise ValueError("it has no output")
     scope.b.label = _title(op)
-    call = Call(scope, op, converter.operands, slots)
+    call = OpCall(scope, op, converter.operands, slots)
     result = converter.function(call)
     call.check_all_used()
 
@@ -71,7 +71,7 @@ def _tensors(items: Iterable[object]) -> list[ir.Value]:
     return [each for each in flat if isinstance(each, ir.Value)]
 
 
-def _stand_in(scope: Scope, names: list[str]) -> None:
+def _stand_in(scope: BlockScope, names: list[str]) -> None:
     for name in names:
         declared = scope.declared(name)
         if declared.kind == "dense" and declared.dtype is not None:
@@ -80,10 +80,11 @@ def _stand_in(scope: Scope, names: list[str]) -> None:
             scope.variables[name] = _Failed()
 
 
-def translate(program: Program, weights: Mapping[str, Array]) -> ir.Model:
+def translate(program: PaddleProgram, weights: Mapping[str, Array]) -> ir.Model:
+    """Convert a Paddle program and its weights to a model of standard nodes and ours."""
     model = new_model()
     model.metadata_props["oddconv.source"] = f"paddle ({program.format})"
-    scope = Scope(program, TypedBuilder(model.graph), _run)
+    scope = BlockScope(program, TypedBuilder(model.graph), _run)
     taken: set[str] = set()
     for name, variable in program.feeds:
         if not name or name in taken:
@@ -95,7 +96,8 @@ def translate(program: Program, weights: Mapping[str, Array]) -> ir.Model:
         if name not in weights:  # a dropout state, which nothing reads
             continue
         tensor = ir.tensor(weights[name], name=_distinct(name, taken))
-        kind, shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+        kind = ir.TensorType(tensor.dtype)
+        shape = ir.Shape(tensor.shape.numpy())
         value = ir.Value(name=tensor.name, type=kind, shape=shape, const_value=tensor)
         model.graph.register_initializer(value)
         scope.write(variable, value)
@@ -120,7 +122,7 @@ def _input(name: str, declared: VarType) -> ir.Value:
     return ir.Value(name=name, type=ir.TensorType(declared.dtype), shape=shape)
 
 
-def _output(scope: Scope, name: str, variable: str) -> ir.Value:
+def _output(scope: BlockScope, name: str, variable: str) -> ir.Value:
     item = scope.read(variable)
     if not isinstance(item, ir.Value) or is_array(item):
         raise ValueError(f"output {name!r} is not a dense tensor; fetch a sparse tensor's indices and values")
@@ -140,6 +142,6 @@ def _distinct(name: str, taken: set[str]) -> str:
     return free
 
 
-def _title(op: Op) -> str:
+def _title(op: PaddleOp) -> str:
     dialect, _, name = op.type.partition(".")
     return _DIALECTS[dialect] + name if name and dialect in _DIALECTS else op.type

@@ -154,7 +154,8 @@ class TypedBuilder(Builder):
 
     def round(self, value: ir.Value, to_even: bool) -> ir.Value:
         """Halves go to the even neighbour, or else away from zero."""
-        even, half = self.Round(value), self.like(0.5, value)
+        even = self.Round(value)
+        half = self.like(0.5, value)
         if to_even:
             return even
         tied = self.Equal(self.Abs(self.Sub(value, even)), half)

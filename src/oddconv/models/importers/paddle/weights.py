@@ -23,7 +23,8 @@ def read_weights(path: Path, declared: Mapping[str, VarType]) -> dict[str, Array
     if not declared:
         return {}
     check_file(path, "the weights file")
-    size, weights = path.stat().st_size, {}
+    size = path.stat().st_size
+    weights = {}
     with path.open("rb") as file:
         for name in sorted(declared):
             if _OPTIONAL in name:

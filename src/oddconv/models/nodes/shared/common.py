@@ -8,7 +8,9 @@ import onnx_ir as ir
 from oddconv.base.checks import Array
 from oddconv.models.onnx_tools.builder import Builder
 
-INT32, INT64, FLOAT = int(ir.DataType.INT32), int(ir.DataType.INT64), int(ir.DataType.FLOAT)
+INT32 = int(ir.DataType.INT32)
+INT64 = int(ir.DataType.INT64)
+FLOAT = int(ir.DataType.FLOAT)
 
 
 def lengths(b: Builder, value: ir.Value, rank: int) -> list[ir.Value]:
@@ -17,15 +19,17 @@ def lengths(b: Builder, value: ir.Value, rank: int) -> list[ir.Value]:
 
 
 def entries(b: Builder, vector: ir.Value, count: int) -> list[ir.Value]:
+    """The first `count` entries of a vector, each as a tensor of one element."""
     return [b.Gather(vector, [index]) for index in range(count)]
 
 
 def vector(b: Builder, parts: Sequence[ir.Value | int]) -> ir.Value:
+    """Join numbers and tensors of one element into a vector."""
     return b.Concat(*(part if isinstance(part, ir.Value) else [part] for part in parts), axis=0)
 
 
 def reshape(b: Builder, value: ir.Value, *shape: ir.Value | int) -> ir.Value:
-    """No axis is left to be inferred, since that fails on an empty tensor."""
+    """Reshape to these lengths. No axis is left to be inferred, since that fails on an empty tensor."""
     return b.Reshape(value, vector(b, shape), allowzero=1)
 
 
@@ -34,6 +38,7 @@ def product(b: Builder, factors: Sequence[ir.Value]) -> ir.Value:
 
 
 def every(b: Builder, conditions: Sequence[ir.Value]) -> ir.Value:
+    """The logical AND of the conditions."""
     return conditions[0] if len(conditions) == 1 else b.And(every(b, conditions[:-1]), conditions[-1])
 
 
@@ -47,7 +52,7 @@ def arange(b: Builder, length: ir.Value) -> ir.Value:
 
 
 def row_major(b: Builder, indices: Sequence[ir.Value], sizes: Sequence[ir.Value]) -> ir.Value:
-    """The number of a cell. The first axis needs no size."""
+    """The flat index of a cell, from its index on each axis. The first axis needs no size."""
     number = indices[0]
     for index, size in zip(indices[1:], sizes, strict=True):
         number = b.Add(b.Mul(number, size), index)

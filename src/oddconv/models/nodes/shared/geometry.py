@@ -58,7 +58,8 @@ def transposed_window(attrs: TransposedAttributes, kernel: Shape, size: Shape) -
 
     SAME only crops, as in ONNX Runtime and OpenVINO, while an `output_shape` may also extend the far edge.
     """
-    w, rank = window(attrs, kernel), len(kernel)
+    w = window(attrs, kernel)
+    rank = len(kernel)
     extra = output_padding(attrs.output_padding, rank)
     if not attrs.output_shape and not is_same(attrs):
         return w, extra

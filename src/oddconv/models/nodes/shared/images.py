@@ -37,7 +37,8 @@ class ConvStep(ImageStep[C]):
         raise NotImplementedError
 
     def _for_sizes(self, operands: dict[str, Array]) -> tuple[object, dict[str, Hashable], Shape]:
-        shapes, latest = (operands["x"].shape, operands["weight"].shape), self._latest
+        shapes = (operands["x"].shape, operands["weight"].shape)
+        latest = self._latest
         if latest[0] != shapes:
             attributes, out_shape = self.sized(*shapes)
             latest = self._latest = shapes, {**attributes, **self._order, "relu": bool(self.attrs.relu)}, out_shape

@@ -24,7 +24,9 @@ def sample(
     """
     rank = len(positions)
     batch, channels, *size = lengths(b, x, rank + 2)
-    images, per_group, cells = b.Mul(batch, [groups]), b.Div(channels, [groups]), common.product(b, size)
+    images = b.Mul(batch, [groups])
+    per_group = b.Div(channels, [groups])
+    cells = common.product(b, size)
     pixels = b.Transpose(reshape(b, x, images, per_group, cells), perm=[0, 2, 1])
     pixels = reshape(b, pixels, b.Mul(images, cells), per_group)
     image = reshape(b, common.arange(b, images), batch, groups, *[1] * (rank + 1))
@@ -48,7 +50,8 @@ def _corners(
     near = common.within(b, position, b.like(0 if border == "edge" else -1, x), end)
     position = b.Where(near, position, b.like(0, x))
     floor = b.Floor(position)
-    low, fraction = b.Cast(floor, to=INT64), b.Sub(position, floor)
+    low = b.Cast(floor, to=INT64)
+    fraction = b.Sub(position, floor)
     high = b.Min(b.Add(low, 1), b.Sub(length, 1)) if border == "edge" else b.Add(low, 1)
     sides = ((low, b.Sub(b.like(1, x), fraction)), (high, fraction))
     return [(index, b.And(near, common.within(b, index, 0, length)), share) for index, share in sides]

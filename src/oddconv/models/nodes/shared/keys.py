@@ -71,7 +71,8 @@ def sum_equal_rows(b: Builder, keys: ir.Value, given: Given) -> Sequence[ir.Valu
     wide = common.widened(b, given, "features")
     features = wide["features"]
     _, first, which = b.node("Unique", [b.Pad(keys, [0, 0, 1, 0], -1)], {"axis": 0}, outputs=3)
-    first, which = b.Slice(first, [1], [2**62]), b.Sub(b.Slice(which, [0], [-1]), 1)
+    first = b.Slice(first, [1], [2**62])
+    which = b.Sub(b.Slice(which, [0], [-1]), 1)
     zeros = b.Expand(b.like(0, features), common.vector(b, [b.Shape(first), lengths(b, features, 2)[1]]))
     y = b.ScatterElements(zeros, b.Expand(b.Unsqueeze(which, [1]), b.Shape(features)), features, reduction="add")
     return b.Gather(given["coords"], first), common.finish(b, y, wide, given["features"])

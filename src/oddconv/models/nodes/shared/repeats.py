@@ -9,7 +9,7 @@ from oddconv.base.checks import Array
 from oddconv.ops.rulebook import NO_CENTRE
 
 
-class Repeats(NamedTuple):
+class RepeatedRows(NamedTuple):
     """What a `Rulebook` step gives as its table where a site repeats."""
 
     table: Array  # names the appended rows too
@@ -28,8 +28,11 @@ class Repeats(NamedTuple):
         return np.asarray(sums / np.maximum(counts, 1))
 
 
-def with_every_row(table: Array, coords: Array, centre: int) -> Array | Repeats:
-    """For a table that names each site's first row. docs/onnx-nodes.md says which taps read the others."""
+def with_every_row(table: Array, coords: Array, centre: int) -> Array | RepeatedRows:
+    """Extend a table that names only each site's first row, so that a layer reads the site's other rows too.
+
+    If no site repeats, the table is returned as it is. docs/onnx-nodes.md says which taps read the other rows.
+    """
     order = np.lexsort(coords.T[::-1])
     follows = np.zeros(len(coords), bool)
     follows[1:] = (coords[order[1:]] == coords[order[:-1]]).all(1)
@@ -41,7 +44,7 @@ def with_every_row(table: Array, coords: Array, centre: int) -> Array | Repeats:
     renamed = np.append(np.arange(len(coords)), -1).astype(np.int32)
     renamed[rows[starts]] = len(coords) + np.arange(len(starts))
     if centre == NO_CENTRE:
-        return Repeats(renamed[table], rows, starts)
+        return RepeatedRows(renamed[table], rows, starts)
     before = renamed[table[:centre]]
     before[:, order[follows]] = -1
-    return Repeats(np.concatenate([before, table[centre:]]), rows, starts)
+    return RepeatedRows(np.concatenate([before, table[centre:]]), rows, starts)

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from oddconv import sparse
 from oddconv.base.checks import Array
 from oddconv.models import schema
-from oddconv.models.nodes.shared.repeats import Repeats
+from oddconv.models.nodes.shared.repeats import RepeatedRows
 from oddconv.models.nodes.shared.step import OperatorStep
 from oddconv.models.onnx_tools import graphs
 from oddconv.models.schema import A
@@ -50,7 +50,9 @@ def coo_tensors(*arrays: Array) -> list[sparse.CooTensor]:
     if len(set(widths)) > 1:
         raise ValueError(f"both tensors need the same (axes, channels), got {list(widths[0])} and {list(widths[1])}")
     grid = np.max([[axis.max(initial=0) for axis in coords.T] for coords, _ in pairs], 0).astype(np.int64) + 1
-    shape, index, dtype = (*grid.tolist(), widths[0][1]), arrays[0].dtype, np.result_type(*arrays[1::2])
+    shape = (*grid.tolist(), widths[0][1])
+    index = arrays[0].dtype
+    dtype = np.result_type(*arrays[1::2])
     if grid.max() - 1 > np.iinfo(index).max:
         raise ValueError(f"the index {grid.max() - 1} does not fit the first tensor's {index}; give both int64 indices")
     return [sparse.coo_tensor(np.asarray(at.T, index), np.asarray(values, dtype), shape) for at, values in pairs]
@@ -77,12 +79,12 @@ class TableStep(OperatorStep[A]):
 
     def run(self, *arrays: Any) -> Sequence[Array]:
         check_sites(arrays[-1], arrays[0])
-        if not isinstance(arrays[self._table_place], Repeats):
+        if not isinstance(arrays[self._table_place], RepeatedRows):
             return super().run(*arrays[:-1])
         given = dict(zip(self._names, arrays, strict=False))
         return (self._on_repeats(given["table"], given).astype(given["features"].dtype, copy=False),)
 
-    def _on_repeats(self, repeats: Repeats, given: dict[str, Array]) -> Array:
+    def _on_repeats(self, repeats: RepeatedRows, given: dict[str, Array]) -> Array:
         features = repeats.extended(given["features"], self.merge)
         wide = {name: x.astype(features.dtype, copy=False) for name, x in given.items() if name != "table"}
         operands = given | wide | {"features": features, "table": repeats.table}

@@ -38,9 +38,12 @@ class NodeStep(Step, Generic[A]):
     """Runs one node of ours."""
 
     def __init__(self, node: ir.Node, attrs: A) -> None:
-        self.name, self.op, self.label = str(node.name), node.op_type, graphs.label(node)
+        self.name = str(node.name)
+        self.op = node.op_type
+        self.label = graphs.label(node)
         self.attrs = attrs
-        self.reads, self.writes = list(graphs.operands(node).values()), node.outputs
+        self.reads = list(graphs.operands(node).values())
+        self.writes = node.outputs
 
 
 class _NodeCaller(Caller):
@@ -100,7 +103,8 @@ class OperatorStep(NodeStep[A]):
     def run(self, *arrays: Array) -> Sequence[Array]:
         given = dict(zip(self._names, arrays, strict=True))
         operands = {**{name: self.arranged(name, array) for name, array in given.items()}, **self._constants}
-        attributes, residual = self.attributes(operands), operands.pop("residual", None)
+        attributes = self.attributes(operands)
+        residual = operands.pop("residual", None)
         if residual is None:
             return (self.result(self._call(operands, attributes)),)
         if residual.shape == self.out_shape(operands, attributes):
@@ -111,5 +115,6 @@ class OperatorStep(NodeStep[A]):
 
 
 def expect_count(name: str, declared: int, found: int) -> None:
+    """Raise if a group count that a node declares differs from the one that its operands have."""
     if declared != found:
         raise ValueError(f"the attribute {name} is {declared}, but the operands' shapes mean {found}")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.converters.layout import along_an_axis
 from oddconv.models.importers.paddle.table import converts
 from oddconv.models.importers.paddle.values import TypedBuilder, dims_of, dtype_of
@@ -55,16 +55,16 @@ _ROUNDINGS: dict[str, Formula] = {
 }
 
 
-def _of_any_number(formula: Formula, op: Call) -> ir.Value:
+def _of_any_number(formula: Formula, op: OpCall) -> ir.Value:
     return formula(op.b, op.tensor("X"))
 
 
-def _of_floats(formula: Formula, op: Call) -> ir.Value:
+def _of_floats(formula: Formula, op: OpCall) -> ir.Value:
     """An integer input gives float32, although the file declares the result an integer."""
     return formula(op.b, op.b.floating(op.tensor("X")))
 
 
-def _rounding(formula: Formula, op: Call) -> ir.Value:
+def _rounding(formula: Formula, op: OpCall) -> ir.Value:
     x = op.tensor("X")
     return formula(op.b, x) if dtype_of(x).is_floating_point() else x
 
@@ -75,9 +75,12 @@ for _function, _table in ((_of_any_number, _OF_ANY_NUMBER), (_of_floats, _OF_FLO
 
 
 @converts("round")
-def round_(op: Call) -> ir.Value:
+def round_(op: OpCall) -> ir.Value:
     """Halves go away from zero up to Paddle 3.0, and to the even neighbour since."""
-    b, x, decimals, to_even = op.b, op.tensor("X"), op.integer("decimals", default=0), op.since(3, 1)
+    b = op.b
+    x = op.tensor("X")
+    decimals = op.integer("decimals", default=0)
+    to_even = op.since(3, 1)
     if not dtype_of(x).is_floating_point():
         return x
     if decimals == 0:
@@ -88,31 +91,32 @@ def round_(op: Call) -> ir.Value:
 
 
 @converts("clip", "X min max")
-def clip(op: Call) -> ir.Value:
+def clip(op: OpCall) -> ir.Value:
     x = op.tensor("X")
     return op.b.Clip(x, op.scalar(dtype_of(x), "Min", "min"), op.scalar(dtype_of(x), "Max", "max"))
 
 
 @converts("brelu/hardtanh")
-def hardtanh(op: Call) -> ir.Value:
+def hardtanh(op: OpCall) -> ir.Value:
     x = op.tensor("X")
     return op.b.Clip(x, op.scalar(dtype_of(x), "t_min"), op.scalar(dtype_of(x), "t_max"))
 
 
 @converts("relu6")
-def relu6(op: Call) -> ir.Value:
+def relu6(op: OpCall) -> ir.Value:
     x = op.tensor("X")
     return op.b.Clip(x, op.b.like(0, x), op.scalar(dtype_of(x), "threshold", default=6))
 
 
 @converts("leaky_relu")
-def leaky_relu(op: Call) -> ir.Value:
+def leaky_relu(op: OpCall) -> ir.Value:
     return op.b.LeakyRelu(op.tensor("X"), alpha=float(op.number("negative_slope", "alpha")))
 
 
 @converts("prelu", "X Alpha")
-def prelu(op: Call) -> ir.Value:
-    x, slope = op.tensor("X"), op.tensor("Alpha")
+def prelu(op: OpCall) -> ir.Value:
+    x = op.tensor("X")
+    slope = op.tensor("Alpha")
     per_channel = op.choice(("all", "channel", "element"), "mode") == "channel"
     channels_first = op.choice(("NCHW", "NHWC"), "data_format") == "NCHW"
     if per_channel:
@@ -121,44 +125,48 @@ def prelu(op: Call) -> ir.Value:
 
 
 @converts("elu")
-def elu(op: Call) -> ir.Value:
+def elu(op: OpCall) -> ir.Value:
     return op.b.Elu(op.tensor("X"), alpha=float(op.number("alpha")))
 
 
 @converts("celu")
-def celu(op: Call) -> ir.Value:
+def celu(op: OpCall) -> ir.Value:
     return op.b.Celu(op.tensor("X"), alpha=float(op.number("alpha")))
 
 
 @converts("hard_shrink/hardshrink")
-def hard_shrink(op: Call) -> ir.Value:
+def hard_shrink(op: OpCall) -> ir.Value:
     """The threshold itself is kept since Paddle 3.1."""
-    b, x = op.b, op.tensor("X")
+    b = op.b
+    x = op.tensor("X")
     kept = (b.GreaterOrEqual if op.since(3, 1) else b.Greater)(b.Abs(x), op.scalar(dtype_of(x), "threshold"))
     return b.Mul(x, b.cast(kept, dtype_of(x)))
 
 
 @converts("softshrink")
-def soft_shrink(op: Call) -> ir.Value:
-    b, x = op.b, op.tensor("X")
+def soft_shrink(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
     threshold = op.scalar(dtype_of(x), "lambda", "threshold")
     return b.Sub(x, b.Clip(x, b.Neg(threshold), threshold))
 
 
 @converts("thresholded_relu")
-def thresholded_relu(op: Call) -> ir.Value:
-    b, x = op.b, op.tensor("X")
+def thresholded_relu(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
     return b.Where(b.Greater(x, op.scalar(dtype_of(x), "threshold")), x, op.scalar(dtype_of(x), "value", default=0))
 
 
 @converts("selu")
-def selu(op: Call) -> ir.Value:
+def selu(op: OpCall) -> ir.Value:
     return op.b.Selu(op.tensor("X"), alpha=float(op.number("alpha")), gamma=float(op.number("scale")))
 
 
 @converts("gelu")
-def gelu(op: Call) -> ir.Value:
-    b, x = op.b, op.tensor("X")
+def gelu(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
     if op.flag("approximate"):
         cubic = b.Add(x, b.Mul(b.Mul(b.Mul(x, x), x), b.like(0.044715, x)))
         gate = b.Tanh(b.Mul(cubic, b.like(math.sqrt(2 / math.pi), x)))
@@ -168,18 +176,20 @@ def gelu(op: Call) -> ir.Value:
 
 
 @converts("swish")
-def swish(op: Call) -> ir.Value:
-    b, x, beta = op.b, op.tensor("X"), op.number("beta", default=1)
+def swish(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
+    beta = op.number("beta", default=1)
     return b.Mul(x, b.Sigmoid(x if beta == 1 else b.Mul(x, b.like(beta, x))))
 
 
 @converts("hard_sigmoid/hardsigmoid")
-def hard_sigmoid(op: Call) -> ir.Value:
+def hard_sigmoid(op: OpCall) -> ir.Value:
     return op.b.HardSigmoid(op.tensor("X"), alpha=float(op.number("slope")), beta=float(op.number("offset")))
 
 
 @converts("hard_swish/hardswish")
-def hard_swish(op: Call) -> ir.Value:
+def hard_swish(op: OpCall) -> ir.Value:
     settings = op.number("offset", default=3), op.number("threshold", default=6), op.number("scale", default=6)
     if settings != (3, 6, 6):
         raise ValueError(f"offset, threshold and scale are {settings}; only (3, 6, 6) is supported")
@@ -192,37 +202,41 @@ def _softplus(b: TypedBuilder, x: ir.Value, threshold: float) -> ir.Value:
 
 
 @converts("softplus")
-def softplus(op: Call) -> ir.Value:
-    b, x = op.b, op.tensor("X")
+def softplus(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
     beta = op.scalar(dtype_of(x), "beta", default=1)
     return b.Div(_softplus(b, b.Mul(x, beta), op.number("threshold", default=20)), beta)
 
 
 @converts("mish")
-def mish(op: Call) -> ir.Value:
-    b, x = op.b, op.tensor("X")
+def mish(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
     return b.Mul(x, b.Tanh(_softplus(b, x, op.number("lambda", "threshold"))))
 
 
 @converts("softmax")
-def softmax(op: Call) -> ir.Value:
+def softmax(op: OpCall) -> ir.Value:
     op.ignore("data_format")  # a hint for oneDNN
     x, restore = along_an_axis(op.b, op.tensor("X"))
     return restore(op.b.Softmax(x, axis=op.integer("axis")))
 
 
 @converts("log_softmax")
-def log_softmax(op: Call) -> ir.Value:
+def log_softmax(op: OpCall) -> ir.Value:
     """Paddle's CPU kernel counts no value as more than 64 below the largest."""
-    b, axis = op.b, op.integer("axis")
+    b = op.b
+    axis = op.integer("axis")
     x, restore = along_an_axis(b, op.tensor("X"))
     shifted = b.Max(b.Sub(x, b.ReduceMax(x, [axis])), b.like(-64, x))
     return restore(b.Sub(shifted, b.Log(b.ReduceSum(b.Exp(shifted), [axis]))))
 
 
 @converts("dropout", "X Seed p")
-def dropout(op: Call) -> ir.Value:
-    b, x = op.b, op.tensor("X")
+def dropout(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
     op.ignore("Seed", "seed", "fix_seed")
     rate = op.number("dropout_prob", "p")
     if rate and not op.flag("is_test"):

@@ -7,14 +7,14 @@ from collections.abc import Callable
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.table import converts
 from oddconv.models.importers.paddle.values import TypedBuilder, constant, dims_of, dtype_of
 
 Binary = Callable[[TypedBuilder, ir.Value, ir.Value], ir.Value]
 
 
-def _operands(op: Call) -> tuple[ir.Value, ir.Value]:
+def _operands(op: OpCall) -> tuple[ir.Value, ir.Value]:
     """X and Y in one dtype, broadcasting as in NumPy. A legacy `axis` says where the one with fewer axes starts."""
     pair = [op.tensor("X"), op.tensor("Y")]
     if (axis := op.integer("axis", default=-1, least=-1)) != -1:
@@ -102,7 +102,7 @@ _BINARY: dict[str, Binary] = {
 }
 
 
-def _binary(formula: Binary, op: Call) -> ir.Value:
+def _binary(formula: Binary, op: OpCall) -> ir.Value:
     return formula(op.b, *_operands(op))
 
 
@@ -111,23 +111,25 @@ for _types, _formula in _BINARY.items():
 
 
 @converts("equal", "X Y")
-def equal(op: Call) -> ir.Value:
+def equal(op: OpCall) -> ir.Value:
     """Floats are equal within 1e-8 up to Paddle 3.0, and within 1e-15 since."""
-    b, (x, y) = op.b, _operands(op)
+    b = op.b
+    x, y = _operands(op)
     if x.dtype not in (DataType.FLOAT, DataType.DOUBLE):
         return b.Equal(x, y)
     return b.Or(b.Equal(x, y), b.Less(b.Abs(b.Sub(x, y)), b.like(1e-15 if op.since(3, 1) else 1e-8, x)))
 
 
 @converts("not_equal", "X Y")
-def not_equal(op: Call) -> ir.Value:
+def not_equal(op: OpCall) -> ir.Value:
     return op.b.Not(equal(op))
 
 
 @converts("atan2", "X1 X2")
-def atan2(op: Call) -> ir.Value:
+def atan2(op: OpCall) -> ir.Value:
     """Integers give float64. A zero counts with its sign."""
-    b, dtype = op.b, dtype_of(op.tensor("X1"))
+    b = op.b
+    dtype = dtype_of(op.tensor("X1"))
     rise, run = (b.cast(op.tensor(slot), DataType.FLOAT) for slot in ("X1", "X2"))
     if dtype == DataType.DOUBLE:
         raise ValueError("float64 is not supported")
@@ -139,45 +141,48 @@ def atan2(op: Call) -> ir.Value:
 
 
 @converts("elementwise_div/divide", "X Y")
-def divide(op: Call) -> ir.Value:
+def divide(op: OpCall) -> ir.Value:
     """Integers give a float where the file declares one."""
     x, y = _operands(op)
     declared = op.declared.dtype
     if declared is not None and declared.is_floating_point() and not dtype_of(x).is_floating_point():
-        x, y = op.b.cast(x, declared), op.b.cast(y, declared)
+        x = op.b.cast(x, declared)
+        y = op.b.cast(y, declared)
     return op.b.Div(x, y)
 
 
 @converts("logical_not")
-def logical_not(op: Call) -> ir.Value:
+def logical_not(op: OpCall) -> ir.Value:
     return op.b.Not(op.b.cast(op.tensor("X"), DataType.BOOL))
 
 
 @converts("bitwise_not")
-def bitwise_not(op: Call) -> ir.Value:
+def bitwise_not(op: OpCall) -> ir.Value:
     x = op.tensor("X")
     return op.b.Not(x) if x.dtype == DataType.BOOL else op.b.BitwiseNot(x)
 
 
 @converts("where", "Condition X Y")
-def where(op: Call) -> ir.Value:
+def where(op: OpCall) -> ir.Value:
     return op.b.Where(op.b.cast(op.tensor("Condition"), DataType.BOOL), op.tensor("X"), op.tensor("Y"))
 
 
 @converts("/masked_fill", "X Mask Value")
-def masked_fill(op: Call) -> ir.Value:
-    b, x = op.b, op.tensor("X")
+def masked_fill(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
     return b.Where(b.cast(op.tensor("Mask"), DataType.BOOL), b.cast(op.tensor("Value"), dtype_of(x)), x)
 
 
 @converts("sum/add_n")
-def add_all(op: Call) -> ir.Value:
+def add_all(op: OpCall) -> ir.Value:
     return functools.reduce(op.b.Add, op.tensors("X"))
 
 
 @converts("scale", "X scale")
-def scale(op: Call) -> ir.Value:
-    b, x = op.b, op.tensor("X")
+def scale(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
     steps = [("Mul", op.scalar(dtype_of(x), "ScaleTensor", "scale"), 1), ("Add", op.scalar(dtype_of(x), "bias"), 0)]
     for op_type, operand, neutral in steps if op.flag("bias_after_scale", default=True) else reversed(steps):
         if constant(operand) != neutral:
@@ -186,19 +191,19 @@ def scale(op: Call) -> ir.Value:
 
 
 @converts("increment /increment_")
-def increment(op: Call) -> ir.Value:
+def increment(op: OpCall) -> ir.Value:
     x = op.tensor("X")
     return op.b.Add(x, op.scalar(dtype_of(x), "step", "value"))
 
 
 @converts("pow")
-def power(op: Call) -> ir.Value:
+def power(op: OpCall) -> ir.Value:
     x = op.tensor("X")
     dtype = dtype_of(x) if dtype_of(x).is_floating_point() else DataType.DOUBLE
     return _power(op.b, x, op.scalar(dtype, "FactorTensor", "factor", "y"))
 
 
 @converts("cast")
-def cast(op: Call) -> ir.Value:
+def cast(op: OpCall) -> ir.Value:
     op.ignore("in_dtype")
     return op.b.cast(op.tensor("X"), op.dtype("out_dtype", "dtype"))

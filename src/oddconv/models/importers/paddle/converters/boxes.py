@@ -3,19 +3,23 @@
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.converters import regions
 from oddconv.models.importers.paddle.table import converts
 from oddconv.models.importers.paddle.values import LAST, TypedBuilder, dims_of, dtype_of
 
 
 @converts("yolo_box", "X ImgSize", "Boxes Scores")
-def yolo_box(op: Call) -> tuple[ir.Value, ir.Value]:
+def yolo_box(op: OpCall) -> tuple[ir.Value, ir.Value]:
     """Each anchor has channels x, y, w, h, objectness and the classes. `iou_aware` puts one more each in front."""
-    b, x = op.b, op.tensor("X")
+    b = op.b
+    x = op.tensor("X")
     dims_of(x, 4)
-    anchors, classes = np.reshape(op.integers("anchors"), (-1, 1, 2)), op.integer("class_num", least=1)
-    count, stretch, weight = len(anchors), op.number("scale_x_y", default=1), op.number("iou_aware_factor", default=0.5)
+    anchors = np.reshape(op.integers("anchors"), (-1, 1, 2))
+    classes = op.integer("class_num", least=1)
+    count = len(anchors)
+    stretch = op.number("scale_x_y", default=1)
+    weight = op.number("iou_aware_factor", default=0.5)
     overlap = b.Slice(x, [0], [count], [1]) if op.flag("iou_aware") else None
     if overlap is not None:
         x = b.Slice(x, [count], [LAST], [1])
@@ -37,11 +41,14 @@ def yolo_box(op: Call) -> tuple[ir.Value, ir.Value]:
     centre = b.Div(b.Mul(b.Add(corner, within), image), grid)
     network = b.Mul(grid, b.like(2 * op.integer("downsample_ratio", least=1), x))
     half = b.Div(b.Mul(b.Mul(b.Exp(size), b.like(anchors, x)), image), network)
-    low, high = b.Sub(centre, half), b.Add(centre, half)
+    low = b.Sub(centre, half)
+    high = b.Add(centre, half)
     if op.flag("clip_bbox", default=True):
-        low, high = b.Relu(low), b.Min(high, b.Sub(image, b.like(1, x)))
+        low = b.Relu(low)
+        high = b.Min(high, b.Sub(image, b.like(1, x)))
 
-    weak, zero = b.Less(confidence, b.like(op.number("conf_thresh"), x)), b.like(0, x)
+    weak = b.Less(confidence, b.like(op.number("conf_thresh"), x))
+    zero = b.like(0, x)
     boxes = b.Where(weak, zero, b.Concat(low, high, axis=3))
     scores = b.Mul(b.Where(weak, zero, confidence), b.Sigmoid(logits))
     return b.Reshape(boxes, [0, -1, 4]), b.Reshape(scores, [0, -1, classes])
@@ -70,16 +77,19 @@ def decode(
 
 
 @converts("box_coder", "PriorBox PriorBoxVar TargetBox", "OutputBox")
-def box_coder(op: Call) -> ir.Value:
+def box_coder(op: OpCall) -> ir.Value:
     """Encodes targets [N, 4] against every prior [M, 4], or decodes deltas [N, M, 4]. Both give [N, M, 4].
 
     In decoding, `axis`=1 gives each row its own prior, instead of each column.
     """
-    b, priors, targets = op.b, op.tensor("PriorBox"), op.tensor("TargetBox")
+    b = op.b
+    priors = op.tensor("PriorBox")
+    targets = op.tensor("TargetBox")
     encodes = op.choice(("encode_center_size", "decode_center_size"), "code_type") == "encode_center_size"
     pixel = b.like(not op.flag("box_normalized", default=True), targets)
     axis = op.integer("axis", default=0)
-    variances, listed = op.optional("PriorBoxVar"), op.numbers("variance", default=[])
+    variances = op.optional("PriorBoxVar")
+    listed = op.numbers("variance", default=[])
     dims_of(priors, 2)
     dims_of(targets, 2 if encodes else 3)
     if axis not in (0, 1):

@@ -6,47 +6,49 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from oddconv.models.importers.paddle import ranks
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.pir import COPY
-from oddconv.models.importers.paddle.program import Op, walk
-from oddconv.models.importers.paddle.scope import Scope
+from oddconv.models.importers.paddle.program import PaddleOp, walk
+from oddconv.models.importers.paddle.scope import BlockScope
 from oddconv.models.importers.paddle.table import Result, converts
 from oddconv.models.importers.paddle.values import Item, TypedBuilder, dtype_of, typed
 
 
 @converts("assign share_data/share_data_ /assign_out_ memcpy memcpy_d2h memcpy_h2d", "X output")
-def assign(op: Call) -> Item:
+def assign(op: OpCall) -> Item:
     op.ignore("output", "dst_place_type")
     return op.item("X")
 
 
 @converts("/0.shadow_output", outputs="")
-def shadow_output(op: Call) -> Result:
+def shadow_output(op: OpCall) -> Result:
     op.ignore("X", "output_name")
     return ()
 
 
 @converts("/0.combine")
-def combine(op: Call) -> list[ir.Value]:
+def combine(op: OpCall) -> list[ir.Value]:
     return [op.tensor(slot) for slot in ("X", *list(op.op.inputs)[1:])] if op.op.inputs else []
 
 
 @converts("/0.split")
-def separate(op: Call) -> Result:
+def separate(op: OpCall) -> Result:
     return tuple(op.tensors("X"))
 
 
 @converts("/0.slice")
-def pick(op: Call) -> ir.Value:
-    tensors, index = op.tensors("X"), op.integer("index", least=0)
+def pick(op: OpCall) -> ir.Value:
+    tensors = op.tensors("X")
+    index = op.integer("index", least=0)
     if index >= len(tensors):
         raise ValueError(f"index={index} is outside a list of {len(tensors)}")
     return tensors[index]
 
 
 @converts(f"{COPY}/", outputs="")
-def copy(op: Call) -> Result:
-    items, names = op.items("X"), op.op.outputs.get("Out", [])
+def copy(op: OpCall) -> Result:
+    items = op.items("X")
+    names = op.op.outputs.get("Out", [])
     if len(items) != len(names):
         raise ValueError(f"a block passes {len(items)} values where {len(names)} are expected")
     for name, item in zip(names, items, strict=True):
@@ -57,7 +59,7 @@ def copy(op: Call) -> Result:
 # Blocks
 
 
-def _escaping(op: Call, blocks: Sequence[int]) -> list[str]:
+def _escaping(op: OpCall, blocks: Sequence[int]) -> list[str]:
     """The variables that the op's blocks write, and that live on outside them."""
     if len(op.op.blocks) not in blocks:
         raise ValueError(f"it has {len(op.op.blocks)} blocks")
@@ -68,7 +70,7 @@ def _escaping(op: Call, blocks: Sequence[int]) -> list[str]:
     return sorted(name for name in written & read if name in listed or op.scope.has(name))
 
 
-def _current(scope: Scope, name: str) -> ir.Value | None:
+def _current(scope: BlockScope, name: str) -> ir.Value | None:
     if not scope.has(name):
         return None
     if not isinstance(item := scope.read(name), ir.Value):
@@ -83,16 +85,17 @@ def _condition(b: TypedBuilder, value: ir.Value | None) -> ir.Value:
     return b.reshape(b.cast(value, DataType.BOOL), [])
 
 
-def _write(op: Call, names: list[str], values: Sequence[ir.Value]) -> Result:
+def _write(op: OpCall, names: list[str], values: Sequence[ir.Value]) -> Result:
     for name, value in zip(names, values, strict=True):
         op.scope.write(name, value)
     return ()
 
 
 @converts("while/", outputs="")
-def while_(op: Call) -> Result:
+def while_(op: OpCall) -> Result:
     op.ignore("X", "sub_block", "skip_eager_deletion_vars")
-    condition, names = op.tensor("Condition"), _escaping(op, [1])
+    condition = op.tensor("Condition")
+    names = _escaping(op, [1])
     flag = op.op.inputs["Condition"][0]
     if flag not in names:
         raise ValueError("its condition never changes")
@@ -111,14 +114,15 @@ def while_(op: Call) -> Result:
 
 
 @converts("conditional_block/", outputs="")
-def conditional_block(op: Call) -> Result:
+def conditional_block(op: OpCall) -> Result:
     """A legacy file has one of these for each branch. PIR's `if` is read as one with two blocks."""
     op.ignore("Input", "sub_block", "skip_eager_deletion_vars")
     if not op.flag("is_scalar_condition", default=True):
         raise ValueError("is_scalar_condition=False is not supported")
-    condition, names = _condition(op.b, op.tensor("Cond")), _escaping(op, [1, 2])
+    condition = _condition(op.b, op.tensor("Cond"))
+    names = _escaping(op, [1, 2])
 
-    def branch(ops: list[Op]) -> Callable[[TypedBuilder], list[ir.Value | None]]:
+    def branch(ops: list[PaddleOp]) -> Callable[[TypedBuilder], list[ir.Value | None]]:
         def build(b: TypedBuilder) -> list[ir.Value | None]:
             scope = op.scope.nested(b)
             scope.run(ops)
@@ -130,7 +134,7 @@ def conditional_block(op: Call) -> Result:
 
 
 @converts("select_input/")
-def select_input(op: Call) -> ir.Value:
+def select_input(op: OpCall) -> ir.Value:
     op.ignore("X")
     choices = [_current(op.scope, name) for name in op.op.inputs.get("X", [])]
     if len(choices) != 2:
@@ -142,7 +146,7 @@ def select_input(op: Call) -> ir.Value:
 
 
 @converts("/create_array")
-def create_array(op: Call) -> ir.Value:
+def create_array(op: OpCall) -> ir.Value:
     op.ignore("dtype")  # often unset, unlike the result's
     if op.declared.dtype is None:
         raise ValueError("the file does not give the array's dtype")
@@ -150,20 +154,21 @@ def create_array(op: Call) -> ir.Value:
 
 
 @converts("lod_array_length/array_length")
-def array_length(op: Call) -> ir.Value:
+def array_length(op: OpCall) -> ir.Value:
     return op.b.Reshape(op.b.SequenceLength(op.array("X")), [1])
 
 
 @converts("read_from_array/array_read /slice_array_dense", "X I")
-def array_read(op: Call) -> ir.Value:
+def array_read(op: OpCall) -> ir.Value:
     array = op.array("X")
     return typed(op.b.SequenceAt(array, op.scalar(DataType.INT64, "I")), dtype_of(array))
 
 
 @converts("write_to_array/array_write_", "Array X I")
-def array_write(op: Call) -> ir.Value:
+def array_write(op: OpCall) -> ir.Value:
     """Replaces an element, or adds one at the end. The op's output is the array that it changes."""
-    b, index = op.b, op.scalar(DataType.INT64, "I")
+    b = op.b
+    index = op.scalar(DataType.INT64, "I")
     op.ignore("Array")
     array = _current(op.scope, op.results[0][0])
     if array is None or not isinstance(array.type, ir.SequenceType) or array.dtype != op.tensor("X").dtype:
@@ -174,7 +179,7 @@ def array_write(op: Call) -> ir.Value:
 
 
 @converts("tensor_array_to_tensor/array_to_tensor")
-def array_to_tensor(op: Call) -> ir.Value:
+def array_to_tensor(op: OpCall) -> ir.Value:
     array = op.array("X")
     return typed(
         op.b.ConcatFromSequence(array, axis=op.integer("axis"), new_axis=op.flag("use_stack")), dtype_of(array)

@@ -5,14 +5,14 @@ from typing import Any
 import onnx_ir as ir
 
 from oddconv.models import schema
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.converters.layout import channels_first, explicit_pads, same_padding, same_pads
 from oddconv.models.importers.paddle.table import converts
 from oddconv.models.importers.paddle.values import constant, dims_of, dtype_of, typed
 from oddconv.ops.signatures import signature
 
 
-def _window(op: Call, rank: int) -> dict[str, Any]:
+def _window(op: OpCall, rank: int) -> dict[str, Any]:
     return {
         "strides": op.integers("strides", lengths=[rank], least=1),
         "dilations": op.integers("dilations", lengths=[rank], least=1),
@@ -21,25 +21,31 @@ def _window(op: Call, rank: int) -> dict[str, Any]:
 
 
 @converts("conv2d depthwise_conv2d conv3d", "Input Filter", "Output")
-def convolution(op: Call) -> ir.Value:
+def convolution(op: OpCall) -> ir.Value:
     x, restore = channels_first(op, op.tensor("Input"), 4, 5)
-    weight, sizes = op.tensor("Filter"), dims_of(x)[2:]
-    window, pads = _window(op, len(sizes)), explicit_pads(op, len(sizes))
+    weight = op.tensor("Filter")
+    sizes = dims_of(x)[2:]
+    window = _window(op, len(sizes))
+    pads = explicit_pads(op, len(sizes))
     if pads is None:  # SAME also resets the dilation
         window.update(same_padding(sizes, list(dims_of(weight, len(sizes) + 2)[2:]), window["strides"]), dilations=None)
     return restore(op.b.Conv(x, weight, op.optional("Bias"), **{"pads": pads, **window}))
 
 
 @converts("conv2d_transpose depthwise_conv2d_transpose conv3d_transpose", "Input Filter output_size", "Output")
-def transposed(op: Call) -> ir.Value:
+def transposed(op: OpCall) -> ir.Value:
     """SAME takes the padding that a forward convolution of the *input* would have."""
-    b, weight = op.b, op.tensor("Filter")
+    b = op.b
+    weight = op.tensor("Filter")
     x, restore = channels_first(op, op.tensor("Input"), 4, 5)
     sizes = dims_of(x)[2:]
-    rank, kernel = len(sizes), list(dims_of(weight, len(sizes) + 2)[2:])
-    window, pads = _window(op, rank), explicit_pads(op, rank)
+    rank = len(sizes)
+    kernel = list(dims_of(weight, len(sizes) + 2)[2:])
+    window = _window(op, rank)
+    pads = explicit_pads(op, rank)
     if pads is None:
-        pads, window["dilations"] = same_pads(sizes, kernel, window["strides"]), [1] * rank
+        pads = same_pads(sizes, kernel, window["strides"])
+        window["dilations"] = [1] * rank
     extra = op.integers("output_padding", default=[], lengths=[0, rank], least=0) or [0] * rank
     target = op.vector("output_size", default=[])
     wanted = constant(target)
@@ -57,7 +63,7 @@ def transposed(op: Call) -> ir.Value:
 
 
 def _cropped_at_run_time(
-    op: Call,
+    op: OpCall,
     x: ir.Value,
     weight: ir.Value,
     window: dict[str, Any],
@@ -66,7 +72,8 @@ def _cropped_at_run_time(
     size: ir.Value | None,
 ) -> ir.Value:
     """A transposed convolution whose padding or output size follows from sizes that the file leaves open."""
-    b, rank = op.b, len(extra)
+    b = op.b
+    rank = len(extra)
     full = b.ConvTranspose(x, weight, **window)
     if pads is None:
         last = b.Mod(b.Sub(b.Shape(x, start=2), 1), window["strides"])
@@ -74,7 +81,8 @@ def _cropped_at_run_time(
         begin = b.Div(total, 2)
         end = b.Sub(total, begin)
     else:
-        begin, end = b.const(pads[:rank]), b.const(pads[rank:])
+        begin = b.const(pads[:rank])
+        end = b.const(pads[rank:])
     growth = b.Sub(extra, end) if size is None else b.Sub(b.Add(size, begin), b.Shape(full, start=2))
     y = b.Pad(full, b.Concat([0, 0], b.Neg(begin), [0, 0], growth, axis=0))
     bias = op.optional("Bias")
@@ -82,7 +90,7 @@ def _cropped_at_run_time(
 
 
 @converts("deformable_conv deformable_conv_v1/", " ".join(signature("deformable_conv").inputs), "Output")
-def deformable(op: Call) -> ir.Value:
+def deformable(op: OpCall) -> ir.Value:
     op.ignore("im2col_step")  # it sizes a buffer that our kernels do not have
     x, offset, weight = (op.tensor(slot) for slot in ("Input", "Offset", "Filter"))
     pads = op.integers("paddings", lengths=[2], least=0)

@@ -4,15 +4,16 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.converters.creation import listed_values
 from oddconv.models.importers.paddle.converters.layout import along_an_axis
 from oddconv.models.importers.paddle.table import converts
 from oddconv.models.importers.paddle.values import LAST, TypedBuilder, constant, dims_of, dtype_of, is_array, typed
 
 
-def _sliced(op: Call, x: ir.Value, steps: ir.Value | None = None) -> ir.Value:
-    b, axes = op.b, op.integers("axes")
+def _sliced(op: OpCall, x: ir.Value, steps: ir.Value | None = None) -> ir.Value:
+    b = op.b
+    axes = op.integers("axes")
     starts = op.vector("StartsTensor", "StartsTensorList", "starts")
     ends = op.vector("EndsTensor", "EndsTensorList", "ends")
     op.ignore("infer_flags")
@@ -26,7 +27,7 @@ def _sliced(op: Call, x: ir.Value, steps: ir.Value | None = None) -> ir.Value:
     return b.Slice(x, starts, ends, axes, steps)
 
 
-def _backward_ends(op: Call, sizes: ir.Value, starts: ir.Value, ends: ir.Value) -> ir.Value:
+def _backward_ends(op: OpCall, sizes: ir.Value, starts: ir.Value, ends: ir.Value) -> ir.Value:
     b = op.b
     if op.since(3, 0):  # as in Python, a start ahead of the first gives nothing; ONNX would take the first
         return b.Where(b.Less(starts, b.Neg(sizes)), b.const(0), ends)
@@ -35,13 +36,13 @@ def _backward_ends(op: Call, sizes: ir.Value, starts: ir.Value, ends: ir.Value) 
     return b.Where(b.Equal(ends, -1), b.const(-LAST), others)
 
 
-def _decreased(op: Call, x: ir.Value) -> ir.Value:
+def _decreased(op: OpCall, x: ir.Value) -> ir.Value:
     axes = op.integers("decrease_axis", default=[])
     return op.keep_one_axis(op.b.Squeeze(x, axes)) if axes else x
 
 
 @converts("slice", "Input starts ends")
-def slice_(op: Call) -> ir.Value:
+def slice_(op: OpCall) -> ir.Value:
     if isinstance(array := op.item("Input"), ir.Value) and is_array(array):  # as Paddle 2 writes array[i]
         op.ignore("axes", "EndsTensor", "EndsTensorList", "ends", "infer_flags")
         if op.integers("decrease_axis") != [0]:
@@ -52,18 +53,21 @@ def slice_(op: Call) -> ir.Value:
 
 
 @converts("strided_slice", "Input starts ends strides")
-def strided_slice(op: Call) -> ir.Value:
+def strided_slice(op: OpCall) -> ir.Value:
     return _decreased(op, _sliced(op, op.tensor("Input"), op.vector("StridesTensor", "StridesTensorList", "strides")))
 
 
-def _set_slice(op: Call, value: ir.Value | None) -> ir.Value:
+def _set_slice(op: OpCall, value: ir.Value | None) -> ir.Value:
     """x[slices] = value. Slicing the elements' own positions says where each value goes."""
-    b, x = op.b, op.tensor("Input")
+    b = op.b
+    x = op.tensor("Input")
     op.ignore("dtype", "shape", "values")
     value = listed_values(op, dtype_of(x)) if value is None else b.cast(value, dtype_of(x))
     places = _sliced(op, b.Reshape(b.positions(b.Size(x)), b.Shape(x)), op.vector("StepsTensorList", "steps"))
     # The value broadcasts against the slice as Python sees it: indexed axes gone, and None's axes added.
-    rank, gone, added = len(dims_of(x)), op.integers("decrease_axes"), op.integers("none_axes", default=[])
+    rank = len(dims_of(x))
+    gone = op.integers("decrease_axes")
+    added = op.integers("none_axes", default=[])
     picks = [pick for axis in range(rank + 1) for pick in [rank] * added.count(axis) + [axis] * (axis not in gone)]
     shape = b.Gather(b.vector([b.Shape(places), 1]), b.vector([picks[:-1]]))
     flat = (b.Reshape(tensor, [-1]) for tensor in (x, places, b.Expand(value, shape)))
@@ -71,17 +75,17 @@ def _set_slice(op: Call, value: ir.Value | None) -> ir.Value:
 
 
 @converts("set_value /set_value_", "Input starts ends steps")
-def set_value(op: Call) -> ir.Value:
+def set_value(op: OpCall) -> ir.Value:
     return _set_slice(op, op.optional("ValueTensor"))
 
 
 @converts("/set_value_with_tensor /set_value_with_tensor_", "Input Value starts ends steps")
-def set_value_with_tensor(op: Call) -> ir.Value:
+def set_value_with_tensor(op: OpCall) -> ir.Value:
     return _set_slice(op, op.tensor("Value"))
 
 
 @converts("gather index_select", "X Index axis")
-def gather(op: Call) -> ir.Value:
+def gather(op: OpCall) -> ir.Value:
     """An index of shape [n, 1] counts as [n]."""
     index = op.index("Index")
     op.ignore("overwrite")  # concerns the gradient
@@ -91,14 +95,17 @@ def gather(op: Call) -> ir.Value:
 
 
 @converts("gather_nd", "X Index")
-def gather_nd(op: Call) -> ir.Value:
+def gather_nd(op: OpCall) -> ir.Value:
     return op.keep_one_axis(op.b.GatherND(op.tensor("X"), op.index("Index")))
 
 
 @converts("lookup_table_v2/embedding", "Ids W")
-def embedding(op: Call) -> ir.Value:
+def embedding(op: OpCall) -> ir.Value:
     """The row `padding_idx` reads as zeros."""
-    b, table, ids, padding = op.b, op.tensor("W"), op.index("Ids"), op.integer("padding_idx", default=-1)
+    b = op.b
+    table = op.tensor("W")
+    ids = op.index("Ids")
+    padding = op.integer("padding_idx", default=-1)
     op.ignore("sparse", "is_sparse", "is_distributed", "remote_prefetch", "trainer_id", "slot")  # for training
     op.ignore("grad_inplace", "epmap", "table_names", "height_sections")
     rows = b.Gather(table, ids)
@@ -106,17 +113,17 @@ def embedding(op: Call) -> ir.Value:
 
 
 @converts("index_sample", "X Index")
-def index_sample(op: Call) -> ir.Value:
+def index_sample(op: OpCall) -> ir.Value:
     return op.b.GatherElements(op.tensor("X"), op.tensor("Index"), axis=1)
 
 
 @converts("take_along_axis", "Input Index", "Result")
-def take_along_axis(op: Call) -> ir.Value:
+def take_along_axis(op: OpCall) -> ir.Value:
     return op.b.GatherElements(op.tensor("Input"), op.tensor("Index"), axis=op.integer("Axis", "axis"))
 
 
 @converts("where_index/nonzero", "Condition")
-def nonzero(op: Call) -> ir.Value:
+def nonzero(op: OpCall) -> ir.Value:
     return op.b.Transpose(op.b.NonZero(op.b.cast(op.tensor("Condition"), DataType.BOOL)), perm=[1, 0])
 
 
@@ -125,13 +132,15 @@ def _flat_broadcast(b: TypedBuilder, x: ir.Value, other: ir.Value) -> ir.Value:
 
 
 @converts("masked_select", "X Mask", "Y")
-def masked_select(op: Call) -> ir.Value:
-    b, x, mask = op.b, op.tensor("X"), op.tensor("Mask")
+def masked_select(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
+    mask = op.tensor("Mask")
     return b.Compress(_flat_broadcast(b, x, mask), _flat_broadcast(b, mask, x), axis=0)
 
 
 @converts("top_k_v2/topk top_k/", "X k", "Out Indices")
-def top_k(op: Call) -> tuple[ir.Value, ...]:
+def top_k(op: OpCall) -> tuple[ir.Value, ...]:
     op.ignore("sorted")  # without it any order will do
     count = op.scalar(DataType.INT64, "K", "k")
     x, restore = along_an_axis(op.b, op.tensor("X"))
@@ -139,14 +148,15 @@ def top_k(op: Call) -> tuple[ir.Value, ...]:
 
 
 @converts("argsort", outputs="Out Indices")
-def argsort(op: Call) -> tuple[ir.Value, ...]:
-    (x, restore), axis = along_an_axis(op.b, op.tensor("X")), op.integer("axis")
+def argsort(op: OpCall) -> tuple[ir.Value, ...]:
+    x, restore = along_an_axis(op.b, op.tensor("X"))
+    axis = op.integer("axis")
     op.ignore("stable")  # it always is
     return tuple(map(restore, op.b.top(x, op.b.size(x, axis), axis, op.flag("descending"))))
 
 
 @converts("unique", outputs="Out Indices Index Counts")
-def unique(op: Call) -> tuple[ir.Value, ...]:
+def unique(op: OpCall) -> tuple[ir.Value, ...]:
     """The sorted values, where each first occurs, which one each input is, and their counts."""
     op.ignore("return_index", "return_inverse", "return_counts")
     if not op.flag("is_sorted", default=True):

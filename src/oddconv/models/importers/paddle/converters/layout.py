@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.values import TypedBuilder, declared_dims, dims_of
 
 _CHANNELS_FIRST = ("NCHW", "NC", "NCL", "NCW", "NCDHW", "AnyLayout", "Undefined(AnyLayout)")
@@ -19,11 +19,11 @@ def along_an_axis(b: TypedBuilder, x: ir.Value) -> tuple[ir.Value, Callable[[ir.
     return b.Reshape(x, [1]), lambda y: b.Reshape(y, [])
 
 
-def channels_last(op: Call) -> bool:
+def channels_last(op: OpCall) -> bool:
     return op.choice(_CHANNELS_FIRST + _CHANNELS_LAST, "data_layout", "data_format") in _CHANNELS_LAST
 
 
-def channels_first(op: Call, x: ir.Value, *ranks: int) -> tuple[ir.Value, Callable[[ir.Value], ir.Value]]:
+def channels_first(op: OpCall, x: ir.Value, *ranks: int) -> tuple[ir.Value, Callable[[ir.Value], ir.Value]]:
     """x as ONNX wants it, and the function that puts a result back in the op's own layout."""
     rank = len(dims_of(x, *ranks))
     if not channels_last(op) or rank < 3:
@@ -33,7 +33,7 @@ def channels_first(op: Call, x: ir.Value, *ranks: int) -> tuple[ir.Value, Callab
     )
 
 
-def explicit_pads(op: Call, rank: int) -> list[int] | None:
+def explicit_pads(op: OpCall, rank: int) -> list[int] | None:
     """Every beginning, then every end, as in ONNX. None stands for SAME."""
     pads = op.integers("paddings", lengths=[rank, 2 * rank], least=0)
     algorithm = op.choice(("EXPLICIT", "VALID", "SAME"), "padding_algorithm")

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.converters import regions
 from oddconv.models.importers.paddle.table import converts
 from oddconv.models.importers.paddle.values import SMALL, TypedBuilder, dims_of, dtype_of
@@ -21,13 +21,15 @@ Suppress = Callable[[TypedBuilder, ir.Value, ir.Value], tuple[ir.Value, ir.Value
 
 
 @converts("matrix_nms", "BBoxes Scores", "Out Index RoisNum")
-def matrix_nms(op: Call) -> tuple[ir.Value, ...]:
+def matrix_nms(op: OpCall) -> tuple[ir.Value, ...]:
     """Every better box lowers a score, by their overlap set against the overlap which that box itself suffers."""
-    gaussian, sigma = op.flag("use_gaussian"), op.number("gaussian_sigma", default=2)
+    gaussian = op.flag("use_gaussian")
+    sigma = op.number("gaussian_sigma", default=2)
     floor = op.number("post_threshold", default=0)
 
     def decay(b: TypedBuilder, overlaps: ir.Value, scores: ir.Value) -> tuple[ir.Value, ir.Value]:
-        zero, one = b.like(0, scores), b.like(1, scores)
+        zero = b.like(0, scores)
+        one = b.like(1, scores)
         overlaps = b.Where(b.Greater(overlaps, zero), overlaps, zero)
         suffered = b.Unsqueeze(b.ReduceMax(overlaps, [0], keepdims=0), [1])
         if gaussian:
@@ -42,7 +44,7 @@ def matrix_nms(op: Call) -> tuple[ir.Value, ...]:
 
 
 @converts("multiclass_nms3", "BBoxes Scores RoisNum", "Out Index NmsRoisNum")
-def multiclass_nms(op: Call) -> tuple[ir.Value, ...]:
+def multiclass_nms(op: OpCall) -> tuple[ir.Value, ...]:
     """A box stays unless a better one that stays overlaps it too much.
 
     Applying that rule to all boxes at once settles at least one more in each round, and usually all in a few.
@@ -83,7 +85,8 @@ def _overlaps(b: TypedBuilder, boxes: ir.Value, normalized: bool) -> ir.Value:
 
     Unless normalized, a box includes its last pixel. An inverted box has no area.
     """
-    zero, pixel = b.like(0, boxes), b.like(not normalized, boxes)
+    zero = b.like(0, boxes)
+    pixel = b.like(not normalized, boxes)
 
     def area(width: ir.Value, height: ir.Value) -> ir.Value:
         whole = b.Mul(width, height) if normalized else b.Mul(b.Add(width, pixel), b.Add(height, pixel))
@@ -93,28 +96,33 @@ def _overlaps(b: TypedBuilder, boxes: ir.Value, normalized: bool) -> ir.Value:
         return b.node(op_type, [b.Reshape(row, [-1, 1]), row])[0]
 
     left, top, right, bottom = b.node("Split", [b.Transpose(boxes, perm=[1, 0])], {"num_outputs": 4}, outputs=4)
-    width, height = b.Sub(paired("Min", right), paired("Max", left)), b.Sub(paired("Min", bottom), paired("Max", top))
+    width = b.Sub(paired("Min", right), paired("Max", left))
+    height = b.Sub(paired("Min", bottom), paired("Max", top))
     shared = area(width, height)
     ratios = b.Div(shared, b.Sub(paired("Add", area(b.Sub(right, left), b.Sub(bottom, top))), shared))
     return b.Trilu(b.Where(b.Less(b.Min(width, height), zero), zero, ratios), 1)
 
 
-def _detections(op: Call, suppress: Suppress, by_class: bool) -> tuple[ir.Value, ...]:
+def _detections(op: OpCall, suppress: Suppress, by_class: bool) -> tuple[ir.Value, ...]:
     """Rows of (class, score, box), each row's box among all boxes, and how many rows each image has.
 
     The classes share the boxes [N, M, 4], with scores [N, classes, M]. After a second stage each has its own instead:
     boxes [regions, classes, 4] and scores [regions, classes], with the number of each image's regions in RoisNum.
     """
-    all_boxes, all_scores = op.tensor("BBoxes"), op.tensor("Scores")
+    all_boxes = op.tensor("BBoxes")
+    all_scores = op.tensor("Scores")
     shared = len(dims_of(all_scores, *((2, 3) if by_class else (3,)))) == 3
     if dims_of(all_boxes, 3)[2] not in (-1, 4):
         raise ValueError(f"only boxes of 4 numbers are supported, not of {dims_of(all_boxes)[2]}")
     op.ignore("RoisNum")  # which Paddle reads only with scores of two axes
     sizes = None if shared else op.b.Reshape(op.index("RoisNum"), [-1])
-    threshold, background = op.number("score_threshold"), op.integer("background_label", default=0)
-    per_class, per_image = op.integer("nms_top_k"), op.integer("keep_top_k")
+    threshold = op.number("score_threshold")
+    background = op.integer("background_label", default=0)
+    per_class = op.integer("nms_top_k")
+    per_image = op.integer("keep_top_k")
     normalized = op.flag("normalized", default=True)
-    no_integers, no_scores = op.b.const([]), op.b.like([], all_scores)
+    no_integers = op.b.const([])
+    no_scores = op.b.like([], all_scores)
     boxes = op.b.Flatten(all_boxes, axis=2)
 
     def one_image(b: TypedBuilder, image: ir.Value, state: list[ir.Value]) -> tuple[None, list[ir.Value]]:
@@ -132,7 +140,8 @@ def _detections(op: Call, suppress: Suppress, by_class: bool) -> tuple[ir.Value,
 
         def one_class(b: TypedBuilder, step: ir.Value, state: list[ir.Value]) -> tuple[None, list[ir.Value]]:
             label = b.Gather(classes, step)
-            row, picks = b.Gather(scores, label), b.true_positions(b.Gather(passing, label))
+            row = b.Gather(scores, label)
+            picks = b.true_positions(b.Gather(passing, label))
             picks = b.Gather(picks, regions.best(b, b.Gather(row, picks), per_class))
             sources = b.Gather(places, picks) if shared else b.Add(b.Gather(places, picks), label)
             stays, kept = suppress(b, _overlaps(b, b.Gather(boxes, sources), normalized), b.Gather(row, picks))

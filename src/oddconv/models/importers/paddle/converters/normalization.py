@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.converters.layout import channels_first
 from oddconv.models.importers.paddle.table import converts
 from oddconv.models.importers.paddle.values import TypedBuilder, dims_of
@@ -16,16 +16,20 @@ def _or_filled(b: TypedBuilder, given: ir.Value | None, number: int, x: ir.Value
     return b.Expand(b.like(number, x), b.Shape(x, start=1, end=2)) if given is None else given
 
 
-def normalize_batch(op: Call, x: ir.Value, rank: int, slots: Sequence[str]) -> tuple[ir.Value, ...]:
+def normalize_batch(op: OpCall, x: ir.Value, rank: int, slots: Sequence[str]) -> tuple[ir.Value, ...]:
     """The result, the new running mean and variance, and the batch's mean and inverse deviation if they apply.
 
     `slots` names the scale, bias, mean and variance. x has its channels second.
     """
-    b, epsilon, momentum = op.b, float(op.number("epsilon")), op.number("MomentumTensor", "momentum", default=0.9)
-    scale, bias = _or_filled(b, op.optional(slots[0]), 1, x), _or_filled(b, op.optional(slots[1]), 0, x)
+    b = op.b
+    epsilon = float(op.number("epsilon"))
+    momentum = op.number("MomentumTensor", "momentum", default=0.9)
+    scale = _or_filled(b, op.optional(slots[0]), 1, x)
+    bias = _or_filled(b, op.optional(slots[1]), 0, x)
     stored = used = op.tensor(slots[2]), op.tensor(slots[3])
     statistics: tuple[ir.Value, ...] = stored
-    testing, trainable = op.flag("is_test"), op.flag("trainable_statistics")
+    testing = op.flag("is_test")
+    trainable = op.flag("trainable_statistics")
     if not (op.flag("use_global_stats") or (testing and not trainable)):
         axes = [0, *range(2, rank)]
         centred = b.Sub(x, b.ReduceMean(x, axes))
@@ -40,12 +44,12 @@ def normalize_batch(op: Call, x: ir.Value, rank: int, slots: Sequence[str]) -> t
 
 
 @converts("batch_norm /batch_norm_ sync_batch_norm/sync_batch_norm_", "X Mean Variance Scale Bias", "Y")
-def batch_norm(op: Call) -> ir.Value:
+def batch_norm(op: OpCall) -> ir.Value:
     x, restore = channels_first(op, op.tensor("X"), *_WITH_CHANNELS)
     return restore(normalize_batch(op, x, len(dims_of(x)), ("Scale", "Bias", "Mean", "Variance"))[0])
 
 
-def _per_channel(op: Call, y: ir.Value, rank: int) -> ir.Value:
+def _per_channel(op: OpCall, y: ir.Value, rank: int) -> ir.Value:
     for op_type, slot in (("Mul", "Scale"), ("Add", "Bias")):
         if (vector := op.optional(slot)) is not None:
             (y,) = op.b.node(op_type, [y, op.b.reshape(vector, [-1] + [1] * (rank - 2))])
@@ -53,18 +57,18 @@ def _per_channel(op: Call, y: ir.Value, rank: int) -> ir.Value:
 
 
 @converts("affine_channel", "X Scale Bias")
-def affine_channel(op: Call) -> ir.Value:
+def affine_channel(op: OpCall) -> ir.Value:
     x, restore = channels_first(op, op.tensor("X"), *_WITH_CHANNELS)
     return restore(_per_channel(op, x, len(dims_of(x))))
 
 
-def _standardize(op: Call, x: ir.Value) -> ir.Value:
+def _standardize(op: OpCall, x: ir.Value) -> ir.Value:
     scale, bias = (_or_filled(op.b, None, number, x) for number in (1, 0))
     return op.b.InstanceNormalization(x, scale, bias, epsilon=float(op.number("epsilon")))
 
 
 @converts("group_norm", "X Scale Bias", "Y")
-def group_norm(op: Call) -> ir.Value:
+def group_norm(op: OpCall) -> ir.Value:
     b = op.b
     x, restore = channels_first(op, op.tensor("X"), *_WITH_CHANNELS)
     y = _standardize(op, b.Reshape(x, [0, op.integer("groups", least=1), -1]))
@@ -72,17 +76,21 @@ def group_norm(op: Call) -> ir.Value:
 
 
 @converts("instance_norm", "X Scale Bias", "Y")
-def instance_norm(op: Call) -> ir.Value:
+def instance_norm(op: OpCall) -> ir.Value:
     x = op.tensor("X")
     op.ignore("momentum")  # it keeps no statistics
     return _per_channel(op, _standardize(op, x), len(dims_of(x, 3, 4, 5)))
 
 
 @converts("layer_norm", "X Scale Bias", "Y")
-def layer_norm(op: Call) -> ir.Value:
+def layer_norm(op: OpCall) -> ir.Value:
     """Paddle stores the scale and bias flat."""
-    b, x, axis = op.b, op.tensor("X"), op.integer("begin_norm_axis")
-    shape, scale, bias = b.Shape(x, start=axis), op.optional("Scale"), op.optional("Bias")
+    b = op.b
+    x = op.tensor("X")
+    axis = op.integer("begin_norm_axis")
+    shape = b.Shape(x, start=axis)
+    scale = op.optional("Scale")
+    bias = op.optional("Bias")
     scale = b.Expand(b.like(1, x), shape) if scale is None else b.Reshape(scale, shape)
     bias = None if bias is None else b.Reshape(bias, shape)
     return b.LayerNormalization(x, scale, bias, axis=axis, epsilon=float(op.number("epsilon")))

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.converters.layout import channels_first, explicit_pads, same_padding
 from oddconv.models.importers.paddle.table import converts
 from oddconv.models.importers.paddle.values import TypedBuilder, constant, dims_of, dtype_of
@@ -14,9 +14,10 @@ from oddconv.models.onnx_tools import graphs
 
 
 @converts("pool2d pool3d max_pool2d_with_index max_pool3d_with_index", "X kernel_size", "Out Mask")
-def pool(op: Call) -> tuple[ir.Value, ir.Value | None]:
+def pool(op: OpCall) -> tuple[ir.Value, ir.Value | None]:
     """The result and, for the maximum over windows, its position within its image."""
-    b, mask = op.b, None
+    b = op.b
+    mask = None
     x, restore = channels_first(op, op.tensor("X"), 4, 5)
     rank = len(dims_of(x)) - 2
     largest = op.choice(("max", "avg"), "pooling_type") == "max"
@@ -35,9 +36,11 @@ def pool(op: Call) -> tuple[ir.Value, ir.Value | None]:
     return restore(y), mask
 
 
-def _window(op: Call, x: ir.Value, rank: int) -> dict[str, Any]:
-    kernel, sizes = op.integers("ksize", "kernel_size", lengths=[rank], least=1), dims_of(x)[2:]
-    strides, pads = op.integers("strides", lengths=[rank], least=1), explicit_pads(op, rank)
+def _window(op: OpCall, x: ir.Value, rank: int) -> dict[str, Any]:
+    kernel = op.integers("ksize", "kernel_size", lengths=[rank], least=1)
+    sizes = dims_of(x)[2:]
+    strides = op.integers("strides", lengths=[rank], least=1)
+    pads = explicit_pads(op, rank)
     ceil_mode = op.flag("ceil_mode")
     op.ignore("exclusive")  # concerns the average
     padding: dict[str, Any] = same_padding(sizes, kernel, strides) if pads is None else {"pads": pads}
@@ -49,8 +52,10 @@ def _window(op: Call, x: ir.Value, rank: int) -> dict[str, Any]:
     return {"kernel_shape": kernel, "strides": strides, "ceil_mode": ceil_mode and pads is not None, **padding}
 
 
-def _average(op: Call, x: ir.Value, window: dict[str, Any]) -> ir.Value:
-    exclusive, pads, rank = op.flag("exclusive", default=True), window.get("pads"), len(window["strides"])
+def _average(op: OpCall, x: ir.Value, window: dict[str, Any]) -> ir.Value:
+    exclusive = op.flag("exclusive", default=True)
+    pads = window.get("pads")
+    rank = len(window["strides"])
     if not exclusive and (pads is None or pads[:rank] != pads[rank:]):
         raise ValueError("exclusive=False is supported only with equal padding at both ends")
     if not exclusive and window["ceil_mode"]:  # an older ONNX Runtime would count what hangs over the padding too
@@ -68,7 +73,7 @@ def _check_windows(
             raise ValueError(f"with kernel {kernel}, strides={strides} and pads {pads} a window can miss the input")
 
 
-def _adaptive(op: Call, x: ir.Value, rank: int, largest: bool) -> ir.Value:
+def _adaptive(op: OpCall, x: ir.Value, rank: int, largest: bool) -> ir.Value:
     """The kernel's size is that of the result."""
     b = op.b
     op.ignore("ksize", "kernel_size", "strides", "paddings", "padding_algorithm", "ceil_mode", "exclusive")
@@ -85,9 +90,11 @@ def _adaptive(op: Call, x: ir.Value, rank: int, largest: bool) -> ir.Value:
 
 def _adapt_axis(b: TypedBuilder, x: ir.Value, axis: int, cells: ir.Value, largest: bool) -> ir.Value:
     """Cell i of n covers floor(i size / n) up to ceil((i + 1) size / n). `axis` counts from the end."""
-    size, trailing = b.size(x, axis), [1] * (-1 - axis)
+    size = b.size(x, axis)
+    trailing = [1] * (-1 - axis)
     scaled = b.Mul(b.Unsqueeze(b.positions(cells), [1]), size)
-    first, last = b.Div(scaled, cells), b.Div(b.Add(scaled, b.Sub(size, 1)), cells)
+    first = b.Div(scaled, cells)
+    last = b.Div(b.Add(scaled, b.Sub(size, 1)), cells)
     counts = b.Add(b.Sub(last, first), 1)
     places = b.Add(first, b.positions(b.ReduceMax(counts, keepdims=0)))  # [cells, the longest cell]
     members = b.Gather(x, b.Min(places, last), axis=axis)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.converters import regions
 from oddconv.models.importers.paddle.converters.boxes import decode
 from oddconv.models.importers.paddle.converters.nms import overlap_limits
@@ -22,12 +22,13 @@ _MOST_LEVELS = 100
     "Scores BboxDeltas ImShape Anchors Variances",
     "RpnRois RpnRoiProbs RpnRoisNum",
 )
-def generate_proposals(op: Call) -> Result:
+def generate_proposals(op: OpCall) -> Result:
     """Move the best anchors, cut them to the image, drop the small ones, and suppress the rest.
 
     An image with no box left gets one of zeros. The first version of the op is given each image's scale too.
     """
-    b, scaled = op.b, op.op.type == "generate_proposals"
+    b = op.b
+    scaled = op.op.type == "generate_proposals"
     all_scores = _by_anchor(b, op.tensor("Scores"), [])
     all_deltas = _by_anchor(b, op.tensor("BboxDeltas"), [4])
     anchors, variances = (b.Reshape(op.tensor(slot), [-1, 4]) for slot in ("Anchors", "Variances"))
@@ -36,12 +37,15 @@ def generate_proposals(op: Call) -> Result:
     before = op.integer("pre_nms_topN", "pre_nms_top_n")
     after = op.integer("post_nms_topN", "post_nms_top_n")
     least = max(op.number("min_size"), 1)
-    threshold, eta = op.number("nms_thresh"), op.number("eta", default=1)
+    threshold = op.number("nms_thresh")
+    eta = op.number("eta", default=1)
     limits = overlap_limits(threshold, eta) if threshold > 0 else None
 
     def one_image(b: TypedBuilder, image: ir.Value, state: list[ir.Value]) -> tuple[None, list[ir.Value]]:
-        scores, size = b.Gather(all_scores, image), b.Gather(sizes, image)
-        zero, pixel = b.like(0, scores), b.like(whole_pixels, scores)
+        scores = b.Gather(all_scores, image)
+        size = b.Gather(sizes, image)
+        zero = b.like(0, scores)
+        pixel = b.like(whole_pixels, scores)
         picks = regions.best(b, scores, before or -1)
         deltas = b.Mul(b.Gather(b.Gather(all_deltas, image), picks), b.Gather(variances, picks))
         boxes = decode(b, b.Gather(anchors, picks), deltas, pixel, _MOST_GROWTH)
@@ -90,7 +94,8 @@ def _suppress(b: TypedBuilder, boxes: ir.Value, limits: list[float], most: ir.Va
     def keep_first(b: TypedBuilder, step: ir.Value, state: list[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
         """The limit only falls, so a box whose worst overlap is above it can go for good."""
         kept, waiting, worst = state
-        first, waiting = b.Slice(waiting, [0], [1]), b.Slice(waiting, [1], [LAST])
+        first = b.Slice(waiting, [0], [1])
+        waiting = b.Slice(waiting, [1], [LAST])
         high = b.Min(b.Gather(highs, waiting), b.Gather(highs, first))
         low = b.Max(b.Gather(lows, waiting), b.Gather(lows, first))
         shared = regions.area(b, b.Sub(high, low), pixel)
@@ -109,12 +114,14 @@ def _suppress(b: TypedBuilder, boxes: ir.Value, limits: list[float], most: ir.Va
 
 
 @converts("distribute_fpn_proposals", "FpnRois RoisNum", "MultiFpnRois MultiLevelRoIsNum RestoreIndex")
-def distribute_fpn_proposals(op: Call) -> Result:
+def distribute_fpn_proposals(op: OpCall) -> Result:
     """Each level's boxes, how many of them each image has, and where each box lies once the levels are joined.
 
     A box of side `refer_scale` goes to `refer_level`, and one of twice that side to the next.
     """
-    b, boxes, counts = op.b, op.tensor("FpnRois"), op.optional("RoisNum")
+    b = op.b
+    boxes = op.tensor("FpnRois")
+    counts = op.optional("RoisNum")
     dims_of(boxes, 2)
     first = op.integer("min_level", least=1)
     last = op.integer("max_level", least=first)
@@ -157,9 +164,11 @@ def _level_starts(levels: range, refer_level: int, dtype: DataType) -> list[floa
 
 
 @converts("collect_fpn_proposals", "MultiLevelRois MultiLevelScores MultiLevelRoIsNum", "FpnRois RoisNum")
-def collect_fpn_proposals(op: Call) -> Result:
+def collect_fpn_proposals(op: OpCall) -> Result:
     """The best boxes of the whole batch, image by image, and how many each image has."""
-    b, levels, scores = op.b, op.tensors("MultiLevelRois"), op.tensors("MultiLevelScores")
+    b = op.b
+    levels = op.tensors("MultiLevelRois")
+    scores = op.tensors("MultiLevelScores")
     counts = [b.cast(each, DataType.INT64) for each in op.tensors("MultiLevelRoIsNum")]
     if not len(levels) == len(scores) == len(counts):
         raise ValueError(f"it has {len(levels)} levels of boxes, {len(scores)} of scores and {len(counts)} of counts")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.table import Result, converts
 from oddconv.models.importers.paddle.values import TypedBuilder
 
@@ -26,17 +26,22 @@ _CELLS = {
 
 
 @converts("rnn", "Input PreState WeightList SequenceLength DropoutState", "Out DropoutState State")
-def rnn(op: Call) -> Result:
+def rnn(op: OpCall) -> Result:
     """The input is [steps, N, C], and each state [layers * directions, N, hidden].
 
     The list has the input and hidden weights of each layer and direction in turn, and then their biases likewise.
     """
-    b, x, cell = op.b, op.tensor("Input"), _CELLS[op.choice(list(_CELLS), "mode")]
+    b = op.b
+    x = op.tensor("Input")
+    cell = _CELLS[op.choice(list(_CELLS), "mode")]
     op.ignore("input_size", "seed", "DropoutState")
-    layers, hidden = op.integer("num_layers", least=1), op.integer("hidden_size", least=1)
+    layers = op.integer("num_layers", least=1)
+    hidden = op.integer("hidden_size", least=1)
     if op.number("dropout_prob", default=0) and layers > 1 and not op.flag("is_test"):
         raise ValueError("it is in training mode; call eval() before exporting")
-    directions, initial, weights = 1 + op.flag("is_bidirec"), op.tensors("PreState"), op.tensors("WeightList")
+    directions = 1 + op.flag("is_bidirec")
+    initial = op.tensors("PreState")
+    weights = op.tensors("WeightList")
     if (len(initial), len(weights)) != (needed := (cell.states, 4 * layers * directions)):
         raise ValueError(f"it needs {needed[0]} states and {needed[1]} weights, not {len(initial)} and {len(weights)}")
     given = op.optional("SequenceLength")
@@ -49,7 +54,8 @@ def rnn(op: Call) -> Result:
     }
     finals = []
     for layer in range(layers):
-        first, end = layer * directions, (layer + 1) * directions
+        first = layer * directions
+        end = (layer + 1) * directions
         matrices, biases = (weights[half + 2 * first : half + 2 * end] for half in (0, len(weights) // 2))
         packed = [_packed(b, part, cell, hidden) for part in (matrices[0::2], matrices[1::2], biases)]
         states = [b.Slice(state, [first], [end]) for state in initial]

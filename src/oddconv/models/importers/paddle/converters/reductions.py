@@ -6,23 +6,25 @@ import math
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.converters.layout import along_an_axis
 from oddconv.models.importers.paddle.table import converts
 from oddconv.models.importers.paddle.values import TypedBuilder, axis_of, declared_dims, dims_of, dtype_of
 
 
-def _reduce(op: Call, op_type: str, x: ir.Value) -> ir.Value:
+def _reduce(op: OpCall, op_type: str, x: ir.Value) -> ir.Value:
     """No axes means all of them."""
     axes = op.vector("AxisTensor", "AxisTensorList", "dim", "axis", default=[])
-    keep, everything = op.flag("keep_dim", "keepdim"), op.flag("reduce_all", "asvector")
+    keep = op.flag("keep_dim", "keepdim")
+    everything = op.flag("reduce_all", "asvector")
     everything |= declared_dims(op.tensor("X")) == ()
     (result,) = op.b.node(op_type, [x, None if everything else axes], {"keepdims": keep})
     return result if keep else op.keep_one_axis(result)
 
 
-def _arithmetic(op_type: str, op: Call) -> ir.Value:
-    b, x = op.b, op.tensor("X")
+def _arithmetic(op_type: str, op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
     op.ignore("in_dtype")
     counts = op_type == "ReduceSum" and x.dtype in (DataType.BOOL, DataType.INT32)
     dtype = op.dtype("out_dtype", "dtype", default=DataType.INT64 if counts else dtype_of(x))
@@ -37,10 +39,11 @@ def _arithmetic(op_type: str, op: Call) -> ir.Value:
     return _reduce(op, op_type, b.cast(x, dtype))
 
 
-def _exact_product(op: Call, x: ir.Value) -> ir.Value:
+def _exact_product(op: OpCall, x: ir.Value) -> ir.Value:
     """By a loop along each axis."""
     listed = op.integers("AxisTensor", "AxisTensorList", "dim", "axis", default=[])
-    keep, everything = op.flag("keep_dim", "keepdim"), op.flag("reduce_all")
+    keep = op.flag("keep_dim", "keepdim")
+    everything = op.flag("reduce_all")
     rank = len(dims_of(x))
     axes = sorted({axis_of(x, axis) for axis in listed}) if listed and rank and not everything else list(range(rank))
     for axis in axes:
@@ -56,7 +59,7 @@ def _multiplied(b: TypedBuilder, x: ir.Value, axis: int) -> ir.Value:
     return b.loop(b.size(x, axis), None, [ones], times)[0]
 
 
-def _logical(every: bool, op: Call) -> ir.Value:
+def _logical(every: bool, op: OpCall) -> ir.Value:
     """By counting, which also works on an empty tensor."""
     b = op.b
     op.ignore("in_dtype", "out_dtype")
@@ -65,8 +68,11 @@ def _logical(every: bool, op: Call) -> ir.Value:
     return b.Equal(count, 0.0) if every else b.Greater(count, 0.0)
 
 
-def _position(op_type: str, op: Call) -> ir.Value:
-    b, x, axis, keep = op.b, op.tensor("X"), op.integer("axis"), op.flag("keepdims")
+def _position(op_type: str, op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
+    axis = op.integer("axis")
+    keep = op.flag("keepdims")
     if op.flag("flatten") or declared_dims(x) == ():
         (found,) = b.node(op_type, [b.Reshape(x, [-1])])
         found = b.Reshape(found, [1] * len(op.declared.dims))
@@ -88,13 +94,15 @@ converts("arg_min/argmin", "X axis")(functools.partial(_position, "ArgMin"))
 
 
 @converts("mean/mean_all")
-def mean_of_all(op: Call) -> ir.Value:
+def mean_of_all(op: OpCall) -> ir.Value:
     return _reduce(op, "ReduceMean", op.tensor("X"))
 
 
 @converts("p_norm")
-def p_norm(op: Call) -> ir.Value:
-    b, x, order = op.b, op.tensor("X"), op.number("porder")
+def p_norm(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
+    order = op.number("porder")
     op.ignore("epsilon")  # concerns the gradient
     named = {1: "ReduceSum", 2: "ReduceL2", math.inf: "ReduceMax", -math.inf: "ReduceMin"}
     if order in named:
@@ -105,7 +113,9 @@ def p_norm(op: Call) -> ir.Value:
 
 
 @converts("cumsum", "X axis")
-def cumsum(op: Call) -> ir.Value:
-    b, x, axis = op.b, op.tensor("X"), op.scalar(DataType.INT64, "axis", default=-1)
+def cumsum(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
+    axis = op.scalar(DataType.INT64, "axis", default=-1)
     x, restore = along_an_axis(b, b.Reshape(x, [-1]) if op.flag("flatten") else x)
     return restore(b.CumSum(x, axis, exclusive=op.flag("exclusive"), reverse=op.flag("reverse")))

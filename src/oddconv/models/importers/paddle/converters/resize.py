@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.converters.layout import channels_first
 from oddconv.models.importers.paddle.table import converts
 from oddconv.models.importers.paddle.values import TypedBuilder, constant, dims_of, dtype_of
@@ -19,12 +19,14 @@ _RANKS = {"nearest": (4, 5), "linear": (3,), "bilinear": (4,), "trilinear": (5,)
 _CUBIC = -0.75  # the slope of Keys' kernel at a distance of 1
 
 
-def _target(op: Call, rank: int) -> tuple[ir.Value | None, ir.Value | None]:
+def _target(op: OpCall, rank: int) -> tuple[ir.Value | None, ir.Value | None]:
     """The output's spatial sizes, or else the float32 factors that give them."""
     b = op.b
     op.ignore("out_d", "out_h", "out_w", "scale")
-    listed, packed = op.tensors("SizeTensor", required=False), op.optional("OutSize")
-    scale_tensor, scale = op.optional("Scale"), op.numbers("scale", default=[])
+    listed = op.tensors("SizeTensor", required=False)
+    packed = op.optional("OutSize")
+    scale_tensor = op.optional("Scale")
+    scale = op.numbers("scale", default=[])
     if listed:
         return b.vector(listed), None
     scaled = scale_tensor is not None or (bool(scale) and min(scale) > 0)
@@ -39,11 +41,12 @@ def _target(op: Call, rank: int) -> tuple[ir.Value | None, ir.Value | None]:
     return None, b.Expand(factors, [rank]) if known is None else b.const(np.broadcast_to(known.ravel(), rank))
 
 
-def interpolate(method: str, op: Call) -> ir.Value:
+def interpolate(method: str, op: OpCall) -> ir.Value:
     b = op.b
     x, restore = channels_first(op, op.tensor("X"), *_RANKS[method])
     op.choice([method], "interp_method")
-    rank, corners = len(dims_of(x)) - 2, op.flag("align_corners")
+    rank = len(dims_of(x)) - 2
+    corners = op.flag("align_corners")
     centred = (op.integer("align_mode", default=1) == 0 or method == "bicubic") and method != "nearest" and not corners
     sizes, factors = _target(op, rank)
     known = None if factors is None else constant(factors)
@@ -65,7 +68,8 @@ def interpolate(method: str, op: Call) -> ir.Value:
 
     y = x if method == "nearest" else b.at_least_float32(x)
     for axis in range(rank):
-        steps, ratio = b.Range(0.0, b.Gather(after, axis), 1.0), b.Gather(ratios, axis)
+        steps = b.Range(0.0, b.Gather(after, axis), 1.0)
+        ratio = b.Gather(ratios, axis)
         sources = b.Sub(b.Mul(b.Add(steps, 0.5), ratio), 0.5) if centred else b.Mul(steps, ratio)
         if method == "nearest":
             y = _take(b, y, axis - rank, b.Add(sources, 0.5) if corners else sources)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.converters import regions
 from oddconv.models.importers.paddle.table import converts
 from oddconv.models.importers.paddle.values import TypedBuilder, dims_of, dtype_of
@@ -21,14 +21,19 @@ class _Tap(NamedTuple):
 
 
 @converts("grid_sampler/grid_sample", "X Grid", "Output")
-def grid_sample(op: Call) -> ir.Value:
+def grid_sample(op: OpCall) -> ir.Value:
     """A position midway between two pixels takes the later one up to Paddle 3.1, and the even one since."""
-    b, x, grid = op.b, op.tensor("X"), op.tensor("Grid")
-    mode, corners = op.choice(("bilinear", "nearest"), "mode"), op.flag("align_corners", default=True)
-    border, rank = op.choice(("zeros", "border", "reflection"), "padding_mode"), len(dims_of(x, 4, 5)) - 2
+    b = op.b
+    x = op.tensor("X")
+    grid = op.tensor("Grid")
+    mode = op.choice(("bilinear", "nearest"), "mode")
+    corners = op.flag("align_corners", default=True)
+    border = op.choice(("zeros", "border", "reflection"), "padding_mode")
+    rank = len(dims_of(x, 4, 5)) - 2
     if mode == "bilinear" and rank == 2 and x.dtype != DataType.DOUBLE:
         return b.GridSample(x, grid, mode=mode, padding_mode=border, align_corners=corners)
-    one, axes = b.like(1, x), []
+    one = b.like(1, x)
+    axes = []
     for axis in range(rank):  # the grid lists the last axis first
         size = b.cast(b.size(x, 2 + axis), dtype_of(x))
         position = _pixels(b, b.Gather(grid, rank - 1 - axis, axis=-1), size, border, corners)
@@ -56,7 +61,8 @@ def _pixels(b: TypedBuilder, position: ir.Value, size: ir.Value, border: str, co
 
 def _weighted(b: TypedBuilder, x: ir.Value, taps: tuple[_Tap, ...]) -> ir.Value:
     """x at one tap of each axis, times their weights. Outside the image it is zero."""
-    cell, inside = b.const(0), b.const(True)
+    cell = b.const(0)
+    inside = b.const(True)
     for axis, (place, _) in enumerate(taps):
         size = b.size(x, 2 + axis)
         within = b.And(b.GreaterOrEqual(place, b.like(0, x)), b.Less(place, b.cast(size, dtype_of(x))))
@@ -71,12 +77,16 @@ def _weighted(b: TypedBuilder, x: ir.Value, taps: tuple[_Tap, ...]) -> ir.Value:
 
 
 @converts("affine_grid", "Theta output_shape", "Output")
-def affine_grid(op: Call) -> ir.Value:
-    b, theta, shape = op.b, op.tensor("Theta"), op.vector("OutputShape", "output_shape")
-    rank, corners = dims_of(theta, 3)[1], op.flag("align_corners", default=True)
+def affine_grid(op: OpCall) -> ir.Value:
+    b = op.b
+    theta = op.tensor("Theta")
+    shape = op.vector("OutputShape", "output_shape")
+    rank = dims_of(theta, 3)[1]
+    corners = op.flag("align_corners", default=True)
     if rank not in (2, 3):
         raise ValueError(f"theta of shape {list(dims_of(theta))} should be [N, 2, 3] or [N, 3, 4]")
-    one, sizes = b.like(1, theta), b.Slice(shape, [2], [2 + rank])
+    one = b.like(1, theta)
+    sizes = b.Slice(shape, [2], [2 + rank])
     columns = [one]
     for axis in range(rank):
         size = b.cast(b.Gather(sizes, axis), dtype_of(theta))
@@ -88,9 +98,11 @@ def affine_grid(op: Call) -> ir.Value:
 
 
 @converts("roi_align", "X ROIs RoisNum")
-def roi_align(op: Call) -> ir.Value:
+def roi_align(op: OpCall) -> ir.Value:
     """The boxes come image by image, and RoisNum says how many each image has."""
-    b, x, boxes = op.b, op.tensor("X"), op.tensor("ROIs")
+    b = op.b
+    x = op.tensor("X")
+    boxes = op.tensor("ROIs")
     b.label += " (it needs a count for each image, and as many boxes as their sum)"
     counts = b.Reshape(op.index("RoisNum"), b.Shape(x, end=1), allowzero=1)
     images = b.Reshape(regions.owners(b, counts, b.size(boxes, 0)), b.ReduceSum(counts), allowzero=1)

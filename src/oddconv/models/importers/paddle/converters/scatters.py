@@ -6,7 +6,7 @@ import math
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.converters.arithmetic import floor_divide
 from oddconv.models.importers.paddle.table import converts
 from oddconv.models.importers.paddle.values import LAST, axis_of, declared_dims, dims_of, dtype_of
@@ -24,9 +24,12 @@ _REDUCTIONS = {
 
 
 @converts("scatter", "X Ids Updates")
-def scatter(op: Call) -> ir.Value:
+def scatter(op: OpCall) -> ir.Value:
     """Without `overwrite`, a row becomes the sum of its updates."""
-    b, x, updates, index = op.b, op.tensor("X"), op.tensor("Updates"), op.index("Ids")
+    b = op.b
+    x = op.tensor("X")
+    updates = op.tensor("Updates")
+    index = op.index("Ids")
     if declared_dims(index) == ():
         rows = b.Reshape(index, [1])
     else:  # there may be more updates than rows
@@ -38,19 +41,21 @@ def scatter(op: Call) -> ir.Value:
 
 
 @converts("scatter_nd_add", "X Index Updates")
-def scatter_nd_add(op: Call) -> ir.Value:
+def scatter_nd_add(op: OpCall) -> ir.Value:
     return op.b.ScatterND(op.tensor("X"), op.index("Index"), op.tensor("Updates"), reduction="add")
 
 
 @converts("put_along_axis", "Input Index Value", "Result")
-def put_along_axis(op: Call) -> ir.Value:
+def put_along_axis(op: OpCall) -> ir.Value:
     """Without `include_self`, a place that is written forgets what it held."""
-    b, x, index, axis = op.b, op.tensor("Input"), op.index("Index"), op.integer("Axis", "axis")
-    how, include_self = (
-        op.choice(list(_REDUCTIONS), "Reduce", "reduce"),
-        op.flag("Include_self", "include_self", default=True),
-    )
-    (reduction, neutral), shape = _REDUCTIONS[how], b.Shape(index)
+    b = op.b
+    x = op.tensor("Input")
+    index = op.index("Index")
+    axis = op.integer("Axis", "axis")
+    how = op.choice(list(_REDUCTIONS), "Reduce", "reduce")
+    include_self = op.flag("Include_self", "include_self", default=True)
+    reduction, neutral = _REDUCTIONS[how]
+    shape = b.Shape(index)
     values = b.Slice(b.cast(op.tensor("Value"), dtype_of(x)), b.Mul(shape, 0), shape)
 
     def put(target: ir.Value, number: float, reduction: str) -> ir.Value:
@@ -65,17 +70,20 @@ def put_along_axis(op: Call) -> ir.Value:
 
 
 @converts("index_add", "X Index AddValue")
-def index_add(op: Call) -> ir.Value:
-    b, x, values = op.b, op.tensor("X"), op.tensor("AddValue")
+def index_add(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
+    values = op.tensor("AddValue")
     axis = axis_of(x, op.integer("axis"))
     index = b.Reshape(op.index("Index"), [-1] + [1] * (len(dims_of(x)) - 1 - axis))
     return b.ScatterElements(x, b.Expand(index, b.Shape(values)), values, axis=axis, reduction="add")
 
 
 @converts("index_put /index_put_", "x indices value", "out")
-def index_put(op: Call) -> ir.Value:
+def index_put(op: OpCall) -> ir.Value:
     """x[indices] = value. A mask stands for the positions at which it is true, on each of its axes."""
-    b, x = op.b, op.tensor("x")
+    b = op.b
+    x = op.tensor("x")
     columns: list[ir.Value] = []
     for index in op.tensors("indices"):
         if index.dtype == DataType.BOOL:

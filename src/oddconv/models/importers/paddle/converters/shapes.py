@@ -7,42 +7,45 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from oddconv.models.importers.paddle import ranks
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.converters.layout import channels_first, channels_last
 from oddconv.models.importers.paddle.table import converts
 from oddconv.models.importers.paddle.values import LAST, SMALL, TypedBuilder, axis_of, constant, dims_of, dtype_of
 
 
 @converts("shape /shape64", "Input")
-def shape(op: Call) -> ir.Value:
+def shape(op: OpCall) -> ir.Value:
     sizes = op.b.Shape(op.tensor("Input"))
     return sizes if op.op.type == "1.shape64" else op.b.cast(sizes, DataType.INT32)
 
 
 @converts("size/numel", "Input")
-def numel(op: Call) -> ir.Value:
+def numel(op: OpCall) -> ir.Value:
     return op.keep_one_axis(op.b.Size(op.tensor("Input")))
 
 
 @converts("reshape2/reshape", "X shape")
-def reshape(op: Call) -> ir.Value:
+def reshape(op: OpCall) -> ir.Value:
     """A 0 keeps that axis, as in ONNX."""
     return ranks.closed(op.b.Reshape(op.tensor("X"), op.vector("ShapeTensor", "Shape", "shape")))
 
 
 @converts("flatten_contiguous_range/flatten")
-def flatten(op: Call) -> ir.Value:
-    b, x = op.b, op.tensor("X")
-    first, last = op.integer("start_axis"), op.integer("stop_axis")
+def flatten(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
+    first = op.integer("start_axis")
+    last = op.integer("stop_axis")
     if not dims_of(x):
         return b.Reshape(x, [1])
-    first, last = axis_of(x, first), axis_of(x, last)
+    first = axis_of(x, first)
+    last = axis_of(x, last)
     merged = b.ReduceProd(b.Shape(x, start=first, end=last + 1))
     return b.Reshape(x, b.Concat(b.Shape(x, end=first), merged, b.Shape(x, start=last + 1), axis=0), allowzero=1)
 
 
 @converts("transpose2/transpose")
-def transpose(op: Call) -> ir.Value:
+def transpose(op: OpCall) -> ir.Value:
     x = op.tensor("X")
     op.ignore("data_format")  # a hint for oneDNN
     perm = [axis_of(x, axis) for axis in op.integers("axis", "perm")]
@@ -52,9 +55,11 @@ def transpose(op: Call) -> ir.Value:
 
 
 @converts("squeeze2/squeeze", "X axes")
-def squeeze(op: Call) -> ir.Value:
+def squeeze(op: OpCall) -> ir.Value:
     """Of the listed axes, or else of all, those go whose length is 1 in this run."""
-    b, x, axes = op.b, op.tensor("X"), op.integers("axes")
+    b = op.b
+    x = op.tensor("X")
+    axes = op.integers("axes")
     dims = dims_of(x)
     listed = sorted({axis_of(x, axis) for axis in axes} or range(len(dims))) if dims else []
     certain, free = ([axis for axis in listed if dims[axis] == size] for size in (1, -1))
@@ -76,7 +81,7 @@ def squeeze(op: Call) -> ir.Value:
 
 
 @converts("unsqueeze2/unsqueeze", "X axes")
-def unsqueeze(op: Call) -> ir.Value:
+def unsqueeze(op: OpCall) -> ir.Value:
     """Each axis is counted in the result so far, not in the final one."""
     x = op.tensor("X")
     for axis in op.integers("AxesTensorList", "AxesTensor", "axes"):
@@ -85,35 +90,38 @@ def unsqueeze(op: Call) -> ir.Value:
 
 
 @converts("concat", "X axis")
-def concat(op: Call) -> ir.Value:
+def concat(op: OpCall) -> ir.Value:
     return op.b.Concat(*op.tensors("X"), axis=op.integer("AxisTensor", "axis"))
 
 
 @converts("stack", outputs="Y")
-def stack(op: Call) -> ir.Value:
+def stack(op: OpCall) -> ir.Value:
     """PIR gathers the sizes of a shape this way, so constants stay constants."""
-    tensors, axis = op.tensors("X"), op.integer("axis")
+    tensors = op.tensors("X")
+    axis = op.integer("axis")
     scalars = [array for array in map(constant, tensors) if array is not None and array.ndim == 0]
     if len(scalars) == len(tensors) <= SMALL and axis in (0, -1):
         return op.b.const(np.stack(scalars).astype(scalars[0].dtype))
     return op.b.Concat(*(op.b.Unsqueeze(tensor, [axis]) for tensor in tensors), axis=axis)
 
 
-def _split_evenly(op: Call, x: ir.Value, axis: int) -> list[ir.Value]:
+def _split_evenly(op: OpCall, x: ir.Value, axis: int) -> list[ir.Value]:
     if op.integer("num", default=0) not in (0, op.count):
         raise ValueError(f"num={op.integer('num')}, but the file names {op.count} results")
     return list(op.b.node("Split", [x], {"axis": axis, "num_outputs": op.count}, outputs=op.count))
 
 
 @converts("/split_with_num", "X axis")
-def split_with_num(op: Call) -> list[ir.Value]:
+def split_with_num(op: OpCall) -> list[ir.Value]:
     return _split_evenly(op, op.tensor("X"), op.integer("axis"))
 
 
 @converts("split", "X sections axis")
-def split(op: Call) -> list[ir.Value]:
+def split(op: OpCall) -> list[ir.Value]:
     """A section of -1 takes what the others leave."""
-    b, x, axis = op.b, op.tensor("X"), op.integer("AxisTensor", "axis")
+    b = op.b
+    x = op.tensor("X")
+    axis = op.integer("AxisTensor", "axis")
     sections = op.vector("SectionsTensorList", "sections", default=[])
     if op.integer("num", default=0):
         return _split_evenly(op, x, axis)
@@ -124,57 +132,66 @@ def split(op: Call) -> list[ir.Value]:
 
 
 @converts("unstack unbind", outputs="Y|Out")
-def unstack(op: Call) -> list[ir.Value]:
+def unstack(op: OpCall) -> list[ir.Value]:
     axis = op.integer("axis")
     return [op.b.Squeeze(part, [axis]) for part in _split_evenly(op, op.tensor("X"), axis)]
 
 
 @converts("expand_v2/expand", "X shape")
-def expand(op: Call) -> ir.Value:
+def expand(op: OpCall) -> ir.Value:
     """A -1 keeps that axis, as a 1 does in ONNX."""
     return op.b.Expand(op.tensor("X"), op.b.Abs(op.vector("Shape", "expand_shapes_tensor", "shape")))
 
 
 @converts("expand_as_v2/expand_as", "X Y")
-def expand_as(op: Call) -> ir.Value:
-    b, other, target = op.b, op.optional("Y"), op.vector("target_shape", default=[])
+def expand_as(op: OpCall) -> ir.Value:
+    b = op.b
+    other = op.optional("Y")
+    target = op.vector("target_shape", default=[])
     return b.Expand(op.tensor("X"), b.Abs(target) if other is None else b.Shape(other))
 
 
 @converts("broadcast_tensors")
-def broadcast_tensors(op: Call) -> list[ir.Value]:
-    b, tensors = op.b, op.tensors("X")
+def broadcast_tensors(op: OpCall) -> list[ir.Value]:
+    b = op.b
+    tensors = op.tensors("X")
     common = b.Shape(functools.reduce(lambda x, other: b.Expand(x, b.Shape(other)), tensors))
     return [b.Expand(x, common) for x in tensors]
 
 
 @converts("repeat_interleave")
-def repeat_interleave(op: Call) -> ir.Value:
-    b, x, axis, repeats = op.b, op.tensor("X"), op.integer("dim", "axis"), op.integer("Repeats", "repeats", least=1)
+def repeat_interleave(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
+    axis = op.integer("dim", "axis")
+    repeats = op.integer("Repeats", "repeats", least=1)
     op.ignore("output_size")  # a hint
     return b.Gather(x, b.Div(b.positions(b.Mul(b.size(x, axis), repeats)), repeats), axis=axis)
 
 
 @converts("tile", "X repeat_times")
-def tile(op: Call) -> ir.Value:
+def tile(op: OpCall) -> ir.Value:
     """The shorter of the shape and the repeats is led by ones."""
-    b, x = op.b, op.tensor("X")
-    repeats, rank = op.vector("RepeatTimes", "repeat_times_tensor", "repeat_times"), len(op.declared.dims)
+    b = op.b
+    x = op.tensor("X")
+    repeats = op.vector("RepeatTimes", "repeat_times_tensor", "repeat_times")
+    rank = len(op.declared.dims)
     if (missing := rank - len(dims_of(x))) > 0:
         x = b.Unsqueeze(x, list(range(missing)))
     return b.Tile(x, b.Slice(b.vector([[1] * rank, repeats]), [-rank], [LAST])) if rank else x
 
 
 @converts("meshgrid")
-def meshgrid(op: Call) -> list[ir.Value]:
-    b, vectors = op.b, op.tensors("X")
+def meshgrid(op: OpCall) -> list[ir.Value]:
+    b = op.b
+    vectors = op.tensors("X")
     sizes = b.vector(b.Size(vector) for vector in vectors)
     trailing = reversed(range(len(vectors)))
     return [b.Expand(b.Reshape(x, [-1] + [1] * count), sizes) for x, count in zip(vectors, trailing, strict=True)]
 
 
 @converts("flip")
-def flip(op: Call) -> ir.Value:
+def flip(op: OpCall) -> ir.Value:
     axes = op.integers("axis")
     return op.b.Slice(op.tensor("X"), [-1] * len(axes), [-LAST] * len(axes), axes, [-1] * len(axes))
 
@@ -185,8 +202,11 @@ def _roll(b: TypedBuilder, x: ir.Value, shift: ir.Value, axis: int) -> ir.Value:
 
 
 @converts("roll", "X shifts")
-def roll(op: Call) -> ir.Value:
-    b, x, shifts, axes = op.b, op.tensor("X"), op.vector("ShiftsTensor", "shifts"), op.integers("axis")
+def roll(op: OpCall) -> ir.Value:
+    b = op.b
+    x = op.tensor("X")
+    shifts = op.vector("ShiftsTensor", "shifts")
+    axes = op.integers("axis")
     if not axes:
         return b.Reshape(_roll(b, b.Reshape(x, [-1]), shifts, 0), b.Shape(x))
     for position, axis in enumerate(axes):
@@ -195,16 +215,17 @@ def roll(op: Call) -> ir.Value:
 
 
 @converts("pad", "X pad_value")
-def pad(op: Call) -> ir.Value:
+def pad(op: OpCall) -> ir.Value:
     x = op.tensor("X")
     pads = op.integers("paddings", lengths=[2 * len(dims_of(x))])
     return op.b.Pad(x, pads[::2] + pads[1::2], op.scalar(dtype_of(x), "pad_value"))
 
 
 @converts("pad3d", "X paddings")
-def pad3d(op: Call) -> ir.Value:
+def pad3d(op: OpCall) -> ir.Value:
     """The paddings run left, right, top, bottom, front, back."""
-    b, x = op.b, op.tensor("X")
+    b = op.b
+    x = op.tensor("X")
     modes = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
     pads = b.Gather(op.vector("Paddings", "paddings"), [4, 2, 0, 5, 3, 1])
     axes = [1, 2, 3] if channels_last(op) else [2, 3, 4]
@@ -212,13 +233,15 @@ def pad3d(op: Call) -> ir.Value:
     if (mode := op.choice([*modes, "circular"], "mode")) in modes:
         return b.Pad(x, pads, value, axes, mode=modes[mode])
     for position, axis in enumerate(axes):  # an older ONNX Runtime's Pad wraps round only once
-        size, before, after = b.size(x, axis), b.Gather(pads, position), b.Gather(pads, 3 + position)
+        size = b.size(x, axis)
+        before = b.Gather(pads, position)
+        after = b.Gather(pads, 3 + position)
         x = b.Gather(x, b.Mod(b.Range(b.Neg(before), b.Add(size, after), 1), size), axis=axis)
     return x
 
 
 @converts("pixel_shuffle")
-def pixel_shuffle(op: Call) -> ir.Value:
+def pixel_shuffle(op: OpCall) -> ir.Value:
     x, restore = channels_first(op, op.tensor("X"), 4)
     return restore(op.b.DepthToSpace(x, blocksize=op.integer("upscale_factor", least=1), mode="CRD"))
 
@@ -229,28 +252,29 @@ def _regroup_channels(b: TypedBuilder, x: ir.Value, groups: int) -> ir.Value:
 
 
 @converts("pixel_unshuffle")
-def pixel_unshuffle(op: Call) -> ir.Value:
+def pixel_unshuffle(op: OpCall) -> ir.Value:
     x, restore = channels_first(op, op.tensor("X"), 4)
     factor = op.integer("downscale_factor", least=1)
     return restore(_regroup_channels(op.b, op.b.SpaceToDepth(x, blocksize=factor), factor * factor))
 
 
 @converts("channel_shuffle")
-def channel_shuffle(op: Call) -> ir.Value:
+def channel_shuffle(op: OpCall) -> ir.Value:
     x, restore = channels_first(op, op.tensor("X"), 4)
     return restore(_regroup_channels(op.b, x, op.integer("groups", least=1)))
 
 
 @converts("tril_triu/tril /triu")
-def triangle(op: Call) -> ir.Value:
+def triangle(op: OpCall) -> ir.Value:
     lower = op.flag("lower", default=op.op.type != "1.triu")
     return op.b.Trilu(op.tensor("X"), op.integer("diagonal"), upper=not lower)
 
 
 @converts("unfold", outputs="Y")
-def unfold(op: Call) -> ir.Value:
+def unfold(op: OpCall) -> ir.Value:
     """[N, C kh kw, windows]. The paddings run top, left, bottom, right."""
-    b, x = op.b, op.tensor("X")
+    b = op.b
+    x = op.tensor("X")
     kernel, strides, dilations = (
         op.integers(n, lengths=[2], least=1) for n in ("kernel_sizes", "strides", "dilations")
     )

@@ -10,7 +10,7 @@ from onnx_ir import DataType
 
 from oddconv.by_name.limits import check_submanifold, shared_key
 from oddconv.models import schema
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.converters.normalization import normalize_batch
 from oddconv.models.importers.paddle.table import Result, converts
 from oddconv.models.importers.paddle.values import Sparse, TypedBuilder, constant, dims_of, dtype_of, typed
@@ -18,18 +18,19 @@ from oddconv.models.nodes.shared import geometry
 from oddconv.ops.signatures import signature
 
 
-def _kernel(op: Call, name: str, *slots: str) -> str:
+def _kernel(op: OpCall, name: str, *slots: str) -> str:
     """The kernel that the table gives for the layouts of these inputs."""
     return signature(name, **{slot: "coo" if isinstance(op.item(slot), Sparse) else "dense" for slot in slots}).kernel
 
 
-def _operand(op: Call, name: str) -> Sparse:
+def _operand(op: OpCall, name: str) -> Sparse:
     _kernel(op, name, "x")
     return op.sparse("x")
 
 
 def _on_new_sites(like: Sparse, coords: ir.Value, features: ir.Value, canonical: bool) -> Sparse:
-    sites, values = typed(coords, like.index_dtype), typed(features, dtype_of(like.features))
+    sites = typed(coords, like.index_dtype)
+    values = typed(features, dtype_of(like.features))
     return dataclasses.replace(like, coords=sites, features=values, canonical=canonical)
 
 
@@ -41,8 +42,10 @@ def _coalesced(b: TypedBuilder, x: Sparse) -> Sparse:
 
 
 @converts("sparse_sparse_coo_tensor/sparse_coo_tensor_sp", "values indices", "out")
-def coo_tensor(op: Call) -> Sparse:
-    values, indices, shape = op.tensor("values"), op.tensor("indices"), op.integers("shape", "dense_shape")
+def coo_tensor(op: OpCall) -> Sparse:
+    values = op.tensor("values")
+    indices = op.tensor("indices")
+    shape = op.integers("shape", "dense_shape")
     dims_of(values, 2)
     if dims_of(indices, 2)[0] not in (-1, len(shape) - 1) or len(shape) < 3 or min(shape[1:-1]) < 1:
         raise ValueError(f"shape={shape} should be (N, *grid, C), with a row of indices for each axis but the last")
@@ -52,46 +55,49 @@ def coo_tensor(op: Call) -> Sparse:
 
 
 @converts("sparse_values/values_coo_sp", "x", "out")
-def values(op: Call) -> ir.Value:
+def values(op: OpCall) -> ir.Value:
     return op.b.Identity(_operand(op, "sparse_values").features)
 
 
 @converts("sparse_indices/indices_sp", "x", "out")
-def indices(op: Call) -> ir.Value:
+def indices(op: OpCall) -> ir.Value:
     return op.b.Transpose(_operand(op, "sparse_indices").coords, perm=[1, 0])
 
 
 @converts("sparse_to_dense/coo_to_dense_sp", "x", "out")
-def to_dense(op: Call) -> ir.Value:
+def to_dense(op: OpCall) -> ir.Value:
     x = _operand(op, "sparse_to_dense")
     (y,) = op.b.ours(schema.TO_DENSE, x.coords, x.features, x.extent, channels_last=1)
     return typed(y, dtype_of(x.features))
 
 
 @converts("/coalesce_sp", "x", "out")
-def coalesce(op: Call) -> Sparse:
+def coalesce(op: OpCall) -> Sparse:
     return dataclasses.replace(_coalesced(op.b, op.sparse("x")), keys={})
 
 
 @converts("sparse_relu/relu_coo_sp", "x", "out")
-def relu(op: Call) -> Sparse:
+def relu(op: OpCall) -> Sparse:
     x = _operand(op, "sparse_relu")
     return dataclasses.replace(x, features=op.b.Relu(x.features))
 
 
 @converts("/leaky_relu_coo_sp", "x", "out")
-def leaky_relu(op: Call) -> Sparse:
+def leaky_relu(op: OpCall) -> Sparse:
     x = op.sparse("x")
     return dataclasses.replace(x, features=op.b.LeakyRelu(x.features, alpha=float(op.number("alpha"))))
 
 
 @converts("sparse_add/add_coo_coo_sp /add_coo_dense_sp", "x y", "out")
-def add(op: Call) -> Sparse:
-    b, kernel, x = op.b, _kernel(op, "sparse_add", "x", "y"), op.sparse("x")
+def add(op: OpCall) -> Sparse:
+    b = op.b
+    kernel = _kernel(op, "sparse_add", "x", "y")
+    x = op.sparse("x")
     if kernel == "add_coo_dense":
         dims_of(bias := op.tensor("y"), 1)
         return dataclasses.replace(x, features=b.Add(x.features, bias))
-    x, y = dataclasses.replace(x, keys={}), op.sparse("y")
+    x = dataclasses.replace(x, keys={})
+    y = op.sparse("y")
     grids = [_extent(x), _extent(y)]
     if not np.array_equal(grids[0], grids[1]):
         raise ValueError(f"its operands lie on different grids, {grids[0]} and {grids[1]}")
@@ -106,7 +112,7 @@ def add(op: Call) -> Sparse:
     "x mean variance scale bias",
     "out|y mean_out variance_out saved_mean saved_variance",
 )
-def batch_norm(op: Call) -> Result:
+def batch_norm(op: OpCall) -> Result:
     x = _operand(op, "sparse_batch_norm")
     op.choice(("NHWC", "NDHWC"), "data_layout", "data_format")
     y, *statistics = normalize_batch(op, x.features, 2, ("scale", "bias", "mean", "variance"))
@@ -119,7 +125,7 @@ def _extent(x: Sparse) -> list[int]:
     return list(extent.tolist())
 
 
-def _step(op: Call, x: Sparse, kernel: list[int], subm: bool) -> tuple[ir.Value, Sparse]:
+def _step(op: OpCall, x: Sparse, kernel: list[int], subm: bool) -> tuple[ir.Value, Sparse]:
     """A layer's table, and `x` moved to the output's sites. Its features are still the input's."""
     rank = len(_extent(x)) - 1
     per_axis = functools.partial(op.integers, lengths=[rank])
@@ -144,7 +150,7 @@ def _step(op: Call, x: Sparse, kernel: list[int], subm: bool) -> tuple[ir.Value,
     return table, dataclasses.replace(x, coords=typed(coords, x.index_dtype), extent=extent, keys=keys)
 
 
-def _keyed(op: Call, out: Sparse, kernel: list[int], subm: bool) -> Sparse:
+def _keyed(op: OpCall, out: Sparse, kernel: list[int], subm: bool) -> Sparse:
     """Note a layer's key on its result. Layers of equal geometry on equal sites share a rulebook without one."""
     if not (key := str(op.attribute("key", default=""))):
         return out
@@ -154,9 +160,10 @@ def _keyed(op: Call, out: Sparse, kernel: list[int], subm: bool) -> Sparse:
 
 
 @converts("sparse_conv3d/conv3d_sp", "x kernel", "out")
-def convolution(op: Call) -> Sparse:
+def convolution(op: OpCall) -> Sparse:
     """Paddle's CPU kernel sums duplicate sites and returns sorted rows, submanifold layers included."""
-    b, weight = op.b, op.tensor("kernel")
+    b = op.b
+    weight = op.tensor("kernel")
     x = _coalesced(b, _operand(op, "sparse_conv3d"))
     if (groups := op.integer("groups")) != 1:
         raise ValueError(f"groups={groups} is not supported, since Paddle's kernel ignores it and mixes up the rows")
@@ -171,7 +178,8 @@ def _largest_by_site(b: TypedBuilder, x: Sparse) -> Sparse:
     """Sorted rows, with the maximum over each site's duplicates."""
     if x.canonical:
         return x
-    merged, grid = _coalesced(b, x), _extent(x)[1:]
+    merged = _coalesced(b, x)
+    grid = _extent(x)[1:]
     spacing = [math.prod(grid[axis:]) for axis in range(len(grid) + 1)]
     rows = b.node("Unique", [b.MatMul(b.cast(x.coords, DataType.INT64), spacing)], outputs=3)[2]
     start = b.Expand(b.like(-math.inf, x.features), b.Shape(merged.features))
@@ -179,7 +187,7 @@ def _largest_by_site(b: TypedBuilder, x: Sparse) -> Sparse:
 
 
 @converts("/maxpool_sp", "x", "out")
-def max_pool(op: Call) -> Sparse:
+def max_pool(op: OpCall) -> Sparse:
     x = _largest_by_site(op.b, op.sparse("x"))
     table, out = _step(op, x, op.integers("kernel_sizes", lengths=[len(_extent(x)) - 1], least=1), subm=False)
     (y,) = op.b.ours(schema.SPARSE_POOL, x.features, table, mode="max")

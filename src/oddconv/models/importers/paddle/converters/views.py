@@ -4,22 +4,23 @@ import onnx_ir as ir
 
 from oddconv.base.memory import check_fits
 from oddconv.models import schema
-from oddconv.models.importers.paddle.call import Call
+from oddconv.models.importers.paddle.call import OpCall
 from oddconv.models.importers.paddle.table import converts
 from oddconv.models.importers.paddle.values import declare, dims_of, dtype_of, typed
 from oddconv.ops.signatures import signature
 
 
 @converts("view_shape", " ".join(signature("view_shape").inputs), "out")
-def view_shape(op: Call) -> ir.Value:
+def view_shape(op: OpCall) -> ir.Value:
     dims = op.integers("dims", least=-1)
     return declare(op.b.Reshape(op.tensor("input"), dims, allowzero=1), tuple(dims))
 
 
 @converts("view_dtype", " ".join(signature("view_dtype").inputs), "out")
-def view_dtype(op: Call) -> ir.Value:
+def view_dtype(op: OpCall) -> ir.Value:
     """Paddle declares the result with the input's dtype and shape, so those are worked out here."""
-    x, to = op.tensor("input"), op.dtype("dtype")
+    x = op.tensor("input")
+    to = op.dtype("dtype")
     (y,) = op.b.ours(schema.VIEW_DTYPE, x, source=int(dtype_of(x)), to=int(to))
     dims = dims_of(x)
     last = [size * dtype_of(x).bitwidth // to.bitwidth for size in dims[-1:]]
@@ -27,10 +28,13 @@ def view_dtype(op: Call) -> ir.Value:
 
 
 @converts("as_strided", "input", "out")
-def as_strided(op: Call) -> ir.Value:
+def as_strided(op: OpCall) -> ir.Value:
     """`stride` counts elements, and `offset` bytes."""
-    b, x, dims = op.b, op.tensor("input"), op.integers("dims", least=0)
-    strides, itemsize = op.integers("stride", lengths=[len(dims)]), int(dtype_of(x).itemsize)
+    b = op.b
+    x = op.tensor("input")
+    dims = op.integers("dims", least=0)
+    strides = op.integers("stride", lengths=[len(dims)])
+    itemsize = int(dtype_of(x).itemsize)
     start, rest = divmod(op.integer("offset", default=0, least=0), itemsize)
     if rest:
         raise ValueError(f"offset={start * itemsize + rest} counts bytes, and should be a multiple of {itemsize}")

@@ -1,4 +1,4 @@
-"""Steps, with a numbered slot for each value and the moment at which it can be freed."""
+"""Running a model's steps in order, with a numbered slot for each value, which is freed after its last use."""
 
 import time
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from oddconv.models.runner.schedule import results, schedule
 
 
 class Timing(NamedTuple):
-    """One step of one run. `choice` is the dispatcher's, for the steps that went through it."""
+    """The time of one step in one run. `choice` is the dispatcher's, for the steps that went through it."""
 
     name: str
     op: str
@@ -32,11 +32,12 @@ class _Instruction(NamedTuple):
     frees: list[int]
 
 
-class Program:
-    """Holds no state between runs, so threads may share it."""
+class Runner:
+    """Runs a graph that has been validated and simplified. It holds no state between runs, so threads may share it."""
 
     def __init__(self, model: ir.Model) -> None:
-        steps, wanted = schedule(model), results(model.graph)
+        steps = schedule(model)
+        wanted = results(model.graph)
         touched = [[*step.reads, *step.writes] for step in steps]
         values = list(dict.fromkeys([*model.graph.inputs, *(value for each in touched for value in each), *wanted]))
         slot = {value: index for index, value in enumerate(values)}
@@ -58,6 +59,7 @@ class Program:
             step.reads = step.writes = ()  # which lets go of the graph and its weights
 
     def run(self, inputs: list[Any], timings: list[Timing] | None = None) -> list[Any]:
+        """The graph's outputs for these inputs, both in the graph's order. Each step adds to `timings`, if given."""
         slots = inputs + self._constants
         for step, reads, writes, frees in self._instructions:
             try:

@@ -25,13 +25,17 @@ def followed_by(spec: ModuleSpec | None, action: Callable[[ModuleType], None]) -
         action(module)
 
     wrapper: Any = copy.copy(loader)
-    wrapper.exec_module, spec.loader = exec_module, wrapper
+    wrapper.exec_module = exec_module
+    spec.loader = wrapper
     return spec
 
 
 class _Waiting(importlib.abc.MetaPathFinder):
+    """An import hook that hands one module to `action` once it has loaded."""
+
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
-        self._name, self._action = name, action
+        self._name = name
+        self._action = action
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         return followed_by(spec_after(self, name, path, target), self._action) if name == self._name else None

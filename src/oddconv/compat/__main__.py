@@ -11,6 +11,7 @@ USAGE = "usage: python -m oddconv.compat (SCRIPT | -m MODULE) [ARGUMENT...]"
 
 def main(arguments: list[str]) -> int:
     # torch.distributed.launch puts this option before everything else, but it is meant for the script.
+    """Run the script or module that `arguments` name, with the rest as its own. Returns the exit status."""
     rank = [arguments.pop(0)] if arguments and arguments[0].startswith(("--local-rank=", "--local_rank=")) else []
     match arguments:
         case ["-h" | "--help"]:

@@ -28,7 +28,7 @@ def _spans(count: int, step: int) -> Iterator[slice]:
 
 
 def _check_size(out: Tensor, *shape: int) -> None:
-    """The caller's tensor may be flat, or have an axis of one."""
+    """Refuse an output with the wrong number of elements. It may be flat, or have an axis of one."""
     if out.numel() != torch.Size(shape).numel():
         raise ValueError(f"the output has shape {tuple(out.shape)}, but the result has {shape}")
 
@@ -39,12 +39,13 @@ def _check_fractions(out: Tensor) -> None:
 
 
 def fill(out: Tensor, values: Tensor) -> None:
+    """Copy `values` into the caller's tensor, whatever its shape."""
     _check_size(out, *values.shape)
     out.copy_(values.reshape(out.shape))
 
 
 def fill_areas(out: Tensor, a: Tensor, b: Tensor, paired: bool = False) -> None:
-    """The areas that the footprints of two lists of boxes share."""
+    """Fill `out` with the areas that the footprints of two lists of boxes share."""
     _check_fractions(out)
     first = footprints(a)
     areas = boxes.overlap(widest(first) if out.dtype == torch.float64 else first, footprints(b), paired=paired)
@@ -61,7 +62,7 @@ def _ious(a: Tensor, b: Tensor, paired: bool, of_first: bool) -> Tensor:
 
 
 def fill_ious(out: Tensor, a: Tensor, b: Tensor, paired: bool, of_first: bool = False) -> None:
-    """The share of two rectangles' union, or of the first, that both cover."""
+    """Fill `out` with the share of two rectangles' union, or of the first, that both cover."""
     _check_fractions(out)
     rows = rows_of("a", tuple(a.shape), RECTANGLE)
     columns = rows_of("b", tuple(b.shape), RECTANGLE)
@@ -77,7 +78,7 @@ def fill_ious(out: Tensor, a: Tensor, b: Tensor, paired: bool, of_first: bool = 
 
 
 def list_kept(box7: Tensor, keep: Tensor, threshold: float, turned: bool) -> int:
-    """For boxes by falling score: start `keep` with the rows that are kept, and count them."""
+    """NMS on boxes sorted by falling score. It writes the kept rows to the start of `keep`, and returns how many."""
     rows = boxes.survivors(footprints(box7, turned), threshold).nonzero()[:, 0]
     keep[: len(rows)] = rows
     return len(rows)

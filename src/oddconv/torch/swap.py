@@ -7,7 +7,7 @@ to a subclass of the old one.
 import functools
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from torch import nn
 from torch.nn.utils import parametrize
@@ -17,7 +17,7 @@ from oddconv.torch.layers import DepthwiseConvTranspose2d
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_FORWARDS: dict[str, Callable[..., Any]] = {
+_FORWARDS: dict[str, Callable[..., object]] = {
     "torchvision.ops.deform_conv.DeformConv2d": torchvision.forward,
     "mmcv.ops.deform_conv.DeformConv2d": mmcv.mmcv_forward,
     "mmcv.ops.deform_conv.DeformConv2dPack": mmcv.mmcv_pack_forward,
@@ -30,9 +30,23 @@ _FORWARDS: dict[str, Callable[..., Any]] = {
 
 
 def accelerate(model: Model) -> Model:
-    """Swap, in place, every depthwise `ConvTranspose2d` and the layers of torchvision, mmcv and spconv that we have.
+    """Move the layers of a built model onto oddconv's kernels, in place.
 
-    That includes Hugging Face's deformable attention. The `state_dict` stays as it was. Returns the model.
+    These layers are swapped: every depthwise `nn.ConvTranspose2d`, the deformable convolutions of torchvision and mmcv,
+    spconv's convolutions and pooling, and the deformable attention of Hugging Face's models. Each stays an instance of
+    its old class, with the same parameters, hooks and `state_dict`. Other layers are left alone.
+
+    Args:
+        model: Any module. It may itself be one of those layers.
+
+    Returns:
+        The same model.
+
+    >>> from torch import nn
+    >>> from oddconv.torch import accelerate
+    >>> model = accelerate(nn.Sequential(nn.Conv2d(4, 8, 1), nn.ConvTranspose2d(8, 8, 4, stride=2, groups=8)))
+    >>> [type(layer).__name__ for layer in model]
+    ['Conv2d', 'DepthwiseConvTranspose2d']
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -47,6 +61,7 @@ def _is_depthwise(layer: nn.ConvTranspose2d) -> bool:
 
 
 def _swap(layer: nn.Module) -> None:
+    """Give a layer its accelerated class, if it has one."""
     if not parametrize.is_parametrized(layer):
         layer.__class__ = _accelerated(cast(type, type(layer)))
     else:  # its class is its own, and PyTorch expects the real one as that class's only base
@@ -55,7 +70,10 @@ def _swap(layer: nn.Module) -> None:
 
 @functools.cache
 def _accelerated(cls: type) -> type:
-    """A subclass with our `forward` just above the library's, so that a client's own `forward` still runs first."""
+    """The subclass of `cls` that runs our kernels, or `cls` itself if there is none.
+
+    Our `forward` comes just before the library's in the method order, so a client's own still runs first.
+    """
     if cls is nn.ConvTranspose2d:
         return DepthwiseConvTranspose2d
     for base in cls.__mro__:
@@ -71,9 +89,13 @@ def _accelerated(cls: type) -> type:
     return cls
 
 
-def _for_transformers(cls: type) -> Callable[..., Any] | None:
-    """Each of Hugging Face's models has a copy of the attention core: a module, or a function that `forward` calls."""
-    forward, function = vars(cls).get("forward"), "multi_scale_deformable_attention"
+def _for_transformers(cls: type) -> Callable[..., object] | None:
+    """Our `forward` for a class of Hugging Face's deformable attention, or None for any other class.
+
+    Each of its models has a copy of the attention core: a module, or a function that `forward` calls.
+    """
+    forward = vars(cls).get("forward")
+    function = "multi_scale_deformable_attention"
     if not cls.__module__.startswith("transformers.models.") or not isinstance(forward, FunctionType):
         return None
     if cls.__name__ == "MultiScaleDeformableAttention":
@@ -87,5 +109,8 @@ def _for_transformers(cls: type) -> Callable[..., Any] | None:
 
 
 def _blank(cls: type) -> object:
-    """Where pickle starts, since it cannot find a class made at run time. Stored models name this function."""
+    """An empty instance of the accelerated `cls`, for pickle to fill.
+
+    Pickle cannot find a class made at run time, so stored models name this function. It must stay in this module.
+    """
     return object.__new__(_accelerated(cls))

@@ -20,7 +20,10 @@ def _first_pixels(shapes: Tensor) -> Tensor:
 
 
 def _check_starts(shapes: Tensor, starts: Tensor) -> None:
-    """On a GPU it does not wait for the answer, and a compiled graph asks when it runs."""
+    """Refuse levels that do not lie one after another.
+
+    On a GPU it does not wait for the answer, and a compiled graph asks when it runs.
+    """
     firsts = _first_pixels(shapes)
     at_once = starts.is_cpu and not is_compiling()
     message = "level_start_index must place the levels one after another, as the running sum of H * W from 0"
@@ -34,6 +37,7 @@ def ms_deform_attn_forward(
     value: Tensor, shapes: Tensor, level_start_index: Tensor, locations: Tensor, weights: Tensor, im2col_step: int
 ) -> Tensor:
     # The exporters drop assertions, so there wrong starts make the levels empty, which stops a run.
+    """`deform_attention`, with the arguments of the compiled function."""
     sizes = shapes * (level_start_index == _first_pixels(shapes)).long().min() if is_exported() else shapes
     out = deform_attention(value, sizes, locations, weights)
     _check_starts(shapes, level_start_index)
@@ -49,6 +53,7 @@ def ms_deform_attn_backward(
     grad: Tensor,
     im2col_step: int,
 ) -> list[Tensor]:
+    """The gradients of `value`, `locations` and `weights`, given the output's."""
     operands = {"value": value, "shapes": levels.beside(value, shapes), "locations": locations, "weights": weights}
     grads = attention_op.gradients(grad, operands, {})
     return [grads["value"], grads["locations"], grads["weights"]]

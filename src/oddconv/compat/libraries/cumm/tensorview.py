@@ -6,6 +6,8 @@ __all__ = ["Tensor", "from_numpy"]
 
 
 class Tensor:
+    """A NumPy array, with the methods of cumm's tensor."""
+
     def __init__(self, array: Array) -> None:
         self._array = array
 

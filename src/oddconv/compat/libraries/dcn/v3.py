@@ -9,6 +9,13 @@ from oddconv.torch.functional import AGGREGATE_OPS
 __all__ = ["dcnv3_backward", "dcnv3_forward"]
 
 
+class Call(NamedTuple):
+    """The arguments of our aggregation op, each by its name."""
+
+    operands: dict[str, Tensor]
+    attributes: dict[str, object]
+
+
 class Settings(NamedTuple):
     """What the originals take by position, after their tensors."""
 
@@ -25,17 +32,16 @@ class Settings(NamedTuple):
     offset_scale: float
 
     def points(self, remove_center: int) -> int:
+        """How many points each group samples."""
         return self.kernel_h * self.kernel_w - bool(remove_center)
 
-    def call(
-        self, x: Tensor, offset: Tensor, mask: Tensor, remove_center: int
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The operands and attributes of our op."""
+    def call(self, x: Tensor, offset: Tensor, mask: Tensor, remove_center: int) -> Call:
+        """Check tensors [N, H, W, C] against these settings, and put both as our op takes them."""
         if x.dim() != 4 or x.shape[3] != self.group * self.group_channels:
             raise ValueError(f"input must have shape (N, H, W, {self.group * self.group_channels}), got {x.shape}")
         if mask.shape[-1] != self.group * self.points(remove_center):
             raise ValueError(f"mask must have {self.group} * {self.points(remove_center)} channels, got {mask.shape}")
-        attributes = {
+        attributes: dict[str, object] = {
             "kernel_size": (self.kernel_h, self.kernel_w),
             "stride": (self.stride_h, self.stride_w),
             "padding": (self.pad_h, self.pad_w),
@@ -43,22 +49,23 @@ class Settings(NamedTuple):
             "offset_scale": float(self.offset_scale),
             "remove_center": bool(remove_center),
         }
-        return {"x": x.movedim(-1, 1), "offset": offset.movedim(-1, 1), "mask": mask.movedim(-1, 1)}, attributes
+        return Call({"x": x.movedim(-1, 1), "offset": offset.movedim(-1, 1), "mask": mask.movedim(-1, 1)}, attributes)
 
 
 def split_settings(arguments: tuple[Any, ...]) -> tuple[Settings, tuple[Any, ...]]:
+    """The settings at the start of a call's positional arguments, and the arguments after them."""
     return Settings._make(arguments[: len(Settings._fields)]), arguments[len(Settings._fields) :]
 
 
 def dcnv3_forward(input: Tensor, offset: Tensor, mask: Tensor, *arguments: Any) -> Tensor:
-    """After the settings come `im2col_step` and, since version 1.1, `remove_center`."""
+    """DCNv3's aggregation. After the `Settings` come `im2col_step` and, since version 1.1, `remove_center`."""
     settings, (_, *remove_center) = split_settings(arguments)
     out: Tensor = AGGREGATE_OPS["open"](*settings.call(input, offset, mask, any(remove_center)))
     return out.movedim(1, -1).contiguous()
 
 
 def dcnv3_backward(input: Tensor, offset: Tensor, mask: Tensor, *arguments: Any) -> list[Tensor]:
-    """The same, with the output's gradient before `im2col_step`."""
+    """The gradients of the three tensors. The output's gradient comes between the `Settings` and `im2col_step`."""
     settings, (grad, _, *remove_center) = split_settings(arguments)
     grads = AGGREGATE_OPS["open"].gradients(
         grad.movedim(-1, 1), *settings.call(input, offset, mask, any(remove_center))

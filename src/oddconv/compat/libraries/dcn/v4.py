@@ -14,7 +14,10 @@ __all__ = ["DCNv4", "DCNv4Function", "dcnv4_backward", "dcnv4_forward"]
 
 
 def _aggregate(value: Tensor, offset_mask: Tensor, settings: Settings, remove_center: int, softmax: bool) -> Tensor:
-    """`offset_mask` has each group's offsets and then its mask, and padding after the last group."""
+    """DCNv4's aggregation of `value` [N, H, W, C].
+
+    `offset_mask` has each group's offsets and then its mask, and padding after the last group.
+    """
     points = settings.points(remove_center)
     if offset_mask.dim() != 4 or offset_mask.shape[3] < settings.group * points * 3:
         raise ValueError(

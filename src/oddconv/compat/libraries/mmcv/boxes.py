@@ -33,7 +33,10 @@ def nms_rotated(
     iou_threshold: float,
     multi_label: bool,
 ) -> Tensor:
-    """mmcv's kernels step over the labels' column without reading it, so boxes of any labels suppress each other."""
+    """NMS on rotated rectangles, which returns the kept rows of `dets`.
+
+    mmcv's kernels step over the labels' column without reading it, so boxes of any labels suppress each other.
+    """
     return order[boxes.survivors(dets_sorted[:, :-1] if multi_label else dets_sorted, iou_threshold)]
 
 
@@ -50,7 +53,10 @@ def iou3d_nms3d_normal_forward(box7: Tensor, keep: Tensor, count: Tensor, nms_ov
 
 
 def _centred(box7: Tensor) -> Tensor:
-    """Here a box's z is its bottom. Its centre needs more digits, or the bottom and the top would move."""
+    """Boxes with z at their centre, from mmcv's with z at their bottom.
+
+    The centre needs more digits, or the bottom and the top would move.
+    """
     rows_of("boxes", tuple(box7.shape), BOX)
     box7 = widest(box7)
     return torch.cat([box7[:, :2], box7[:, 2:3] + box7[:, 5:6] / 2, box7[:, 3:]], 1)

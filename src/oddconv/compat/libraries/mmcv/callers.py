@@ -39,7 +39,7 @@ def points_in_boxes_all(points: Tensor, boxes: Tensor) -> Tensor:
 
 
 def points_in_boxes_cpu(points: Tensor, boxes: Tensor) -> Tensor:
-    """The same, stored box by box. The original rounds its operands to float32."""
+    """`points_in_boxes_all`, stored box by box. The original rounds its operands to float32."""
     _check_batches(points, boxes)
     out = points.new_empty((*boxes.shape[:2], points.shape[1]), dtype=torch.int32)
     for own_boxes, own_points, own_out in zip(boxes, points, out, strict=True):
@@ -48,7 +48,7 @@ def points_in_boxes_cpu(points: Tensor, boxes: Tensor) -> Tensor:
 
 
 def for_boxes_iou3d(original: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
-    """The original multiplies the boxes' sides."""
+    """Wrap `boxes_iou3d` to compute in at least float32, since it multiplies the boxes' sides."""
 
     @functools.wraps(original)
     def boxes_iou3d(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
@@ -61,7 +61,10 @@ def for_boxes_iou3d(original: Callable[[Tensor, Tensor], Tensor]) -> Callable[[T
 
 
 def for_batched_nms(original: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., tuple[Tensor, Tensor]]:
-    """The original keeps classes apart by adding a multiple of the largest coordinate to their boxes."""
+    """Wrap `batched_nms` to compute in at least float32.
+
+    It keeps classes apart by adding a multiple of the largest coordinate to their boxes.
+    """
 
     @functools.wraps(original)
     def batched_nms(boxes: Tensor, scores: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -72,7 +75,7 @@ def for_batched_nms(original: Callable[..., tuple[Tensor, Tensor]]) -> Callable[
 
 
 def for_focal_loss(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """The original sums the losses before it divides."""
+    """Wrap `sigmoid_focal_loss` to compute in at least float32, since it sums the losses before it divides."""
 
     def sigmoid_focal_loss(input: Tensor, *args: Any) -> Tensor:
         return original(widened(input), *args).to(input.dtype)

@@ -30,7 +30,7 @@ def _torchvision(function: str) -> ModuleType:
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
-    """`offset` is added to the sides."""
+    """NMS on upright boxes, which returns the kept rows. `offset` is added to the sides."""
     corners = boxes.to(computing_dtype(boxes, scores)) + boxes.new_tensor([0, 0, offset, offset])
     kept: Tensor = _torchvision("nms").nms(corners, scores.to(corners.dtype), iou_threshold)
     return kept
@@ -71,13 +71,17 @@ def roi_align_backward(
     pool_mode: int,
     aligned: bool,
 ) -> None:
-    grad, backward = widened(grad_output), torch.ops.torchvision._roi_align_backward
+    grad = widened(grad_output)
+    backward = torch.ops.torchvision._roi_align_backward
     sizes = aligned_height, aligned_width, *grad_input.shape
     grad_input.copy_(backward(grad, rois.to(grad.dtype), spatial_scale, *sizes, sampling_ratio, aligned))
 
 
 def _focal_loss(input: Tensor, target: Tensor, weight: Tensor, gamma: float, alpha: float) -> Tensor:
-    """A target past the last class is the background. With a `weight`, which has no entry for it, it is refused."""
+    """The sigmoid focal loss of each logit of `input` [N, classes].
+
+    A target past the last class is the background. With a `weight`, which has no entry for it, it is refused.
+    """
     if not input.is_floating_point():
         raise TypeError(f"input must be a tensor of floats, got {input.dtype}; convert it with .float()")
     if weight.numel() and target.is_cpu and (unweighted := (target < 0) | (target >= len(weight))).any():
@@ -115,7 +119,7 @@ def deform_roi_pool_forward(
     sampling_ratio: int,
     gamma: float,
 ) -> None:
-    """An empty `offset` stands for none."""
+    """Deformable RoI pooling, into `output`. An empty `offset` stands for none."""
     pooling = roi_pool.Pooling((pooled_height, pooled_width), spatial_scale, sampling_ratio, gamma)
     roi_pool.pool(input, rois, offset if offset.numel() else None, pooling, output)
 

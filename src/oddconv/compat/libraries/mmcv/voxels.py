@@ -39,7 +39,10 @@ def hard_voxelize_forward(
     NDim: int = 3,
     deterministic: bool = True,
 ) -> None:
-    """`deterministic=False` allows any order, so it gets this one too."""
+    """Group points into at most `max_voxels` voxels of `max_points` each, in the caller's tensors.
+
+    `deterministic=False` allows any order, so it gets the same one.
+    """
     generator = _generator(points, voxel_size, coors_range, NDim, max_voxels, max_points)
     made = generator.group(points, points.dtype)[:3]
     for target, values in zip((voxels, coors, num_points_per_voxel), made, strict=True):
@@ -50,7 +53,7 @@ def hard_voxelize_forward(
 def dynamic_voxelize_forward(
     points: Tensor, voxel_size: Tensor, coors_range: Tensor, coors: Tensor, NDim: int = 3
 ) -> None:
-    """A point outside the range gets -1 on every axis."""
+    """Write each point's voxel into `coors`. A point outside the range gets -1 on every axis."""
     generator = _generator(points[:, :NDim], voxel_size, coors_range, NDim, max(len(points), 1), 1)
     _, cells, _, voxel_of_point = generator.group(points[:, :NDim], points.dtype)
     coors.copy_(gather_features_by_pc_voxel_id(cells, voxel_of_point, -1))
@@ -66,7 +69,8 @@ def dynamic_point_to_voxel_forward(feats: Tensor, coors: Tensor, reduce_type: st
         raise TypeError(f"coors must be integers, got {coors.dtype}; convert them with .int()")
     if reduce_type != "max" and not feats.is_floating_point():
         raise TypeError(f"feats must be floats for their {reduce_type}, got {feats.dtype}; convert them with .double()")
-    axes, highest = coors.shape[1], coors.amax(0).tolist() if len(coors) else [0] * coors.shape[1]
+    axes = coors.shape[1]
+    highest = coors.amax(0).tolist() if len(coors) else [0] * axes
     if max(highest) >= 2**53:
         raise ValueError(f"coors must be below 2**53, got {max(highest)}; subtract their minimum")
     attributes = {
@@ -95,12 +99,13 @@ def dynamic_point_to_voxel_backward(
     counts: Tensor,
     reduce_type: str,
 ) -> None:
-    """Of points that tie for a maximum, the first gets the gradient."""
+    """Write the points' gradient into `grad_feats`. Of points that tie for a maximum, the first gets it."""
     voxel = point2voxel.long()
     shares = widened(grad_voxel_feats) / counts[:, None] if reduce_type == "mean" else grad_voxel_feats
     grads = gather_features_by_pc_voxel_id(shares, voxel)
     if reduce_type == "max":
-        point, places = torch.arange(len(feats), device=feats.device)[:, None], (voxel + 1)[:, None].expand_as(feats)
+        point = torch.arange(len(feats), device=feats.device)[:, None]
+        places = (voxel + 1)[:, None].expand_as(feats)
         candidates = torch.where(feats == gather_features_by_pc_voxel_id(voxel_feats, voxel), point, len(feats))
         first = candidates.new_full((len(counts) + 1, feats.shape[1]), len(feats))
         grads = torch.where(first.scatter_reduce_(0, places, candidates, "amin").gather(0, places) == point, grads, 0)

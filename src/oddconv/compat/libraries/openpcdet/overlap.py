@@ -37,12 +37,14 @@ def boxes_aligned_iou_bev_cpu(a: Tensor, b: Tensor, out: Tensor) -> int:
 
 
 def nms_gpu(box7: Tensor, keep: Tensor, threshold: float) -> int:
-    """It returns the number that are kept."""
+    """NMS on boxes sorted by falling score. It writes the kept rows to `keep`, and returns how many there are."""
     return list_kept(box7, keep, threshold, turned=True)
 
 
 def nms_normal_gpu(box7: Tensor, keep: Tensor, threshold: float) -> int:
+    """`nms_gpu` that ignores the boxes' headings."""
     return list_kept(box7, keep, threshold, turned=False)
 
 
-boxes_aligned_overlap_bev_gpu, boxes_iou_bev_cpu = paired_boxes_overlap_bev_gpu, boxes_iou_bev_gpu
+boxes_aligned_overlap_bev_gpu = paired_boxes_overlap_bev_gpu
+boxes_iou_bev_cpu = boxes_iou_bev_gpu

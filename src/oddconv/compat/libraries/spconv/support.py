@@ -2,7 +2,6 @@
 
 import pickle
 import sys
-from typing import Any
 
 import torch
 
@@ -15,7 +14,7 @@ def is_amp_enabled() -> bool:
     return torch.is_autocast_enabled()
 
 
-def spconv_save_debug_data(data: Any) -> None:
+def spconv_save_debug_data(data: object) -> None:
     """Pickle what a layer failed on, if `constants.SPCONV_DEBUG_SAVE_PATH` says where."""
     if path := sys.modules["spconv.constants"].SPCONV_DEBUG_SAVE_PATH:
         with open(path, "wb") as file:

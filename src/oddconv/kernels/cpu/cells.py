@@ -1,4 +1,8 @@
-"""Output sites with no grid. The rulebooks' listing serves, on the box that the taps can reach."""
+"""The output sites of a strided or generative layer whose sites have no grid, as in MinkowskiEngine.
+
+coords [n, 1 + rank] -> distinct coords [m, 1 + rank], sorted. The bounding box of all that the taps can reach stands in
+for a grid, and `rulebook.reach` lists the sites on it.
+"""
 
 import math
 from collections import Counter
@@ -21,7 +25,8 @@ class Listed(Bound):
     def __init__(self, spec: CellsProblem, target: None) -> None:
         offsets = spec.displacements()
         distinct = [np.unique(along, return_inverse=True) for along in offsets.T]
-        self._spec, self._taps = spec, np.stack([step_of_tap for _, step_of_tap in distinct], 1)
+        self._spec = spec
+        self._taps = np.stack([step_of_tap for _, step_of_tap in distinct], 1)
         self._steps = [
             [(-(-offset // side), -offset % side) for offset in values.tolist()]
             for (values, _), side in zip(distinct, spec.cell, strict=True)

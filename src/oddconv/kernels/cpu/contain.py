@@ -1,4 +1,8 @@
-"""Which points lie in which boxes. A task owns a run of points, which stay in its cache for all the boxes."""
+"""Which points lie in which boxes. A task owns a run of points, which stay in its cache for all the boxes.
+
+boxes [n, 7], points [m, 3] -> bool [n, m]. The points are transposed to [3, m] in float64, so that a vector of them is
+rotated into a box's frame and compared with its half sides.
+"""
 
 from typing import NamedTuple
 
@@ -24,7 +28,9 @@ class _Job(NamedTuple):
 
 
 def _contain(v: Variant, job: _Job, index: int) -> None:
-    count, end, zero = job.point_count, min((index + 1) * _POINTS, job.point_count), splat(v, 0)
+    count = job.point_count
+    end = min((index + 1) * _POINTS, job.point_count)
+    zero = splat(v, 0)
     for row in range(job.box_count):
         box = job.boxes + 8 * row
         half_dx, half_dy, half_dz = splat(v, box[3]), splat(v, box[4]), splat(v, box[5])

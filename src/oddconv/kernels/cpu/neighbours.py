@@ -1,4 +1,9 @@
-"""A rulebook with no grid. The rulebooks' merge serves, on the box that holds both sets of sites and all their taps."""
+"""The rulebook of sites that have no grid, as in MinkowskiEngine, for any list of offsets.
+
+coords [n, 1 + rank], targets [m, 1 + rank] -> table [taps, m], int32: the row of `coords` at each target plus each
+offset, or -1. The bounding box of both sets and their taps stands in for a grid, and `rulebook.matching` fills the
+table.
+"""
 
 import numpy as np
 
@@ -16,7 +21,8 @@ class Merge(Bound):
     name = "merge"
 
     def __init__(self, spec: NeighboursProblem, target: None) -> None:
-        self._offsets, self._mirrored = spec.displacements(), spec.is_mirrored
+        self._offsets = spec.displacements()
+        self._mirrored = spec.is_mirrored
         self._passes = passes(self._offsets)
 
     def _table(self, coords: Indices, targets: Indices, call: Call) -> Rulebook:

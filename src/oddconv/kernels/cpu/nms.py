@@ -1,4 +1,8 @@
-"""Greedy suppression of rotated rectangles. Only one that is kept is compared with others, so there is no matrix."""
+"""Greedy non-maximum suppression of rotated rectangles, on one thread.
+
+boxes [n, 5], by falling score -> kept [n], bool. Only a kept rectangle is compared with later ones, so there is no n by
+n matrix. `simd.rectangles` has the geometry.
+"""
 
 from typing import NamedTuple
 
@@ -21,14 +25,19 @@ class _Job(NamedTuple):
 
 
 def _suppress(v: Variant, job: _Job, index: int) -> None:
-    """Tasks must run in order. One that is dropped becomes empty, so that no later test finds it."""
+    """Drop the later rectangles that overlap the kept ones of this task's rows.
+
+    Tasks must run in order. One that is dropped becomes empty, so that no later test finds it.
+    """
     r = job.boxes
     for i in range(index * _ROWS, min((index + 1) * _ROWS, r.count)):
         for first in range(i + 1, r.count if job.kept[i] else 0, v.lanes):
             left = nearby(v, r, i, r, first)
             while left:
-                j, left = first + lowest_bit(left), left & left - 1
-                shared, both = shared_area(r, i, r, j), 4 * (r.half_dx[i] * r.half_dy[i] + r.half_dx[j] * r.half_dy[j])
+                j = first + lowest_bit(left)
+                left = left & left - 1
+                shared = shared_area(r, i, r, j)
+                both = 4 * (r.half_dx[i] * r.half_dy[i] + r.half_dx[j] * r.half_dy[j])
                 if shared > job.threshold * (both - shared):
                     job.kept[j], r.x[j] = 0, np.nan
 
@@ -40,7 +49,8 @@ class Greedy(Bound):
         self._v = in_float64()
 
     def reshape(self, call: Call) -> Run:
-        p, alone = call.problem, call.team._replace(size=1)
+        p = call.problem
+        alone = call.team._replace(size=1)
 
         def run(operands: Operands) -> Array:
             kept = np.ones(p.rows, bool)

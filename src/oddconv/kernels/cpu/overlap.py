@@ -1,4 +1,8 @@
-"""The areas that rotated rectangles share. A task owns a run of the first operand's."""
+"""Intersection areas of rotated rectangles.
+
+a [n, 5], b [m, 5] -> areas [n, m], or [n] if paired. A task owns a run of the rows of `a`. It tests bounding circles a
+vector at a time, and computes the exact area, in float64, only where those meet.
+"""
 
 from typing import NamedTuple
 
@@ -38,7 +42,8 @@ def _overlap(v: Variant, job: _Job, index: int) -> None:
         for first in range(0, 0 if job.paired else job.b.count, v.lanes):
             left = nearby(v, job.a, i, job.b, first)
             while left:
-                j, left = first + lowest_bit(left), left & left - 1
+                j = first + lowest_bit(left)
+                left = left & left - 1
                 _store(job, i * job.b.count + j, shared_area(job.a, i, job.b, j))
 
 
@@ -49,7 +54,8 @@ class Clamped(Bound):
         self._v = in_float64()
 
     def reshape(self, call: Call) -> Run:
-        p, wide = call.problem, call.problem.dtype == "float64"
+        p = call.problem
+        wide = call.problem.dtype == "float64"
 
         def run(operands: Operands) -> Array:
             a, b = (rectangles(call.native(operands[name])) for name in "ab")

@@ -1,5 +1,7 @@
 """Sparse pooling, forward and backward.
 
+features [rows, C], table [taps, out_rows] of input rows or -1 -> out [out_rows, C]. Vectors run along C.
+
 Forward, a task owns a tile of outputs and folds each tap's rows into it. Backward, the same pass notes which
 tap won each channel (or how many took part), and then a task owns a tile of inputs and collects their shares.
 """
@@ -41,19 +43,26 @@ class _Scratch(NamedTuple):
 @inline
 def _fold(v: Variant, job: _Pool, row: Floats, tap: int, pooled: Floats, notes: Floats, is_first: bool) -> None:
     for j in range(0, job.channels, v.lanes):
-        new, old, note = load_first(v, row + j, job.channels - j), load(v, pooled + j), splat(v, tap)
+        new = load_first(v, row + j, job.channels - j)
+        old = load(v, pooled + j)
+        note = splat(v, tap)
         if job.adds:
-            new, note = old + new, load(v, notes + j) + splat(v, 1)
+            new = old + new
+            note = load(v, notes + j) + splat(v, 1)
         elif not is_first:
             keep = (old >= new) | (old != old)  # NaN wins, as in dense pooling
-            new, note = where(keep, old, new), where(keep, load(v, notes + j), note)
+            new = where(keep, old, new)
+            note = where(keep, load(v, notes + j), note)
         store(pooled + j, new)
         store(notes + j, note)
 
 
 def _pool(v: Variant, job: _Pool, index: int, scratch: _Scratch) -> None:
-    t, first, pooled = job.table, index * TILE, scratch.sums
-    count, seen = min(TILE, t.out_rows - first), 0
+    t = job.table
+    first = index * TILE
+    pooled = scratch.sums
+    count = min(TILE, t.out_rows - first)
+    seen = 0
     notes = job.notes + first * job.step if address(job.notes) else scratch.notes
     clear(v, pooled, count * job.step)
     clear(v, notes, count * job.step)
@@ -69,7 +78,8 @@ def _pool(v: Variant, job: _Pool, index: int, scratch: _Scratch) -> None:
     if address(job.out):
         if job.average:
             for j in range(0, count * job.step, v.lanes):
-                taps, one = load(v, notes + j), splat(v, 1)
+                taps = load(v, notes + j)
+                one = splat(v, 1)
                 store(pooled + j, load(v, pooled + j) / where(taps < one, one, taps))
         copy_matrix(v, pooled, job.step, 1, job.out + first * job.channels, job.channels, count, job.channels)
 
@@ -82,15 +92,21 @@ class _Spread(NamedTuple):
 
 
 def _spread(v: Variant, job: _Spread, tile: int, scratch: _Scratch) -> None:
-    t, p, step, channels = job.pool.table, job.pairs, job.pool.step, job.pool.channels
-    first, sums = tile * TILE, scratch.sums
+    t = job.pool.table
+    p = job.pairs
+    step = job.pool.step
+    channels = job.pool.channels
+    first = tile * TILE
+    sums = scratch.sums
     clear(v, sums, TILE * step)
     for tap in range(t.taps):
         starts = p.starts + (tap * (p.tiles + 1) + tile)
         for i in range(tap * t.out_rows + starts[0], tap * t.out_rows + starts[1]):
-            row, notes = sums + (p.inputs[i] - first) * step, job.pool.notes + p.outputs[i] * step
+            row = sums + (p.inputs[i] - first) * step
+            notes = job.pool.notes + p.outputs[i] * step
             for j in range(0, channels, v.lanes):
-                grad, note = load_first(v, at(job.grad, 0, p.outputs[i], j), channels - j), load(v, notes + j)
+                grad = load_first(v, at(job.grad, 0, p.outputs[i], j), channels - j)
+                note = load(v, notes + j)
                 if job.pool.average:
                     grad = grad / note
                 elif not job.pool.adds:
@@ -107,8 +123,13 @@ class Tiled(Bound):
         self._step = round_up(spec.channels, self._v.lanes)
 
     def reshape(self, call: Call) -> Run:
-        p, v, step, program, backward = call.problem, self._v, self._step, Program(call, self._v), call.wrt is not None
-        scratch, work = _Scratch(sums=TILE * step, notes=TILE * step), program.late("work")
+        p = call.problem
+        v = self._v
+        step = self._step
+        program = Program(call, self._v)
+        backward = call.wrt is not None
+        scratch = _Scratch(sums=TILE * step, notes=TILE * step)
+        work = program.late("work")
         pool = _Pool(
             table=late_table(program),
             features=pixels(program.operand("features", 2, unit_step=True)),
@@ -121,13 +142,16 @@ class Tiled(Bound):
         )
         program.launch(_pool, v, pool, tasks=program.late("out_tiles"), work=work, scratch=scratch)
         if backward:
-            grad, pairs = pixels(program.operand("grad", 2, unit_step=True)), late_pairs(program)
+            grad = pixels(program.operand("grad", 2, unit_step=True))
+            pairs = late_pairs(program)
             spread = _Spread(pool=pool, pairs=pairs, grad=grad, features_grad=program.late("out"))
             program.launch(_spread, v, spread, tasks=program.late("tiles"), work=work, scratch=scratch)
 
         def run(operands: Operands) -> Array | dict[str, Array]:
-            table, rows = operands["table"], check_row_count(operands["features"].shape[0])
-            out_rows, for_gradient = table.array.shape[1], {}
+            table = operands["table"]
+            rows = check_row_count(operands["features"].shape[0])
+            out_rows = table.array.shape[1]
+            for_gradient = {}
             if backward:
                 notes = buffers.empty((out_rows, step), v.dtype)
                 for_gradient = {**by_input(table, rows, call)._asdict(), "notes": notes}

@@ -1,4 +1,8 @@
-"""Voxels by sorting the points' keys, in NumPy."""
+"""Voxelisation: assigning points to grid cells by sorting their cells' keys, in NumPy.
+
+positions [n, 3] as (x, y, z) -> cells [voxels, 3] as (z, y, x), counts [voxels], each point's voxel [n] or -1, and, if
+asked for, each point's place in its voxel [n].
+"""
 
 import numpy as np
 
@@ -13,7 +17,8 @@ class Sorted(Builtin):
     name = "sorted"
 
     def run(self, p: VoxelProblem, state: None, /, positions: Array) -> tuple[Array, ...]:
-        cells, inside = cell_positions(positions, p.origin, p.voxel_size), np.ones(len(positions), bool)
+        cells = cell_positions(positions, p.origin, p.voxel_size)
+        inside = np.ones(len(positions), bool)
         for axis, size in zip(cells, p.grid, strict=True):
             inside &= (axis >= 0) & (axis < np.float64(size))
         for axis, end in zip(positions.T, p.end, strict=False):
@@ -21,15 +26,20 @@ class Sorted(Builtin):
         if not inside.all():
             cells = cells.compress(inside, axis=1)
         groups = group_keys(site_keys(cells[::-1].T, p.grid[::-1]))
-        first, counts, voxels = groups.first, groups.counts, groups.of_row
+        first = groups.first
+        counts = groups.counts
+        voxels = groups.of_row
         if not p.sort or p.max_voxels < len(groups):
             chosen = first.argsort()[: p.max_voxels]
             if p.sort:
                 chosen.sort()
             number = np.full(len(groups), -1)
             number[chosen] = np.arange(len(chosen))
-            first, counts, voxels = first[chosen], counts[chosen], number[voxels]
-        voxel_of_point, place = np.full(len(inside), -1), np.full(len(inside) if p.places else 0, -1)
+            first = first[chosen]
+            counts = counts[chosen]
+            voxels = number[voxels]
+        voxel_of_point = np.full(len(inside), -1)
+        place = np.full(len(inside) if p.places else 0, -1)
         voxel_of_point[inside] = voxels
         if p.places:
             within = np.empty_like(voxels)

@@ -1,5 +1,7 @@
 """Deformable attention, backward, with no atomics and no partial sums.
 
+grad [N, Q, heads * D] and the operands of `forward` -> gradients in the shapes of value, locations and weights.
+
 For the locations and the weights, a task owns a run of queries. For the values, it owns one head of one level of one
 image, which no other sample can reach, and goes through all the queries in order.
 """
@@ -41,7 +43,9 @@ class _Scratch(NamedTuple):
 
 
 def _slopes(v: Variant, job: _Slopes, index: int, scratch: _Scratch) -> None:
-    s, t, met = job.source, scratch.samples, registers(splat(v, 0))
+    s = job.source
+    t = scratch.samples
+    met = registers(splat(v, 0))
     image, run = divmod(index, -(-s.queries // QUERIES))
     per_head = s.level_count * s.points
     set_levels(s, t, 0, s.level_count)
@@ -51,7 +55,8 @@ def _slopes(v: Variant, job: _Slopes, index: int, scratch: _Scratch) -> None:
         place = (image * s.queries + query) * s.heads * per_head
         for head in range(s.heads):
             values = row_at(job.value, image, 0) + head * s.channels
-            grads, rows = row_at(job.grad, image, query) + head * s.channels, registers(values)
+            grads = row_at(job.grad, image, query) + head * s.channels
+            rows = registers(values)
             for i in range(head * per_head, (head + 1) * per_head):
                 for corner in range(CORNERS):
                     rows[corner], met[corner] = (
@@ -81,9 +86,13 @@ class _Spread(NamedTuple):
 
 
 def _spread(v: Variant, job: _Spread, index: int, scratch: _Scratch) -> None:
-    s, t = job.source, scratch.samples
-    (image, head), level = divmod(index // s.level_count, s.heads), index % s.level_count
-    step, first_sample, sizes = s.heads * s.channels, (head * s.level_count + level) * s.points, s.levels + 3 * level
+    s = job.source
+    t = scratch.samples
+    image, head = divmod(index // s.level_count, s.heads)
+    level = index % s.level_count
+    step = s.heads * s.channels
+    first_sample = (head * s.level_count + level) * s.points
+    sizes = s.levels + 3 * level
     sums = job.value_grad + (image * job.pixels * step + head * s.channels)
     for pixel in range(sizes[2], sizes[2] + sizes[0] * sizes[1]):
         for c in range(0, s.channels, v.lanes):
@@ -104,7 +113,8 @@ def _spread(v: Variant, job: _Spread, index: int, scratch: _Scratch) -> None:
                 prefetch(grads + (_AHEAD * job.grad.step + c))
                 for sample in range(i * s.points, (i + 1) * s.points):
                     for corner in range(CORNERS):
-                        pixel, weight = t.pixel[corner * t.step + sample], splat(v, t.weight[corner * t.step + sample])
+                        pixel = t.pixel[corner * t.step + sample]
+                        weight = splat(v, t.weight[corner * t.step + sample])
                         if pixel >= 0:
                             target = sums + (pixel * step + c)
                             store_part(v, target, fma(grad, weight, load_part(v, target, left)), left)
@@ -117,8 +127,11 @@ class Blended(Bound):
         self._v = samples.variant(spec)._replace(vectors=1)
 
     def reshape(self, call: Call) -> Run:
-        p, v, program = call.problem, self._v, Program(call, self._v)
-        source, grad = samples.source(program), samples.rows(program, "grad")
+        p = call.problem
+        v = self._v
+        program = Program(call, self._v)
+        source = samples.source(program)
+        grad = samples.rows(program, "grad")
         grads = {
             name: program.output(name, call.layouts[name].shape, halves=name == "value", rewritten=True)
             for name in sorted(call.wanted)
@@ -136,7 +149,8 @@ class Blended(Bound):
             program.launch(_slopes, v, slopes, tasks=tasks, work=16 * p.work, scratch=scratch)
         if "value" in grads:
             spread = _Spread(source=source, grad=grad, pixels=p.pixels, value_grad=grads["value"])
-            scratch, tasks = _Scratch(samples.samples(QUERIES * p.points)), p.batch * p.heads * p.levels
+            scratch = _Scratch(samples.samples(QUERIES * p.points))
+            tasks = p.batch * p.heads * p.levels
             program.launch(_spread, v, spread, tasks=tasks, work=16 * p.work, scratch=scratch)
         return lambda operands: program(operands, levels=samples.levels_of(call, operands))
 

@@ -1,4 +1,9 @@
-"""Deformable attention, forward. A task owns a run of queries, and sums each head's samples in registers."""
+"""Deformable attention, forward. A task owns a run of queries, and sums each head's samples in registers.
+
+value [N, pixels, heads, D], locations [N, Q, heads, levels, points, 2] and weights [N, Q, heads, levels, points] -> out
+[N, Q, heads * D]. For each query, `samples.locate` turns the locations into four pixels and bilinear weights each.
+Vectors run along D, and every output is stored once.
+"""
 
 from typing import NamedTuple
 
@@ -35,14 +40,19 @@ class _Scratch(NamedTuple):
 
 @inline
 def _sum(v: Variant, job: _Job, t: Samples, first: int, head: Floats, out: Floats, vectors: int, left: int) -> None:
-    """Each corner has sums of its own, so that no addition waits for the last."""
-    s, sums = job.source, registers(splat(v, 0))
+    """Sum one head's weighted samples, for `vectors` vectors of channels, and store them.
+
+    Each corner has sums of its own, so that no addition waits for the last.
+    """
+    s = job.source
+    sums = registers(splat(v, 0))
     for i in range(CORNERS * vectors):
         sums[i] = splat(v, 0)
     for sample in range(first, first + s.level_count * s.points):
         for corner in range(CORNERS):
             cell = corner * t.step + sample
-            row, weight = corner_row(s, t, cell, head, job.value.step), splat(v, t.weight[cell])
+            row = corner_row(s, t, cell, head, job.value.step)
+            weight = splat(v, t.weight[cell])
             for u in range(vectors):
                 sums[u * CORNERS + corner] = fma(
                     load_part(v, row + u * v.lanes, left), weight, sums[u * CORNERS + corner]
@@ -53,7 +63,8 @@ def _sum(v: Variant, job: _Job, t: Samples, first: int, head: Floats, out: Float
 
 
 def _attend(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
-    s, t = job.source, scratch.samples
+    s = job.source
+    t = scratch.samples
     image, run = divmod(index, -(-s.queries // QUERIES))
     per_head = s.level_count * s.points
     set_levels(s, t, 0, s.level_count)
@@ -62,7 +73,8 @@ def _attend(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
         locate(v, t, s.heads * per_head)
         for head in range(s.heads):
             values = row_at(job.value, image, 0) + head * s.channels
-            out, c = job.out + ((image * s.queries + query) * s.heads + head) * s.channels, 0
+            out = job.out + ((image * s.queries + query) * s.heads + head) * s.channels
+            c = 0
             while c + v.width <= s.channels:
                 _sum(v, job, t, head * per_head, values + c, out + c, v.vectors, v.lanes)
                 c += v.width
@@ -78,13 +90,15 @@ class Blended(Bound):
         self._v = samples.variant(spec)
 
     def reshape(self, call: Call) -> Run:
-        p, program = call.problem, Program(call, self._v)
+        p = call.problem
+        program = Program(call, self._v)
         job = _Job(
             source=samples.source(program),
             value=samples.rows(program, "value"),
             out=program.output("out", p.out_shape, halves=True),
         )
-        scratch, tasks = _Scratch(samples.samples(p.heads * p.levels * p.points)), p.batch * -(-p.queries // QUERIES)
+        scratch = _Scratch(samples.samples(p.heads * p.levels * p.points))
+        tasks = p.batch * -(-p.queries // QUERIES)
         program.launch(_attend, self._v, job, tasks=tasks, work=8 * p.work, scratch=scratch)
         return lambda operands: program(operands, levels=samples.levels_of(call, operands))["out"]
 

@@ -1,4 +1,8 @@
-"""What the attention kernels share: from a list of locations to the pixels and weights of their corners."""
+"""What the attention kernels share: from a list of locations to the pixels and weights of their corners.
+
+`fetch` copies (x, y) in 0..1 and the attention weights into a thread's `Samples`. `locate` then fills its `pixel` and
+`weight`, each [4 corners, samples], with vectors along the samples. A pixel counts through all levels, end to end.
+"""
 
 from typing import NamedTuple
 
@@ -61,12 +65,13 @@ def variant(spec: AttentionProblem) -> Variant:
 
 
 def rows(program: Program, name: str) -> Rows:
+    """Describe the operand `name` as [image, row, contiguous rest]."""
     view = program.operand(name, 3, unit_step=True, halves=True)
     return Rows(data=view, image_step=view.steps[0], step=view.steps[1])
 
 
 def source(program: Program) -> Source:
-    """Calls pass `levels`."""
+    """Describe the locations and the weights. Each call must pass the level table as `levels`."""
     p = program.call.problem
     return Source(
         locations=rows(program, "locations"),
@@ -82,11 +87,12 @@ def source(program: Program) -> Source:
 
 
 def levels_of(call: Call, operands: Operands) -> Array:
+    """The level table [levels, 3] of one call: height, width and first pixel."""
     return np.array(level_table(operands["shapes"].tolist(), call.problem.pixels), np.int64)
 
 
 def samples(count: int) -> Samples:
-    """The scratch memory for this many."""
+    """The sizes of the scratch buffers for `count` samples."""
     step = round_up(count, 16)
     return Samples(
         x=step,
@@ -117,21 +123,32 @@ def set_levels(s: Source, t: Samples, first_level: int, level_count: int) -> Non
 @inline
 def fetch(s: Source, t: Samples, image: int, query: int, first: int, count: int, place: int) -> None:
     """Put `count` of a query's samples at a place in the list."""
-    locations, weights = row_at(s.locations, image, query) + 2 * first, row_at(s.weights, image, query) + first
+    locations = row_at(s.locations, image, query) + 2 * first
+    weights = row_at(s.weights, image, query) + first
     for i in range(count):
         t.x[place + i], t.y[place + i], t.scale[place + i] = locations[2 * i], locations[2 * i + 1], weights[i]
 
 
 @routine
 def locate(v: Variant, t: Samples, count: int) -> None:
-    zero, one, none, first, unit = splat(v, 0), splat(v, 1), splat_int(v, -1), splat_int(v, 0), splat_int(v, 1)
+    """Compute the four corner pixels and bilinear weights of the first `count` samples."""
+    zero = splat(v, 0)
+    one = splat(v, 1)
+    none = splat_int(v, -1)
+    first = splat_int(v, 0)
+    unit = splat_int(v, 1)
     for i in range(0, count, v.lanes):
-        height, width, scale = load(v, t.height + i), load(v, t.width + i), load(v, t.scale + i)
+        height = load(v, t.height + i)
+        width = load(v, t.width + i)
+        scale = load(v, t.scale + i)
         x = fma(load(v, t.x + i), to_float(v, width), splat(v, -0.5))
         y = fma(load(v, t.y + i), to_float(v, height), splat(v, -0.5))
         near = (x >= zero - one) & (x < to_float(v, width)) & (y >= zero - one) & (y < to_float(v, height))
         x, y = where(near, x, zero), where(near, y, zero)  # which also drops NaN
-        left, top, across, down = to_int(floor(x)), to_int(floor(y)), x - floor(x), y - floor(y)
+        left = to_int(floor(x))
+        top = to_int(floor(y))
+        across = x - floor(x)
+        down = y - floor(y)
         store(t.x + i, across)
         store(t.y + i, down)
         for corner in range(CORNERS):
@@ -144,6 +161,9 @@ def locate(v: Variant, t: Samples, count: int) -> None:
 
 @inline
 def corner_row(s: Source, t: Samples, cell: int, head: Floats, step: int) -> Floats:
-    """A corner outside reads zeros: weight 0 on a real pixel would let NaN in."""
+    """A pointer to one head's channels at a sample's corner.
+
+    A corner outside reads zeros: weight 0 on a real pixel would let NaN in.
+    """
     zeros: Floats = typed_like(head, s.zeros)
     return head + t.pixel[cell] * step if t.pixel[cell] >= 0 else zeros

@@ -19,7 +19,10 @@ _STORED = {"float16": ir.HalfType(), "bfloat16": _BITS}
 
 
 def readable_halves() -> tuple[str, ...]:
-    """Without an instruction for float16, LLVM would call a library that we do not have."""
+    """The 16-bit float types that kernels can load directly on this processor.
+
+    Without an instruction for float16, LLVM would call a library that we do not have.
+    """
     return ("bfloat16", "float16") if features() & {"f16c", "neon"} else ("bfloat16",)
 
 
@@ -95,7 +98,8 @@ _BFLOAT = _BfloatType()
 
 def emit_dot(builder: Any, a: Any, b: Any, sums: Any) -> Any:
     """Add to each float32 lane the dot product of the bfloat16 pairs in that lane of `a` and `b`."""
-    kind, lanes = sums.type, sums.type.count
+    kind = sums.type
+    lanes = sums.type.count
     instruction = None
     pairs_type = ir.VectorType(_BFLOAT, 2 * lanes)
     if "avx512bf16" in features():

@@ -24,7 +24,8 @@ Int32s: TypeAlias = Annotated[Any, "int32"]
 Int64s: TypeAlias = Annotated[Any, "int64"]
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
-emit_loop, emit_variable = cgutils.for_range, cgutils.alloca_once_value
+emit_loop = cgutils.for_range
+emit_variable = cgutils.alloca_once_value
 
 
 class Variant(NamedTuple):

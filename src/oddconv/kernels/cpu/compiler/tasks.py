@@ -48,16 +48,20 @@ Halves: TypeAlias = tuple[tuple[int, str], ...]  # the number and dtype of each 
 
 @functools.cache
 def compiled(task: Callable[..., None], v: Variant, job: type, scratch: type | None, halves: Halves) -> CFunction:
-    run, unpack = routine(task), _unpacker(v, job, scratch, halves)
+    run = routine(task)
+    unpack = _unpacker(v, job, scratch, halves)
 
     def claim_tasks(block: int, number: int) -> None:
-        header, alone = int64s_at(block), registers(0)
+        header = int64s_at(block)
+        alone = registers(0)
         if header[NUMBER]:
             number = call_c(header[NUMBER], 0, 0)
         if number >= header[THREADS]:
             return
         v, job, scratch = unpack(header, int64s_at(header[JOB]), number * header[SCRATCH_STEP])
-        count, threads, alone[0] = header[COUNT], header[THREADS], 0
+        count = header[COUNT]
+        threads = header[THREADS]
+        alone[0] = 0
         for turn in range(threads):
             owner = (number + turn) % threads
             claimed = int64s_at(header[CLAIMED]) + owner * LINE if threads > 1 else alone

@@ -53,7 +53,9 @@ class _Unlinked(codegen.CodeLibrary):  # type: ignore[misc]
 def _translate(function: Callable[..., Any], arguments: tuple[Any, ...], force_inline: bool = False) -> Any:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
-    flags.nrt, flags.error_model, flags.forceinline = False, "numpy", force_inline
+    flags.nrt = False
+    flags.error_model = "numpy"
+    flags.forceinline = force_inline
     contexts = cpu_target.typing_context, cpu_target.target_context
     return compiler.compile_internal(*contexts, _Unlinked(function.__name__), function, arguments, None, flags, {})
 
@@ -92,8 +94,12 @@ def _closure(library: Any, seen: set[int]) -> Iterator[Any]:
 
 @contextmanager
 def _jit_enabled() -> Iterator[None]:
-    """NUMBA_DISABLE_JIT is for debugging a user's own functions, but it also stops Numba compiling its built-ins."""
-    disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
+    """Turn Numba's compiler on for a `with` block.
+
+    NUMBA_DISABLE_JIT is for debugging a user's own functions, but it also stops Numba compiling its built-ins.
+    """
+    disabled = config.DISABLE_JIT
+    config.DISABLE_JIT = False
     try:
         yield
     finally:
@@ -102,7 +108,10 @@ def _jit_enabled() -> Iterator[None]:
 
 @contextmanager
 def _no_collections() -> Iterator[None]:
-    """Numba makes many objects that last, and with PyTorch loaded a tenth of its time would go on looking at them."""
+    """Pause the garbage collector for a `with` block.
+
+    Numba makes many objects that last, and with PyTorch loaded a tenth of its time would go on looking at them.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -114,7 +123,8 @@ def _no_collections() -> Iterator[None]:
 
 def link(function: Callable[..., Any], symbol: str) -> Any:
     """An LLVM module that exports a function of 64-bit integers, with C's calling convention, and nothing else."""
-    word, count = ir.IntType(64), function.__code__.co_argcount
+    word = ir.IntType(64)
+    count = function.__code__.co_argcount
     context = cpu_target.target_context
     with compiler_lock.global_compiler_lock, _jit_enabled(), _no_collections():
         context.refresh()
@@ -134,7 +144,10 @@ def link(function: Callable[..., Any], symbol: str) -> Any:
 
 
 def optimise(module: Any, target: Any, features: str) -> None:
-    """Tuning for no processor in particular keeps LLVM from unrolling loops that are already vectors."""
+    """Run LLVM's optimiser on the linked module.
+
+    Tuning for no processor in particular keeps LLVM from unrolling loops that are already vectors.
+    """
     options = binding.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
     passes = binding.create_pass_builder(target.create_target_machine(features=features), options)

@@ -1,4 +1,11 @@
-"""Deformable convolution and aggregation, backward: cutting the work up, and adding the parts together."""
+"""Deformable convolution and aggregation, backward: cutting the work into tasks, and adding up their results.
+
+grad [N, M, *out] and the operands of `forward` -> gradients in the shapes of x, offset, mask, weight and bias.
+
+1. `windows.banding` cuts each image's outputs into bands, and measures which input pixels each band samples.
+2. `backward_task.backward` runs for each band, block of channels and run of taps, and writes partial gradients.
+3. `add_windows` sums the partial gradients of x, and `add_parts` the others, in a fixed order.
+"""
 
 import itertools
 import math
@@ -44,19 +51,24 @@ class Tiled(Bound):
         return sampling.too_large(spec) or Score.TUNED
 
     def __init__(self, spec: ImageSpec, target: None) -> None:
-        p, self._machine = spec.layer, host()
+        p = spec.layer
+        self._machine = host()
         if self.depthwise:
-            self._groups, self._channels, self._out_channels = 1, p.channels, p.channels
+            self._groups = 1
+            self._channels = p.channels
+            self._out_channels = p.channels
             self._v = plain(self._machine, p.dtype, rank=p.window.rank, depthwise=1)
         else:
-            self._groups, self._channels = p.groups, p.channels // p.groups
+            self._groups = p.groups
+            self._channels = p.channels // p.groups
             self._out_channels = p.out_channels // p.groups
             self._v = tiled(self._machine, p.dtype, min(self._channels, _BLOCK), rank=p.window.rank)
         self._geometry = sampling.geometry(self._v, p)
 
     def _cuts(self, p: Sampling, tasks: int) -> tuple[int, int]:
-        """The bands and the cuts of taps that make enough of `tasks`, with the least memory for their parts."""
-        taps, size = self._geometry.taps, math.prod(p.size)
+        """How many bands of outputs and runs of taps give enough tasks, with the least memory for partial sums."""
+        taps = self._geometry.taps
+        size = math.prod(p.size)
         wanted = -(-min(_TASKS, _work(p, self._geometry) // _TASK_WORK) // max(tasks, 1))
         weights = taps * (1 if self.depthwise else self._out_channels)
 
@@ -69,8 +81,9 @@ class Tiled(Bound):
         return min(itertools.product([1 << n for n in range(most.bit_length())], range(1, taps + 1)), key=cost)
 
     def _tiling(self, p: Sampling) -> tuple[Blocks, Tiling, int]:
-        """And the most bands in an image."""
-        v, machine = self._v, self._machine
+        """The blocks of channels, the tile sizes, and the largest number of bands in an image."""
+        v = self._v
+        machine = self._machine
         block = round_up(min(_BLOCK, self._channels), v.width)
         blocks = -(-self._channels // block)
         runs = min(p.batch, -(-_TASKS // (self._groups * blocks)))
@@ -100,7 +113,8 @@ class Tiled(Bound):
         return c, z, bands
 
     def _weights(self, program: Program) -> View:
-        v, taps = self._v, self._geometry.taps
+        v = self._v
+        taps = self._geometry.taps
         if v.depthwise:
             return tap_weights(program, taps)
         packed = program.temporary((self._groups, -(-self._channels // v.width), taps, self._out_channels, v.width))
@@ -111,7 +125,8 @@ class Tiled(Bound):
         """Where the blocks write their parts of the offsets' or the mask's gradient, and where the sum belongs."""
         if name not in program.call.wanted:
             return None, None
-        p, shape = program.call.problem, program.call.layouts[name].shape
+        p = program.call.problem
+        shape = program.call.layouts[name].shape
         owner = np.arange(p.channels).reshape(p.offset_groups, -1)
         owner = owner // c.channels * c.blocks + owner % c.channels // c.block
         sharing = owner[:, -1] - owner[:, 0] + 1  # the blocks in each offset group
@@ -124,11 +139,16 @@ class Tiled(Bound):
         return parts, out
 
     def _record(self, program: Program, c: Blocks, z: Tiling, bands: int, weight_parts: Slot) -> None:
-        """Calls pass the windows and `tasks`."""
-        p, v, g, wanted = program.call.problem, self._v, self._geometry, program.call.wanted
-        outputs, points = math.prod(p.out_size), p.offset_groups * g.taps
+        """Record the launches. Each call must pass the fields of `Windows`, and `tasks`."""
+        p = program.call.problem
+        v = self._v
+        g = self._geometry
+        wanted = program.call.wanted
+        outputs = math.prod(p.out_size)
+        points = p.offset_groups * g.taps
         (offset, offset_sum), (mask, mask_sum) = (self._position_parts(program, c, name) for name in ("offset", "mask"))
-        offset_grad, axis_step = pixels(None), 0
+        offset_grad = pixels(None)
+        axis_step = 0
         if offset is not None:
             by_axis = View.dense(offset.start, (2, points, p.window.rank, outputs), v.dtype)
             offset_grad, axis_step = sampling.offsets(p, by_axis)
@@ -148,7 +168,8 @@ class Tiled(Bound):
             mask_grad=pixels(mask and View.dense(mask.start, (2, points, outputs), v.dtype)),
             weight_grad=weight,
         )
-        table, listed = sampling.table(v, z.tile), z.tile + g.taps * c.block + v.rows
+        table = sampling.table(v, z.tile)
+        listed = z.tile + g.taps * c.block + v.rows
         scratch = Scratch(
             table=table,
             grad=z.tile * z.grad_step,
@@ -168,7 +189,7 @@ class Tiled(Bound):
             self._finish_weight(program, weight, weight_parts)
 
     def _finish_weight(self, program: Program, parts: View, count: Slot) -> None:
-        """From parts of [groups, inputs and taps, padded outputs] to the weight's own order."""
+        """Sum the partial gradients [groups, inputs and taps, padded outputs] into the weight's own layout."""
         if parts.shape[0] > 1 or not program.call.problem.batch:
             add_parts(program, parts, parts, count)
         _, groups, rows, _ = parts.shape
@@ -177,17 +198,20 @@ class Tiled(Bound):
         reorder(program, sums.transpose(0, 2, 1), View.dense(out.start, (groups, self._out_channels, rows), out.dtype))
 
     def reshape(self, call: Call) -> Run:
-        program, (c, z, most) = Program(call, self._v), self._tiling(call.problem)
+        program = Program(call, self._v)
+        c, z, most = self._tiling(call.problem)
         if "bias" in call.wanted:
             sum_channels(program, in_either_order(program, "grad"))
         if not call.wanted - {"bias"}:
             return program
         self._record(program, c, z, most, program.late("parts"))
-        banded, columns = banding(call, self._v, self._geometry, c, most), c.cuts * c.groups * c.blocks
+        banded = banding(call, self._v, self._geometry, c, most)
+        columns = c.cuts * c.groups * c.blocks
 
         def run(operands: Operands) -> dict[str, Array]:
             bands = banded(operands)
-            count, size = bands.shape[1], pixels_in(bands)
+            count = bands.shape[1]
+            size = pixels_in(bands)
             sums = buffers.empty((columns, size, c.step), self._v.dtype) if "x" in call.wanted else None
             parts = z.runs * count
             return program(

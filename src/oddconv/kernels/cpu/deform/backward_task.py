@@ -5,6 +5,8 @@ and tap by tap it multiplies the output's gradient by the transposed weights, sc
 window, and keeps the samples for one product that adds to the weights' gradient.
 
 Blocks each give a part of the offsets' and mask's gradients, and bands and runs a part of the weights'.
+
+`Job` and `Scratch` give the layouts, and `backward.py` makes the launch.
 """
 
 from typing import NamedTuple
@@ -20,7 +22,10 @@ from oddconv.kernels.cpu.simd.vector import fma, load, load_first, splat, store,
 
 
 class Tiling(NamedTuple):
-    """A depthwise variant has one group, of all the channels."""
+    """The tile sizes and buffer strides of the backward pass.
+
+    A depthwise variant has one group, of all the channels.
+    """
 
     batch: int
     runs: int  # of images
@@ -79,7 +84,11 @@ def _block_of(c: Blocks, channel: int) -> int:
 
 @routine
 def _samples_grad(v: Variant, job: Job, b: Scratch, share: _Share, tap: int, count: int, target: Floats) -> None:
-    c, z, taps, panels = job.blocks, job.tiling, job.sampler.geometry.taps, -(-share.channels // v.width)
+    """The gradient of one tap's samples for a tile: the output's gradient times the transposed weights."""
+    c = job.blocks
+    z = job.tiling
+    taps = job.sampler.geometry.taps
+    panels = -(-share.channels // v.width)
     if v.depthwise:
         for j in range(0, share.channels, v.lanes):
             weights = load_first(v, job.weights + (tap * z.sums_step + share.start + j), share.channels - j)
@@ -88,7 +97,8 @@ def _samples_grad(v: Variant, job: Job, b: Scratch, share: _Share, tap: int, cou
         return
     for i in range(count):
         clear(v, target + i * z.samples_step, c.block)
-    tap_size, panel = z.out_channels * v.width, share.group * -(-c.channels // v.width) + share.start // v.width
+    tap_size = z.out_channels * v.width
+    panel = share.group * -(-c.channels // v.width) + share.start // v.width
     weights = Panels(job.weights + (panel * taps + tap) * tap_size, v.width, taps * tap_size, panels)
     multiply(v, b.reads, 1, weights, z.out_channels, b.writes, count, z.cached)
 
@@ -97,15 +107,21 @@ def _samples_grad(v: Variant, job: Job, b: Scratch, share: _Share, tap: int, cou
 def _scatter(
     v: Variant, job: Job, b: Scratch, share: _Share, window: _Window, image: int, first: int, count: int
 ) -> None:
-    """Everything for one tile but the weights' gradient."""
-    s, g, c, z, t = job.sampler, job.sampler.geometry, job.blocks, job.tiling, b.table
-    begin, grads = share.group * c.channels + share.start, b.samples + (share.taps * c.block + v.lanes)
+    """For one tile, compute the gradients of x, the offsets and the mask, and keep the samples."""
+    s = job.sampler
+    g = job.sampler.geometry
+    c = job.blocks
+    z = job.tiling
+    t = b.table
+    begin = share.group * c.channels + share.start
+    grads = b.samples + (share.taps * c.block + v.lanes)
     list_rows(v, b.reads, b.grad, z.grad_step, count)
     list_rows(v, b.writes, grads, z.samples_step, count)
     for tap in range(share.first_tap, share.first_tap + share.taps):
         if address(job.weights):
             _samples_grad(v, job, b, share, tap, count, grads)
-        done, samples = 0, b.samples + (tap - share.first_tap) * c.block
+        done = 0
+        samples = b.samples + (tap - share.first_tap) * c.block
         while done < share.channels:
             channel = begin + done
             group = channel // g.offset_channels
@@ -124,8 +140,10 @@ def _scatter(
 
 @inline
 def _weight_sums(v: Variant, job: Job, share: _Share, channel: int, tap: int) -> Floats:
-    """For one of the share's channels and taps."""
-    c, taps, step = job.blocks, job.sampler.geometry.taps, job.tiling.sums_step
+    """A pointer to the partial weight gradient of one of this task's channels and taps."""
+    c = job.blocks
+    taps = job.sampler.geometry.taps
+    step = job.tiling.sums_step
     if v.depthwise:
         return job.weight_grad + ((share.part * taps + share.first_tap + tap) * step + share.start + channel)
     row = (share.part * c.groups + share.group) * c.channels + share.start + channel
@@ -134,11 +152,15 @@ def _weight_sums(v: Variant, job: Job, share: _Share, channel: int, tap: int) ->
 
 @routine
 def _weight_grad(v: Variant, job: Job, b: Scratch, share: _Share, count: int) -> None:
-    z, block, rows = job.tiling, job.blocks.block, share.taps * share.channels
+    z = job.tiling
+    block = job.blocks.block
+    rows = share.taps * share.channels
     if v.depthwise:
         for tap in range(share.taps):
             for j in range(0, share.channels, v.lanes):
-                samples, sums, value = b.samples + (tap * block + j), _weight_sums(v, job, share, j, tap), splat(v, 0)
+                samples = b.samples + (tap * block + j)
+                sums = _weight_sums(v, job, share, j, tap)
+                value = splat(v, 0)
                 for i in range(count):
                     value = fma(load(v, samples + i * z.samples_step), load(v, b.grad + (i * z.grad_step + j)), value)
                 store(sums, load(v, sums) + value)
@@ -155,21 +177,32 @@ def _weight_grad(v: Variant, job: Job, b: Scratch, share: _Share, count: int) ->
 
 @inline
 def _open_window(v: Variant, job: Job, band: Int64s, number: int) -> _Window:
-    """Each task clears the sums that it owns, which also brings them into its cache."""
-    w, step = job.windows, job.blocks.step
+    """Clear and return this task's private part of the image's gradient.
+
+    Each task clears the sums that it owns, which also brings them into its cache.
+    """
+    w = job.windows
+    step = job.blocks.step
     if not address(w.sums):
         return _Window(w.sums, band[LOW], band[HIGH])
-    sums, size = w.sums + (number * w.pixels + band[START]) * step, (band[HIGH] - band[LOW]) * step
+    sums = w.sums + (number * w.pixels + band[START]) * step
+    size = (band[HIGH] - band[LOW]) * step
     for i in range(0, size, v.lanes):
         store_part(v, sums + i, splat(v, 0), size - i)
     return _Window(sums, band[LOW], band[HIGH])
 
 
 def backward(v: Variant, job: Job, index: int, b: Scratch) -> None:
-    g, c, z, bands = job.sampler.geometry, job.blocks, job.tiling, job.windows.count
+    g = job.sampler.geometry
+    c = job.blocks
+    z = job.tiling
+    bands = job.windows.count
     part, number = divmod(index, c.cuts * c.groups * c.blocks)
-    run, cut, start = part // bands, number // c.blocks // c.groups, number % c.blocks * c.block
-    first_tap, channels = cut * g.taps // c.cuts, min(c.block, c.channels - start)
+    run = part // bands
+    cut = number // c.blocks // c.groups
+    start = number % c.blocks * c.block
+    first_tap = cut * g.taps // c.cuts
+    channels = min(c.block, c.channels - start)
     taps = (cut + 1) * g.taps // c.cuts - first_tap
     share = _Share(part, number // c.blocks % c.groups, start, channels, first_tap, taps)
     clear(v, b.grad, z.tile * z.grad_step)

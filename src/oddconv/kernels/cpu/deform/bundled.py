@@ -1,5 +1,7 @@
 """Deformable convolution with narrow groups, as in ResNeXt, forward and backward.
 
+weight [M, C / groups, *kernel] -> block-diagonal [M, C / merged groups, *kernel] -> the `Tiled` kernels.
+
 Neighbouring groups are merged into one with a block-diagonal weight, until they fill a vector. The zeros take
 lanes that would have been idle, and each sample is located and blended once for all of them. Zero times
 infinity would carry NaN into the other groups, so a result that is not finite is computed again, group by group.
@@ -46,8 +48,10 @@ class Bundled(Bound):
         return sampling.too_large(spec) or Score.TUNED + 10
 
     def __init__(self, spec: ImageSpec, target: None) -> None:
-        p, merged = spec.layer, _merged(spec.layer)
-        self._layer, self._weight_shape = p, (p.out_channels, p.channels // merged.groups, *p.window.kernel)
+        p = spec.layer
+        merged = _merged(spec.layer)
+        self._layer = p
+        self._weight_shape = (p.out_channels, p.channels // merged.groups, *p.window.kernel)
         self._merged, self._apart = self.plain(spec._replace(layer=merged), target), self.plain(spec, target)
 
     def _merge(self, weight: Array) -> Array:
@@ -57,7 +61,8 @@ class Bundled(Bound):
         return merged
 
     def reshape(self, call: Call) -> Run:
-        frame, constants = call.frame, None
+        frame = call.frame
+        constants = None
         if call.constants is not None and "weight" in call.constants:
             weight = call.constants["weight"]
             constants = call.constants.derived(Bundled, lambda: Constants(weight=self._merge(weight)))

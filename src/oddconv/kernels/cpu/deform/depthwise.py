@@ -1,5 +1,7 @@
 """Depthwise deformable convolution and weightless aggregation, forward. No channels mix, so there is no product.
 
+x [N, C, *size], read channels-last, with its offset and mask, and weights packed as [taps, C] -> out [N, C, *out].
+
 A task owns a tile of one image's outputs. Each tap's samples are scaled by that tap's weights and added
 straight into the tile's sums. Aggregation is the same with weights of one.
 """
@@ -41,10 +43,12 @@ class _Scratch(NamedTuple):
 
 
 def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
-    s, g = job.sampler, job.sampler.geometry
+    s = job.sampler
+    g = job.sampler.geometry
     image, tile = divmod(index, -(-g.outputs // job.tile))
     first = tile * job.tile
-    count, place = min(job.tile, g.outputs - first), (image, first, 0)
+    count = min(job.tile, g.outputs - first)
+    place = (image, first, 0)
     table, sums = scratch
     open_table(v, g, table, first, count)
     clear(v, sums, count * job.sums_step)
@@ -52,13 +56,14 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
         channel = group * g.offset_channels
         for tap in range(g.taps):
             locate(v, s, table, image, group, tap, first, count)
-            plane, weights = at(s.image, image, 0, channel), job.weights + (tap * job.weights_step + channel)
+            plane = at(s.image, image, 0, channel)
+            weights = job.weights + (tap * job.weights_step + channel)
             blend(for_rows(v), s, table, plane, g.offset_channels, count, sums + channel, job.sums_step, weights)
     store_sums(v, job.epilogue, place, sums, job.sums_step, count, job.channels)
 
 
 def tap_weights(program: Program, taps: int) -> View:
-    """[taps, channels to a whole number of vectors]. Aggregation's are ones."""
+    """The weights as [taps, channels rounded up to whole vectors]. Aggregation's are ones."""
     shape = (taps, round_up(program.call.problem.channels, program.v.lanes))
     if "weight" not in program.call.layouts:
         return program.fixed(np.ones(shape, program.v.dtype))
@@ -78,7 +83,8 @@ class Depthwise(Bound):
         return sampling.too_large(spec) or Score.SPECIALISED
 
     def __init__(self, spec: ImageSpec, target: None) -> None:
-        p, machine = spec.layer, host()
+        p = spec.layer
+        machine = host()
         whole = plain(machine, p.dtype, rank=p.window.rank, depthwise=1)
         g = self._geometry = sampling.geometry(whole, p)
         v = self._v = sampling.fitted(whole, g.offset_channels)
@@ -86,7 +92,11 @@ class Depthwise(Bound):
         self._sums_step = row_step(v, p.channels + v.lanes)
 
     def reshape(self, call: Call) -> Run:
-        p, v, g, tile, program = call.problem, self._v, self._geometry, self._tile, Program(call, self._v)
+        p = call.problem
+        v = self._v
+        g = self._geometry
+        tile = self._tile
+        program = Program(call, self._v)
         weights = tap_weights(program, g.taps)
         job = _Job(
             sampler=sampling.sampler(program, g),

@@ -1,4 +1,8 @@
-"""Deformable convolution, forward: blend a tile's samples into a small buffer, and multiply them at once.
+"""Deformable convolution, forward: interpolate a tile's samples into a small buffer, and multiply them at once.
+
+x [N, C, *size], offset [N, G * taps * rank, *out], mask [N, G * taps, *out] and weight [M, C / groups, *kernel] -> out
+[N, M, *out]. x is read channels-last, and copied first if it is not. The weight is packed as [groups, panels, taps, C /
+groups, v.width]. The output has the memory order of x.
 
 A task owns a tile of one image's outputs, for one group of channels. It samples a few taps side by side,
 enough to give the tile product a long inner loop, and adds their product with the packed weights to the
@@ -56,12 +60,19 @@ class _Scratch(NamedTuple):
 
 
 def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
-    s, g, z = job.sampler, job.sampler.geometry, job.tiling
+    s = job.sampler
+    g = job.sampler.geometry
+    z = job.tiling
     index, tile = divmod(index, -(-g.outputs // z.tile))
     index, part = divmod(index, -(-z.out_channels // z.part))
-    image, group, first, column = index // z.groups, index % z.groups, tile * z.tile, part * z.part
-    count, columns = min(z.tile, g.outputs - first), min(z.part, z.out_channels - column)
-    place, panels = (image, first, group * z.out_channels + column), -(-columns // v.width)
+    image = index // z.groups
+    group = index % z.groups
+    first = tile * z.tile
+    column = part * z.part
+    count = min(z.tile, g.outputs - first)
+    columns = min(z.part, z.out_channels - column)
+    place = (image, first, group * z.out_channels + column)
+    panels = -(-columns // v.width)
     table, samples, sums, sample_rows, sum_rows = scratch
     open_table(v, g, table, first, count)
     list_rows(v, sample_rows, samples, z.samples_step, count)
@@ -69,21 +80,26 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
     for i in range(count, count + v.rows):  # stale memory could hold denormals, which are slow
         sample_rows[i] = sample_rows[0]
     clear(v, sums, count * z.sums_step)
-    panel_size, depth, factors = (g.taps * z.channels >> v.paired) * v.width, 0, as_factors(v, samples)
+    panel_size = (g.taps * z.channels >> v.paired) * v.width
+    depth = 0
+    factors = as_factors(v, samples)
     weights = job.weights + (group * -(-z.out_channels // v.width) + column // v.width) * panel_size
     for tap in range(g.taps):
-        channel, end = group * z.channels, (group + 1) * z.channels
+        channel = group * z.channels
+        end = (group + 1) * z.channels
         while channel < end:
             offset_group = channel // g.offset_channels
             run = min(end, (offset_group + 1) * g.offset_channels) - channel
             locate(v, s, table, image, offset_group, tap, first, count)
             plane = at(s.image, image, 0, channel)
             blend(for_rows(v), s, table, plane, run, count, factors + depth, z.samples_step << v.paired, weights)
-            channel, depth = channel + run, depth + run
+            channel = channel + run
+            depth = depth + run
         if depth == z.taps * z.channels or tap == g.taps - 1:
             depth >>= v.paired
             multiply(v, sample_rows, 1, Panels(weights, v.width, panel_size, panels), depth, sum_rows, count, z.cached)
-            weights, depth = weights + depth * v.width, 0
+            weights = weights + depth * v.width
+            depth = 0
     store_sums(v, job.epilogue, place, sums, z.sums_step, count, columns)
 
 
@@ -95,14 +111,16 @@ class Tiled(Bound):
         return sampling.too_large(spec) or Score.TUNED
 
     def __init__(self, spec: ImageSpec, target: None) -> None:
-        p, machine = spec.layer, host()
+        p = spec.layer
+        machine = host()
         channels, out_channels = p.channels // p.groups, p.out_channels // p.groups
         v = tiled(machine, p.dtype, out_channels, rank=p.window.rank)
         g = self._geometry = sampling.geometry(v, p)
         self._v = sampling.fitted(v, min(channels, g.offset_channels))
         rounds = -(-g.taps // max(_DEPTH // channels, 1))
         taps = -(-g.taps // rounds)
-        samples_step, sums_step = row_step(v, taps * channels + v.lanes), row_step(v, out_channels)
+        samples_step = row_step(v, taps * channels + v.lanes)
+        sums_step = row_step(v, out_channels)
         self._largest = _Tiling(
             groups=p.groups,
             channels=channels,
@@ -116,9 +134,16 @@ class Tiled(Bound):
         )
 
     def _tiling(self, p: DeformProblem, threads: int) -> _Tiling:
-        """No sum depends on where the tiles are cut, so they can be cut to suit the thread count."""
-        v, z, outputs = self._v, self._largest, math.prod(p.out_size)
-        tiles, images, panels = -(-outputs // z.tile), max(p.batch * z.groups, 1), -(-z.out_channels // v.width)
+        """The tile sizes for this image size and thread count.
+
+        No sum depends on where the tiles are cut, so they can be cut to suit the thread count.
+        """
+        v = self._v
+        z = self._largest
+        outputs = math.prod(p.out_size)
+        tiles = -(-outputs // z.tile)
+        images = max(p.batch * z.groups, 1)
+        panels = -(-z.out_channels // v.width)
         # Each tile reads all its weights. So threads that lack a tile share out the weights before tiles get shorter.
         part = -(-panels // max(threads // (tiles * images), 1)) * v.width
         rest = images * -(-z.out_channels // part)
@@ -130,8 +155,11 @@ class Tiled(Bound):
         pack(program, weight.split(0, self._largest.groups).transpose(0, 3, 2, 1), packed)
 
     def reshape(self, call: Call) -> Run:
-        p, g, v = call.problem, self._geometry, for_factors(self._v, call.layouts["x"].dtype, self._largest.channels)
-        program, work = Program(call, v), p.work + sampling.work(p, g)
+        p = call.problem
+        g = self._geometry
+        v = for_factors(self._v, call.layouts["x"].dtype, self._largest.channels)
+        program = Program(call, v)
+        work = p.work + sampling.work(p, g)
         z = self._tiling(p, min(call.team.size, max(work // THREAD_WORK, 1)))
         panels = (z.groups, -(-z.out_channels // v.width), g.taps, z.channels >> v.paired, v.width)
         job = _Job(

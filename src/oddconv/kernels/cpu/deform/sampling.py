@@ -1,4 +1,6 @@
-"""Reading an image between its pixels: shared by every deformable kernel, in one to three axes.
+"""Linear interpolation of an image at deformed positions, in one to three axes, for every deformable kernel.
+
+offset and mask -> `locate` -> a `Table` of pixels and weights [corners, tile] -> `blend` -> samples [tile, channels].
 
 For a tile of outputs and one tap, `locate` fills a table with each corner's pixel and weight, vectorised over
 the outputs. All channels of an offset group share it. The image is channels-last, so `blend` reads a corner
@@ -51,6 +53,8 @@ _FAR = VAST  # positions are int32; an offset this large is outside any image th
 
 
 class Geometry(NamedTuple):
+    """Where a layer's taps sample, before the learnt offsets are added."""
+
     axes: Int64s  # [rank, 3]: input size, output size, stride
     displacement: Int64s  # [taps, rank]
     spread: Floats  # [taps, rank]
@@ -64,6 +68,8 @@ class Geometry(NamedTuple):
 
 
 class Sampler(NamedTuple):
+    """A layer's geometry, with the image, the offsets and the mask of a call."""
+
     geometry: Geometry
     image: Pixels
     offset: Pixels  # of axis 0; its channels are (offset group, tap)
@@ -93,12 +99,15 @@ def fitted(v: Variant, channels: int) -> Variant:
 
 
 def geometry(v: Variant, p: Sampling) -> Geometry:
-    """That of a layer. `sampler` fills in the sizes."""
+    """A layer's `Geometry`, without the image's sizes, which `positions` fills in."""
     if isinstance(p, AggregateProblem):
-        displacement, spread, scale = np.tile(p.centre(), (p.points, 1)), p.spread(), p.offset_scale
+        displacement = np.tile(p.centre(), (p.points, 1))
+        spread = p.spread()
+        scale = p.offset_scale
     else:
         displacement = p.window.displacements()
-        spread, scale = np.zeros_like(displacement), 1.0
+        spread = np.zeros_like(displacement)
+        scale = 1.0
     return Geometry(
         axes=None,
         displacement=np.ascontiguousarray(displacement, np.int64),
@@ -127,7 +136,7 @@ def offsets(p: Sampling, offset: View) -> tuple[Pixels, int]:
 
 
 def positions(program: Program, g: Geometry) -> Sampler:
-    """For the program's operands `offset` and `mask`, with no image: enough for `locate`."""
+    """A `Sampler` of the operands `offset` and `mask`. It has no image, which `locate` does not need."""
     p = program.call.problem
     if len(program.call.layouts["offset"].shape) == p.window.rank + 3:
         offset = program.operand("offset", 4, halves=True)
@@ -145,10 +154,11 @@ def positions(program: Program, g: Geometry) -> Sampler:
 
 
 def sampler(program: Program, g: Geometry) -> Sampler:
-    """The same with the operand `x`, which is copied unless it is channels-last."""
+    """A `Sampler` of the operands `offset`, `mask` and `x`. x is copied unless it is channels-last."""
     image = program.operand("x", 3, channels_last=True, halves=True)
     if image.steps[1] != 1:
-        source, image = image, program.temporary(image.shape, channels_last=True)
+        source = image
+        image = program.temporary(image.shape, channels_last=True)
         reorder(program, source, image)
     return positions(program, g)._replace(image=pixels(image))
 
@@ -156,7 +166,8 @@ def sampler(program: Program, g: Geometry) -> Sampler:
 def table(v: Variant, tile: int) -> Table:
     """The scratch memory for tiles of this many outputs."""
     step = round_up(tile, 16)
-    by_axis, by_corner = v.rank * step, v.corners * step
+    by_axis = v.rank * step
+    by_corner = v.corners * step
     return Table(origin=by_axis, pixel=by_corner, weight=by_corner, fraction=by_axis, mask=step, step=step)
 
 
@@ -165,13 +176,16 @@ def open_table(v: Variant, g: Geometry, t: Table, first: int, count: int) -> Non
     """Start the table for `count` outputs from `first` on."""
     inner = 1
     for axis in range(v.rank - 1, -1, -1):
-        size, stride = g.axes[3 * axis + 1], g.axes[3 * axis + 2]
-        position, left = first // inner % size, inner - first % inner
+        size = g.axes[3 * axis + 1]
+        stride = g.axes[3 * axis + 2]
+        position = first // inner % size
+        left = inner - first % inner
         for i in range(count):
             t.origin[axis * t.step + i] = position * stride
             left -= 1
             if left == 0:
-                position, left = position + 1 if position + 1 < size else 0, inner
+                position = position + 1 if position + 1 < size else 0
+                left = inner
         inner *= size
 
 
@@ -188,9 +202,14 @@ def _fetch(v: Variant, source: Floats, step: int, target: Floats, count: int) ->
 @routine
 def locate(v: Variant, s: Sampler, t: Table, image: int, group: int, tap: int, first: int, count: int) -> None:
     """Fill the table for one tap of one offset group."""
-    g, point = s.geometry, group * s.geometry.taps + tap
-    zero, one, far, missing = splat(v, 0), splat(v, 1), splat(v, _FAR), splat_int(v, -1)
-    start, unit = splat_int(v, 0), splat_int(v, 1)
+    g = s.geometry
+    point = group * s.geometry.taps + tap
+    zero = splat(v, 0)
+    one = splat(v, 1)
+    far = splat(v, _FAR)
+    missing = splat_int(v, -1)
+    start = splat_int(v, 0)
+    unit = splat_int(v, 1)
     if address(s.mask.data):
         _fetch(v, at(s.mask, image, first, point), s.mask.pixel_step, t.mask, count)
     else:
@@ -199,11 +218,13 @@ def locate(v: Variant, s: Sampler, t: Table, image: int, group: int, tap: int, f
     for axis in range(v.rank):
         offsets = at(s.offset, image, first, point) + axis * s.axis_step
         _fetch(v, offsets, s.offset.pixel_step, t.fraction + axis * t.step, count)
-    pixel, weight = registers(start), registers(one)
+    pixel = registers(start)
+    weight = registers(one)
     for i in range(0, count, v.lanes):
         pixel[0], weight[0] = start, load(v, t.mask + i)
         for axis in range(v.rank):
-            size, cell = splat_int(v, g.axes[3 * axis]), axis * t.step + i
+            size = splat_int(v, g.axes[3 * axis])
+            cell = axis * t.step + i
             shift = (load(v, t.fraction + cell) + splat(v, g.spread[tap * v.rank + axis])) * splat(v, g.scale)
             near = (shift < far) & (shift >= zero - far)  # false for NaN
             shift = where(near, shift, zero)
@@ -211,13 +232,16 @@ def locate(v: Variant, s: Sampler, t: Table, image: int, group: int, tap: int, f
             low = load(v, t.origin + cell) + splat_int(v, g.displacement[tap * v.rank + axis]) + to_int(floor(shift))
             high = low + unit
             if g.edge:
-                near, high = near & (low >= start) & (low < size), where(high < size, high, low)
+                near = near & (low >= start) & (low < size)
+                high = where(high < size, high, low)
             if g.open:
                 near = near & ((low >= start) | (zero < fraction))
             has_low, has_high = near & (low >= start) & (low < size), near & (high >= start) & (high < size)
             store(t.fraction + cell, fraction)
             for corner in range(1 << axis):
-                row, inside, other = pixel[corner] * size, pixel[corner] >= start, corner + (1 << axis)
+                row = pixel[corner] * size
+                inside = pixel[corner] >= start
+                other = corner + (1 << axis)
                 pixel[corner] = where(inside & has_low, row + low, missing)
                 pixel[other] = where(inside & has_high, row + high, missing)
                 weight[corner], weight[other] = weight[corner] * (one - fraction), weight[corner] * fraction
@@ -249,13 +273,15 @@ def blend(
 
     A depthwise variant multiplies the sample by `scale` and adds it to the row instead.
     """
-    rows, weights = registers(plane), registers(splat(v, 0))
+    rows = registers(plane)
+    weights = registers(splat(v, 0))
     whole = channels & -v.lanes
     for i in range(count):
         for corner in range(v.corners):
             rows[corner] = corner_row(s, t, corner, i, plane)
             weights[corner] = splat(v, t.weight[corner * t.step + i])
-        row, j = target + i * step, 0
+        row = target + i * step
+        j = 0
         while j < whole:
             value = _mix(v, rows, weights, j)
             store(row + j, fma(value, load(v, scale + j), load(v, row + j)) if v.depthwise else value)

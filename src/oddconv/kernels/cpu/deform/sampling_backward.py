@@ -1,4 +1,9 @@
-"""The gradients of sampling: for the image, the offsets and the mask."""
+"""The gradients of sampling: for the image, the offsets and the mask.
+
+The samples' gradients [tile, channels] go through `unblend`, which adds to the image's gradient [pixels, channels] and
+leaves their dot products with each corner [corners, tile]. `position_grads` turns those into the gradients of the
+offsets and the mask.
+"""
 
 from typing import NamedTuple
 
@@ -39,20 +44,25 @@ def unblend(
     That adds to the image's gradient, writes the rows of `samples` in whole vectors, and fills
     `dots` [corners, t.step] with the product of each corner and the sample's gradient.
     """
-    rows, targets = registers(planes.image), registers(samples)
-    weights, products = registers(splat(v, 0)), registers(splat(v, 0))
+    rows = registers(planes.image)
+    targets = registers(samples)
+    weights = registers(splat(v, 0))
+    products = registers(splat(v, 0))
     for i in range(count):
         for corner in range(v.corners):
-            pixel, rows[corner] = t.pixel[corner * t.step + i], corner_row(s, t, corner, i, planes.image)
+            pixel = t.pixel[corner * t.step + i]
+            rows[corner] = corner_row(s, t, corner, i, planes.image)
             inside = (pixel - planes.low) & _UNSIGNED < planes.high - planes.low
             targets[corner] = planes.grad + (pixel - planes.low) * planes.grad_step if inside else planes.waste
             weights[corner], products[corner] = splat(v, t.weight[corner * t.step + i]), splat(v, 0)
         for j in range(0, planes.channels, v.lanes):
-            left, sample = planes.channels - j, splat(v, 0)
+            left = planes.channels - j
+            sample = splat(v, 0)
             grad = load_part(v, grads + (i * step + j), left)
             for corner in range(v.corners):
                 value = load_part(v, rows[corner] + j, left)
-                sample, products[corner] = fma(weights[corner], value, sample), fma(grad, value, products[corner])
+                sample = fma(weights[corner], value, sample)
+                products[corner] = fma(grad, value, products[corner])
             store(samples + (i * step + j), sample)
             if address(planes.grad):
                 for corner in range(v.corners):
@@ -67,7 +77,8 @@ def position_grads(
     v: Variant, s: Sampler, t: Table, count: int, dots: Floats, offset: Floats, axis_step: int, mask: Floats
 ) -> None:
     """Turn the corners' products into the gradients of the offsets and the mask. Either may be null."""
-    one, slopes = splat(v, 1), registers(splat(v, 0))
+    one = splat(v, 1)
+    slopes = registers(splat(v, 0))
     for i in range(0, count, v.lanes):
         for along in range(v.rank + 1):  # interpolate on every axis but this one, where we take the slope
             for corner in range(v.corners):

@@ -1,4 +1,7 @@
-"""The image's gradient in parts. Any output can add to any pixel, so each task has a window of its own to add into.
+"""The image's gradient as partial sums: any output can add to any pixel, so each task adds into a private window.
+
+offset -> `banding` -> bands [N, count, 5]; tasks fill sums [cuts, groups, blocks, pixels, channels]; `add_windows` adds
+them into the gradient [N, C, pixels].
 
 An image's outputs are cut into bands, and a band's window is the run of pixels that its samples touch. Small offsets
 give short windows. Where they would take too much memory, neighbouring bands are joined. That follows from the
@@ -61,8 +64,13 @@ class _Located(NamedTuple):
 
 
 def _measure(v: Variant, job: _Measure, index: int, scratch: _Located) -> None:
-    s, g, t, (image, run) = job.sampler, job.sampler.geometry, scratch.table, divmod(index, job.runs)
-    begin, end, none = run * g.outputs // job.runs, (run + 1) * g.outputs // job.runs, splat_int(v, 2**31 - 1)
+    s = job.sampler
+    g = job.sampler.geometry
+    t = scratch.table
+    image, run = divmod(index, job.runs)
+    begin = run * g.outputs // job.runs
+    end = (run + 1) * g.outputs // job.runs
+    none = splat_int(v, 2**31 - 1)
     low, high = none, splat_int(v, -1)
     for first in range(begin, end, _LOCATED):
         count = min(end - first, _LOCATED)
@@ -85,8 +93,9 @@ def _measure(v: Variant, job: _Measure, index: int, scratch: _Located) -> None:
 
 
 def _table(outputs: int, low: Array, high: Array) -> Array:
-    """For windows [images, bands]. One that touches nothing has `low` above `high`."""
-    edges, lengths = np.arange(low.shape[1] + 1) * outputs // low.shape[1], np.maximum(high - low, 0)
+    """The bands [images, bands, COLUMNS] for windows from `low` to `high`. An empty one has `low` above `high`."""
+    edges = np.arange(low.shape[1] + 1) * outputs // low.shape[1]
+    lengths = np.maximum(high - low, 0)
     starts = lengths.cumsum().reshape(low.shape) - lengths
     return np.stack(np.broadcast_arrays(edges[:-1], edges[1:], low, low + lengths, starts), -1).astype(np.int64)
 
@@ -94,11 +103,13 @@ def _table(outputs: int, low: Array, high: Array) -> Array:
 def banding(call: Call, v: Variant, g: Geometry, z: Blocks, most: int) -> Callable[[Operands], Array]:
     """A function that gives a call's bands: `most` for each image, which is a power of two, or fewer."""
     p = call.problem
-    outputs, size = math.prod(p.out_size), math.prod(p.size)
+    outputs = math.prod(p.out_size)
+    size = math.prod(p.size)
     if most == 1 or "x" not in call.wanted:
         whole = _table(outputs, np.zeros((p.batch, most), np.int64), np.full((p.batch, most), size))
         return lambda operands: whole
-    program, runs = Program(call, v), max(most, _MEASURERS)
+    program = Program(call, v)
+    runs = max(most, _MEASURERS)
     job = _Measure(
         sampler=sampling.positions(program, g), offset_groups=p.offset_groups, runs=runs, reach=program.late("reach")
     )
@@ -126,7 +137,7 @@ def pixels_in(bands: Array) -> int:
 
 
 def late_windows(program: Program) -> Windows:
-    """Those of a program whose calls pass `bands`, `count`, `sums` and `pixels`."""
+    """`Windows` whose fields each call passes by name: `bands`, `count`, `sums` and `pixels`."""
     return Windows._make(map(program.late, Windows._fields))
 
 
@@ -142,17 +153,22 @@ class _Sums(NamedTuple):
 
 
 def _add(v: Variant, job: _Add, index: int, scratch: _Sums) -> None:
-    w, z, sums = job.windows, job.blocks, scratch.sums
+    w = job.windows
+    z = job.blocks
+    sums = scratch.sums
     index, block = divmod(index, z.groups * z.blocks)
     image, tile = divmod(index, -(-job.size // _SUMMED))
-    first, start = tile * _SUMMED, block % z.blocks * z.block
-    count, channels = min(job.size - first, _SUMMED), min(z.block, z.channels - start)
+    first = tile * _SUMMED
+    start = block % z.blocks * z.block
+    count = min(job.size - first, _SUMMED)
+    channels = min(z.block, z.channels - start)
     clear(v, sums, count * z.block)
     for part in range(w.count * z.cuts):
         band = w.bands + (image * w.count + part // z.cuts) * COLUMNS
         origin = (part % z.cuts * z.groups * z.blocks + block) * w.pixels + band[START] - band[LOW]
         for pixel in range(max(first, band[LOW]), min(first + count, band[HIGH])):
-            source, row = w.sums + (origin + pixel) * z.step, sums + (pixel - first) * z.block
+            source = w.sums + (origin + pixel) * z.step
+            row = sums + (pixel - first) * z.block
             for j in range(0, channels, v.lanes):
                 store(row + j, load(v, row + j) + load_part(v, source + j, channels - j))
     out = at(job.out, image, first, block // z.blocks * z.channels + start)
@@ -163,7 +179,7 @@ def _add(v: Variant, job: _Add, index: int, scratch: _Sums) -> None:
 
 
 def add_windows(program: Program, z: Blocks, out: View) -> None:
-    """Into [N, C, pixels], in either memory order."""
+    """Record the launch that sums all windows into `out` [N, C, pixels], in either memory order."""
     batch, _, size = out.shape
     program.launch(
         _add,

@@ -10,11 +10,12 @@ from oddconv.kernels.cpu.runtime.machine import host
 Numbers: TypeAlias = Floats  # of the variant's dtype, which here is an integer type
 SENTINELS = 16  # keys above all others after the last, so that a cursor can look ahead
 
-_FEWEST_IN_A_CHUNK, _MOST_CHUNKS = 1024, 128
+_FEWEST_IN_A_CHUNK = 1024
+_MOST_CHUNKS = 128
 
 
 def key_variant(cells: int, rank: int) -> Variant:
-    """For a grid of this many cells. A vector is up to two registers."""
+    """The variant for the keys of a grid of `cells` cells: int32 if they fit. A vector is up to two registers."""
     v = Variant("int32" if cells < 2**31 - 1 else "int64", rank=rank)
     return v._replace(lanes=min(2 * host().vector_bytes // v.itemsize, SENTINELS))
 
@@ -26,7 +27,10 @@ def chunk_size(rows: int) -> int:
 
 @inline
 def quotient(v: Variant, number: int, divisor: int, reciprocal: float) -> int:
-    """Of a number that is not negative. Below 2**31 a product is exact, and several times faster than a division."""
+    """`number // divisor`, for a number that is not negative.
+
+    Below 2**31 a product with the reciprocal is exact, and several times faster than a division.
+    """
     return int((number + 0.5) * reciprocal) if v.itemsize == 4 else number // divisor
 
 

@@ -1,4 +1,7 @@
-"""Filling a table from two lists of sorted keys: entry [tap, query] is the source whose key is a difference further on.
+"""Filling a rulebook's table by merging two lists of sorted keys.
+
+sources [n] (the input sites' keys), queries [m] (the outputs') and differences [taps] -> table [taps, m], int32. Entry
+[tap, query] is the row of the source whose key is the query's plus the tap's difference, or -1.
 
 A task owns a run of queries, for up to three neighbouring taps. It holds a vector of queries in registers, and
 compares every source between the first and the last of them with all at once. So a source is visited about once
@@ -33,13 +36,18 @@ _TAPS = 3  # in a pass over the sources
 _UNROLLED = 4  # sources between two looks at the end
 _AHEAD = 256  # entries between a store and the line that is asked for with it
 _TASKS = 64  # wanted, of at least `_SHORTEST` queries
-_SHORTEST, _LONGEST = 512, 8192
+_SHORTEST = 512
+_LONGEST = 8192
 _ENTRY_WORK = 32  # multiply-adds in the time that an entry takes
 
 
 def passes(offsets: Array) -> Array:
-    """[passes, 1 + _TAPS]: a count, and so many taps in order along the last axis, the last one repeated."""
-    rows, places = [], offsets.tolist()
+    """Group the taps into passes over the sources, each of up to `_TAPS` neighbours along the last axis.
+
+    Returns [passes, 1 + _TAPS]: the number of taps, then the taps in order, padded by repeating the last.
+    """
+    rows = []
+    places = offsets.tolist()
     in_order = sorted(range(len(places)), key=places.__getitem__)
     for _, members in itertools.groupby(in_order, key=lambda tap: places[tap][:-1]):
         line = list(members)
@@ -79,11 +87,14 @@ def _first_not_below(sources: Numbers, count: int, key: int) -> int:
 @inline
 def _compare(v: Variant, job: _Job, cursor: int, wanted: Numbers, found: Int32s, last: int, next_first: int) -> int:
     """Go through the sources from `cursor` up to the key `last`. Return a place at or before that of `next_first`."""
-    sources, rows, resume = job.sources, job.source_rows, cursor
+    sources = job.sources
+    rows = job.source_rows
+    resume = cursor
     while sources[cursor] <= last:
         resume = cursor if sources[cursor] <= next_first else resume
         for i in range(_UNROLLED):
-            key, row = splat(v, sources[cursor + i]), splat_int(v, rows[cursor + i] if address(rows) else cursor + i)
+            key = splat(v, sources[cursor + i])
+            row = splat_int(v, rows[cursor + i] if address(rows) else cursor + i)
             for tap in range(_TAPS):
                 found[tap] = where(wanted[tap] == key, row, found[tap])
         cursor += _UNROLLED
@@ -107,8 +118,12 @@ def _scatter(
 
 def _match(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
     number, chunk = divmod(index, -(-job.query_count // job.chunk))
-    own, begin = job.passes + number * (1 + _TAPS), chunk * job.chunk
-    taps, end, starts, differences = own[0], min(begin + job.chunk, job.query_count), registers(0), registers(0)
+    own = job.passes + number * (1 + _TAPS)
+    begin = chunk * job.chunk
+    taps = own[0]
+    end = min(begin + job.chunk, job.query_count)
+    starts = registers(0)
+    differences = registers(0)
     for tap in range(_TAPS):
         starts[tap], differences[tap] = own[1 + tap] * job.query_count, job.differences[own[1 + tap]]
     if job.blanking:
@@ -118,14 +133,16 @@ def _match(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
         return
     low, high = min(differences[0], differences[_TAPS - 1]), max(differences[0], differences[_TAPS - 1])
     cursor = _first_not_below(job.sources, job.source_count, job.queries[begin] + low)
-    wanted, found = registers(splat(v, 0)), registers(splat_int(v, 0))
+    wanted = registers(splat(v, 0))
+    found = registers(splat_int(v, 0))
     for first in range(begin, end, v.lanes):
         count = min(end - first, v.lanes)
         for tap in range(_TAPS):
             wanted[tap], found[tap] = load(v, job.queries + first) + splat(v, differences[tap]), splat_int(v, -1)
         while job.sources[cursor + 2 * _UNROLLED] < job.queries[first] + low:
             cursor += 2 * _UNROLLED
-        last, next_first = job.queries[first + count - 1] + high, job.queries[min(first + count, end - 1)] + low
+        last = job.queries[first + count - 1] + high
+        next_first = job.queries[min(first + count, end - 1)] + low
         cursor = _compare(v, job, cursor, wanted, found, last, next_first)
         if address(job.query_rows):
             _scatter(v, job, found, taps, starts, first, count, scratch)

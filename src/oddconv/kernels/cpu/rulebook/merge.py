@@ -1,5 +1,7 @@
 """Rulebooks by merging: sort the sites' keys once, then walk them once for each line of taps.
 
+coords [n, 1 + rank], and optional targets -> any new output sites [m, 1 + rank], and table [taps, m] of rows or -1.
+
 A layer links a finer grid to a coarser one (the same, if submanifold): fine + padding = coarse * stride +
 tap * dilation. Both sets of sites get keys on the padded fine grid, where a tap is a constant difference of
 keys and cannot wrap into the next line.
@@ -25,27 +27,32 @@ class _Grid:
     def __init__(self, p: RulebookProblem, size: Shape, out_size: Shape, call: Call) -> None:
         self._call = call
         team = call.team
-        w, (fine, coarse) = p.window, (size, out_size) if p.reads_finer else (out_size, size)
+        w = p.window
+        fine, coarse = (size, out_size) if p.reads_finer else (out_size, size)
         # A margin of at least one cell gives most layers on a grid the same keys.
         margins = [max(pad, 1) for pad in w.pad_begin]
         axes = zip(fine, margins, w.pad_begin, coarse, w.stride, w.span, strict=True)
         extents = [margin + max(n + 1, (m - 1) * stride + span - pad) for n, margin, pad, m, stride, span in axes]
         steps = row_major_steps((p.batch, *extents))
         origin = sum(margin * step for margin, step in zip(margins, steps[1:], strict=True))
-        self._p, self._team, self._v = p, team, key_variant(max(p.batch, 1) * steps[0], w.rank)
+        self._p = p
+        self._team = team
+        self._v = key_variant(max(p.batch, 1) * steps[0], w.rank)
         strided = tuple(step * stride for step, stride in zip(steps, (1, *w.stride), strict=True))
-        self._fine, self._coarse = Numbering((p.batch, *fine), steps, origin), Numbering((p.batch, *coarse), strided, 0)
+        self._fine = Numbering((p.batch, *fine), steps, origin)
+        self._coarse = Numbering((p.batch, *coarse), strided, 0)
         differences = w.displacements() @ np.array(steps[1:]) + (0 if p.kind == "submanifold" else origin)
-        self._differences, self._passes = differences if p.reads_finer else -differences, passes(w.displacements())
+        self._differences = differences if p.reads_finer else -differences
+        self._passes = passes(w.displacements())
         self._reach = layer_reach(p, team) if p.kind in MAKE_SITES else None
 
     def _keys(self, sites: Indices, fine: bool) -> Keys | None:
-        """None if a site is outside, or repeats where that is not allowed."""
+        """The sites' sorted keys; None if a site is outside the grid, or repeats where that is not allowed."""
         keys = sorted_keys(self._v, sites, self._fine if fine else self._coarse, self._team)
         return None if keys is None or (keys.repeats and not self._p.lenient) else keys
 
     def build(self, coords: Indices, targets: Indices | None) -> tuple[Indices, Rulebook] | None:
-        """None if the grid refuses some site."""
+        """The new output sites and the rulebook; None if some site is outside the grid or wrongly repeats."""
         p = self._p
         if (sources := self._keys(coords, fine=p.reads_finer)) is None:
             return None

@@ -1,4 +1,7 @@
-"""The (input, output) pairs that a rulebook's table holds. Real scans fill only a quarter of it."""
+"""The (input, output) pairs that a rulebook's table holds. Real scans fill only a quarter of it.
+
+table [taps, out_rows] of input rows or -1 -> `by_input`, a counting sort -> `Pairs`, by tap and tile of input rows.
+"""
 
 from typing import NamedTuple
 
@@ -19,10 +22,13 @@ from oddconv.ops.indices import Indices
 
 TILE_BITS = 6
 TILE = 1 << TILE_BITS  # input rows; one word of `present`
-_TASKS, _PART_ROWS = 32, 4096
+_TASKS = 32
+_PART_ROWS = 4096
 
 
 class Table(NamedTuple):
+    """A rulebook's table as a job's field. An entry is one of the `rows` input rows, or -1."""
+
     entries: Int32s  # [taps, out_rows]
     taps: int
     out_rows: int
@@ -42,7 +48,7 @@ NO_PAIRS = Pairs(inputs=None, outputs=None, starts=None, tiles=0)
 
 
 def late_table(program: Program) -> Table:
-    """The table of a program whose calls pass `entries`, `out_rows` and `rows`."""
+    """A `Table` whose `entries`, `out_rows` and `rows` each call passes by name."""
     taps = program.call.layouts["table"].shape[0]
     return Table(
         entries=program.late("entries"), taps=taps, out_rows=program.late("out_rows"), rows=program.late("rows")
@@ -50,7 +56,7 @@ def late_table(program: Program) -> Table:
 
 
 def late_pairs(program: Program) -> Pairs:
-    """Those of a program whose calls pass the fields of `by_input`'s result."""
+    """`Pairs` whose fields each call passes by name, from the result of `by_input`."""
     return Pairs._make(map(program.late, Pairs._fields))
 
 
@@ -67,7 +73,9 @@ def entries(table: Indices, frame: Frame) -> int:
 @inline
 def present(v: Variant, cells: Int32s, count: int, first: int, end: int) -> int:
     """A bit for each of the next 64 entries, or `count` if fewer, that names a row from `first` up to `end`."""
-    found, low, high = 0, splat_int(v, first), splat_int(v, end)
+    found = 0
+    low = splat_int(v, first)
+    high = splat_int(v, end)
     if count >= 64:
         for i in range(0, 64, v.lanes):
             values = load(v, cells + i)
@@ -92,9 +100,15 @@ class _Scratch(NamedTuple):
 
 def _sort(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
     """A counting sort, of the pairs of one tap whose inputs are in a run of tiles."""
-    t, p, (found, places), (tap, part) = job.table, job.pairs, scratch, divmod(index, job.parts)
+    t = job.table
+    p = job.pairs
+    found, places = scratch
+    tap, part = divmod(index, job.parts)
     begin, end = part * p.tiles // job.parts, (part + 1) * p.tiles // job.parts
-    cells, starts, count, earlier = t.entries + tap * t.out_rows, p.starts + tap * (p.tiles + 1), 0, 0
+    cells = t.entries + tap * t.out_rows
+    starts = p.starts + tap * (p.tiles + 1)
+    count = 0
+    earlier = 0
     for tile in range(begin, end):
         places[tile] = 0
     for first in range(0, t.out_rows, 64):
@@ -104,7 +118,8 @@ def _sort(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
         while left:
             found[count] = first + lowest_bit(left)
             places[cells[found[count]] >> TILE_BITS] += 1
-            left, count = left & left - 1, count + 1
+            left = left & left - 1
+            count = count + 1
     for tile in range(begin, end):
         starts[tile], places[tile], earlier = earlier, earlier, earlier + places[tile]
     if part == job.parts - 1:
@@ -117,10 +132,14 @@ def _sort(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
 
 
 def by_input(table: Indices, rows: int, call: Call) -> Pairs:
-    """Gradients flow from outputs to inputs; this lets one task own each run of tiles of inputs."""
+    """A table's pairs, grouped by tiles of input rows, and cached on the table.
+
+    Gradients flow from outputs to inputs; this lets one task own each run of tiles of inputs.
+    """
 
     def make() -> Pairs:
-        (taps, out_rows), tiles = table.array.shape, -(-rows // TILE)
+        taps, out_rows = table.array.shape
+        tiles = -(-rows // TILE)
         inputs, outputs = buffers.empty((2, taps, out_rows), np.int32)
         pairs = Pairs(inputs=inputs, outputs=outputs, starts=buffers.empty((taps, tiles + 1), np.int64), tiles=tiles)
         source = Table(entries=entries(table, call.frame), taps=taps, out_rows=out_rows, rows=rows)

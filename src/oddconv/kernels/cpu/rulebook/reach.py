@@ -1,4 +1,6 @@
-"""The sites that a strided or transposed layer reaches: list their keys, sort those, and decode them.
+"""The output sites of a strided or transposed layer: list their keys, sort those, and decode them.
+
+coords [n, 1 + rank] -> keys [tasks, chunk], with repeats -> distinct coords [m, 1 + rank], sorted.
 
 On each axis a site has a quotient and a remainder: of its padded position by the stride or, if transposed, its position
 times the stride and 0. A tap reaches the quotient plus its shift, from the sites that have its remainder.
@@ -27,7 +29,10 @@ _RECENT = 2048  # entries in the table that drops most repeated keys before they
 
 
 class Axis(NamedTuple):
-    """The quotient is that of `position * factor + padding`, which is not negative. A *step* is one tap of one axis."""
+    """How input positions map to output positions along one axis.
+
+    The quotient is that of `position * factor + padding`, which is not negative. A *step* is one tap of one axis.
+    """
 
     factor: int
     padding: int
@@ -71,7 +76,11 @@ def _divide(v: Variant, job: _Reach, s: _Scratch, first: int, count: int) -> Non
         s.bases[i] = coordinate(job.coords, first + i, 0) - job.window.first_batch
     for axis in range(v.rank):
         a = job.window.axes + 4 * axis
-        factor, padding, divisor, size, reciprocal = a[0], a[1], a[2], a[3], 1 / a[2]
+        factor = a[0]
+        padding = a[1]
+        divisor = a[2]
+        size = a[3]
+        reciprocal = 1 / a[2]
         for i in range(count):
             position = coordinate(job.coords, first + i, axis + 1) * factor + padding
             whole = quotient(v, position, divisor, reciprocal)
@@ -83,8 +92,10 @@ def _divide(v: Variant, job: _Reach, s: _Scratch, first: int, count: int) -> Non
 @inline
 def _mark(v: Variant, w: _Window, s: _Scratch) -> None:
     for step in range(w.step_count):
-        axis, live = w.steps[3 * step], 0
-        shift, remainder = splat(v, w.steps[3 * step + 1]), splat(v, w.steps[3 * step + 2])
+        axis = w.steps[3 * step]
+        live = 0
+        shift = splat(v, w.steps[3 * step + 1])
+        remainder = splat(v, w.steps[3 * step + 2])
         for i in range(0, _WORD, v.lanes):
             reached = load(v, s.quotients + (axis * _WORD + i)) + shift
             inside = (reached >= splat(v, 0)) & (reached < splat(v, w.axes[4 * axis + 3]))
@@ -93,8 +104,12 @@ def _mark(v: Variant, w: _Window, s: _Scratch) -> None:
 
 
 def _reach(v: Variant, job: _Reach, index: int, s: _Scratch) -> None:
-    w, out, end = job.window, job.keys + index * job.chunk_step, min((index + 1) * job.chunk, job.coords.rows)
-    stored, least, greatest = 0, 2**63 - 1, 0
+    w = job.window
+    out = job.keys + index * job.chunk_step
+    end = min((index + 1) * job.chunk, job.coords.rows)
+    stored = 0
+    least = 2**63 - 1
+    greatest = 0
     for slot in range(_RECENT):
         s.recent[slot] = -1
     for first in range(index * job.chunk, end, _WORD):
@@ -102,7 +117,8 @@ def _reach(v: Variant, job: _Reach, index: int, s: _Scratch) -> None:
         _divide(v, job, s, first, count)
         _mark(v, w, s)
         for tap in range(w.tap_count):
-            steps, left = w.taps + tap * (v.rank + 1), -1 if count == _WORD else (1 << count) - 1
+            steps = w.taps + tap * (v.rank + 1)
+            left = -1 if count == _WORD else (1 << count) - 1
             for axis in range(v.rank):
                 left &= s.live[steps[axis]]
             difference = steps[v.rank]
@@ -110,12 +126,15 @@ def _reach(v: Variant, job: _Reach, index: int, s: _Scratch) -> None:
                 key = s.bases[lowest_bit(left)] + difference
                 slot = key * 0x2545F4914F6CDD1D >> 40 & _RECENT - 1
                 out[stored] = key
-                stored, left = stored + (s.recent[slot] != key), left & left - 1
+                stored = stored + (s.recent[slot] != key)
+                left = left & left - 1
                 s.recent[slot] = key
     for i in range(stored):
         least, greatest = min(least, out[i]), max(greatest, out[i])
     summary = job.summary + 3 * index
-    summary[COUNT], summary[LEAST], summary[GREATEST] = stored, least, greatest
+    summary[COUNT] = stored
+    summary[LEAST] = least
+    summary[GREATEST] = greatest
 
 
 class _Decode(NamedTuple):
@@ -126,7 +145,11 @@ class _Decode(NamedTuple):
 
 
 def _decode(v: Variant, job: _Decode, index: int) -> None:
-    row, sizes, reciprocals, scales, origins = 0, registers(0), registers(0.0), registers(0), registers(0)
+    row = 0
+    sizes = registers(0)
+    reciprocals = registers(0.0)
+    scales = registers(0)
+    origins = registers(0)
     for run in range(index):
         row += job.runs[2 * run + 1]
     for axis in range(v.rank + 1):
@@ -148,7 +171,10 @@ def _decode(v: Variant, job: _Decode, index: int) -> None:
 
 
 class Reach:
-    """For one layer and grid. `taps` [taps, rank] has each tap's step on each axis; one site has at `most` so many."""
+    """Lists the output sites of one layer on one grid.
+
+    `taps` [taps, rank] has each tap's index in each axis's `steps`. One input site reaches at most `most` outputs.
+    """
 
     def __init__(
         self,
@@ -173,12 +199,15 @@ class Reach:
             floors=floors,
         )
         self._columns = np.array([(1, 1, first_batch), *((a.size, a.scale, a.origin) for a in axes)], np.int64)
-        self._most, self._dtype, self._team = most, dtype, team
+        self._most = most
+        self._dtype = dtype
+        self._team = team
 
     def sites(self, v: Variant, coords: Array) -> Array:
         """Every site of the output grid that some tap links to one of `coords`, in sorted order."""
         chunk = chunk_size(len(coords) * -(-self._most // 8)) // -(-self._most // 8) + 1
-        tasks, work = -(-len(coords) // chunk), len(coords) * (self._most + 8) * 64
+        tasks = -(-len(coords) // chunk)
+        work = len(coords) * (self._most + 8) * 64
         check_fits("the list of output sites", (len(coords), self._most), 2 * v.itemsize)
         job = _Reach(
             coords=coords_of(coords),
@@ -204,9 +233,12 @@ class Reach:
 
 
 def layer_reach(p: RulebookProblem, team: Team) -> Reach:
-    w, axes = p.window, []
+    w = p.window
+    axes = []
     for axis, size in enumerate(p.out_size):
-        stride, padding, reaches = w.stride[axis], w.pad_begin[axis], range(0, w.span[axis], w.dilation[axis])
+        stride = w.stride[axis]
+        padding = w.pad_begin[axis]
+        reaches = range(0, w.span[axis], w.dilation[axis])
         if p.kind == "transposed":
             steps = [(reach - padding, 0) for reach in reaches]
             axes.append(Axis(factor=stride, padding=0, divisor=1, size=size, steps=steps))

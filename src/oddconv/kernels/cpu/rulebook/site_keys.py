@@ -1,4 +1,8 @@
-"""Sites as sorted keys."""
+"""Turning sites into sorted integer keys.
+
+coords [n, 1 + rank] -> `Keys`: keys [n + SENTINELS] in rising order, and each key's row. A task encodes a chunk of
+rows, and notes whether they are in order already, in which case nothing is sorted.
+"""
 
 from typing import NamedTuple
 
@@ -14,7 +18,8 @@ from oddconv.kernels.cpu.runtime.launch import Launch
 from oddconv.ops.bounds import Bounds
 from oddconv.ops.indices import Indices
 
-_OUTSIDE, _UNSORTED = 1, 2
+_OUTSIDE = 1
+_UNSORTED = 2
 
 
 class Numbering(NamedTuple):
@@ -38,14 +43,21 @@ class _Job(NamedTuple):
 
 def _encode(v: Variant, job: _Job, index: int) -> None:
     first, end = index * job.chunk, min((index + 1) * job.chunk, job.coords.rows)
-    signs, unsorted, previous, least, greatest = 0, False, -1, 2**63 - 1, 0
-    lasts, steps, lows = registers(0), registers(0), registers(0)
+    signs = 0
+    unsorted = False
+    previous = -1
+    least = 2**63 - 1
+    greatest = 0
+    lasts = registers(0)
+    steps = registers(0)
+    lows = registers(0)
     for axis in range(v.rank + 1):
         lasts[axis], steps[axis] = job.numbering[axis] - 1, job.numbering[v.rank + 1 + axis]
         lows[axis] = job.numbering[2 * (v.rank + 1) + axis]
     origin = job.numbering[3 * (v.rank + 1)]
     for i in range(max(first - 1, 0), end):
-        key, row = origin, job.order[i] if address(job.order) else i
+        key = origin
+        row = job.order[i] if address(job.order) else i
         for axis in range(v.rank + 1):
             position = coordinate(job.coords, row, axis) - lows[axis]
             signs |= position | lasts[axis] - position
@@ -54,7 +66,9 @@ def _encode(v: Variant, job: _Job, index: int) -> None:
         least, greatest = min(least, key), max(greatest, key)
         job.keys[i] = previous = key
     summary = job.summary + 3 * index
-    summary[COUNT], summary[LEAST], summary[GREATEST] = end - first, least, greatest
+    summary[COUNT] = end - first
+    summary[LEAST] = least
+    summary[GREATEST] = greatest
     job.flags[index] = (signs < 0) * _OUTSIDE + unsorted * _UNSORTED
 
 
@@ -75,20 +89,23 @@ class Keys(NamedTuple):
 
 
 def bounds_of(sites: Indices) -> Bounds:
-    """Of sites that have no grid. Their maker may have left wider ones."""
+    """A bounding box of the sites, cached on them. The kernel that made them may have stored a looser one."""
     return sites.derived(Bounds, lambda: Bounds.of(sites.array))
 
 
 def sorted_keys(v: Variant, sites: Indices, numbering: Numbering, team: Team) -> Keys | None:
-    """None if some site has no key."""
+    """The sites' sorted keys, cached on them; None if a site is outside the numbering's limits."""
     return sites.derived(("keys", numbering, v.dtype), lambda: _sorted_keys(v, sites, numbering, team))
 
 
 def _sorted_keys(v: Variant, sites: Indices, numbering: Numbering, team: Team) -> Keys | None:
     """The keys differ from numbering to numbering, but their order does not, so the sites are sorted once."""
-    count, rows = len(sites.array), sites.known.get("sorted rows")
-    chunk, lows = chunk_size(count), numbering.lows or (0,) * len(numbering.limits)
-    keys, flags = buffers.empty((count + SENTINELS,), v.dtype), np.empty(-(-count // chunk), np.int64)
+    count = len(sites.array)
+    rows = sites.known.get("sorted rows")
+    chunk = chunk_size(count)
+    lows = numbering.lows or (0,) * len(numbering.limits)
+    keys = buffers.empty((count + SENTINELS,), v.dtype)
+    flags = np.empty(-(-count // chunk), np.int64)
     job = _Job(
         coords=coords_of(sites.array),
         order=rows,

@@ -1,4 +1,6 @@
-"""A stable sort of keys that are not negative, in two launches.
+"""A stable, parallel radix sort of keys that are not negative, in two launches.
+
+keys [chunks, chunk_step], int32 or int64 -> the same array sorted, and optionally each key's old place.
 
 The keys come in chunks. First each chunk is put in order of its keys' leading digit. Then a task takes a run of
 digits with about its share of the keys, collects those from every chunk, and radix-sorts them inside its cache.
@@ -65,7 +67,8 @@ def _by_digit(source: _Items, target: _Items, count: int, least: int, shift: int
     for i in range(count):
         key = source.keys[i]
         place = places[key - least >> shift & _VALUES - 1]
-        places[key - least >> shift & _VALUES - 1], target.keys[place] = place + 1, key
+        places[key - least >> shift & _VALUES - 1] = place + 1
+        target.keys[place] = key
         if address(source.rows):
             target.rows[place] = source.rows[i]
 
@@ -89,7 +92,9 @@ def _first_digit(job: _Job, task: int) -> int:
 
 @inline
 def _part(job: _Job, chunk: int) -> None:
-    first, count, starts = chunk * job.chunk_step, job.summary[3 * chunk + COUNT], job.starts + chunk * (_VALUES + 1)
+    first = chunk * job.chunk_step
+    count = job.summary[3 * chunk + COUNT]
+    starts = job.starts + chunk * (_VALUES + 1)
     for i in range(first, first + count if address(job.items.rows) else 0):
         job.items.rows[i] = i
     starts[0] = 0
@@ -99,29 +104,38 @@ def _part(job: _Job, chunk: int) -> None:
 @inline
 def _finish(job: _Job, task: int, places: Int32s) -> None:
     low, high = _first_digit(job, task), _first_digit(job, task + 1)
-    begin, least, count, varying = _keys_before(job, low), job.least + (low << job.shift), 0, 0
-    out, spare = _moved(job.items, begin), _moved(job.spare, begin)
+    begin = _keys_before(job, low)
+    least = job.least + (low << job.shift)
+    count = 0
+    varying = 0
+    out = _moved(job.items, begin)
+    spare = _moved(job.spare, begin)
     for chunk in range(job.chunks):
-        piece, starts = _moved(job.parted, chunk * job.chunk_step), job.starts + chunk * (_VALUES + 1)
+        piece = _moved(job.parted, chunk * job.chunk_step)
+        starts = job.starts + chunk * (_VALUES + 1)
         for i in range(starts[low], starts[high]):
             out.keys[count] = piece.keys[i]
             if address(out.rows):
                 out.rows[count] = piece.rows[i]
-            varying, count = varying | (piece.keys[i] - least) ^ (out.keys[0] - least), count + 1
+            varying = varying | (piece.keys[i] - least) ^ (out.keys[0] - least)
+            count = count + 1
     source, target = out, spare
     while varying:
         shift = lowest_bit(varying)
         _by_digit(source, target, count, least, shift, places)
         source, target, varying = target, source, varying & ~(_VALUES - 1 << shift)
-    distinct, previous = 0, -1
+    distinct = 0
+    previous = -1
     for i in range(count):
         key = source.keys[i]
         if address(out.rows):
             out.keys[i], out.rows[i] = key, source.rows[i]
         else:
             out.keys[distinct] = key
-        distinct, previous = distinct + (key != previous), key
-    job.runs[2 * task], job.runs[2 * task + 1] = begin, distinct
+        distinct = distinct + (key != previous)
+        previous = key
+    job.runs[2 * task] = begin
+    job.runs[2 * task + 1] = distinct
 
 
 class _Step(NamedTuple):
@@ -143,7 +157,8 @@ def sort(v: Variant, keys: Array, rows: Array | None, summary: Array, chunk_step
     keys are distinct. `rows` receives each key's old place. Without it, a run's distinct keys are moved to its front.
     """
     counts, leasts, greatests = summary.T.tolist()
-    total, least = check_row_count(sum(counts)), min(leasts, default=0)
+    total = check_row_count(sum(counts))
+    least = min(leasts, default=0)
     runs = np.empty((len(summary), 2), np.int64)
 
     def room(size: int) -> _Items:

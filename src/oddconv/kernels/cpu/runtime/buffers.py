@@ -15,7 +15,8 @@ from oddconv.dispatch.frame import Frame
 
 _UNALIGNED = 4 << 10  # bytes, below which aligning an array takes longer than it saves
 _SMALLEST = 120 << 10  # the allocator reuses smaller blocks by itself
-_KEPT_BYTES, _KEPT_BLOCKS = 256 << 20, 64
+_KEPT_BYTES = 256 << 20
+_KEPT_BLOCKS = 64
 
 
 class Block:
@@ -24,7 +25,8 @@ class Block:
     __slots__ = ("memory", "size", "start")
 
     def __init__(self, size: int) -> None:
-        self.size, self.memory = size, np.empty(size + 64, np.uint8)
+        self.size = size
+        self.memory = np.empty(size + 64, np.uint8)
         self.start = address_of(self.memory) + 63 & -64
 
 
@@ -41,7 +43,8 @@ class Lease:
     _most = _KEPT_BLOCKS
 
     def __init__(self, block: Block) -> None:
-        self._block, self.start = block, block.start
+        self._block = block
+        self.start = block.start
 
     def __del__(self, free: list[Block] = _free, total: list[int] = _free_bytes, limit: int = _KEPT_BYTES) -> None:
         """Its globals are bound ahead, since it may run while the interpreter shuts down."""

@@ -19,7 +19,9 @@ Fields = tuple[Any, ...]  # a NamedTuple
 
 
 class Launch:
-    """A field of `job` is a number, None for a null pointer, an array, a `Slot` or a `View`, or a NamedTuple of those.
+    """A compiled task with its job encoded as 64-bit words.
+
+    A field of `job` is a number, None for a null pointer, an array, a `Slot` or a `View`, or a NamedTuple of those.
 
     `scratch` is the task's own NamedTuple, with the number of elements in place of each pointer. Every part starts
     on a cache line.
@@ -36,7 +38,7 @@ class Launch:
         self.job_address = self._words.buffer_info()[0]
 
     def run(self, team: Team, *, tasks: int, work: int) -> None:
-        """For a job with no slots."""
+        """Run tasks 0 to `tasks` now. The job must hold real arrays and numbers, and no `Slot` or `View`."""
         block = array.array("q", bytes(8 * HEADER))
         block[JOB] = self.job_address
         threads.share(self.function, block, tasks, work, self.scratch_bytes, team)

@@ -56,6 +56,7 @@ def _detected() -> Machine:
 
 
 def host() -> Machine:
+    """The machine for which tiles are sized: this one, unless `forced` names another."""
     return _forced[-1] if _forced else _detected()
 
 

@@ -26,7 +26,8 @@ _WORKSPACE, _LAUNCHES, _LAUNCH_COUNT, _MOST_WORK, _DONE = range(HEADER, HEADER +
 def _run_if_small(block_address: int) -> None:
     """Run all launches on this thread, if none is worth a second. That spares a tiny call its Python."""
     block = int64s_at(block_address)
-    launches, count = int64s_at(block[_LAUNCHES]), block[_LAUNCH_COUNT]
+    launches = int64s_at(block[_LAUNCHES])
+    count = block[_LAUNCH_COUNT]
     for i in range(0, 4 * count, 4):
         if block[launches[i + 3]] >= block[_MOST_WORK]:
             return
@@ -58,11 +59,20 @@ class _Output(NamedTuple):
 
 
 class Program:
-    """Floats are of the variant's dtype by default. Threads may share a program: each call has its own memory."""
+    """A kernel's launches for one layout of its operands: recorded once, then called like a function.
+
+    `operand`, `output`, `temporary` and `late` declare the arrays and numbers, and return stand-ins to put in a job.
+    `launch` records a task. Calling the program fills in the pointers, allocates the outputs and runs the launches.
+
+    Floats are of the variant's dtype by default. Threads may share a program: each call has its own memory.
+    """
 
     def __init__(self, call: Call, v: Variant) -> None:
-        self.call, self.v = call, v
-        self._address, self._team, self._first = call.frame.address, call.team, call.operator.operands[0].name
+        self.call = call
+        self.v = v
+        self._address = call.frame.address
+        self._team = call.team
+        self._first = call.operator.operands[0].name
         self._as_they_are = (v.dtype, *readable_halves()) if v.dtype == "float32" else (v.dtype,)
         self._blank = array.array("q", bytes(8 * (_DONE + 1)))
         self._blank[THREADS], self._blank[_MOST_WORK] = 1, 0 if call.team.affinity else 2 * threads.THREAD_WORK
@@ -83,15 +93,18 @@ class Program:
     def operand(
         self, name: str, axes: int, unit_step: bool = False, channels_last: bool = False, halves: bool = False
     ) -> View:
-        """An operand with `axes` axes, the last standing for all the rest and, with `unit_step`, contiguous.
+        """Declare an input, viewed with `axes` axes: the last merges all the rest and, with `unit_step`, is contiguous.
 
         If its dtype or strides do not allow that, each call makes a copy in the given memory order. With `halves`, the
         kernel reads a half type as it is, and is compiled for it.
         """
         shape, strides, dtype = self.call.layouts[name]
         if any(operand.name == name and operand.rows for operand in self.call.operator.operands):
-            shape = (2, *shape[1:])  # any number of rows, so that their step counts
-        slot, kept = Slot(self._place()), dtype if halves and dtype in self._as_they_are else self.v.dtype
+            # The row count changes from call to call. 2 stands in for it, since `merged` drops the stride of an
+            # axis of size 1.
+            shape = (2, *shape[1:])
+        slot = Slot(self._place())
+        kept = dtype if halves and dtype in self._as_they_are else self.v.dtype
         view = View(slot, shape, strides, dtype).merged(axes) if dtype == kept else None
         copied = view is None or (unit_step and view.steps[-1] != 1)
         if copied:
@@ -101,15 +114,17 @@ class Program:
         return view
 
     def optional(self, name: str, axes: int, unit_step: bool = False, halves: bool = False) -> View | None:
+        """`operand` for an input that may be absent, in which case it is None."""
         return self.operand(name, axes, unit_step, halves=halves) if name in self.call.layouts else None
 
     def late(self, name: str) -> Any:
-        """A number, an array or None that each call gives by name, as a `Slot` that any field of a job takes."""
+        """Declare a number, an array or None that each call passes by name. Any field of a job takes the `Slot`."""
         if name not in self._late:
             self._late[name] = self._place()
         return Slot(self._late[name])
 
     def temporary(self, shape: Shape, channels_last: bool = False) -> View:
+        """Declare an uninitialised array that lasts for one call."""
         start = Slot(_WORKSPACE, self._temporary_bytes)
         self._temporary_bytes += math.prod(shape) * self.v.itemsize + 63 & -64
         return View.dense(start, shape, self.v.dtype, channels_last)
@@ -129,10 +144,12 @@ class Program:
         With `halves` it has the first operand's dtype. The kernel writes a half type itself unless that would round
         twice: where the output is `rewritten`, as it is to add a residual.
         """
-        slot, given = Slot(self._place()), self.call.layouts[self._first].dtype
+        slot = Slot(self._place())
+        given = self.call.layouts[self._first].dtype
         rewritten = rewritten or "residual" in self.call.layouts
         direct = halves and given in self._as_they_are and (given == self.v.dtype or not rewritten)
-        dtype, wanted = given if direct else self.v.dtype, self.call.problem.dtype
+        dtype = given if direct else self.v.dtype
+        wanted = self.call.problem.dtype
         small = direct and not channels_last and self.call.wrt is None
         output = _Output(
             name=name,
@@ -163,7 +180,8 @@ class Program:
             return view
 
         def make() -> Array:
-            values, once = buffers.empty(shape, self.v.dtype), Program(self.call, self.v)
+            values = buffers.empty(shape, self.v.dtype)
+            once = Program(self.call, self.v)
             fill(once, once.fixed(values))
             once(constants)
             return values
@@ -183,7 +201,11 @@ class Program:
 
     def __call__(self, operands: Operands, **late: Any) -> dict[str, Any]:
         """The outputs by name. The framework makes a plain result itself, which is quicker than converting it."""
-        block, address, places, copies, outputs = self._blank[:], self._address, self._late, [], {}
+        block = self._blank[:]
+        address = self._address
+        places = self._late
+        copies = []
+        outputs = {}
         for name, value in late.items():
             block[places[name]] = value if type(value) is int else 0 if value is None else address_of(value)
         for name, place, copy in self._inputs:

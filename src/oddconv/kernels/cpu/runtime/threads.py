@@ -29,7 +29,8 @@ _WHOLE_TEAM = 0
 def share(function: CFunction, block: "array.array[int]", tasks: int, work: int, scratch: int, team: Team) -> None:
     """Run the tasks of the job in `block`, which cost `work` multiply-adds and need `scratch` bytes a thread."""
     threads = max(min(tasks, work // THREAD_WORK, team.size), 1)
-    memory, counts = buffers.borrow(scratch * threads), array.array("q", bytes(8 * LINE * (threads + 1)))
+    memory = buffers.borrow(scratch * threads)
+    counts = array.array("q", bytes(8 * LINE * (threads + 1)))
     wave = max(tasks * _WAVE_WORK // max(work, 1), 4) * threads
     for first in range(0, tasks, wave):
         words = block + counts
@@ -72,5 +73,6 @@ def _openmp() -> tuple[Callable[[int, int, int, int], None], int] | None:
     start, number = (getattr(runtime, name, None) for name in ("GOMP_parallel", "omp_get_thread_num"))
     if start is None or number is None:
         return None
-    start.argtypes, start.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+    start.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    start.restype = None
     return start, ctypes.cast(number, ctypes.c_void_p).value or 0

@@ -37,8 +37,9 @@ class View:
         return replace(self, shape=tuple(self.shape[a] for a in axes), steps=tuple(self.steps[a] for a in axes))
 
     def split(self, axis: int, count: int) -> "View":
-        """With an axis cut into `count` runs."""
-        size, step = self.shape[axis] // count, self.steps[axis]
+        """The view with one axis split in two, the outer of size `count`."""
+        size = self.shape[axis] // count
+        step = self.steps[axis]
         shape = (*self.shape[:axis], count, size, *self.shape[axis + 1 :])
         return replace(self, shape=shape, steps=(*self.steps[:axis], step * size, step, *self.steps[axis + 1 :]))
 
@@ -48,7 +49,7 @@ class View:
         return replace(self, start=start, steps=(*self.steps[:axis], -step, *self.steps[axis + 1 :]))
 
     def merged(self, axes: int) -> "View | None":
-        """With `axes` axes, the last standing for all the rest; None if one step cannot walk those.
+        """The view with its trailing axes merged so that `axes` remain; None if their steps do not allow it.
 
         An axis of one element gets the step 1, so that it counts as contiguous.
         """

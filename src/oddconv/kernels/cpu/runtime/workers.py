@@ -23,7 +23,8 @@ _WATCH = 400  # looks at the board before sleeping: a few hundred microseconds
 
 
 def _serve(address: int) -> None:
-    board, idle = int64s_at(address), 0
+    board = int64s_at(address)
+    idle = 0
     while idle < _WATCH:
         seats = peek(board + _SEATS)
         if seats > 0 and exchange(board + _SEATS, seats, seats - 1):
@@ -36,12 +37,17 @@ def _serve(address: int) -> None:
 
 
 def _lead(address: int, function: int, block: int, seats: int) -> None:
-    """While another caller has the board, this one works alone."""
+    """Post a function for the workers, run it here too, and wait for those that joined.
+
+    While another caller has the board, this one works alone.
+    """
     board = int64s_at(address)
     if not exchange(board + _BUSY, 0, 1):
         call_c(function, block, 0)
         return
-    board[_FUNCTION], board[_BLOCK], board[_DONE] = function, block, 0
+    board[_FUNCTION] = function
+    board[_BLOCK] = block
+    board[_DONE] = 0
     fetch_add(board + _SEATS, seats)
     call_c(function, block, 0)
     free = peek(board + _SEATS)
@@ -70,7 +76,10 @@ class _Crew:
         self._closed = False
 
     def run(self, function: CFunction, block: int, threads: int) -> None:
-        """Workers use the caller's processors. Callers that hire at the same time may end up with a few spare."""
+        """Run a function on this thread and up to `threads - 1` workers.
+
+        Workers use the caller's processors. Callers that hire at the same time may end up with a few spare.
+        """
         serve, lead = _natives()
         while len(self._workers) < threads - 1 and not self._closed:
             self._hire(serve)
@@ -80,7 +89,10 @@ class _Crew:
         lead.call(ctypes.addressof(self._board), function.address, block, threads - 1)
 
     def _hire(self, serve: CFunction) -> None:
-        """The worker sleeps until its alarm rings, so one that Ctrl-C keeps off the list never runs."""
+        """Start one more worker thread.
+
+        The worker sleeps until its alarm rings, so one that Ctrl-C keeps off the list never runs.
+        """
         alarm = threading.Lock()
         alarm.acquire()
 

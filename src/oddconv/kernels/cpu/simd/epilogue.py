@@ -1,4 +1,8 @@
-"""The one epilogue of the CPU kernels: scale and shift by channel, residual, ReLU. `ops.epilogue` has the formula."""
+"""The one epilogue of the CPU kernels: scale and shift by channel, residual, ReLU. `ops.epilogue` has the formula.
+
+A tile's sums [pixels, channels] -> `store_sums` -> the output, in either memory order. Bias and batch norm are first
+folded into one scale and one shift [channels].
+"""
 
 import math
 from typing import NamedTuple
@@ -14,7 +18,10 @@ from oddconv.ops.epilogue import NORM
 
 
 class Epilogue(NamedTuple):
-    """`scale`, `shift` and `residual.data` may be null. The residual has the output's memory order."""
+    """What is applied to a convolution's sums, and where they are stored.
+
+    `scale`, `shift` and `residual.data` may be null. The residual has the output's memory order.
+    """
 
     scale: Floats
     shift: Floats
@@ -24,7 +31,7 @@ class Epilogue(NamedTuple):
 
 
 class _Fold(NamedTuple):
-    """Each of the first five may be null."""
+    """The job that folds a bias and a batch norm into factors and offsets. The first five fields may be null."""
 
     bias: Floats
     mean: Floats
@@ -52,14 +59,15 @@ def scale_and_shift(program: Program) -> tuple[View | None, View | None]:
     if all(given[name] is None for name in NORM):
         return None, given["bias"]
     p = program.call.problem
-    factors, offsets = program.temporary(p.out_shape[1:2]), program.temporary(p.out_shape[1:2])
+    factors = program.temporary(p.out_shape[1:2])
+    offsets = program.temporary(p.out_shape[1:2])
     job = _Fold(**given, eps=float(p.eps), channels=p.out_shape[1], factors=factors, offsets=offsets)
     program.launch(_fold, Variant(program.v.dtype), job, tasks=1, work=0)
     return factors, offsets
 
 
 def epilogue(program: Program, out: View) -> Epilogue:
-    """That of the program's call, into [N, C, pixels] or [rows, C]."""
+    """The `Epilogue` of the program's call, storing into `out`: [N, C, pixels] or [rows, C]."""
     residual = None
     if "residual" in program.call.layouts and len(out.shape) == 2:
         residual = program.operand("residual", 2, unit_step=True)
@@ -93,12 +101,18 @@ def store_sums(
         for i in range(rows):
             value = fma(load(v, sums + (i * step + j)), scale, shift)
             store(sums + (i * step + j), rectify(v, value) if early_relu else value)
-    out, runs, length = at(e.out, *place), rows, columns
-    out_step, residual_step = e.out.pixel_step, e.residual.pixel_step
+    out = at(e.out, *place)
+    runs = rows
+    length = columns
+    out_step = e.out.pixel_step
+    residual_step = e.residual.pixel_step
     if e.out.channel_step == 1:
         copy_matrix(v, sums, step, 1, out, out_step, rows, columns)
     else:
-        out_step, residual_step, runs, length = e.out.channel_step, e.residual.channel_step, columns, rows
+        out_step = e.out.channel_step
+        residual_step = e.residual.channel_step
+        runs = columns
+        length = rows
         copy_matrix(v, sums, 1, step, out, out_step, columns, rows)
     for i in range(runs if address(e.residual.data) else 0):
         finish_run(v, out + i * out_step, at(e.residual, *place) + i * residual_step, 0, length, e.relu)

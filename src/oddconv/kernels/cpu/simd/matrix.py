@@ -41,7 +41,8 @@ def copy_row(v: Variant, source: Floats, target: Floats, count: int) -> None:
     if count < v.lanes:
         store_first(target, load_first(v, source, count), count)
         return
-    i, last = 0, count - v.lanes
+    i = 0
+    last = count - v.lanes
     while i < last:
         store(target + i, load(v, source + i))
         i += v.lanes

@@ -12,8 +12,10 @@ from oddconv.kernels.cpu.simd.tile import plain
 from oddconv.kernels.cpu.simd.vector import as_factor, load, store
 
 COPY_WORK = 16  # multiply-adds in the time that it takes to move one element through memory
-_TILE_ROWS, _TILE_COLUMNS = 256, 64
-_PACKED_RUN, _STAGED_ROWS = 16, 128
+_TILE_ROWS = 256
+_TILE_COLUMNS = 64
+_PACKED_RUN = 16
+_STAGED_ROWS = 128
 
 
 def pixels(image: View | None) -> Pixels:
@@ -92,21 +94,34 @@ def _pack(v: Variant, job: _Pack, index: int, stage: _Stage) -> None:
     """Where the weight's own order is by depth and then tap, it is transposed in that order, and then dealt out."""
     panel, run = divmod(index, -(-job.depth // job.run))
     group, column = divmod(panel, -(-job.columns // job.width))
-    first, width, tap_size = run * job.run, job.width, (job.depth >> v.paired) * job.width
+    first = run * job.run
+    width = job.width
+    tap_size = (job.depth >> v.paired) * job.width
     source = job.weight + (group * job.group_step + column * width * job.column_step + first * job.depth_step)
-    count, columns = min(job.run, job.depth - first), min(width, job.columns - column * width)
+    count = min(job.run, job.depth - first)
+    columns = min(width, job.columns - column * width)
     packed = job.packed + (panel * job.taps * tap_size + (first >> v.paired) * width)
     target, tap_step, step = (stage.rows, width, job.taps * width) if job.staged else (packed, tap_size, width)
     for tap in range(job.taps if columns < width else 0):
         for k in range(count):
             clear(v, target + (tap * tap_step + k * step), width)
     # One matrix for each tap; or one for each depth, if taps are contiguous; or one for all, if depths follow on.
-    matrices, apart, rows = job.taps, (job.tap_step, tap_step), count
-    source_step, target_step = job.depth_step, step
+    matrices = job.taps
+    apart = (job.tap_step, tap_step)
+    rows = count
+    source_step = job.depth_step
+    target_step = step
     if job.staged and job.depth_step == job.taps * job.tap_step:
-        matrices, rows, source_step, target_step = 1, count * job.taps, job.tap_step, width
+        matrices = 1
+        rows = count * job.taps
+        source_step = job.tap_step
+        target_step = width
     elif job.tap_step == 1 and job.taps >= v.square:
-        matrices, apart, rows, source_step, target_step = count, (job.depth_step, step), job.taps, 1, tap_step
+        matrices = count
+        apart = (job.depth_step, step)
+        rows = job.taps
+        source_step = 1
+        target_step = tap_step
     for i in range(matrices):
         start, end = source + i * apart[0], target + i * apart[1]
         copy_matrix(v, start, source_step, job.column_step, end, target_step, rows, columns)
@@ -123,7 +138,8 @@ def pack(program: Program, weight: View, packed: View) -> None:
 
     If `packed` has half the depth, it gets pairs of bfloat16.
     """
-    (groups, taps, depth, columns), (_, panels, _, packed_depth, width) = weight.shape, packed.shape
+    groups, taps, depth, columns = weight.shape
+    _, panels, _, packed_depth, width = packed.shape
     paired = packed_depth < depth
     staged = paired or (taps > 1 and weight.steps[1:3] == (1, taps))
     job = _Pack(
@@ -152,6 +168,7 @@ def pack(program: Program, weight: View, packed: View) -> None:
 
 def by_tap(program: Program, weight: View, packed: View) -> None:
     """A depthwise weight [channels, taps] as `packed` [taps, channels to a whole number of vectors]."""
-    (channels, taps), (channel_step, tap_step) = weight.shape, weight.steps
+    channels, taps = weight.shape
+    channel_step, tap_step = weight.steps
     as_groups = View(weight.start, (1, 1, taps, channels), (0, 0, tap_step, channel_step), weight.dtype)
     pack(program, as_groups, View.dense(packed.start, (1, 1, 1, *packed.shape), packed.dtype))

@@ -21,7 +21,10 @@ _PADDING = 8  # empty rectangles after the last, so that a vector can start at a
 
 
 class Rectangles(NamedTuple):
-    """An empty one has NaN for its `x`."""
+    """Rectangles as one array for each of their numbers.
+
+    An empty one has NaN for its `x`.
+    """
 
     x: Floats
     y: Floats
@@ -39,7 +42,8 @@ def in_float64() -> Variant:
 
 
 def rectangles(boxes: Array) -> Rectangles:
-    columns, solid = np.zeros((5, len(boxes) + _PADDING)), np.pad(is_solid(boxes), (0, _PADDING))
+    columns = np.zeros((5, len(boxes) + _PADDING))
+    solid = np.pad(is_solid(boxes), (0, _PADDING))
     columns[:, solid] = boxes[solid[:-_PADDING]].T
     x, y, dx, dy, heading = columns
     return Rectangles(
@@ -86,7 +90,11 @@ def _along_edge(x: float, y: float, dx: float, dy: float, half_dx: float, half_d
 
 @routine
 def shared_area(a: Rectangles, i: int, b: Rectangles, j: int) -> float:
-    x, y, half_dx, half_dy = a.x[i] - b.x[j], a.y[i] - b.y[j], b.half_dx[j], b.half_dy[j]
+    """The intersection area of rectangles `a[i]` and `b[j]`."""
+    x = a.x[i] - b.x[j]
+    y = a.y[i] - b.y[j]
+    half_dx = b.half_dx[j]
+    half_dy = b.half_dy[j]
     x, y = x * b.cos[j] + y * b.sin[j], y * b.cos[j] - x * b.sin[j]
     cos, sin = a.cos[i] * b.cos[j] + a.sin[i] * b.sin[j], a.sin[i] * b.cos[j] - a.cos[i] * b.sin[j]
     if a.heading[i] == b.heading[j]:

@@ -54,8 +54,11 @@ class _Sum(NamedTuple):
 
 
 def _sum_channels(v: Variant, job: _Sum, run: int) -> None:
-    s, sums, places = job.source, job.parts + run * job.channels, job.images * job.pixels
-    place, end = run * places // job.runs, (run + 1) * places // job.runs
+    s = job.source
+    sums = job.parts + run * job.channels
+    places = job.images * job.pixels
+    place = run * places // job.runs
+    end = (run + 1) * places // job.runs
     for channel in range(job.channels):
         sums[channel] = 0
     while place < end:
@@ -81,7 +84,8 @@ def sum_channels(program: Program, grad: View, rows: Slot | None = None, work: S
 
     Its channels or its pixels must be contiguous.
     """
-    channels, (images, count) = grad.shape[1], (grad.shape[::2] if rows is None else (1, _TASKS * _SHORTEST))
+    channels = grad.shape[1]
+    images, count = grad.shape[::2] if rows is None else (1, _TASKS * _SHORTEST)
     parts = program.temporary((min(max(images * count // _SHORTEST, 1), _TASKS), channels))
     job = _Sum(
         source=pixels(grad),

@@ -32,7 +32,10 @@ _MAX_ROWS = 8  # each row's address takes a general register
 
 
 class Panels(NamedTuple):
-    """B's element [k, column] is at `data[column // v.width * panel_step + k * step + column % v.width]`."""
+    """The right-hand matrix B of the product, packed in panels of `v.width` columns.
+
+    B's element [k, column] is at `data[column // v.width * panel_step + k * step + column % v.width]`.
+    """
 
     data: Floats
     step: int
@@ -73,8 +76,11 @@ def row_step(v: Variant, count: int) -> int:
 
 @intrinsic
 def _product(v: Any, a_rows: Any, a_step: Any, b: Any, b_step: Any, depth: Any, c_rows: Any, column: Any) -> Any:
-    lanes, rows, vectors = v.variant.lanes, range(v.variant.rows), range(v.variant.vectors)
-    kind, accumulate = llvm_type(Vector(v.dtype, lanes)), emit_dot if v.variant.paired else emit_fma
+    lanes = v.variant.lanes
+    rows = range(v.variant.rows)
+    vectors = range(v.variant.vectors)
+    kind = llvm_type(Vector(v.dtype, lanes))
+    accumulate = emit_dot if v.variant.paired else emit_fma
 
     def emit(builder: Any, _: Any, a_rows: Any, a_step: Any, b: Any, b_step: Any, depth: Any, *c: Any) -> None:
         def row(addresses: Any, i: int) -> Any:
@@ -83,7 +89,8 @@ def _product(v: Any, a_rows: Any, a_step: Any, b: Any, b_step: Any, depth: Any, 
         a = [row(a_rows, i) for i in rows]
         sums = [[emit_variable(builder, kind(None)) for _ in vectors] for _ in rows]
         with emit_loop(builder, depth) as k:
-            b_row, a_column = builder.gep(b, [builder.mul(k.index, b_step)]), builder.mul(k.index, a_step)
+            b_row = builder.gep(b, [builder.mul(k.index, b_step)])
+            a_column = builder.mul(k.index, a_step)
             weights = [emit_load(builder, builder.gep(b_row, [I64(j * lanes)]), kind) for j in vectors]
             for i in rows:
                 value = emit_splat(builder, builder.load(builder.gep(a[i], [a_column])), lanes)

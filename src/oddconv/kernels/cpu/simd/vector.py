@@ -23,7 +23,8 @@ _AVX_FLOATS = (ir.VectorType(ir.FloatType(), 8), ir.VectorType(ir.DoubleType(), 
 
 class Vector(types.Type):  # type: ignore[misc]
     def __init__(self, dtype: Any, lanes: int) -> None:
-        self.dtype, self.lanes = dtype, lanes
+        self.dtype = dtype
+        self.lanes = lanes
         self.is_float = isinstance(dtype, types.Float)
         super().__init__(f"oddconv.Vector({dtype}, {lanes})")
 
@@ -78,7 +79,8 @@ def _emit_join(builder: Any, values: list[Any]) -> Any:
 
 def emit_interleave(builder: Any, values: list[Any]) -> Any:
     """One long vector: lane 0 of each value, then lane 1 of each, and so on."""
-    kind, count = values[0].type, len(values)
+    kind = values[0].type
+    count = len(values)
     if kind in _AVX_FLOATS and count in (2, 4, 8):
         return _emit_interleave_by_halves(builder, values)
     joined = _emit_join(builder, values)
@@ -143,7 +145,8 @@ def load_first(v: Any, pointer: Any, count: Any) -> Any:
 
     def emit(builder: Any, _: Any, pointer: Any, count: Any) -> Any:
         stored = stored_type(pointer, kind)
-        source, mask = builder.bitcast(pointer, stored.as_pointer()), _emit_first(builder, count, vector.lanes)
+        source = builder.bitcast(pointer, stored.as_pointer())
+        mask = _emit_first(builder, count, vector.lanes)
         value = call_llvm(builder, f"llvm.masked.load.{_suffix(stored)}.p0", stored, source, I32(2), mask, stored(None))
         return emit_widen(builder, value, kind)
 
@@ -156,7 +159,8 @@ def store_first(pointer: Any, value: Any, count: Any) -> Any:
 
     def emit(builder: Any, pointer: Any, value: Any, count: Any) -> None:
         value = emit_narrow(builder, value, stored_type(pointer, value.type))
-        target, mask = builder.bitcast(pointer, value.type.as_pointer()), _emit_first(builder, count, value.type.count)
+        target = builder.bitcast(pointer, value.type.as_pointer())
+        mask = _emit_first(builder, count, value.type.count)
         call_llvm(builder, f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), value, target, I32(2), mask)
 
     return types.none, emit
@@ -190,7 +194,8 @@ def store_interleaved(v: Any, pointer: Any, vectors: Any) -> Any:
 @intrinsic
 def deinterleave(v: Any, vectors: Any) -> Any:
     """Deal the lanes of `v.phases` consecutive vectors out among them, in place: the reverse of interleaving."""
-    count, lanes = v.variant.phases, v.variant.lanes
+    count = v.variant.phases
+    lanes = v.variant.lanes
 
     def emit(builder: Any, _: Any, vectors: Any) -> None:
         places = [builder.gep(vectors, [I64(i)]) for i in range(count)]
@@ -290,7 +295,8 @@ def bits(condition: Any) -> Any:
 
 def _emit_zip(builder: Any, rows: list[Any], unit: int, span: int) -> list[Any]:
     """Transpose the runs of `unit` lanes inside each `span` lanes, by as many perfect shuffles as that takes."""
-    lanes, half = rows[0].type.count, len(rows) // 2
+    lanes = rows[0].type.count
+    half = len(rows) // 2
 
     def picks(start: int) -> list[int]:
         runs = [base + start + run for base in range(0, lanes, span) for run in range(0, span // 2, unit)]
@@ -306,7 +312,8 @@ def _emit_zip(builder: Any, rows: list[Any], unit: int, span: int) -> list[Any]:
 def transpose_square(v: Any, source: Any, source_step: Any, target: Any, target_step: Any) -> Any:
     """Transpose a block of `v.square` rows: first inside 128-bit lanes, where shuffles are cheapest."""
     side = v.variant.square
-    kind, inner = llvm_type(Vector(v.dtype, side)), min(16 // v.variant.itemsize, side)
+    kind = llvm_type(Vector(v.dtype, side))
+    inner = min(16 // v.variant.itemsize, side)
 
     def emit(builder: Any, _: Any, source: Any, source_step: Any, target: Any, target_step: Any) -> None:
         rows = [emit_load(builder, builder.gep(source, [builder.mul(source_step, I64(i))]), kind) for i in range(side)]

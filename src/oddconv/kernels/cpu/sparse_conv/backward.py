@@ -1,5 +1,8 @@
 """Sparse convolution, backward.
 
+grad [out_rows, M], features [rows, C], weight [taps, C / groups, M] and table [taps, out_rows] -> gradients in the
+shapes of features, weight and bias.
+
 The features' gradient is the forward kernel, run the other way. For the weights', a task takes one tap of a run of
 outputs, gathers both sides of its pairs a few rows at a time, and multiplies them into a partial sum of its own.
 The runs depend on the shapes alone, and their sums are added in order.
@@ -26,7 +29,8 @@ from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
 
 _GATHERED = 64  # pairs multiplied at a time
 _SHORTEST_RUN = 1024  # outputs
-_MOST_TASKS, _FEWEST_TASKS = 256, 48
+_MOST_TASKS = 256
+_FEWEST_TASKS = 48
 _PARTIAL_BYTES = 4 << 20  # more tasks than the fewest are made only while their sums fit in this
 
 
@@ -53,17 +57,23 @@ class _Scratch(NamedTuple):
 
 
 def _weights(v: Variant, job: _Job, index: int, s: _Scratch) -> None:
-    t, (run, group) = job.table, divmod(index, job.groups)
+    t = job.table
+    run, group = divmod(index, job.groups)
     run, tap = divmod(run, t.taps)
-    rows, panels = -(-job.channels // v.rows) * v.rows, -(-job.out_channels // v.width)
-    sums, cells = job.partial + index * rows * panels * v.width, t.entries + tap * t.out_rows
-    features, grad = at(job.features, 0, 0, group * job.channels), at(job.grad, 0, 0, group * job.out_channels)
+    rows = -(-job.channels // v.rows) * v.rows
+    panels = -(-job.out_channels // v.width)
+    sums = job.partial + index * rows * panels * v.width
+    cells = t.entries + tap * t.out_rows
+    features = at(job.features, 0, 0, group * job.channels)
+    grad = at(job.grad, 0, 0, group * job.out_channels)
     clear(v, s.inputs, _GATHERED * job.inputs_step)
     clear(v, s.grads, _GATHERED * job.grads_step)
     clear(v, sums, rows * panels * v.width)
     list_rows(v, s.columns, s.inputs, 1, rows)
     list_rows(v, s.sum_rows, sums, panels * v.width, rows)
-    word, end, waiting = run * t.out_rows // job.runs, (run + 1) * t.out_rows // job.runs, 0
+    word = run * t.out_rows // job.runs
+    end = (run + 1) * t.out_rows // job.runs
+    waiting = 0
     while word < end or waiting:
         while word < end and waiting < 2 * _GATHERED:  # a batch ahead, so that its rows are on their way
             left = present(v, cells + word, end - word, 0, t.rows)
@@ -71,7 +81,8 @@ def _weights(v: Variant, job: _Job, index: int, s: _Scratch) -> None:
                 s.found[waiting] = output = word + lowest_bit(left)
                 prefetch(features + cells[output] * job.features.pixel_step)
                 prefetch(grad + output * job.grad.pixel_step)
-                left, waiting = left & left - 1, waiting + 1
+                left = left & left - 1
+                waiting = waiting + 1
             word += 64
         count = min(waiting, _GATHERED)
         for i in range(count):
@@ -90,9 +101,11 @@ class Tiled(Gradients):
     name = "tiled"
 
     def __init__(self, spec: SparseConvProblem, target: None) -> None:
-        self._channels, self._out_channels = spec.channels // spec.groups, spec.out_channels // spec.groups
+        self._channels = spec.channels // spec.groups
+        self._out_channels = spec.out_channels // spec.groups
         self._product = Product(spec, self._out_channels, self._channels)
-        self._v, self._cached = tiled(host(), spec.dtype, self._out_channels), host().l1_bytes // 2
+        self._v = tiled(host(), spec.dtype, self._out_channels)
+        self._cached = host().l1_bytes // 2
 
     def _features_grad(self, call: Call) -> Step:
         product = self._product
@@ -112,9 +125,14 @@ class Tiled(Gradients):
         return run
 
     def _weight_grad(self, call: Call) -> Step:
-        p, v, program = call.problem, self._v, Program(call, self._v)
-        channels, out_channels, padded = self._channels, self._out_channels, round_up(self._channels, v.rows)
-        shape, tasks = (p.taps, p.groups, padded, round_up(out_channels, v.width)), p.taps * p.groups
+        p = call.problem
+        v = self._v
+        program = Program(call, self._v)
+        channels = self._channels
+        out_channels = self._out_channels
+        padded = round_up(self._channels, v.rows)
+        shape = (p.taps, p.groups, padded, round_up(out_channels, v.width))
+        tasks = p.taps * p.groups
         fitting = min(_PARTIAL_BYTES // (math.prod(shape) * v.itemsize), _MOST_TASKS // tasks)
         partial = program.temporary((max(fitting, -(-_FEWEST_TASKS // tasks)), *shape))
         job = _Job(

@@ -1,4 +1,6 @@
-"""Sparse convolution with one input and one output channel in each group. No channels mix, so there is no product.
+"""Channelwise (depthwise) sparse convolution. No channels mix, so there is no matrix product.
+
+features [rows, C], weight [taps, 1, C] and table [taps, out_rows] of input rows or -1 -> out [out_rows, C].
 
 A task owns a tile of outputs. It lists the neighbours of each, and then sums them in registers, a block of channels at
 a time. The last block overlaps the one before, so that no load is masked. The features' gradient is the same kernel:
@@ -62,7 +64,8 @@ def _list(v: Variant, job: _Job, s: _Scratch, first: int, count: int) -> None:
     for i in range(count):
         s.ends[i] = 2 * i * t.taps
     for tap in range(t.taps):
-        cells, weights = t.entries + (tap * t.out_rows + first), (t.taps - 1 - tap if job.mirrored else tap) * job.step
+        cells = t.entries + (tap * t.out_rows + first)
+        weights = (t.taps - 1 - tap if job.mirrored else tap) * job.step
         for line in range(0, TILE, 16):  # a table has too many rows for the processor to follow
             prefetch(cells + (TILE + line))
         left = present(v, cells, count, 0, t.rows)
@@ -77,13 +80,16 @@ def _sum_lists(v: Variant, job: _Job, s: _Scratch, count: int) -> None:
     sums = registers(splat(v, 0))
     for block in range(0, job.channels, v.width):
         start = min(block, job.channels - v.width)
-        features, weights = job.features.data + start, job.weights + start
+        features = job.features.data + start
+        weights = job.weights + start
         for i in range(count):
             for j in range(v.vectors):
                 sums[j] = splat(v, 0)
-            place, end = 2 * i * job.table.taps, s.ends[i]
+            place = 2 * i * job.table.taps
+            end = s.ends[i]
             while place < end:
-                row, own = features + s.lists[place] * job.features.pixel_step, weights + s.lists[place + 1]
+                row = features + s.lists[place] * job.features.pixel_step
+                own = weights + s.lists[place + 1]
                 for j in range(v.vectors):
                     sums[j] = fma(load(v, row + j * v.lanes), load(v, own + j * v.lanes), sums[j])
                 place += 2
@@ -93,12 +99,15 @@ def _sum_lists(v: Variant, job: _Job, s: _Scratch, count: int) -> None:
 
 @inline
 def _add_pairs(v: Variant, job: _Job, s: _Scratch, tile: int) -> None:
-    t, p = job.table, job.pairs
+    t = job.table
+    p = job.pairs
     clear(v, s.sums, TILE * job.step)
     for tap in range(t.taps):
-        starts, weights = p.starts + (tap * (p.tiles + 1) + tile), job.weights + tap * job.step
+        starts = p.starts + (tap * (p.tiles + 1) + tile)
+        weights = job.weights + tap * job.step
         for i in range(tap * t.out_rows + starts[0], tap * t.out_rows + starts[1]):
-            row, sums = at(job.features, 0, p.outputs[i], 0), s.sums + (p.inputs[i] - tile * TILE) * job.step
+            row = at(job.features, 0, p.outputs[i], 0)
+            sums = s.sums + (p.inputs[i] - tile * TILE) * job.step
             for j in range(0, job.channels, v.lanes):
                 store(sums + j, fma(load_part(v, row + j, job.channels - j), load(v, weights + j), load(v, sums + j)))
 
@@ -124,7 +133,7 @@ def blocked(p: SparseConvProblem) -> Variant:
 
 
 def row_work(p: SparseConvProblem) -> int:
-    """Multiply-adds in the time that a row takes. Each of its own waits for two loads."""
+    """The cost of one output row in a matrix product's multiply-adds. Each one here waits for two loads."""
     return -(-p.taps // 4) * 8 * (p.channels + 32)
 
 
@@ -134,10 +143,15 @@ def _pack(program: Program, packed: View) -> None:
 
 
 def sums_program(call: Call, v: Variant, backwards: bool) -> Program:
-    """Calls pass the table, `tasks` and `work`, and if `backwards` the pairs and `mirrored`."""
-    p, program = call.problem, Program(call, v)
+    """Record the launch, for the output or, if `backwards`, for the features' gradient.
+
+    Each call must pass the table, `tasks` and `work`, and if `backwards` the pairs and `mirrored`.
+    """
+    p = call.problem
+    program = Program(call, v)
     source, result = ("grad", "features") if backwards else ("features", "out")
-    rows, step = program.late("rows" if backwards else "out_rows"), round_up(p.channels, v.lanes)
+    rows = program.late("rows" if backwards else "out_rows")
+    step = round_up(p.channels, v.lanes)
     job = _Job(
         table=late_table(program),
         pairs=late_pairs(program) if backwards else NO_PAIRS,
@@ -168,7 +182,8 @@ class Channelwise(Bound):
         self._v = blocked(spec)
 
     def reshape(self, call: Call) -> Run:
-        program, work = sums_program(call, self._v, backwards=False), row_work(call.problem)
+        program = sums_program(call, self._v, backwards=False)
+        work = row_work(call.problem)
 
         def run(operands: Operands) -> Array:
             table = operands["table"]

@@ -1,5 +1,8 @@
 """Channelwise sparse convolution, backward.
 
+grad [out_rows, C], features [rows, C] and table [taps, out_rows] -> partial sums [runs, blocks, taps, block] -> the
+weight's gradient [taps, 1, C]. The features' gradient is `channelwise`, run backwards.
+
 For the weights' gradient, a task takes a block of channels and a run of outputs, and sums each tap's pairs in
 registers. The runs depend on the shapes alone, and their sums are added in order.
 """
@@ -38,12 +41,15 @@ class _Job(NamedTuple):
 
 @inline
 def _add_tap(v: Variant, job: _Job, cells: Int32s, left: int, first: int, start: int, total: Floats) -> None:
-    sums, features, grads = registers(splat(v, 0)), job.features.data + start, at(job.grad, 0, first, start)
+    sums = registers(splat(v, 0))
+    features = job.features.data + start
+    grads = at(job.grad, 0, first, start)
     for j in range(v.vectors):
         sums[j] = splat(v, 0)
     while left:
         i = lowest_bit(left)
-        row, grad = features + cells[i] * job.features.pixel_step, grads + i * job.grad.pixel_step
+        row = features + cells[i] * job.features.pixel_step
+        grad = grads + i * job.grad.pixel_step
         for j in range(v.vectors):
             sums[j] = fma(load(v, row + j * v.lanes), load(v, grad + j * v.lanes), sums[j])
         left &= left - 1
@@ -52,8 +58,11 @@ def _add_tap(v: Variant, job: _Job, cells: Int32s, left: int, first: int, start:
 
 
 def _weights(v: Variant, job: _Job, index: int) -> None:
-    t, (run, block), width = job.table, divmod(index, job.blocks), v.vectors * v.row_lanes
-    totals, start = job.partial + index * t.taps * width, min(block * width, job.channels - width)
+    t = job.table
+    run, block = divmod(index, job.blocks)
+    width = v.vectors * v.row_lanes
+    totals = job.partial + index * t.taps * width
+    start = min(block * width, job.channels - width)
     end = (run + 1) * t.out_rows // job.runs
     clear(for_rows(v), totals, t.taps * width)
     for first in range(run * t.out_rows // job.runs, end, TILE):
@@ -70,7 +79,8 @@ class Channelwise(Gradients):
     score = staticmethod(channelwise_score)
 
     def __init__(self, spec: SparseConvProblem, target: None) -> None:
-        self._v, self._row_work = blocked(spec), row_work(spec)
+        self._v = blocked(spec)
+        self._row_work = row_work(spec)
 
     def _features_grad(self, call: Call) -> Step:
         program = sums_program(call, self._v, backwards=True)
@@ -82,7 +92,9 @@ class Channelwise(Gradients):
         return run
 
     def _weight_grad(self, call: Call) -> Step:
-        p, v, program = call.problem, self._v, Program(call, self._v)
+        p = call.problem
+        v = self._v
+        program = Program(call, self._v)
         width = v.vectors * v.row_lanes
         blocks = -(-p.channels // width)
         partial = program.temporary((-(-_TASKS // blocks), blocks, p.taps, width))

@@ -1,5 +1,8 @@
 """Sparse convolution, forward: for a tile of outputs and a tap, list the pairs that exist and multiply them.
 
+features [rows, C], weight [taps, C / groups, M] and table [taps, out_rows] of input rows or -1 -> out [out_rows, M].
+The weight is packed as [groups, panels, taps, C / groups, v.width].
+
 The product reads straight from the feature rows and adds into the tile's sums, so nothing is gathered, no
 zero is multiplied and no two threads share an output. The same kernel computes the features' gradient with the
 transposed weights: from a symmetric table with its taps mirrored, and otherwise from pairs sorted by input.
@@ -71,10 +74,15 @@ def _list(lists: _Lists, i: int, source: int, target: int) -> None:
 
 @inline
 def _multiply(v: Variant, job: _Job, s: _Scratch, weights: Panels, listed: int) -> None:
-    """Rows of a half type that the product cannot take are widened, a few at a time, in the first-level cache."""
-    features, depth = job.features.data, job.channels >> v.paired
+    """Multiply the `listed` feature rows by one tap's weights, and add them to their sums.
+
+    Rows of a half type that the product cannot take are widened, a few at a time, in the first-level cache.
+    """
+    features = job.features.data
+    depth = job.channels >> v.paired
     widens = is_half(features) and not v.paired
-    run, step = _WIDENED * v.rows if widens else max(listed, 1), -(-job.channels // v.lanes) * v.lanes
+    run = _WIDENED * v.rows if widens else max(listed, 1)
+    step = -(-job.channels // v.lanes) * v.lanes
     for first in range(0, listed, run):
         count = min(run, listed - first)
         for i in range(count if widens else 0):
@@ -86,15 +94,23 @@ def _multiply(v: Variant, job: _Job, s: _Scratch, weights: Panels, listed: int) 
 
 
 def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
-    t, p, (tile, part) = job.table, job.pairs, divmod(index, job.parts)
-    (tile, group), all_panels = divmod(tile, job.groups), -(-job.out_channels // v.width)
-    first, panel = tile * job.tile, part * all_panels // job.parts
-    count, panels = min(job.tile, job.out_rows - first), (part + 1) * all_panels // job.parts - panel
-    place, step = (0, first, group * job.out_channels + panel * v.width), panels * v.width
-    sums, features = scratch.sums, job.features.data + group * job.channels
+    t = job.table
+    p = job.pairs
+    tile, part = divmod(index, job.parts)
+    tile, group = divmod(tile, job.groups)
+    all_panels = -(-job.out_channels // v.width)
+    first = tile * job.tile
+    panel = part * all_panels // job.parts
+    count = min(job.tile, job.out_rows - first)
+    panels = (part + 1) * all_panels // job.parts - panel
+    place = (0, first, group * job.out_channels + panel * v.width)
+    step = panels * v.width
+    sums = scratch.sums
+    features = job.features.data + group * job.channels
     lists = _Lists(scratch.reads, scratch.writes, features, job.features.pixel_step, sums, step)
     clear(v, sums, count * step)
-    tap_size, next_tap = (job.channels >> v.paired) * v.width, -t.out_rows if job.mirrored else t.out_rows
+    tap_size = (job.channels >> v.paired) * v.width
+    next_tap = -t.out_rows if job.mirrored else t.out_rows
     own = job.weights + (group * all_panels + panel) * t.taps * tap_size
     for tap in range(t.taps):
         weights = Panels(own + tap * tap_size, v.width, t.taps * tap_size, panels)
@@ -103,7 +119,8 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
             starts = p.starts + tap * (p.tiles + 1)
             start, end = starts[first // TILE], starts[-(-(first + count) // TILE)]
         while start < end:  # more than once only where duplicate sites give a tile more pairs than rows
-            cell, listed = (t.taps - 1 - tap if job.mirrored else tap) * t.out_rows + start, 0
+            cell = (t.taps - 1 - tap if job.mirrored else tap) * t.out_rows + start
+            listed = 0
             if address(p.starts):
                 listed = min(end - start, job.tile)
                 for i in range(listed):
@@ -116,7 +133,8 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
                     while left:
                         i = word + lowest_bit(left)
                         _list(lists, listed, t.entries[cell + i], i)
-                        left, listed = left & left - 1, listed + 1
+                        left = left & left - 1
+                        listed = listed + 1
             for i in range(v.rows):
                 scratch.writes[listed + i] = address(sums + job.tile * step)
             _multiply(v, job, scratch, weights, listed)
@@ -128,9 +146,14 @@ class Product:
     """The kernel for a layer's groups, each of `channels` inputs and `out_channels` outputs."""
 
     def __init__(self, p: SparseConvProblem, channels: int, out_channels: int) -> None:
-        machine, self._groups, self._channels, self._out_channels = host(), p.groups, channels, out_channels
+        machine = host()
+        self._groups = p.groups
+        self._channels = channels
+        self._out_channels = out_channels
         v = self.v = tiled(machine, p.dtype, out_channels)
-        self._cached, self._step, self._taps = machine.l2_bytes // 4, round_up(out_channels, v.width), p.taps
+        self._cached = machine.l2_bytes // 4
+        self._step = round_up(out_channels, v.width)
+        self._taps = p.taps
         # Tiles are as long as the cache allows: a tap's weights are loaded once for all its pairs in a tile.
         fitting = self._cached // (self._step * v.itemsize)
         self._longest = 1 << min(max(fitting.bit_length() - 1, 7), 9)
@@ -150,14 +173,16 @@ class Product:
         return tile, parts, -(-rows // tile) * self._groups * parts
 
     def program(self, call: Call, weight: Callable[[Program], View], backwards: bool) -> Program:
-        """Calls pass the table, `tile`, `parts`, `tasks` and `work`, and if `backwards` the pairs and `mirrored`.
+        """Record the launch, for the output or, if `backwards`, for the features' gradient.
 
-        `weight` gives [groups, taps, channels, out_channels].
+        `weight` gives a view [groups, taps, channels, out_channels]. Each call must pass the table, `tile`, `parts`,
+        `tasks` and `work`, and if `backwards` the pairs and `mirrored`.
         """
         source, result = ("grad", "features") if backwards else ("features", "out")
         v = for_factors(self.v, call.layouts[source].dtype, self._channels)
         program = Program(call, v)
-        table, rows = late_table(program), program.late("rows" if backwards else "out_rows")
+        table = late_table(program)
+        rows = program.late("rows" if backwards else "out_rows")
         shape = (self._groups, self._panels, self._taps, self._channels >> v.paired, v.width)
         features = program.operand(source, 2, unit_step=True, halves=True)
         out = program.output(result, (self._groups * self._out_channels,), rows=rows, halves=True)
@@ -198,7 +223,9 @@ class Tiled(Bound):
         self._product = Product(spec, spec.channels // spec.groups, spec.out_channels // spec.groups)
 
     def reshape(self, call: Call) -> Run:
-        product, frame, threads = self._product, call.frame, call.team.size
+        product = self._product
+        frame = call.frame
+        threads = call.team.size
         program = product.program(call, by_group, backwards=False)
 
         def run(operands: Operands) -> Array:

@@ -1,4 +1,7 @@
-"""What the backward kernels of sparse convolution share: a step for each gradient that is wanted."""
+"""What the backward kernels of sparse convolution share: a step for each gradient that is wanted.
+
+grad [out_rows, M] -> a dict of gradients: features [rows, C], weight [taps, C / groups, M] and bias [M].
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -18,7 +21,8 @@ Step: TypeAlias = Callable[[Operands, int], dict[str, Array]]  # from the operan
 
 def reversed_table(call: Call, operands: Operands, rows: int) -> dict[str, int | Array | None]:
     """What a program needs to follow the table backwards: mirrored if it is symmetric, and otherwise as pairs."""
-    table, out_rows = operands["table"], operands["grad"].shape[0]
+    table = operands["table"]
+    out_rows = operands["grad"].shape[0]
     mirrored = table.structure.symmetric and rows == out_rows
     pairs = NO_PAIRS if mirrored else by_input(table, rows, call)
     return {
@@ -40,7 +44,8 @@ class Gradients(Bound):
     def _weight_grad(self, call: Call) -> Step: ...
 
     def _bias_grad(self, call: Call) -> Step:
-        program, row_work = Program(call, self._v), call.problem.out_channels * COPY_WORK
+        program = Program(call, self._v)
+        row_work = call.problem.out_channels * COPY_WORK
         grad = program.operand("grad", 2, unit_step=True, halves=True)
         sum_channels(program, grad, rows=program.late("rows"), work=program.late("work"))
         return lambda operands, _: program(operands, rows=(rows := operands["grad"].shape[0]), work=rows * row_work)

@@ -1,5 +1,8 @@
 """Depthwise transposed convolution with channels innermost, forward and backward.
 
+x [N, H, W, C] and weights packed as [taps, channels] -> out [N, oH, oW, C * multiplier], in memory. Operands in the
+other order are copied, and with a multiplier each channel of x is repeated first.
+
 It is a gather: lists made ahead give, for each output row and column, the inputs and taps that reach it.
 A vector runs along the channels, and each output is stored once. Away from the borders, several places share
 each load of the weights. Backward, a task owns a band of input rows;
@@ -95,15 +98,21 @@ class _Place(NamedTuple):
 
 @inline
 def _gather(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: int, left: int) -> None:
-    """`repeats` and `vectors` are constants once this is inlined, and so is `left` for all but the last channels."""
-    sums, columns = registers(splat(v, 0)), job.columns
+    """Compute `vectors` vectors of channels at `repeats` output pixels.
+
+    `repeats` and `vectors` are constants once this is inlined, and so is `left` for all but the last channels.
+    """
+    sums = registers(splat(v, 0))
+    columns = job.columns
     for u in range(vectors):
         for r in range(repeats):
             sums[r * vectors + u] = load_part(v, job.bias + (c + u * v.lanes), left)
     for i in range(job.rows.starts[at.y], job.rows.starts[at.y + 1]):
-        row, row_weights = at.source + (job.rows.others[i] + c), job.weights + (job.rows.taps[i] + c)
+        row = at.source + (job.rows.others[i] + c)
+        row_weights = job.weights + (job.rows.taps[i] + c)
         for j in range(columns.starts[at.x], columns.starts[at.x + 1]):
-            pixel, weights = row + columns.others[j], row_weights + columns.taps[j]
+            pixel = row + columns.others[j]
+            weights = row_weights + columns.taps[j]
             for u in range(vectors):
                 weight = load(v, weights + u * v.lanes)
                 for r in range(repeats):
@@ -118,7 +127,10 @@ def _gather(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: in
 
 @inline
 def _collect(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: int, left: int) -> None:
-    sums, inputs, columns, first = registers(splat(v, 0)), registers(splat(v, 0)), job.columns, at.cell + c
+    sums = registers(splat(v, 0))
+    inputs = registers(splat(v, 0))
+    columns = job.columns
+    first = at.cell + c
     for r in range(repeats):
         for u in range(vectors):
             sums[r * vectors + u] = splat(v, 0)
@@ -126,9 +138,11 @@ def _collect(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: i
                 inputs[r * vectors + u] = load_part(v, job.x + (first + r * job.channels + u * v.lanes), left)
     for i in range(job.rows.starts[at.y], job.rows.starts[at.y + 1]):
         for j in range(columns.starts[at.x], columns.starts[at.x + 1]):
-            pixel, tap = at.source + (job.rows.others[i] + columns.others[j] + c), job.rows.taps[i] + columns.taps[j]
+            pixel = at.source + (job.rows.others[i] + columns.others[j] + c)
+            tap = job.rows.taps[i] + columns.taps[j]
             for u in range(vectors):
-                weight, product = load(v, job.weights + (tap + c + u * v.lanes)), splat(v, 0)
+                weight = load(v, job.weights + (tap + c + u * v.lanes))
+                product = splat(v, 0)
                 for r in range(repeats):
                     value = load_part(v, pixel + (r * columns.shift + u * v.lanes), left)
                     sums[r * vectors + u] = fma(value, weight, sums[r * vectors + u])
@@ -158,10 +172,12 @@ def _sweep(block: Callable[..., None]) -> Callable[..., None]:
 
     @inline
     def sweep(v: Variant, job: _Job, band: int, partial: Floats) -> None:
-        columns, run = job.columns, v.rows * job.columns.period
+        columns = job.columns
+        run = v.rows * job.columns.period
         for row in range(band * job.band, min((band + 1) * job.band, job.all_rows)):
             image, y = divmod(row, job.rows.places)
-            source, x = job.source + image * job.image_size, 0
+            source = job.source + image * job.image_size
+            x = 0
             while x < columns.places:
                 if x >= columns.begin and x + run <= columns.end:
                     for phase in range(x, x + columns.period):
@@ -175,12 +191,14 @@ def _sweep(block: Callable[..., None]) -> Callable[..., None]:
     return sweep
 
 
-_gather_band, _collect_band = _sweep(_gather), _sweep(_collect)
+_gather_band = _sweep(_gather)
+_collect_band = _sweep(_collect)
 
 
 def _forward(v: Variant, job: _Job, index: int) -> None:
     _gather_band(v, job, index, job.weight_grad)
-    first, row_size = index * job.band, job.columns.places * job.channels
+    first = index * job.band
+    row_size = job.columns.places * job.channels
     finish_run(v, job.target, job.residual, first * row_size, min(job.band, job.all_rows - first) * row_size, job.relu)
 
 
@@ -198,11 +216,14 @@ def _variant(spec: ImageSpec, vectors: int) -> Variant:
 
 
 def _links(p: TransposedProblem, padded: int, backward: bool) -> tuple[_Links, _Links]:
-    w, channels = p.window, p.channels * p.multiplier
+    w = p.window
+    channels = p.channels * p.multiplier
     own, other = (p.size, p.out_size) if backward else (p.out_size, p.size)
 
     def along(axis: int, step: int, tap_step: int) -> _Links:
-        stride, pad, reach = w.stride[axis], w.pad_begin[axis], w.span[axis] - 1
+        stride = w.stride[axis]
+        pad = w.pad_begin[axis]
+        reach = w.span[axis] - 1
         inputs, taps = np.indices((p.size[axis], w.kernel[axis]), np.int64).reshape(2, -1)
         outputs = inputs * stride - pad + taps * w.dilation[axis]
         places, others = (inputs, outputs) if backward else (outputs, inputs)
@@ -210,9 +231,15 @@ def _links(p: TransposedProblem, padded: int, backward: bool) -> tuple[_Links, _
         kept = kept[places[kept].argsort(kind="stable")]
         starts = places[kept].searchsorted(np.arange(own[axis] + 1)).astype(np.int64)
         if backward:  # the places none of whose taps falls outside the other side
-            begin, end, period, shift = -(-pad // stride), -((reach - pad - other[axis]) // stride), 1, stride * step
+            begin = -(-pad // stride)
+            end = -((reach - pad - other[axis]) // stride)
+            period = 1
+            shift = stride * step
         else:
-            begin, end, period, shift = reach - pad - stride + 1, other[axis] * stride - pad, stride, step
+            begin = reach - pad - stride + 1
+            end = other[axis] * stride - pad
+            period = stride
+            shift = step
         return _Links(
             starts=starts,
             others=others[kept] * step,
@@ -237,6 +264,7 @@ def _image(program: Program) -> View | Slot:
 
 
 def _repeated(call: Call, operands: Operands, v: Variant) -> dict[str, Array]:
+    """The late operand `x` with each channel repeated `multiplier` times; nothing if that is 1."""
     if call.problem.multiplier == 1:
         return {}
     x = channels_to_end(call.frame.native(operands["x"]))
@@ -250,8 +278,11 @@ class Gather(Bound):
         self._v = _variant(spec, host().registers // 8)
 
     def reshape(self, call: Call) -> Run:
-        p, v, program = call.problem, self._v, Program(call, self._v)
-        channels, (scale, shift) = p.out_shape[1], scale_and_shift(program)
+        p = call.problem
+        v = self._v
+        program = Program(call, self._v)
+        channels = p.out_shape[1]
+        scale, shift = scale_and_shift(program)
         weights = channels_innermost(program, scale)
         out = sums = program.output("out", p.out_shape, p.channels_last, halves=True)
         if not p.channels_last:
@@ -286,9 +317,13 @@ class GatherGrad(Bound):
 
     def _record(self, program: Program) -> None:
         """The gradient of x is that of the repeated x."""
-        p, wanted = program.call.problem, program.call.wanted
-        v, channels = self._v._replace(weighs=int("weight" in wanted)), p.out_shape[1]
-        weights, x_grad, all_rows = channels_innermost(program, None), None, p.batch * p.size[0]
+        p = program.call.problem
+        wanted = program.call.wanted
+        v = self._v._replace(weighs=int("weight" in wanted))
+        channels = p.out_shape[1]
+        weights = channels_innermost(program, None)
+        x_grad = None
+        all_rows = p.batch * p.size[0]
         if "x" in wanted:
             x_grad = program.output("x", (p.batch, channels, *p.size), p.channels_last, halves=p.multiplier == 1)
         sums = program.temporary(x_grad.shape, channels_last=True) if x_grad and not p.channels_last else x_grad
@@ -320,7 +355,8 @@ class GatherGrad(Bound):
             reorder(program, by_tap, View.dense(out.start, by_tap.shape, v.dtype))
 
     def reshape(self, call: Call) -> Run:
-        p, program = call.problem, Program(call, self._v)
+        p = call.problem
+        program = Program(call, self._v)
         if "bias" in call.wanted:
             sum_channels(program, in_either_order(program, "grad"))
         if not call.wanted - {"bias"}:

@@ -1,5 +1,8 @@
 """Depthwise transposed convolution in NCHW order, forward: each output phase is a small dense convolution.
 
+x [N, C, H, W], weight [C * multiplier, taps] -> out [N, C * multiplier, oH, oW]. An output's phase is its position
+modulo the stride, which decides the taps that reach it.
+
 A task owns a band of rows of some output planes. It copies the input rows that they need into a buffer with
 a margin of zeros. A vector runs along the input's width; the sums of all `v.phases` column phases, for
 `v.rows` rows of one row phase, are held in registers, interleaved there, and stored once. Small problems
@@ -91,14 +94,18 @@ class _Scratch(NamedTuple):
 @inline
 def _rows(v: Variant, job: _Job, s: _Scratch, phase: int, buffer: Floats, bias: float, out: Floats, count: int) -> None:
     """Compute `v.rows` rows of one phase, and store the first `count`."""
-    z, sums, run = job.tiling, registers(splat(v, 0)), v.phases * v.lanes
-    weights, spare = s.weights, typed_like(out, s.spare)
+    z = job.tiling
+    sums = registers(splat(v, 0))
+    run = v.phases * v.lanes
+    weights = s.weights
+    spare = typed_like(out, s.spare)
     for column in range(0, z.out_width, run):
         for i in range(v.rows * v.phases):
             sums[i] = splat(v, bias)
         for entry in range(z.starts[phase], z.starts[phase + 1]):
             for j in range(v.phases):
-                source, weight = buffer + z.offsets[entry * v.phases + j], splat(v, weights[entry * v.phases + j])
+                source = buffer + z.offsets[entry * v.phases + j]
+                weight = splat(v, weights[entry * v.phases + j])
                 for i in range(v.rows):
                     sums[i * v.phases + j] = fma(load(v, source + i * z.step), weight, sums[i * v.phases + j])
         whole = column + run <= z.out_width
@@ -128,33 +135,45 @@ def _listed(v: Variant, job: _Job, s: _Scratch, weight: Floats, bias: float, out
 
 @inline
 def _unrolled(v: Variant, job: _Job, s: _Scratch, weight: Floats, bias: float, out: Floats, height: int) -> None:
-    """The same, for the variant's window."""
-    z, run, start = job.tiling, v.phases * v.lanes, splat(v, bias)
-    buffer, spare, y = s.buffer, typed_like(out, s.spare), 0
+    """Compute the `height` output rows of a band, with the variant's window unrolled."""
+    z = job.tiling
+    run = v.phases * v.lanes
+    start = splat(v, bias)
+    buffer = s.buffer
+    spare = typed_like(out, s.spare)
+    y = 0
     while y < height:
-        source, rows = buffer, min(v.rows * z.stride, height - y)
+        source = buffer
+        rows = min(v.rows * z.stride, height - y)
         for column in range(0, z.out_width, run):
-            target, whole = out + (y * z.out_width + column), column + run <= z.out_width and rows == v.rows * z.stride
+            target = out + (y * z.out_width + column)
+            whole = column + run <= z.out_width and rows == v.rows * z.stride
             unrolled_block(v, source, z.step, weight, start, target if whole else spare, z.out_width if whole else run)
             for i in range(0 if whole else rows):
                 copy_row(v, spare + i * run, target + i * z.out_width, min(run, z.out_width - column))
             source += v.lanes
-        buffer, y = buffer + v.rows * z.step, y + rows
+        buffer = buffer + v.rows * z.step
+        y = y + rows
 
 
 def _task(compute: Callable[..., None]) -> Callable[..., None]:
     def convolve(v: Variant, job: _Job, index: int, s: _Scratch) -> None:
-        z, buffer = job.tiling, s.buffer
+        z = job.tiling
+        buffer = s.buffer
         bunch, band = divmod(index, z.bands)
-        top, begin, end = band * z.band + z.top, max(z.left, 0), min(z.left + z.step, z.width)
+        top = band * z.band + z.top
+        begin = max(z.left, 0)
+        end = min(z.left + z.step, z.width)
         first = band * z.band * z.stride
         height = min(z.band * z.stride, z.out_height - first)
         clear(v, buffer, (z.rows + z.band) * z.step)
         for plane in range(bunch * z.bunch, min((bunch + 1) * z.bunch, z.planes)):
-            channel, x = plane % z.channels, job.x + plane // z.multiplier * z.height * z.width
+            channel = plane % z.channels
+            x = job.x + plane // z.multiplier * z.height * z.width
             for y in range(max(top, 0), min(top + z.rows, z.height) if begin < end else 0):
                 copy_row(v, x + (y * z.width + begin), buffer + ((y - top) * z.step + begin - z.left), end - begin)
-            bias, start = job.bias[channel] if address(job.bias) else 0, (plane * z.out_height + first) * z.out_width
+            bias = job.bias[channel] if address(job.bias) else 0
+            start = (plane * z.out_height + first) * z.out_width
             compute(v, job, s, job.weight + channel * z.tap_count, bias, job.out + start, height)
             finish_run(v, job.out, job.residual, start, height * z.out_width, job.relu)
 
@@ -176,7 +195,7 @@ def _phases(p: TransposedProblem, axis: int) -> list[list[tuple[int, int]]]:
 
 
 def _moved(phases: list[list[tuple[int, int]]], tap_step: int, corner: int) -> Phases:
-    """The same, counted in a channel's weights and from the buffer's corner."""
+    """`_phases` with each tap as an index into a channel's weights, and each shift from the buffer's corner."""
     return tuple(tuple((tap * tap_step, shift - corner) for tap, shift in phase) for phase in phases)
 
 
@@ -187,14 +206,16 @@ def bunch_size(planes: int, bands: int, band_size: int) -> int:
 
 def _layout(p: TransposedProblem, machine: Machine) -> tuple[Variant, _Tiling, _Scratch]:
     down, across = _phases(p, 0), _phases(p, 1)
-    (height, width), stride = p.out_size, len(down)
+    height, width = p.out_size
+    stride = len(down)
     v = plain(machine, p.dtype, phases=len(across), rows=min(_SUMS // len(across), 4))
     ys, xs = ([shift for phase in axis for _, shift in phase] or [0] for axis in (down, across))
     top, left = min(ys), min(xs) // v.lanes * v.lanes
     step = round_up(-(-width // v.phases), v.lanes) + round_up(max(xs) - left, v.lanes)
     bands = -(-height // max(_TASK_SIZE // width, 4 * stride * (max(ys) - top + 1)))
     band = round_up(-(-height // (stride * bands)), v.rows)
-    rows, most = band + max(ys) - top, max(map(len, across))
+    rows = band + max(ys) - top
+    most = max(map(len, across))
     entries = [
         [
             ((y - top) * step + phase[n][1] - left, i * p.window.kernel[1] + phase[n][0])
@@ -208,7 +229,8 @@ def _layout(p: TransposedProblem, machine: Machine) -> tuple[Variant, _Tiling, _
     ]
     offsets, taps = np.array(entries, np.int64).reshape(-1, 2).T.copy()
     starts = np.cumsum([0, *(len(phase) * most for phase in down)], dtype=np.int64)
-    channels, bands = p.out_shape[1], -(-height // (stride * band))
+    channels = p.out_shape[1]
+    bands = -(-height // (stride * band))
     z = _Tiling(
         starts=starts,
         offsets=offsets,
@@ -237,7 +259,10 @@ def _layout(p: TransposedProblem, machine: Machine) -> tuple[Variant, _Tiling, _
 
 
 class Phased(Bound):
-    """Its bands, and whether a window is worth unrolling, follow from the image's size."""
+    """The forward kernel for NCHW.
+
+    Its bands, and whether a window is worth unrolling, follow from the image's size.
+    """
 
     name = "phased"
 
@@ -266,7 +291,8 @@ class Phased(Bound):
             relu=p.relu,
             out=program.output("out", p.out_shape, halves=True),
         )
-        tasks, work = -(-z.planes // z.bunch) * z.bands, 2 * p.work + math.prod(p.out_shape) * COPY_WORK
+        tasks = -(-z.planes // z.bunch) * z.bands
+        work = 2 * p.work + math.prod(p.out_shape) * COPY_WORK
         program.launch(_TASKS[bool(v.window)], v, job, tasks=tasks, work=work, scratch=scratch)
         return program.result()
 

@@ -1,5 +1,8 @@
 """Depthwise transposed convolution in NCHW order, backward.
 
+grad [N, C * multiplier, oH, oW], x [N, C, H, W] and the weight -> the gradient of x, and partial sums [N, bands, C *
+multiplier, taps] that are added into the weight's.
+
 A task owns a band of rows of some input planes. It deals the rows of the output's gradient that they reach into a
 buffer, column phase by column phase, with a margin of zeros. There each tap is one offset, and one load serves the
 input's gradient and the band's part of the weights'.
@@ -78,7 +81,8 @@ class _Scratch(NamedTuple):
 
 @inline
 def _deal(v: Variant, row: Floats, count: int, target: Floats, step: int) -> None:
-    vectors, run = registers(splat(v, 0)), v.phases * v.lanes
+    vectors = registers(splat(v, 0))
+    run = v.phases * v.lanes
     for column in range(0, count, run):
         if column + run <= count:
             for i in range(v.phases):
@@ -97,20 +101,27 @@ def _block(
     v: Variant, job: _Job, s: _Scratch, weight: Floats, place: int, cell: int, rows: int, left: int, sums: Floats
 ) -> None:
     """The gradient of `v.rows` vectors of inputs, of which `rows` exist, each with `left` lanes or all."""
-    z, zero, inside = job.tiling, splat(v, 0), first_lanes(v, left)
-    inputs, sources = registers(zero), registers(s.buffer)
+    z = job.tiling
+    zero = splat(v, 0)
+    inside = first_lanes(v, left)
+    inputs = registers(zero)
+    sources = registers(s.buffer)
     for r in range(v.rows):
         sums[r], sources[r] = zero, s.buffer + (place + r * z.row_step if r < rows else z.rows * v.phases * z.step)
     if not address(job.weight_grad):
         for i in range(z.live):
-            factor, offset = splat(v, weight[z.taps[i]]), z.offsets[i]
+            factor = splat(v, weight[z.taps[i]])
+            offset = z.offsets[i]
             for r in range(v.rows):
                 sums[r] = fma(load(v, sources[r] + offset), factor, sums[r])
         return
     for r in range(v.rows):
         inputs[r] = load_part(v, job.x + (cell + r * z.width), left) if r < rows else zero
     for i in range(z.live):
-        factor, offset, even, odd = splat(v, weight[z.taps[i]]), z.offsets[i], load(v, s.products + i * v.lanes), zero
+        factor = splat(v, weight[z.taps[i]])
+        offset = z.offsets[i]
+        even = load(v, s.products + i * v.lanes)
+        odd = zero
         for r in range(v.rows):
             value = where(inside, load(v, sources[r] + offset), zero)  # zero times infinity is no zero
             sums[r] = fma(value, factor, sums[r])
@@ -121,10 +132,12 @@ def _block(
 @inline
 def _band(v: Variant, job: _Job, s: _Scratch, weight: Floats, first: int, height: int, adds: bool) -> None:
     """`first` is the band's first input. With `adds`, another output channel has written its gradient before."""
-    z, sums = job.tiling, registers(splat(v, 0))
+    z = job.tiling
+    sums = registers(splat(v, 0))
     for y in range(0, height, v.rows):
         for x in range(0, z.width, v.lanes):
-            cell, left = first + y * z.width + x, z.width - x
+            cell = first + y * z.width + x
+            left = z.width - x
             _block(v, job, s, weight, y * z.row_step + x, cell, height - y, left, sums)
             for r in range(v.rows):
                 if r < height - y and address(job.x_grad):
@@ -135,7 +148,8 @@ def _band(v: Variant, job: _Job, s: _Scratch, weight: Floats, first: int, height
 def _backward(v: Variant, job: _Job, index: int, s: _Scratch) -> None:
     z = job.tiling
     bunch, band = divmod(index, z.bands)
-    top, height = band * z.band * z.stride + z.top, min(z.band, z.height - band * z.band)
+    top = band * z.band * z.stride + z.top
+    height = min(z.band, z.height - band * z.band)
     clear(v, s.buffer, (2 * z.rows - (z.band - 1) * z.stride) * v.phases * z.step)
     for plane in range(bunch * z.bunch * z.multiplier, min((bunch + 1) * z.bunch, z.planes) * z.multiplier):
         image, channel = divmod(plane, z.channels * z.multiplier)
@@ -161,7 +175,10 @@ def _reaches(p: TransposedProblem, axis: int) -> dict[int, int]:
 
 
 def _layout(p: TransposedProblem, v: Variant) -> _Tiling:
-    (height, width), stride, down, across = p.size, p.window.stride[0], _reaches(p, 0), _reaches(p, 1)
+    height, width = p.size
+    stride = p.window.stride[0]
+    down = _reaches(p, 0)
+    across = _reaches(p, 1)
     top, bottom = min(down.values(), default=0), max(down.values(), default=0)
     shifts = [0, *(place // v.phases for place in across.values())]
     margin = round_up(-min(shifts), v.lanes)
@@ -208,12 +225,17 @@ class PhasedGrad(Bound):
         self._v = plain(host(), spec.layer.dtype, phases=spec.layer.window.stride[1], rows=host().registers // 4)
 
     def reshape(self, call: Call) -> Run:
-        p, v, program, wanted = call.problem, self._v, Program(call, self._v), call.wanted
+        p = call.problem
+        v = self._v
+        program = Program(call, self._v)
+        wanted = call.wanted
         if "bias" in wanted:
             sum_channels(program, in_either_order(program, "grad"))
         if not wanted - {"bias"}:
             return program
-        z, x_shape, weight_shape = _layout(p, v), call.layouts["x"].shape, call.layouts["weight"].shape
+        z = _layout(p, v)
+        x_shape = call.layouts["x"].shape
+        weight_shape = call.layouts["weight"].shape
         parts = program.temporary((p.batch * z.bands, *weight_shape)) if "weight" in wanted else None
         job = _Job(
             tiling=z,

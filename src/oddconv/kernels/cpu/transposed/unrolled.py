@@ -1,5 +1,7 @@
 """One block of a planar transposed convolution as straight-line code, for the window in `v.window`.
 
+`v.rows` by `v.lanes` inputs of one plane, with their margin -> the block of outputs that is `stride` times as large.
+
 Neighbouring taps, phases and rows read the same inputs. Knowing the window lets each be loaded once for all.
 
 Stores go to several rows at once, which the processor does not foresee, so each block asks for the lines of the one
@@ -21,7 +23,9 @@ Phases: TypeAlias = tuple[tuple[tuple[int, int], ...], ...]
 @intrinsic
 def unrolled_block(v: Any, source: Any, step: Any, weights: Any, bias: Any, out: Any, out_step: Any) -> Any:
     """All the outputs of `v.rows` rows by `v.lanes` columns of inputs. Row taps count in whole rows of `weights`."""
-    (down, across), rows, lanes = v.variant.window, range(v.variant.rows), v.variant.lanes
+    down, across = v.variant.window
+    rows = range(v.variant.rows)
+    lanes = v.variant.lanes
     kind = llvm_type(Vector(v.dtype, lanes))
 
     def emit(builder: Any, _: Any, source: Any, step: Any, weights: Any, bias: Any, out: Any, out_step: Any) -> None:

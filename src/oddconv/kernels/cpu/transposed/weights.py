@@ -24,8 +24,9 @@ def _scale(v: Variant, job: _Scale, index: int) -> None:
 
 
 def by_channel(program: Program, scale: View | None) -> View:
-    """[output channels, taps]."""
-    channels, taps = program.call.problem.out_shape[1], program.call.problem.window.taps
+    """The weights as [output channels, taps], times `scale` if there is one."""
+    channels = program.call.problem.out_shape[1]
+    taps = program.call.problem.window.taps
     weight = in_order(program, "weight", channels_last=False)
     if scale is None:
         return View.dense(weight.start, (channels, taps), weight.dtype)
@@ -36,7 +37,7 @@ def by_channel(program: Program, scale: View | None) -> View:
 
 
 def channels_innermost(program: Program, scale: View | None) -> View:
-    """[taps, output channels to a whole number of vectors]."""
+    """The weights as [taps, output channels rounded up to whole vectors], times `scale` if there is one."""
     p = program.call.problem
     shape = (p.window.taps, round_up(p.out_shape[1], program.v.lanes))
     if scale is None:

@@ -33,15 +33,39 @@ def _floats(**operands: ArrayLike) -> dict[str, Array]:
 
 
 def overlap(a: ArrayLike, b: ArrayLike, *, paired: bool = False) -> Array:
-    """The area that each rectangle of `a` [n, 5] shares with each of `b` [m, 5]: [n, m], or row by row [n]."""
+    """The intersection areas of rotated rectangles, each (x, y, dx, dy, heading in radians).
+
+    Args:
+        a: Rectangles, [n, 5].
+        b: Rectangles, [m, 5].
+        paired: Whether to compare row i of `a` with row i of `b` only. Then m must equal n.
+
+    Returns:
+        Areas, [n, m], or [n] if `paired`.
+
+    >>> import oddconv
+    >>> oddconv.boxes.overlap([[0, 0, 2, 2, 0]], [[1, 0, 2, 2, 0], [9, 9, 2, 2, 0]]).tolist()
+    [[2.0, 0.0]]
+    """
     areas: Array = _overlap(_floats(a=a, b=b), {"paired": bool(paired)})
     return areas
 
 
 def nms(boxes: ArrayLike, scores: ArrayLike, threshold: float) -> Array:
-    """The rows of `boxes` [n, 5] that are kept, by falling score, with ties in their order and NaN last.
+    """Non-maximum suppression of rotated rectangles.
 
-    A rectangle is dropped if its intersection over union with one that was kept is above `threshold`.
+    Args:
+        boxes: Rectangles (x, y, dx, dy, heading in radians), [n, 5].
+        scores: [n]. Equal scores keep their order, and NaN comes last.
+        threshold: A rectangle is dropped if its intersection over union with a kept one is above this.
+
+    Returns:
+        The indices of the kept rows, by falling score.
+
+    >>> import oddconv
+    >>> boxes = [[0, 0, 2, 2, 0], [0.1, 0, 2, 2, 0], [9, 9, 2, 2, 0]]
+    >>> oddconv.boxes.nms(boxes, [0.8, 0.9, 0.7], threshold=0.5).tolist()
+    [1, 2]
     """
     boxes = _floats(boxes=boxes)["boxes"]
     scores = _real("scores", scores)
@@ -52,9 +76,18 @@ def nms(boxes: ArrayLike, scores: ArrayLike, threshold: float) -> Array:
 
 
 def contain(boxes: ArrayLike, points: ArrayLike) -> Array:
-    """Whether each of `boxes` [n, 7] holds each of `points` [m, 3]: bool [n, m].
+    """Which points lie in which rotated boxes. A box's top and bottom belong to it, and its sides do not.
 
-    A box's top and bottom belong to it, and its sides do not.
+    Args:
+        boxes: Boxes (x, y, z, dx, dy, dz, heading in radians) about their centres, [n, 7].
+        points: Points (x, y, z), [m, 3].
+
+    Returns:
+        Booleans, [n, m].
+
+    >>> import oddconv
+    >>> oddconv.boxes.contain([[0, 0, 0, 2, 2, 2, 0]], [[0.5, 0, 0], [3, 0, 0]]).tolist()
+    [[True, False]]
     """
     inside: Array = _contain(_floats(boxes=boxes, points=points), {"margin": 0.0})
     return inside

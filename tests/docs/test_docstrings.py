@@ -1,7 +1,8 @@
-"""The `>>>` examples in the package's docstrings print what they show."""
+"""The `>>>` examples in the package's docstrings print what they show, and every public name has one."""
 
 import doctest
 import importlib
+import inspect
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import oddconv
 
 PACKAGE = Path(oddconv.__file__).parent
+PUBLIC_MODULES = ["oddconv", "oddconv.sparse", "oddconv.boxes", "oddconv.io", "oddconv.torch", "oddconv.torch.boxes"]
 
 
 def modules_with_examples():
@@ -45,3 +47,16 @@ def test_examples_print_what_they_show(name, tmp_path, monkeypatch):
         runner.run(docstring, out=report.append)
     assert runner.tries, "doctest found none of this module's examples"
     assert not runner.failures, "".join(report)
+
+
+@pytest.mark.parametrize("name", PUBLIC_MODULES)
+def test_every_public_function_and_class_has_an_example(name):
+    module = imported(name)
+    try:
+        members = {member: getattr(module, member) for member in module.__all__}
+    except ModuleNotFoundError as error:
+        skip_if_an_extra_is_absent(error)
+        raise
+    docstrings = {member: value.__doc__ or "" for member, value in members.items() if not inspect.ismodule(value)}
+    assert docstrings
+    assert [member for member, docstring in docstrings.items() if ">>> " not in docstring] == []

@@ -19,6 +19,11 @@ def call(
 
     The layouts of `inputs` choose the row. Attributes that are left out take their defaults. `kernel` names
     one of the candidates that `explain` lists, to run instead of the best.
+
+    >>> import numpy as np
+    >>> import oddconv
+    >>> oddconv.call("view_shape", {"input": np.arange(6)}, {"dims": [2, 3]})["out"].shape
+    (2, 3)
     """
     attrs = {} if attrs is None else attrs
     for name, argument in {"inputs": inputs, "attrs": attrs}.items():

@@ -21,10 +21,24 @@ class AttentionGrads(NamedTuple):
 
 
 def deform_attention(value: ArrayLike, shapes: ArrayLike, locations: ArrayLike, weights: ArrayLike) -> Array:
-    """For each query and head, the weighted sum of bilinear samples from every level: [N, Q, heads * D].
+    """Multi-scale deformable attention: for each query and head, a weighted sum of bilinear samples.
 
-    `value` is [N, sum(H * W), heads, D], and `shapes` [levels, 2] as (H, W). `locations` is
-    [N, Q, heads, levels, points, 2], as (x, y) with 0 and 1 at a level's edges, and `weights` has one for each.
+    Args:
+        value: The pixels of all levels end to end, [N, sum(H * W), heads, D].
+        shapes: Each level's (H, W), [levels, 2].
+        locations: Where to sample, [N, Q, heads, levels, points, 2], as (x, y) with 0 and 1 at a level's edges.
+        weights: Each sample's weight, [N, Q, heads, levels, points].
+
+    Returns:
+        [N, Q, heads * D].
+
+    >>> import numpy as np
+    >>> import oddconv
+    >>> value = np.arange(16, dtype="float32").reshape(1, 4, 1, 4)  # one level of 2 x 2 pixels
+    >>> centre = np.full((1, 1, 1, 1, 1, 2), 0.5, "float32")
+    >>> weights = np.ones((1, 1, 1, 1, 1), "float32")
+    >>> oddconv.deform_attention(value, [[2, 2]], centre, weights).tolist()
+    [[[6.0, 7.0, 8.0, 9.0]]]
     """
     return _attention(arrays(value=value, shapes=shapes, locations=locations, weights=weights), {})
 
@@ -38,6 +52,18 @@ def deform_attention_grad(
     *,
     wrt: str | Iterable[str] | None = None,
 ) -> AttentionGrads:
-    """The gradients of `deform_attention`'s inputs, given that of its result. `wrt` names those wanted."""
+    """The gradients of `deform_attention`'s inputs, given `grad` [N, Q, heads * D], that of its result.
+
+    The other arguments are the forward call's, and each gradient has its input's shape. `wrt` names the inputs whose
+    gradients are wanted, by default all; the others are None.
+
+    >>> import numpy as np
+    >>> import oddconv
+    >>> value = np.arange(16, dtype="float32").reshape(1, 4, 1, 4)  # one level of 2 x 2 pixels
+    >>> centre = np.full((1, 1, 1, 1, 1, 2), 0.5, "float32")
+    >>> weights = np.ones((1, 1, 1, 1, 1), "float32")
+    >>> oddconv.deform_attention_grad(np.ones((1, 1, 4), "float32"), value, [[2, 2]], centre, weights).weights.item()
+    30.0
+    """
     operands = arrays(value=value, shapes=shapes, locations=locations, weights=weights)
     return AttentionGrads(**_attention.backward(grad, operands, {}, wrt))

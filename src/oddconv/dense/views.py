@@ -26,19 +26,37 @@ def _checked_grad(grad: ArrayLike, problem: ViewProblem, wrt: str | Iterable[str
 
 
 def view_shape(x: ArrayLike, shape: Ints) -> Array:
-    """`x` in another shape, of which one size may be -1. Strides that would need a copy are an error."""
+    """Reshape `x` without copying. One size may be -1, and strides that would need a copy are an error.
+
+    >>> import numpy as np
+    >>> import oddconv
+    >>> oddconv.view_shape(np.arange(6), (2, -1)).tolist()
+    [[0, 1, 2], [3, 4, 5]]
+    """
     x = np.asarray(x)
     return _run("view_shape", shape_view(x, shape), x=x)
 
 
 def view_shape_grad(grad: ArrayLike, x: ArrayLike, shape: Ints, *, wrt: str | Iterable[str] | None = None) -> Array:
-    """The gradient viewed in the shape of `x`, or copied if its strides forbid that."""
+    """The gradient of `view_shape`: `grad` viewed in the shape of `x`, or copied if its strides forbid that.
+
+    >>> import numpy as np
+    >>> import oddconv
+    >>> oddconv.view_shape_grad(np.ones((2, 3)), np.zeros(6), (2, 3)).shape
+    (6,)
+    """
     problem = shape_view(np.asarray(x), shape)
     return _run("view_shape_grad", problem, grad=_checked_grad(grad, problem, wrt))
 
 
 def view_dtype(x: ArrayLike, dtype: DTypeLike) -> Array:
-    """The bytes of `x` read as `dtype`. The last axis grows or shrinks by the ratio of the item sizes."""
+    """The bytes of `x` read as `dtype`. The last axis grows or shrinks by the ratio of the item sizes.
+
+    >>> import numpy as np
+    >>> import oddconv
+    >>> oddconv.view_dtype(np.zeros((2, 3), "float32"), "uint8").shape
+    (2, 12)
+    """
     x = np.asarray(x)
     return _run("view_dtype", dtype_view(x, dtype), x=x)
 
@@ -46,7 +64,15 @@ def view_dtype(x: ArrayLike, dtype: DTypeLike) -> Array:
 def view_dtype_grad(
     grad: ArrayLike, x: ArrayLike, dtype: DTypeLike, *, wrt: str | Iterable[str] | None = None
 ) -> Array:
-    """The gradient's bytes read in the dtype of `x`, as PaddlePaddle defines it. This is no derivative."""
+    """The gradient's bytes read in the dtype of `x`, as PaddlePaddle defines it. This is no derivative.
+
+    `grad` has the view's shape and dtype, and the result has those of `x`.
+
+    >>> import numpy as np
+    >>> import oddconv
+    >>> oddconv.view_dtype_grad(np.zeros((2, 12), "uint8"), np.zeros((2, 3), "float32"), "uint8").shape
+    (2, 3)
+    """
     x = np.asarray(x)
     problem = dtype_view(x, dtype)
     grad = _checked_grad(grad, problem, wrt)
@@ -56,7 +82,13 @@ def view_dtype_grad(
 
 
 def as_strided(x: ArrayLike, shape: Ints, strides: Ints, offset: int = 0) -> Array:
-    """A window on the memory of `x`. `strides` and `offset` count elements, as in PyTorch."""
+    """A view of the memory of `x` with any `shape`. `strides` and `offset` count elements, as in PyTorch.
+
+    >>> import numpy as np
+    >>> import oddconv
+    >>> oddconv.as_strided(np.arange(4), shape=(3, 2), strides=(1, 1)).tolist()
+    [[0, 1], [1, 2], [2, 3]]
+    """
     x = np.asarray(x)
     return _run("as_strided", strided_view(x, shape, strides, offset), x=x)
 
@@ -70,7 +102,13 @@ def as_strided_grad(
     *,
     wrt: str | Iterable[str] | None = None,
 ) -> Array:
-    """The gradient of `x`. An element that the window shows several times gets the sum."""
+    """The gradient of `x`, given `grad` in the view's shape. An element that is shown several times gets the sum.
+
+    >>> import numpy as np
+    >>> import oddconv
+    >>> oddconv.as_strided_grad(np.ones((3, 2)), np.zeros(4), shape=(3, 2), strides=(1, 1)).tolist()
+    [1.0, 2.0, 2.0, 1.0]
+    """
     x = np.asarray(x)
     problem = strided_view(x, shape, strides, offset)
     return _run("as_strided_grad", problem, grad=_checked_grad(grad, problem, wrt), x=x)

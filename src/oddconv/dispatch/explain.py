@@ -52,7 +52,17 @@ def report(choice: Choice) -> None:
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Call `function`, and tell for each operator that it ran every candidate's score or why it declined."""
+    """Call `function`, and tell for each operator that it ran every candidate's score or why it declined.
+
+    The result is a list with one choice for each kernel that ran. It prints as a table, with a star at the winner.
+
+    >>> import numpy as np
+    >>> import oddconv
+    >>> x = np.ones((1, 4, 3, 3), "float32")
+    >>> weight = np.ones((4, 1, 2, 2), "float32")
+    >>> oddconv.explain(oddconv.depthwise_conv_transpose2d, x, weight, stride=2)[0].kernel.name
+    'phased'
+    """
     with recording() as choices:
         function(*args, **kwargs)
     return choices

@@ -18,7 +18,14 @@ class Score(IntEnum):
 
 @dataclass(frozen=True)
 class Declined:
-    """A kernel's answer to a problem that it cannot run."""
+    """A kernel's answer to a problem that it cannot run.
+
+    `Kernel.score` returns it in place of a number, and `explain` shows the reason.
+
+    >>> import oddconv
+    >>> oddconv.Declined("needs a stride of 2").reason
+    'needs a stride of 2'
+    """
 
     reason: str
 
@@ -41,11 +48,29 @@ class Constants(dict[str, Any]):
 
 
 class Kernel(ABC):
-    """One way to compute an operator. It trusts its problem, and keeps no state of its own."""
+    """The base class of kernels: one implementation of an operator, to pass to `register_kernel`.
+
+    A subclass has a `name` and `run`, and may override `score`, `prepare` and `release`. The *problem* that they
+    receive holds the call's shapes and attributes, already validated. A kernel keeps no state of its own.
+
+    >>> import numpy as np
+    >>> import oddconv
+    >>> class Clip(oddconv.Kernel):
+    ...     name = "clip"
+    ...
+    ...     def score(self, problem):
+    ...         return 100 if problem.dtype == "float32" else oddconv.Declined("needs float32")
+    ...
+    ...     def run(self, problem, state, features):
+    ...         return features.clip(min=0)
+    >>> Clip().run(None, None, features=np.array([-1.0, 2.0])).tolist()
+    [0.0, 2.0]
+    """
 
     name: str
 
     def score(self, problem: Any) -> float | Declined:
+        """How well this kernel suits a problem, or `Declined`. The highest score wins; ours are listed in `Score`."""
         return Score.TUNED
 
     def prepare(self, problem: Any, constants: Constants) -> Any:

@@ -44,6 +44,13 @@ def options(
 
     `threads` is the number of CPU threads, and `affinity` the processors that they may use. With
     `use_stride_kernel=False`, views are copies.
+
+    >>> import numpy as np
+    >>> import oddconv
+    >>> x = np.arange(6)
+    >>> with oddconv.options(threads=1, use_stride_kernel=False):
+    ...     np.shares_memory(x, oddconv.view_shape(x, (2, 3)))
+    False
     """
     settings = current()
     if threads is not None:

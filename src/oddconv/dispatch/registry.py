@@ -116,7 +116,26 @@ def register_kernel(
     layout: str = "dense",
     dtypes: Iterable[str] | None = None,
 ) -> None:
-    """Offer `kernel` for the operator `op`. `dtypes` names those it accepts; None is all of them."""
+    """Add a kernel to an operator's candidates. The best score gets each call, and on a tie the latest kernel.
+
+    Args:
+        op: The operator, as `explain` prints it.
+        kernel: An instance of a `Kernel` subclass, with a name that is new to this operator.
+        device: "cpu" for NumPy arrays, or "gpu" for PyTorch tensors.
+        layout: That of the first input: "dense", "strided", "coo" or "csr".
+        dtypes: The names of the dtypes that it accepts; None is all of them.
+
+    >>> import oddconv
+    >>> class Clip(oddconv.Kernel):
+    ...     name = "clip"
+    ...
+    ...     def run(self, problem, state, features):
+    ...         return features.clip(min=0)
+    >>> oddconv.register_kernel("relu_coo", Clip(), layout="coo")
+    >>> oddconv.explain(oddconv.sparse.relu, oddconv.sparse.from_dense([-1.0, 2.0]))[0].kernel.name
+    'clip'
+    >>> _ = oddconv.unregister_kernel("relu_coo", "clip", layout="coo")
+    """
     if not isinstance(kernel, Kernel) or not isinstance(getattr(kernel, "name", None), str):
         raise TypeError(f"kernel must be an instance of an oddconv.Kernel subclass with a name, got {kernel!r}")
     if device not in DEVICES or layout not in LAYOUTS:
@@ -134,7 +153,18 @@ def register_kernel(
 
 
 def unregister_kernel(op: str, name: str, *, device: str = "cpu", layout: str = "dense") -> Kernel:
-    """Withdraw the kernel called `name`, and return it."""
+    """Remove the kernel called `name` from an operator's candidates, and return it. It undoes `register_kernel`.
+
+    >>> import oddconv
+    >>> class Clip(oddconv.Kernel):
+    ...     name = "clip"
+    ...
+    ...     def run(self, problem, state, features):
+    ...         return features.clip(min=0)
+    >>> oddconv.register_kernel("relu_coo", Clip(), layout="coo")
+    >>> oddconv.unregister_kernel("relu_coo", "clip", layout="coo").name
+    'clip'
+    """
     key = Key(op, device, layout)
     _load(op, device)
     with _lock:

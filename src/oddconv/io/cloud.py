@@ -50,6 +50,20 @@ def check_upright(rows: int, columns: int) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Cloud:
+    """A point cloud with named columns, as `read_cloud` returns it.
+
+    Attributes:
+        points: [n, fields], float32, or float64 where that is needed to keep the file's values.
+        fields: The columns' names. x, y and z come first.
+        kept: [points in the file], bool: False for a point that was dropped, since it had no finite position.
+
+    >>> import numpy as np
+    >>> from oddconv.io import Cloud
+    >>> cloud = Cloud.of({"x": np.array([1.0, np.nan]), "y": np.zeros(2), "z": np.zeros(2)})
+    >>> cloud.points.tolist(), cloud.dropped
+    ([[1.0, 0.0, 0.0]], 1)
+    """
+
     points: Array  # [n, fields]: float32, or float64 where that is needed to keep the file's values
     fields: tuple[str, ...]  # x, y and z come first
     kept: Array  # [points in the file], bool: False where a coordinate was NaN or infinite

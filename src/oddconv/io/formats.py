@@ -49,6 +49,13 @@ def read_cloud(
 
     Returns:
         The points [n, fields], whose first fields are x, y and z.
+
+    >>> import numpy as np
+    >>> from oddconv.io import read_cloud
+    >>> np.savez("scan.npz", x=[1.0], y=[2.0], z=[3.0], intensity=[0.5])
+    >>> cloud = read_cloud("scan.npz")
+    >>> cloud.fields, cloud.points.tolist()
+    (('x', 'y', 'z', 'intensity'), [[1.0, 2.0, 3.0, 0.5]])
     """
     if columns is not None and (not isinstance(columns, int | np.integer) or columns < 3):
         raise ValueError(f"columns must be an integer of at least 3, got {columns!r}")

@@ -24,6 +24,15 @@ def read_image(
     """Read an image as float32 [C, H, W]: upright, resized to `size` (height, width), then `(pixel - mean) / std`.
 
     Pixels run from 0 to `pixel_max`. `mean` and `std` have one value, or one for each of `channels`.
+
+    `channels` is "rgb", "bgr" or "gray".
+
+    >>> from PIL import Image
+    >>> from oddconv.io import read_image
+    >>> Image.new("RGB", (20, 10), "red").save("red.png")
+    >>> image = read_image("red.png", size=(4, 8))
+    >>> image.shape, image[:, 0, 0].tolist()
+    ((3, 4, 8), [1.0, 0.0, 0.0])
     """
     from PIL import Image, ImageOps
 

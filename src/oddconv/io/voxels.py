@@ -24,9 +24,24 @@ class VoxelInputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class VoxelSettings:
-    """How a model wants its clouds. A stored format: the fields are the keys of a JSON object in its metadata.
+    """How to voxelise a point cloud into a sparse model's inputs. A model may store these in its metadata.
 
-    Version 2 of the format adds the keys `max_points` and `version`. Settings without that cap are stored as version 1.
+    It is a stored format: the fields are the keys of a JSON object. Version 2 adds the keys `max_points` and `version`.
+    Settings without that cap are stored as version 1.
+
+    Attributes:
+        voxel_size: One number, or (x, y, z).
+        bounds: (x0, y0, z0, x1, y1, z1); by default the grid just holds the points.
+        max_voxels: The most voxels to keep, by first appearance.
+        features: The fields whose means are the features; by default the cloud's first.
+        index_order: The order of the indices' axes after the batch, "zyx" or "xyz".
+        max_points: The most points to average in a voxel.
+
+    >>> import numpy as np
+    >>> from oddconv.io import VoxelSettings
+    >>> inputs = VoxelSettings(voxel_size=1.0).apply(np.array([[0.0, 0, 0], [0.5, 0, 0], [2.0, 0, 0]]))
+    >>> inputs.features.shape, inputs.indices.tolist()
+    ((2, 3), [[0, 0, 0, 0], [0, 0, 0, 2]])
     """
 
     voxel_size: Sequence[float] | float

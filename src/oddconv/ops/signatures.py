@@ -145,9 +145,15 @@ def rows_of(op: str) -> list[Signature]:
 
 @functools.cache
 def signature(op: str, /, **layouts: str) -> Signature:
-    """The row for an operator whose inputs have these layouts: "dense", "strided", "coo" or "csr".
+    """Look an operator up in the signature table: its kernel, and the names of its inputs, attributes and outputs.
 
-    Where inputs are left out, the first row that fits the others is taken.
+    Keywords give the inputs' layouts: "dense", "strided", "coo" or "csr". Where inputs are left out, the first row
+    that fits the others is taken.
+
+    >>> import oddconv
+    >>> row = oddconv.signature("sparse_add", x="coo", y="dense")
+    >>> row.kernel, row.inputs, row.outputs
+    ('add_coo_dense', ('x', 'y'), ('out',))
     """
     rows = rows_of(op)
     if unknown := [name for name in layouts if name not in rows[0].inputs]:

@@ -12,6 +12,18 @@ from oddconv.simulation.street import REACH, Solid, Street
 
 
 class Scan(NamedTuple):
+    """A simulated LiDAR scan, with a ground label for each point.
+
+    Attributes:
+        points: [n, 4], float32: x forward, y left and z up from the sensor, in metres, and reflectance in 0..1.
+        ground: [n], bool: whether the point is on the road, a kerb, the pavement or terrain.
+
+    >>> from oddconv.io import simulate_scan
+    >>> points, ground = simulate_scan(beams=8, azimuths=64)
+    >>> bool(points[ground, 2].mean() < 0)  # the ground is below the sensor
+    True
+    """
+
     points: Array  # [n, 4], float32: x forward, y left, z up from the sensor, in metres; reflectance in 0..1
     ground: Array  # [n], bool: road, kerb, pavement or terrain
 
@@ -27,6 +39,14 @@ def simulate_scan(
     """One turn of a LiDAR in the street that `seed` picks. The defaults resemble KITTI's sensor.
 
     `elevation` gives the angles of the lowest and the highest beam, in degrees.
+
+    It casts `beams` rays at each of `azimuths` directions, from `sensor_height` metres above the ground. The result has
+    a point (x, y, z, reflectance) and a ground label for each ray that came back.
+
+    >>> from oddconv.io import simulate_scan
+    >>> scan = simulate_scan(seed=0, beams=8, azimuths=64)
+    >>> scan.points.shape == (len(scan.ground), 4)
+    True
     """
     if min(beams, azimuths) < 1 or not sensor_height > 0 or not -90 < elevation[0] <= elevation[1] < 90:
         raise ValueError(

@@ -43,6 +43,10 @@ def coo_tensor(indices: ArrayLike, values: ArrayLike, shape: Ints | None = None)
 
     For a convolution, indices are (batch, z, y, x), values [n, C] and `shape` (N, D, H, W, C). Without a
     shape, each sparse axis ends at its largest index. The indices are copied; the values are not.
+
+    >>> from oddconv import sparse
+    >>> sparse.coo_tensor([[0, 1], [1, 0]], [5.0, 7.0], shape=(2, 2)).to_dense().tolist()
+    [[0.0, 5.0], [7.0, 0.0]]
     """
     indices, values = _index_array("indices", indices), numeric("values", values)
     if indices.ndim != 2 or not len(indices):
@@ -70,6 +74,12 @@ def csr_tensor(crows: ArrayLike, cols: ArrayLike, values: ArrayLike, shape: Ints
     """A matrix, or a batch of them, whose row i has `values[crows[i]:crows[i + 1]]` in those `cols`.
 
     A batch lists its matrices' arrays end to end, each `crows` counting from 0, or stacks them on a first axis.
+
+    `crows` is [rows + 1], and `cols` and `values` are [n]. `shape` is (rows, columns) or (batch, rows, columns).
+
+    >>> from oddconv import sparse
+    >>> sparse.csr_tensor([0, 1, 2], [1, 0], [5.0, 7.0], shape=(2, 2)).to_dense().tolist()
+    [[0.0, 5.0], [7.0, 0.0]]
     """
     crows, cols, values = _index_array("crows", crows), _index_array("cols", cols), numeric("values", values)
     sizes = _checked_shape(shape)
@@ -109,7 +119,15 @@ def coo_tensor_grad(
     *,
     wrt: str | Iterable[str] | None = None,
 ) -> TensorGrads:
-    """The gradient of `coo_tensor`'s values."""
+    """The gradient of `coo_tensor`'s values, in their shape.
+
+    `grad` is the result's gradient: a sparse tensor, or an array with a row for each of the result's sites.
+
+    >>> from oddconv import sparse
+    >>> grad = sparse.from_dense([10.0, 20.0, 30.0])
+    >>> sparse.coo_tensor_grad(grad, [[2, 0]], [1.0, 1.0]).values.tolist()
+    [30.0, 10.0]
+    """
     out = coo_tensor(indices, values, shape)
     return _values_grad("sparse_sparse_coo_tensor_grad", grad, out, np.shape(values), wrt)
 
@@ -123,32 +141,65 @@ def csr_tensor_grad(
     *,
     wrt: str | Iterable[str] | None = None,
 ) -> TensorGrads:
-    """The gradient of `csr_tensor`'s values."""
+    """The gradient of `csr_tensor`'s values, in their shape.
+
+    `grad` is the result's gradient: a sparse tensor, or an array with a row for each of the result's sites.
+
+    >>> from oddconv import sparse
+    >>> sparse.csr_tensor_grad([3.0, 4.0], [0, 1, 2], [1, 0], [5.0, 7.0], (2, 2)).values.tolist()
+    [3.0, 4.0]
+    """
     out = csr_tensor(crows, cols, values, shape)
     return _values_grad("sparse_sparse_csr_tensor_grad", grad, out, np.shape(values), wrt)
 
 
 def values(x: SparseTensor) -> Array:
-    """`x.values`, as an operator."""
+    """The stored values of `x`, [nnz, *dense axes]: `x.values` as an operator, which has a gradient.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 2]], [-1.0, 2.0], shape=(3,))
+    >>> sparse.values(x).tolist()
+    [-1.0, 2.0]
+    """
     out: Array = run_row(row_for("sparse_values", x=x), x._problem, features=x.values)
     return out
 
 
 def values_grad(grad: ArrayLike, x: Tensor, *, wrt: str | Iterable[str] | None = None) -> Tensor:
-    """`grad` on the sites of `x`."""
+    """The gradient of `values`: a sparse tensor with `grad` [nnz, *dense axes] on the sites of `x`.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 2]], [-1.0, 2.0], shape=(3,))
+    >>> sparse.values_grad([3.0, 4.0], x).to_dense().tolist()
+    [3.0, 0.0, 4.0]
+    """
     row = row_for("sparse_values_grad", x=x)
     check_sole_input(wrt, "x")
     return x._holding(run_row(row, x._problem, grad=grad_rows(grad, x._sites, x.values.shape[1:])))
 
 
 def indices(x: CooTensor) -> Array:
-    """`x.indices`, as an operator."""
+    """The coordinates of `x`, [sparse axes, nnz]: `x.indices` as an operator.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 2]], [-1.0, 2.0], shape=(3,))
+    >>> sparse.indices(x).tolist()
+    [[0, 2]]
+    """
     out: Array = run_row(row_for("sparse_indices", x=x), x._problem, coords=x._sites.array)
     return out
 
 
 def indices_grad(grad: ArrayLike, x: CooTensor, *, wrt: str | Iterable[str] | None = None) -> CooTensor:
-    """Zeros on the sites of `x`, since its indices do not depend on its values."""
+    """The gradient of `indices`: zeros on the sites of `x`, since its indices do not depend on its values.
+
+    `grad` has the indices' shape, [sparse axes, nnz].
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 2]], [-1.0, 2.0], shape=(3,))
+    >>> sparse.indices_grad([[1, 1]], x).values.tolist()
+    [0.0, 0.0]
+    """
     row = row_for("sparse_indices_grad", x=x)
     check_sole_input(wrt, "x")
     expect_shape("grad", np.shape(grad), x.indices.shape, "that of the indices")

@@ -18,13 +18,25 @@ _CLASSES: dict[str, type[SparseTensor]] = {"coo": CooTensor, "csr": CsrTensor}
 
 
 def to_dense(x: SparseTensor) -> Array:
-    """The dense array. Duplicate sites are summed."""
+    """Convert a sparse tensor to an array of shape `x.shape`. Duplicate sites are summed.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 2]], [-1.0, 2.0], shape=(3,))
+    >>> sparse.to_dense(x).tolist()
+    [-1.0, 0.0, 2.0]
+    """
     row_for("sparse_to_dense", x=x)
     return x.to_dense()
 
 
 def to_dense_grad(grad: ArrayLike, x: Tensor, *, wrt: str | Iterable[str] | None = None) -> Tensor:
-    """The dense `grad`, read at the sites of `x`."""
+    """The gradient of `to_dense`: the array `grad`, of shape `x.shape`, read at the sites of `x`.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 2]], [-1.0, 2.0], shape=(3,))
+    >>> sparse.to_dense_grad([10.0, 20.0, 30.0], x).values.tolist()
+    [10.0, 30.0]
+    """
     row, grad = row_for("sparse_to_dense_grad", x=x), numeric("grad", grad)
     check_sole_input(wrt, "x")
     expect_shape("grad", grad.shape, x.shape, "that of the result")
@@ -55,9 +67,15 @@ def _occupied(x: Array, sparse_dim: int | None, layout: str) -> tuple[TensorProb
 
 
 def from_dense(x: ArrayLike, sparse_dim: int | None = None, *, layout: str = "coo") -> Any:
-    """A sparse tensor of the sites at which `x` is not all zero, in sorted order.
+    """Convert an array to a sparse tensor of the sites at which it is not all zero, in sorted order.
 
-    The first `sparse_dim` axes become sparse; by default, all of them.
+    The first `sparse_dim` axes become sparse; by default, all of them. For a convolution's input [N, D, H, W, C] that
+    is 4. `layout` is "coo" or "csr".
+
+    >>> from oddconv import sparse
+    >>> x = sparse.from_dense([[0, 0], [1, 2], [0, 3]], sparse_dim=1)
+    >>> x.indices.tolist(), x.values.tolist()
+    ([[1, 2]], [[1, 2], [0, 3]])
     """
     x = numeric("x", x)
     problem, sites = _occupied(x, sparse_dim, layout)
@@ -73,7 +91,14 @@ def from_dense_grad(
     layout: str = "coo",
     wrt: str | Iterable[str] | None = None,
 ) -> Array:
-    """The dense gradient of `x`: zero away from the sites that were stored."""
+    """The gradient of `from_dense`: an array in the shape of `x`, zero away from the sites that were stored.
+
+    `grad` is the result's gradient: a sparse tensor, or an array with a row for each of the result's sites.
+
+    >>> from oddconv import sparse
+    >>> sparse.from_dense_grad([3.0, 4.0], [1.0, 0.0, 2.0]).tolist()
+    [3.0, 0.0, 4.0]
+    """
     check_sole_input(wrt, "x")
     problem, sites = _occupied(numeric("x", x), sparse_dim, layout)
     row = signature(f"sparse_to_sparse_{layout}_grad", x="dense")
@@ -95,12 +120,27 @@ def _merged_grad(op: str, grad: SparseTensor | ArrayLike, x: Tensor, wrt: str | 
 
 
 def coalesce(x: Tensor) -> Tensor:
-    """Sort the sites, and sum the rows of duplicates. Zeros are kept."""
+    """Sort the sites, and sum the rows of duplicates. Zeros are kept.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[2, 0, 2]], [1.0, 2.0, 4.0])
+    >>> merged = sparse.coalesce(x)
+    >>> merged.indices.tolist(), merged.values.tolist()
+    ([[0, 2]], [2.0, 5.0])
+    """
     return _merged("sparse_coalesce", x, type(x))
 
 
 def coalesce_grad(grad: SparseTensor | ArrayLike, x: Tensor, *, wrt: str | Iterable[str] | None = None) -> Tensor:
-    """Every row of `x` gets the gradient of its site."""
+    """The gradient of `coalesce`: every row of `x` gets the gradient of its site.
+
+    `grad` is the result's gradient: a sparse tensor, or an array with a row for each of the result's sites.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[2, 0, 2]], [1.0, 2.0, 4.0])
+    >>> sparse.coalesce_grad([10.0, 20.0], x).values.tolist()
+    [20.0, 10.0, 20.0]
+    """
     return _merged_grad("sparse_coalesce_grad", grad, x, wrt)
 
 
@@ -111,25 +151,53 @@ def _check_convertible(x: object, source: type[SparseTensor]) -> None:
 
 
 def to_csr(x: CooTensor) -> CsrTensor:
-    """A COO matrix or batch of matrices as CSR, coalesced."""
+    """Convert a COO matrix (rows, columns) or batch (batch, rows, columns) to CSR, summing duplicates.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 1], [1, 0]], [5.0, 7.0], shape=(2, 2))
+    >>> sparse.to_csr(x).crows.tolist()
+    [0, 1, 2]
+    """
     _check_convertible(x, CooTensor)
     return _merged("sparse_to_sparse_csr", x, CsrTensor)
 
 
 def to_csr_grad(grad: SparseTensor | ArrayLike, x: CooTensor, *, wrt: str | Iterable[str] | None = None) -> CooTensor:
-    """Every row of `x` gets the gradient of its site."""
+    """The gradient of `to_csr`: every row of `x` gets the gradient of its site.
+
+    `grad` is the result's gradient: a sparse tensor, or an array with a row for each of the result's sites.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 1], [1, 0]], [5.0, 7.0], shape=(2, 2))
+    >>> sparse.to_csr_grad([3.0, 4.0], x).to_dense().tolist()
+    [[0.0, 3.0], [4.0, 0.0]]
+    """
     _check_convertible(x, CooTensor)
     return _merged_grad("sparse_to_sparse_csr_grad", grad, x, wrt)
 
 
 def to_coo(x: CsrTensor) -> CooTensor:
-    """A CSR tensor as COO, sharing its values."""
+    """Convert a CSR tensor to a COO tensor of the same shape, which shares its values.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.csr_tensor([0, 1, 2], [1, 0], [5.0, 7.0], shape=(2, 2))
+    >>> sparse.to_coo(x).indices.tolist()
+    [[0, 1], [1, 0]]
+    """
     _check_convertible(x, CsrTensor)
     return CooTensor(x._sites, x._run("sparse_to_sparse_coo", features=x.values))
 
 
 def to_coo_grad(grad: SparseTensor | ArrayLike, x: CsrTensor, *, wrt: str | Iterable[str] | None = None) -> CsrTensor:
-    """`grad` on the sites of `x`."""
+    """The gradient of `to_coo`: a CSR tensor on the sites of `x`.
+
+    `grad` is the result's gradient: a sparse tensor, or an array with a row for each of the result's sites.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.csr_tensor([0, 1, 2], [1, 0], [5.0, 7.0], shape=(2, 2))
+    >>> sparse.to_coo_grad([3.0, 4.0], x).to_dense().tolist()
+    [[0.0, 3.0], [4.0, 0.0]]
+    """
     _check_convertible(x, CsrTensor)
     check_sole_input(wrt, "x")
     return x._holding(x._run("sparse_to_sparse_coo_grad", grad=grad_rows(grad, x._sites, ())))

@@ -95,11 +95,30 @@ def conv(
     subm: bool = False,
     key: str | None = None,
 ) -> CooTensor:
-    """Convolve `x` (N, *size, C) with `weight` [*kernel size, C / groups, M].
+    """Sparse convolution in one to four spatial axes, strided or submanifold. `conv3d` is the same function.
 
-    The result has a site wherever a tap meets one of `x`, in sorted order. With `subm` it has the sites of `x`
-    in their order: the kernel is centred on tap `size // 2`, and stride and padding do not apply. Rulebooks
-    are shared by geometry, with or without a `key`; an `inverse_conv` finds this layer by it.
+    Args:
+        x: A tensor of shape (N, *size, C), with values [n, C].
+        weight: [*kernel size, C / groups, M].
+        bias: [M].
+        stride: The window's step: one integer, or one for each axis.
+        padding: Zeros around the input: one integer, or one for each axis.
+        dilation: The spacing of the kernel's taps.
+        subm: Whether the layer is submanifold: the result has the sites of `x` in their order, the kernel is centred on
+            tap `size // 2`, and stride and padding do not apply.
+        key: A name by which an `inverse_conv` finds this layer. Rulebooks are shared by geometry, with or without it.
+
+    Returns:
+        A tensor of shape (N, *output size, M). Unless `subm`, it has a site wherever a tap meets one of `x`, in sorted
+            order.
+
+    >>> import numpy as np
+    >>> from oddconv import sparse
+    >>> sites = [[0, 0], [0, 0], [0, 0], [0, 1]]  # rows of batch, z, y and x: two neighbours
+    >>> x = sparse.coo_tensor(sites, np.ones((2, 4), "float32"), shape=(1, 4, 4, 4, 4))
+    >>> y = sparse.conv(x, np.ones((3, 3, 3, 4, 8), "float32"), subm=True)
+    >>> y.shape, y.values[:, 0].tolist()
+    ((1, 4, 4, 4, 8), [8.0, 8.0])
     """
     kind: Kind = "submanifold" if subm else "strided"
     return _Layer(kind, x, weight, bias, stride=stride, padding=padding, dilation=dilation, key=key).forward()
@@ -118,7 +137,19 @@ def conv_grad(
     key: str | None = None,
     wrt: str | Iterable[str] | None = None,
 ) -> ConvGrads:
-    """The gradients of `conv`'s inputs, given that of its result. `wrt` names those wanted."""
+    """The gradients of `conv`'s `x`, `weight` and `bias`, each in its input's shape.
+
+    `grad` is the result's gradient: a sparse tensor, or an array with a row for each of the result's sites. `wrt` names
+    the inputs whose gradients are wanted, by default all; the others are None.
+
+    >>> import numpy as np
+    >>> from oddconv import sparse
+    >>> sites = [[0, 0], [0, 0], [0, 0], [0, 1]]  # rows of batch, z, y and x: two neighbours
+    >>> x = sparse.coo_tensor(sites, np.ones((2, 4), "float32"), shape=(1, 4, 4, 4, 4))
+    >>> grads = sparse.conv_grad(np.ones((2, 8), "float32"), x, np.ones((3, 3, 3, 4, 8), "float32"), subm=True)
+    >>> grads.x.values.shape, grads.weight.shape
+    ((2, 4), (3, 3, 3, 4, 8))
+    """
     kind: Kind = "submanifold" if subm else "strided"
     return _Layer(kind, x, weight, bias, stride=stride, padding=padding, dilation=dilation, key=key).backward(grad, wrt)
 
@@ -136,7 +167,18 @@ def conv_transpose(
     output_padding: Ints = 0,
     dilation: Ints = 1,
 ) -> CooTensor:
-    """Transposed convolution with `weight` [*kernel size, C / groups, M]. Every tap of every site makes a site."""
+    """Sparse transposed (generative) convolution: every tap of every input site makes an output site.
+
+    `x` has shape (N, *size, C), `weight` is [*kernel size, C / groups, M] and `bias` [M]. The result has shape (N,
+    *output size, M), sized as by a dense transposed convolution.
+
+    >>> import numpy as np
+    >>> from oddconv import sparse
+    >>> sites = [[0, 0], [0, 0], [0, 0], [0, 1]]  # rows of batch, z, y and x: two neighbours
+    >>> x = sparse.coo_tensor(sites, np.ones((2, 4), "float32"), shape=(1, 4, 4, 4, 4))
+    >>> sparse.conv_transpose(x, np.ones((2, 2, 2, 4, 8), "float32"), stride=2)
+    CooTensor(shape=(1, 8, 8, 8, 8), nnz=16, dtype=float32)
+    """
     window = {"stride": stride, "padding": padding, "output_padding": output_padding, "dilation": dilation}
     return _Layer("transposed", x, weight, bias, **window).forward()
 
@@ -153,13 +195,38 @@ def conv_transpose_grad(
     dilation: Ints = 1,
     wrt: str | Iterable[str] | None = None,
 ) -> ConvGrads:
-    """The gradients of `conv_transpose`'s inputs. `wrt` names those wanted."""
+    """The gradients of `conv_transpose`'s `x`, `weight` and `bias`, each in its input's shape.
+
+    `grad` is the result's gradient: a sparse tensor, or an array with a row for each of the result's sites. `wrt` names
+    the inputs whose gradients are wanted, by default all; the others are None.
+
+    >>> import numpy as np
+    >>> from oddconv import sparse
+    >>> sites = [[0, 0], [0, 0], [0, 0], [0, 1]]  # rows of batch, z, y and x: two neighbours
+    >>> x = sparse.coo_tensor(sites, np.ones((2, 4), "float32"), shape=(1, 4, 4, 4, 4))
+    >>> weight = np.ones((2, 2, 2, 4, 8), "float32")
+    >>> sparse.conv_transpose_grad(np.ones((16, 8), "float32"), x, weight, stride=2).x.values[:, 0].tolist()
+    [64.0, 64.0]
+    """
     window = {"stride": stride, "padding": padding, "output_padding": output_padding, "dilation": dilation}
     return _Layer("transposed", x, weight, bias, **window).backward(grad, wrt)
 
 
 def inverse_conv(x: CooTensor, weight: ArrayLike, bias: ArrayLike | None = None, *, key: str) -> CooTensor:
-    """The transposed convolution that returns to the input sites of the strided layer named `key`, in their order."""
+    """The transposed convolution that returns to the input sites of the strided layer named `key`, in their order.
+
+    It is a U-Net's upsampling. `x` has shape (N, *size, C), `bias` is [M], and `weight` is [*kernel size, C / groups,
+    M] with that layer's kernel size.
+
+    >>> import numpy as np
+    >>> from oddconv import sparse
+    >>> sites = [[0, 0], [0, 0], [0, 0], [0, 1]]  # rows of batch, z, y and x: two neighbours
+    >>> x = sparse.coo_tensor(sites, np.ones((2, 4), "float32"), shape=(1, 4, 4, 4, 4))
+    >>> down = sparse.conv(x, np.ones((2, 2, 2, 4, 8), "float32"), stride=2, key="down")
+    >>> up = sparse.inverse_conv(down, np.ones((2, 2, 2, 8, 4), "float32"), key="down")
+    >>> down.nnz, up.indices.tolist() == sites
+    (1, True)
+    """
     return _Layer("inverse", x, weight, bias, key=key).forward()
 
 
@@ -172,5 +239,18 @@ def inverse_conv_grad(
     key: str,
     wrt: str | Iterable[str] | None = None,
 ) -> ConvGrads:
-    """The gradients of `inverse_conv`'s inputs. `wrt` names those wanted."""
+    """The gradients of `inverse_conv`'s `x`, `weight` and `bias`, each in its input's shape.
+
+    `grad` is the result's gradient: a sparse tensor, or an array with a row for each of the result's sites. `wrt` names
+    the inputs whose gradients are wanted, by default all; the others are None.
+
+    >>> import numpy as np
+    >>> from oddconv import sparse
+    >>> sites = [[0, 0], [0, 0], [0, 0], [0, 1]]  # rows of batch, z, y and x: two neighbours
+    >>> x = sparse.coo_tensor(sites, np.ones((2, 4), "float32"), shape=(1, 4, 4, 4, 4))
+    >>> down = sparse.conv(x, np.ones((2, 2, 2, 4, 8), "float32"), stride=2, key="down")
+    >>> weight = np.ones((2, 2, 2, 8, 4), "float32")
+    >>> sparse.inverse_conv_grad(np.ones((2, 4), "float32"), down, weight, key="down").x.values.shape
+    (1, 8)
+    """
     return _Layer("inverse", x, weight, bias, key=key).backward(grad, wrt)

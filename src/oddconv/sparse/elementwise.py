@@ -23,13 +23,27 @@ class AddGrads(NamedTuple):
 
 
 def relu(x: Tensor) -> Tensor:
-    """max(value, 0) for every stored value. All sites are kept."""
+    """ReLU: max(value, 0) for every stored value. The shape and all sites are kept.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 2]], [-1.0, 2.0], shape=(3,))
+    >>> sparse.relu(x).values.tolist()
+    [0.0, 2.0]
+    """
     row = row_for("sparse_relu", x=x)
     return x._holding(run_row(row, x._problem, features=real("x", x.values)))
 
 
 def relu_grad(grad: SparseTensor | ArrayLike, x: Tensor, *, wrt: str | Iterable[str] | None = None) -> Tensor:
-    """`grad` where `x` is positive, and zero elsewhere. The ReLU's result serves as `x` too."""
+    """The gradient of `relu`: `grad` where `x` is positive, and zero elsewhere. The result serves as `x` too.
+
+    `grad` is the result's gradient: a sparse tensor, or an array with a row for each of the result's sites.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 2]], [-1.0, 2.0], shape=(3,))
+    >>> sparse.relu_grad([3.0, 4.0], x).values.tolist()
+    [0.0, 4.0]
+    """
     row = row_for("sparse_relu_grad", x=x)
     check_sole_input(wrt, "x")
     rows = grad_rows(grad, x._sites, x.values.shape[1:])
@@ -69,6 +83,13 @@ def add(x: Tensor, y: Tensor | ArrayLike) -> Tensor:
 
     Equal indices keep their order; otherwise the result has the sorted union of the sites, zero sums included.
     A dense `y` broadcasts to the shape of `x` and is added at the stored sites only.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 2]], [-1.0, 2.0], shape=(3,))
+    >>> sparse.add(x, sparse.coo_tensor([[1]], [5.0], shape=(3,))).values.tolist()
+    [-1.0, 5.0, 2.0]
+    >>> sparse.add(x, [10.0]).to_dense().tolist()
+    [9.0, 0.0, 12.0]
     """
     row = row_for("sparse_add", x=x, y=y)
     if not isinstance(y, SparseTensor):
@@ -83,7 +104,16 @@ def add(x: Tensor, y: Tensor | ArrayLike) -> Tensor:
 def add_grad(
     grad: SparseTensor | ArrayLike, x: Tensor, y: Tensor | ArrayLike, *, wrt: str | Iterable[str] | None = None
 ) -> AddGrads:
-    """The gradients of `add`'s inputs, given that of its result. `wrt` names those wanted."""
+    """The gradients of `add`'s `x` and `y`, each in its input's shape and layout.
+
+    `grad` is the result's gradient: a sparse tensor, or an array with a row for each of the result's sites. `wrt` names
+    the inputs whose gradients are wanted, by default all; the others are None.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 2]], [-1.0, 2.0], shape=(3,))
+    >>> sparse.add_grad([3.0, 4.0], x, [10.0]).y.tolist()
+    [7.0]
+    """
     row, names = row_for("sparse_add_grad", x=x, y=y), wanted(wrt, {"x": x, "y": y})
     if isinstance(y, SparseTensor):
         sites, groups = _union(x, y)

@@ -14,6 +14,8 @@ from oddconv.sparse.tensor import CooTensor, row_for
 
 
 class Route(NamedTuple):
+    """A layer's rulebook, its output sites, and the strided layers that an inverse layer could undo."""
+
     table: Table
     sites: Sites
     partners: Mapping[str, Partner]
@@ -80,7 +82,21 @@ def inverse_route(x: CooTensor, kernel_size: Ints, key: str) -> Route:
 def rulebook(
     x: CooTensor, kernel_size: Ints, *, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1, subm: bool = False
 ) -> Rulebook:
-    """The (tap, input row, output row) pairs of a layer on `x`. Later layers of this geometry reuse the work."""
+    """The rulebook of a layer on `x` (N, *size, C): which input row each tap adds to which output row.
+
+    The window's arguments are those of `conv`. Later layers of this geometry reuse the work.
+
+    Returns:
+        `pairs` [3, pairs], whose rows are the tap, the input row and the output row, and `counter` [taps], the number
+            of pairs of each tap.
+
+    >>> import numpy as np
+    >>> from oddconv import sparse
+    >>> sites = [[0, 0], [0, 0], [0, 0], [0, 1]]  # rows of batch, z, y and x: two neighbours
+    >>> x = sparse.coo_tensor(sites, np.array([[1], [3]], "float32"), shape=(1, 4, 4, 4, 1))
+    >>> sparse.rulebook(x, 3, subm=True).pairs.T.tolist()
+    [[12, 0, 1], [13, 0, 0], [13, 1, 1], [14, 1, 0]]
+    """
     row_for("sparse_conv3d", x=x)
     kind: Kind = "submanifold" if subm else "strided"
     return as_paddle(

@@ -61,6 +61,15 @@ def batch_norm(
 
     `mean` and `variance` are used if `use_global_stats or (is_test and not trainable_statistics)`. Otherwise
     the rows' own are, and the results hold `momentum * stored + (1 - momentum) * own`, the variance biased.
+
+    `x` has values [n, C], and `scale`, `bias`, `mean` and `variance` are [C]. `fuse_with_relu` applies a ReLU too. The
+    result's `y` is the normalised tensor, and `mean_out` and `variance_out` are the new running statistics.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 1]], [[1.0], [3.0]])
+    >>> channel = {"scale": [1.0], "bias": [0.0], "mean": [0.0], "variance": [1.0]}
+    >>> sparse.batch_norm(x, **channel).y.values.round(3).tolist()
+    [[-1.0], [1.0]]
     """
     row = row_for("sparse_batch_norm", x=x)
     problem, operands = _describe(
@@ -95,7 +104,17 @@ def batch_norm_grad(
     fuse_with_relu: bool = False,
     wrt: str | Iterable[str] | None = None,
 ) -> BatchNormGrads:
-    """The gradients of `x`, `scale` and `bias`, given that of `y`. `wrt` names those wanted."""
+    """The gradients of `batch_norm`'s `x`, `scale` [C] and `bias` [C].
+
+    `grad` is the gradient of `y`: a sparse tensor, or an array [n, C]. `wrt` names the inputs whose gradients are
+    wanted, by default all; the others are None.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 1]], [[1.0], [3.0]])
+    >>> channel = {"scale": [1.0], "bias": [0.0], "mean": [0.0], "variance": [1.0]}
+    >>> sparse.batch_norm_grad([[1.0], [1.0]], x, **channel).bias.tolist()
+    [2.0]
+    """
     row = row_for("sparse_batch_norm_grad", x=x)
     problem, operands = _describe(
         x,

@@ -42,7 +42,18 @@ def max_pool(
     dilation: Ints = 1,
     key: str | None = None,
 ) -> CooTensor:
-    """The largest stored value in each window that has a site. `stride` defaults to the kernel size."""
+    """Sparse max pooling: the largest stored value in each window. Empty cells take no part.
+
+    `x` has shape (N, *size, C), and the result (N, *output size, C), with a site for each window that holds one.
+    `stride` defaults to the kernel size. `key` is a name by which an `inverse_conv` finds this layer.
+
+    >>> import numpy as np
+    >>> from oddconv import sparse
+    >>> sites = [[0, 0], [0, 0], [0, 0], [0, 1]]  # rows of batch, z, y and x: two neighbours
+    >>> x = sparse.coo_tensor(sites, np.array([[1], [3]], "float32"), shape=(1, 4, 4, 4, 1))
+    >>> sparse.max_pool(x, 2).values.tolist()
+    [[3.0]]
+    """
     return _Pool("max", x, kernel_size, stride, padding=padding, dilation=dilation, key=key).forward()
 
 
@@ -57,7 +68,17 @@ def max_pool_grad(
     key: str | None = None,
     wrt: str | Iterable[str] | None = None,
 ) -> CooTensor:
-    """The gradient of `x`. Of equal maxima, the one under the first tap gets it."""
+    """The gradient of `max_pool`, on the sites of `x`. Of equal maxima, the one under the first tap gets it.
+
+    `grad` is the result's gradient: a sparse tensor, or an array with a row for each of the result's sites.
+
+    >>> import numpy as np
+    >>> from oddconv import sparse
+    >>> sites = [[0, 0], [0, 0], [0, 0], [0, 1]]  # rows of batch, z, y and x: two neighbours
+    >>> x = sparse.coo_tensor(sites, np.array([[1], [3]], "float32"), shape=(1, 4, 4, 4, 1))
+    >>> sparse.max_pool_grad(np.ones((1, 1), "float32"), x, 2).values.tolist()
+    [[0.0], [1.0]]
+    """
     return _Pool("max", x, kernel_size, stride, padding=padding, dilation=dilation, key=key).backward(grad, wrt)
 
 
@@ -70,7 +91,18 @@ def avg_pool(
     dilation: Ints = 1,
     key: str | None = None,
 ) -> CooTensor:
-    """The mean of the stored values in each window that has a site. `stride` defaults to the kernel size."""
+    """Sparse average pooling: the mean of the stored values in each window. Empty cells are not counted.
+
+    `x` has shape (N, *size, C), and the result (N, *output size, C), with a site for each window that holds one.
+    `stride` defaults to the kernel size. `key` is a name by which an `inverse_conv` finds this layer.
+
+    >>> import numpy as np
+    >>> from oddconv import sparse
+    >>> sites = [[0, 0], [0, 0], [0, 0], [0, 1]]  # rows of batch, z, y and x: two neighbours
+    >>> x = sparse.coo_tensor(sites, np.array([[1], [3]], "float32"), shape=(1, 4, 4, 4, 1))
+    >>> sparse.avg_pool(x, 2).values.tolist()
+    [[2.0]]
+    """
     return _Pool("average", x, kernel_size, stride, padding=padding, dilation=dilation, key=key).forward()
 
 
@@ -85,5 +117,15 @@ def avg_pool_grad(
     key: str | None = None,
     wrt: str | Iterable[str] | None = None,
 ) -> CooTensor:
-    """The gradient of `x`."""
+    """The gradient of `avg_pool`, on the sites of `x`. A window's sites get equal shares.
+
+    `grad` is the result's gradient: a sparse tensor, or an array with a row for each of the result's sites.
+
+    >>> import numpy as np
+    >>> from oddconv import sparse
+    >>> sites = [[0, 0], [0, 0], [0, 0], [0, 1]]  # rows of batch, z, y and x: two neighbours
+    >>> x = sparse.coo_tensor(sites, np.array([[1], [3]], "float32"), shape=(1, 4, 4, 4, 1))
+    >>> sparse.avg_pool_grad(np.ones((1, 1), "float32"), x, 2).values.tolist()
+    [[0.5], [0.5]]
+    """
     return _Pool("average", x, kernel_size, stride, padding=padding, dilation=dilation, key=key).backward(grad, wrt)

@@ -9,7 +9,13 @@ from oddconv.sparse.tensor import CooTensor, CsrTensor, SparseTensor
 
 
 def from_scipy(matrix: Any) -> CooTensor | CsrTensor:
-    """A copy of a SciPy sparse array or matrix: CSR if it is a CSR matrix, and otherwise COO."""
+    """A copy of a SciPy sparse array or matrix: CSR if it is a CSR matrix, and otherwise COO.
+
+    >>> from oddconv import sparse
+    >>> from scipy.sparse import csr_array
+    >>> sparse.from_scipy(csr_array([[0.0, 5.0], [7.0, 0.0]]))
+    CsrTensor(shape=(2, 2), nnz=2, dtype=float64)
+    """
     if not hasattr(matrix, "tocoo"):
         raise TypeError(
             f"matrix must come from scipy.sparse, got {type(matrix).__name__}; for an array, use from_dense"
@@ -22,7 +28,13 @@ def from_scipy(matrix: Any) -> CooTensor | CsrTensor:
 
 
 def to_scipy(x: SparseTensor) -> Any:
-    """A copy as a `csr_array` if `x` is one CSR matrix, and otherwise as a `coo_array` of as many axes."""
+    """A copy as a `csr_array` if `x` is one CSR matrix, and otherwise as a `coo_array` of as many axes.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 1], [1, 0]], [5.0, 7.0], shape=(2, 2))
+    >>> sparse.to_scipy(x).toarray().tolist()
+    [[0.0, 5.0], [7.0, 0.0]]
+    """
     if not isinstance(x, SparseTensor):
         raise TypeError(f"x must be a sparse tensor, got {type(x).__name__}")
     if x.dtype == np.float16:

@@ -31,7 +31,7 @@ class SparseTensor:
 
     @property
     def values(self) -> Array:
-        """[nnz, *dense axes]. It may be written to."""
+        """The stored values, [nnz, *dense axes]. They may be written to."""
         return self._values
 
     @property
@@ -93,19 +93,36 @@ class SparseTensor:
 
 
 class CooTensor(SparseTensor):
-    """Values at listed coordinates, in any order and possibly repeated."""
+    """A sparse tensor in coordinate format. Make one with `coo_tensor`, `from_dense` or `voxelize`.
+
+    It has `values` [nnz, *dense axes] at `indices` [sparse_dim, nnz]. A column of the indices is a *site*. Sites may
+    come in any order, and may repeat.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.coo_tensor([[0, 2]], [[1.0, 2.0], [3.0, 4.0]])
+    >>> x.shape, x.sparse_dim, x.nnz
+    ((3, 2), 1, 2)
+    """
 
     layout = "coo"
 
     @property
     def indices(self) -> Array:
-        """[sparse_dim, nnz], read-only."""
+        """The sites' coordinates, [sparse_dim, nnz], read-only."""
         coords: Array = self._sites.array
         return coords.T
 
 
 class CsrTensor(SparseTensor):
-    """A matrix or a batch of matrices, stored row by row."""
+    """A sparse matrix, or a batch of them, in compressed sparse row format. Make one with `csr_tensor` or `to_csr`.
+
+    Row i has `values[crows[i]:crows[i + 1]]`, in the columns that `cols` [nnz] lists there.
+
+    >>> from oddconv import sparse
+    >>> x = sparse.from_dense([[0, 5], [7, 0]], layout="csr")
+    >>> x.crows.tolist(), x.cols.tolist(), x.values.tolist()
+    ([0, 1, 2], [1, 0], [5, 7])
+    """
 
     layout = "csr"
 
@@ -122,7 +139,7 @@ class CsrTensor(SparseTensor):
 
     @property
     def cols(self) -> Array:
-        """[nnz], read-only."""
+        """Each value's column, [nnz], read-only."""
         coords: Array = self._sites.array
         return coords[:, -1]
 

@@ -44,7 +44,7 @@ def _bounded(size: Array, bounds: ArrayLike) -> tuple[Array, Array, Array]:
 
 
 def _fitted(size: Array, positions: Array) -> tuple[Array, Array, Array]:
-    """The same for the smallest range that holds the finite points. Only its grid ends it."""
+    """The origin, the grid and an empty end, for the smallest range that holds the finite points."""
     axes = positions.T
     usable = np.isfinite(axes).all(0)
     finite = axes if usable.all() else axes.compress(usable, axis=1)
@@ -67,6 +67,15 @@ def voxelize(
     `max_voxels` other voxels appeared before its own. The arithmetic is in the precision of the points.
 
     With `max_points`, a voxel averages only its first so many, as SECOND does with 5. Later ones still belong to it.
+
+    Returns:
+        `tensor`, of shape (1, D, H, W, columns) with sites (0, z, y, x) in sorted order; `voxel_of_point` [n], each
+            point's row in it or -1; `counts` [voxels]; and the grid's `origin` (x, y, z).
+
+    >>> from oddconv import sparse
+    >>> voxels = sparse.voxelize([[0.0, 0, 0], [0.5, 0, 0], [2.0, 0, 0]], voxel_size=1.0)
+    >>> voxels.tensor.values[:, 0].tolist(), voxels.voxel_of_point.tolist()
+    ([0.25, 2.0], [0, 0, 1])
     """
     return _voxelize(points, voxel_size, bounds, max_voxels, max_points)[0]
 
@@ -129,7 +138,16 @@ def voxelize_grad(
     max_points: int | None = None,
     wrt: str | Iterable[str] | None = None,
 ) -> Array:
-    """The gradient of the points, given that of the tensor: those of a mean have equal shares of its gradient."""
+    """The gradient of `voxelize`'s points, [n, columns]. The points of a mean get equal shares of its gradient.
+
+    `grad` is the gradient of the tensor: a sparse tensor, or an array [voxels, columns].
+
+    >>> import numpy as np
+    >>> from oddconv import sparse
+    >>> points = [[0.0, 0, 0], [0.5, 0, 0], [2.0, 0, 0]]
+    >>> sparse.voxelize_grad(np.ones((2, 3)), points, voxel_size=1.0)[:, 0].tolist()
+    [0.5, 0.5, 1.0]
+    """
     check_sole_input(wrt, "points")
     (tensor, _, counts, _), mean_of_point = _voxelize(points, voxel_size, bounds, max_voxels, max_points)
     shares = np.zeros((tensor.nnz + 1, tensor.shape[-1]), tensor.dtype)  # the last row is for the other points

@@ -26,7 +26,10 @@ def _check_levels(operands: Operands) -> None:
 
 
 class _Attention(Op):
-    """GPU kernels leave the levels' sizes unchecked. That follows the call, which refuses malformed operands."""
+    """The attention op, with a check of the levels' sizes, which the GPU kernels leave out.
+
+    The check follows the call, since the call refuses malformed operands.
+    """
 
     def run(self, operands: Operands, attributes: Mapping[str, Any], fingerprint: Hashable = None) -> Any:
         out = super().run(operands, attributes, fingerprint)
@@ -49,7 +52,10 @@ def is_exported() -> bool:
 
 
 def _with_grid_sample(value: Tensor, shapes: Sequence[Sequence[Any]], locations: Tensor, weights: Tensor) -> Tensor:
-    """[N, heads * D, Q], in PyTorch's own operators. A half type could not hold a location, so they are in float32."""
+    """Attention in PyTorch's own operators, for export: [N, heads * D, Q].
+
+    A 16-bit float could not hold a location, so the arithmetic is at least float32.
+    """
     wide = torch.promote_types(value.dtype, torch.float32)
     value, locations, weights = (
         x.to(wide).permute(order) for x, order in zip((value, locations, weights), schema.ATTENTION_ORDERS, strict=True)
@@ -85,7 +91,10 @@ def _exported(value: Tensor, shapes: Tensor | Sequence[Sequence[int]], locations
 
 
 def _traced(value: Tensor, shapes: Tensor | Sequence[Sequence[int]], locations: Tensor, weights: Tensor) -> Tensor:
-    """For the old exporter, which cannot write the mark. Sizes stay tensors, or the example's would be kept."""
+    """Attention for the TorchScript ONNX exporter, which cannot write the mark.
+
+    The sizes stay tensors, or the example's would be fixed in the graph.
+    """
     private.unrecorded(deform_attention, value, shapes, locations, weights)  # to refuse malformed operands
     sizes: Any = [level.unbind() for level in shapes.long().unbind()] if isinstance(shapes, Tensor) else shapes
     return _with_grid_sample(value, sizes, locations, weights).transpose(1, 2).to(value.dtype)
@@ -94,10 +103,25 @@ def _traced(value: Tensor, shapes: Tensor | Sequence[Sequence[int]], locations: 
 def deform_attention(
     value: Tensor, shapes: Tensor | Sequence[Sequence[int]], locations: Tensor, weights: Tensor
 ) -> Tensor:
-    """For each query and head, the weighted sum of bilinear samples from every level: [N, Q, heads * D].
+    """Multi-scale deformable attention: for each query and head, a weighted sum of bilinear samples.
 
-    `value` is [N, sum(H * W), heads, D], and `shapes` [levels, 2] as (H, W), in a tensor or a list. `locations` is
-    [N, Q, heads, levels, points, 2], as (x, y) with 0 and 1 at a level's edges, and `weights` has one for each.
+    Args:
+        value: The pixels of all levels end to end, [N, sum(H * W), heads, D].
+        shapes: Each level's (H, W), [levels, 2].
+        locations: Where to sample, [N, Q, heads, levels, points, 2], as (x, y) with 0 and 1 at a level's edges.
+        weights: Each sample's weight, [N, Q, heads, levels, points].
+
+    Returns:
+        [N, Q, heads * D].
+
+    `shapes` may be a tensor or a list.
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> value = torch.arange(16.0).reshape(1, 4, 1, 4)  # one level of 2 x 2 pixels
+    >>> centre = torch.full((1, 1, 1, 1, 1, 2), 0.5)
+    >>> oddconv.torch.deform_attention(value, [[2, 2]], centre, torch.ones(1, 1, 1, 1, 1))
+    tensor([[[6., 7., 8., 9.]]])
     """
     if not isinstance(value, Tensor):
         raise TypeError(f"value must be a tensor, got {type(value).__name__}")

@@ -27,19 +27,50 @@ def _floats(**operands: Tensor) -> dict[str, Tensor]:
 
 
 def overlap(a: Tensor, b: Tensor, *, paired: bool = False) -> Tensor:
-    """The area that each rectangle of `a` [n, 5] shares with each of `b` [m, 5]: [n, m], or row by row [n]."""
+    """The intersection areas of rotated rectangles, each (x, y, dx, dy, heading in radians).
+
+    Args:
+        a: Rectangles, [n, 5].
+        b: Rectangles, [m, 5].
+        paired: Whether to compare row i of `a` with row i of `b` only. Then m must equal n.
+
+    Returns:
+        Areas, [n, m], or [n] if `paired`.
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> a = torch.tensor([[0.0, 0, 2, 2, 0]])
+    >>> b = torch.tensor([[1.0, 0, 2, 2, 0], [9, 9, 2, 2, 0]])
+    >>> oddconv.torch.boxes.overlap(a, b)
+    tensor([[2., 0.]])
+    """
     areas: Tensor = _overlap(_floats(a=a, b=b), {"paired": bool(paired)})
     return areas
 
 
 def survivors(boxes: Tensor, threshold: float) -> Tensor:
-    """Whether each rectangle is kept, where they come by falling score."""
+    """A mask [n] of the rectangles that non-maximum suppression keeps. `boxes` [n, 5] are sorted by falling score."""
     kept: Tensor = _nms(_floats(boxes=boxes), {"threshold": float(threshold)})
     return kept
 
 
 def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
-    """The rows of `boxes` [n, 5] that are kept, by falling score, with ties in their order and NaN last."""
+    """Non-maximum suppression of rotated rectangles.
+
+    Args:
+        boxes: Rectangles (x, y, dx, dy, heading in radians), [n, 5].
+        scores: [n]. Equal scores keep their order, and NaN comes last.
+        threshold: A rectangle is dropped if its intersection over union with a kept one is above this.
+
+    Returns:
+        The indices of the kept rows, by falling score.
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> boxes = torch.tensor([[0, 0, 2, 2, 0], [0.1, 0, 2, 2, 0], [9, 9, 2, 2, 0]])
+    >>> oddconv.torch.boxes.nms(boxes, torch.tensor([0.8, 0.9, 0.7]), threshold=0.5)
+    tensor([1, 2])
+    """
     boxes = _floats(boxes=boxes)["boxes"]
     _check_real(scores=scores)
     expect_shape("scores", scores.shape, (rows_of("boxes", tuple(boxes.shape), RECTANGLE),), "one for each box")
@@ -58,5 +89,19 @@ def contain_with_margin(boxes: Tensor, points: Tensor, margin: float) -> Tensor:
 
 
 def contain(boxes: Tensor, points: Tensor) -> Tensor:
-    """Whether each of `boxes` [n, 7] holds each of `points` [m, 3]: bool [n, m]."""
+    """Which points lie in which rotated boxes. A box's top and bottom belong to it, and its sides do not.
+
+    Args:
+        boxes: Boxes (x, y, z, dx, dy, dz, heading in radians) about their centres, [n, 7].
+        points: Points (x, y, z), [m, 3].
+
+    Returns:
+        Booleans, [n, m].
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> box = torch.tensor([[0.0, 0, 0, 2, 2, 2, 0]])
+    >>> oddconv.torch.boxes.contain(box, torch.tensor([[0.5, 0, 0], [3, 0, 0]]))
+    tensor([[ True, False]])
+    """
     return contain_with_margin(boxes, points, 0.0)

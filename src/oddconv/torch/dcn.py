@@ -84,7 +84,27 @@ class _ChannelsToEnd(nn.Module):
 
 
 class DCNv3(_Aggregating):
-    """InternImage's layer, from [N, H, W, C] to the same shape."""
+    """InternImage's deformable layer, from channels-last images [N, H, W, C] to the same shape.
+
+    Args:
+        channels: C.
+        kernel_size: The side of the window of sampling points.
+        stride: Must be 1.
+        pad: Must keep the size: dilation * (kernel_size - 1) / 2.
+        dilation: The spacing of the points.
+        group: The number of channel groups, each with offsets and weights of its own.
+        offset_scale: Stretches the window and the offsets about its centre.
+        center_feature_scale: Whether to learn a blend of the result with the centre pixel.
+        remove_center: Whether to leave out the window's central point.
+        dw_kernel_size: That of the depthwise convolution before the offsets' prediction; by default `kernel_size`.
+        act_layer: The activation after it: "GELU", "ReLU" or "SiLU".
+        norm_layer: The norm after it: "LN" or "BN".
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> oddconv.torch.DCNv3(channels=8, group=2)(torch.ones(1, 5, 5, 8)).shape
+    torch.Size([1, 5, 5, 8])
+    """
 
     def __init__(
         self,
@@ -132,7 +152,29 @@ class DCNv3(_Aggregating):
 
 
 class DCNv4(_Aggregating):
-    """FlashInternImage's layer, from [N, H * W, C] to the same shape. `shape` is (H, W); the default is a square."""
+    """FlashInternImage's deformable layer, from flattened images [N, H * W, C] to the same shape.
+
+    `forward` takes (H, W) as `shape`; the default is a square.
+
+    Args:
+        channels: C.
+        kernel_size: The side of the window of sampling points.
+        stride: Must be 1.
+        pad: Must keep the size: dilation * (kernel_size - 1) / 2.
+        dilation: The spacing of the points.
+        group: The number of channel groups, each with offsets and weights of its own.
+        offset_scale: Stretches the window and the offsets about its centre.
+        center_feature_scale: Whether to learn a blend of the result with the centre pixel.
+        remove_center: Whether to leave out the window's central point.
+        dw_kernel_size: That of a depthwise convolution before the offsets' prediction; by default there is none.
+        output_bias: Whether the output projection has a bias.
+        without_pointwise: Whether to leave out the value and output projections.
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> oddconv.torch.DCNv4(channels=8, group=2)(torch.ones(1, 15, 8), shape=(3, 5)).shape
+    torch.Size([1, 15, 8])
+    """
 
     def __init__(
         self,

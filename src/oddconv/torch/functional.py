@@ -46,7 +46,7 @@ def deform_conv(
     rank: int = 2,
     border: Border = "zeros",
 ) -> Tensor:
-    """In any number of axes, and with torchvision's border rule or with mmcv's."""
+    """Deformable convolution in `rank` spatial axes. `border` is "zeros" for torchvision's rule, "open" for mmcv's."""
     if isinstance(input, Tensor) and input.dim() != rank + 2:
         raise ValueError(f"input must have shape (N, C, {', '.join('DHW'[-rank:])}), got {tuple(input.shape)}")
     out: Tensor = _DEFORM[border](
@@ -73,6 +73,7 @@ def aggregate(
     remove_center: bool,
     border: Border,
 ) -> Tensor:
+    """`deform_aggregate2d` with a choice of border rule."""
     attributes = {
         "kernel_size": _ints("kernel_size", kernel_size),
         "stride": _ints("stride", stride),
@@ -95,10 +96,29 @@ def deform_conv2d(
     dilation: Ints = 1,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """Convolve `input` [N, C, H, W] with `weight` [M, C / groups, kh, kw], each tap moved by its offset.
+    """Deformable convolution (DCNv1 and DCNv2): each tap samples the image at a position moved by its offset.
 
-    The arguments are torchvision's. `offset` is [N, G * kh * kw * 2, oH, oW], its channels running (offset
-    group, tap, [dy, dx]). `mask` is [N, G * kh * kw, oH, oW] and multiplies the samples.
+    Samples are bilinear, and zero outside the image. The arguments are those of `torchvision.ops.deform_conv2d`.
+
+    Args:
+        input: Images, [N, C, H, W].
+        offset: How far each tap moves, in pixels, [N, G * kh * kw * 2, oH, oW]. Its channels run (offset group, tap,
+            [dy, dx]).
+        weight: [M, C / groups, kh, kw]. The groups, and the G offset groups, follow from the shapes.
+        bias: [M].
+        mask: A factor for each sample, as in DCNv2, [N, G * kh * kw, oH, oW].
+        stride: The window's step: one integer, or one for each axis.
+        padding: Zeros around the input: one integer, or one for each axis.
+        dilation: The spacing of the kernel's taps.
+
+    Returns:
+        [N, M, oH, oW], sized as by an ordinary convolution.
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> offset = torch.zeros(1, 18, 3, 3)
+    >>> oddconv.torch.deform_conv2d(torch.ones(1, 4, 5, 5), offset, torch.ones(8, 4, 3, 3)).shape
+    torch.Size([1, 8, 3, 3])
     """
     return deform_conv(input, offset, weight, bias, mask, stride=stride, padding=padding, dilation=dilation)
 
@@ -113,7 +133,16 @@ def deform_conv1d(
     dilation: Ints = 1,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """`deform_conv2d` for `input` [N, C, W], with one offset per tap."""
+    """Deformable convolution along one axis. See `deform_conv2d` for the arguments' meanings.
+
+    The input is [N, C, W], `offset` [N, G * k, oW], `weight` [M, C / groups, k] and `mask` [N, G * k, oW]. Returns [N,
+    M, oW].
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> oddconv.torch.deform_conv1d(torch.ones(1, 4, 5), torch.zeros(1, 3, 3), torch.ones(8, 4, 3))[0, 0]
+    tensor([12., 12., 12.])
+    """
     return deform_conv(input, offset, weight, bias, mask, stride=stride, padding=padding, dilation=dilation, rank=1)
 
 
@@ -127,7 +156,17 @@ def deform_conv3d(
     dilation: Ints = 1,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """`deform_conv2d` for `input` [N, C, D, H, W], with offsets (dz, dy, dx) for each tap."""
+    """Deformable convolution of volumes. See `deform_conv2d` for the arguments' meanings.
+
+    The input is [N, C, D, H, W], `weight` [M, C / groups, kd, kh, kw] and `mask` [N, G * taps, oD, oH, oW]. `offset` is
+    [N, G * taps * 3, oD, oH, oW], with (dz, dy, dx) for each tap. Returns [N, M, oD, oH, oW].
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> offset = torch.zeros(1, 24, 2, 2, 2)
+    >>> oddconv.torch.deform_conv3d(torch.ones(1, 4, 3, 3, 3), offset, torch.ones(8, 4, 2, 2, 2)).shape
+    torch.Size([1, 8, 2, 2, 2])
+    """
     return deform_conv(input, offset, weight, bias, mask, stride=stride, padding=padding, dilation=dilation, rank=3)
 
 
@@ -143,7 +182,29 @@ def deform_aggregate2d(
     offset_scale: float = 1.0,
     remove_center: bool = False,
 ) -> Tensor:
-    """The core of DCNv3 and DCNv4, as `oddconv.deform_aggregate2d`: a mask-weighted sum of moved samples."""
+    """The core of DCNv3 and DCNv4: a mask-weighted sum of bilinear samples at each window's moved points.
+
+    Args:
+        x: Images, [N, C, H, W]. The channels form G groups.
+        offset: How far each point moves, in pixels, [N, G * points * 2, oH, oW]. In DCNv3's order, the points go column
+            by column, each as (dx, dy).
+        mask: Each sample's weight, [N, G * points, oH, oW].
+        kernel_size: The window, which has kh * kw points.
+        stride: The window's step: one integer, or one for each axis.
+        padding: Zeros around the input: one integer, or one for each axis.
+        dilation: The spacing of the kernel's taps.
+        offset_scale: Stretches the window and the offsets about its centre.
+        remove_center: Whether to leave out the window's central point.
+
+    Returns:
+        [N, C, oH, oW].
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> mask = torch.full((1, 9, 1, 1), 0.5)
+    >>> oddconv.torch.deform_aggregate2d(torch.ones(1, 4, 3, 3), torch.zeros(1, 18, 1, 1), mask, 3).flatten()
+    tensor([4.5000, 4.5000, 4.5000, 4.5000])
+    """
     return aggregate(
         x,
         offset,
@@ -168,7 +229,26 @@ def depthwise_conv_transpose2d(
     output_padding: Ints = 0,
     dilation: Ints = 1,
 ) -> Tensor:
-    """Transposed convolution of each channel of `x` [N, C, H, W] with `weight` [C, multiplier, kh, kw]."""
+    """Transposed convolution of each channel on its own: `conv_transpose2d` with `groups` equal to C.
+
+    Args:
+        x: Images, [N, C, H, W].
+        weight: [C, multiplier, kh, kw].
+        bias: [C * multiplier].
+        stride: The upsampling factor: one integer, or one for each axis.
+        padding: How much is cropped from the output's edges.
+        output_padding: How much the far edges are extended before that.
+        dilation: The spacing of the kernel's taps.
+
+    Returns:
+        [N, C * multiplier, oH, oW], where oH = (H - 1) * stride - 2 * padding + dilation * (kh - 1) + output_padding +
+            1.
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> oddconv.torch.depthwise_conv_transpose2d(torch.ones(1, 4, 3, 3), torch.ones(4, 1, 2, 2), stride=2).shape
+    torch.Size([1, 4, 6, 6])
+    """
     attributes = {
         "stride": _ints("stride", stride),
         "padding": _ints("padding", padding),

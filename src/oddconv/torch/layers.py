@@ -81,7 +81,18 @@ def initialise(weight: Tensor, bias: Tensor | None) -> None:
 
 
 class DeformConv2d(_Deformable):
-    """`torchvision.ops.DeformConv2d`: the caller supplies the offsets, and a mask for DCNv2."""
+    """A deformable convolution whose caller supplies the offsets, as `torchvision.ops.DeformConv2d`.
+
+    The arguments are those of `nn.Conv2d`. `forward` takes `input` [N, in_channels, H, W], `offset` [N, G * kh * kw *
+    2, oH, oW] with (dy, dx) for each tap and, for DCNv2, `mask` [N, G * kh * kw, oH, oW]. It returns [N, out_channels,
+    oH, oW].
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> layer = oddconv.torch.DeformConv2d(4, 8, 3, padding=1)
+    >>> layer(torch.ones(1, 4, 5, 5), torch.zeros(1, 18, 5, 5)).shape
+    torch.Size([1, 8, 5, 5])
+    """
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         return self._convolve(input, offset, mask)
@@ -136,17 +147,45 @@ class _Pack(_Deformable):
 
 
 class DeformConv2dPack(_Pack):
-    """DCNv1 with its offset branch, `conv_offset`, as in mmcv. By default it has no bias."""
+    """mmcv's DCNv1 layer: a deformable convolution that predicts its own offsets, with `conv_offset`.
+
+    It maps [N, in_channels, H, W] to [N, out_channels, oH, oW]. The arguments are those of `nn.Conv2d`, and each of the
+    `deform_groups` groups of input channels has offsets of its own. The offsets start at zero, and by default there is
+    no bias.
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> oddconv.torch.DeformConv2dPack(4, 8, 3, padding=1)(torch.ones(1, 4, 5, 5)).shape
+    torch.Size([1, 8, 5, 5])
+    """
 
     _modulated = False
 
 
 class ModulatedDeformConv2dPack(_Pack):
-    """DCNv2 with its offset and mask branch, `conv_offset`, as in mmcv."""
+    """mmcv's DCNv2 layer: a deformable convolution that predicts its own offsets and mask, with `conv_offset`.
+
+    It maps [N, in_channels, H, W] to [N, out_channels, oH, oW]. The arguments are those of `nn.Conv2d`, and each of the
+    `deform_groups` groups of input channels has offsets of its own. The offsets start at zero, and the mask at 0.5.
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> oddconv.torch.ModulatedDeformConv2dPack(4, 8, 3, padding=1)(torch.ones(1, 4, 5, 5)).shape
+    torch.Size([1, 8, 5, 5])
+    """
 
 
 class DCN(_Pack):
-    """The same with CenterNet's arguments and its name for the branch, `conv_offset_mask`."""
+    """CenterNet's DCNv2 layer: `ModulatedDeformConv2dPack` with its branch named `conv_offset_mask`.
+
+    It maps [N, in_channels, H, W] to [N, out_channels, oH, oW]. Each of the `deformable_groups` groups of input
+    channels has offsets of its own.
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> oddconv.torch.DCN(4, 8, 3, stride=1, padding=1)(torch.ones(1, 4, 5, 5)).shape
+    torch.Size([1, 8, 5, 5])
+    """
 
     _branch = "conv_offset_mask"
 
@@ -166,7 +205,16 @@ class DCN(_Pack):
 
 
 class DepthwiseConvTranspose2d(nn.ConvTranspose2d):
-    """`nn.ConvTranspose2d` with `groups` equal to `in_channels`, which is its default here."""
+    """`nn.ConvTranspose2d` with `groups` equal to `in_channels`, which is its default here.
+
+    It upsamples [N, in_channels, H, W] to [N, out_channels, oH, oW], each channel on its own. `out_channels` is a
+    multiple of `in_channels`.
+
+    >>> import torch
+    >>> import oddconv.torch
+    >>> oddconv.torch.DepthwiseConvTranspose2d(4, 4, 2, stride=2)(torch.ones(1, 4, 3, 3)).shape
+    torch.Size([1, 4, 6, 6])
+    """
 
     def __init__(
         self,

@@ -15,7 +15,9 @@ from oddconv.ops.boxes import CONTAIN, NMS, OVERLAP, RECTANGLE, rows_of
 
 __all__ = ["contain", "nms", "overlap"]
 
-_overlap, _nms, _contain = Caller(OVERLAP), Caller(NMS), Caller(CONTAIN)
+_overlap = Caller(OVERLAP)
+_nms = Caller(NMS)
+_contain = Caller(CONTAIN)
 
 
 def _real(name: str, operand: ArrayLike) -> Array:

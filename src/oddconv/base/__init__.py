@@ -1,1 +1,1 @@
-"""What knows no operator: argument checks, memory, sliding windows, the machine's limits and seeded samples."""
+"""Utilities that depend on no operator: argument checks, memory, sliding windows, limits and seeded samples."""

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_ROOT, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_ROOT = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def _folders(controller: str) -> Iterator[Path]:
-    """Those of this process's groups and of all above them. A container sees its own group as the topmost."""
+    """The folders of this process's control groups and their ancestors. A container sees its own as the root."""
     yield from (_ROOT, _ROOT / controller)
     with suppress(OSError):
         for line in _MEMBERSHIP.read_text().splitlines():
@@ -29,7 +30,7 @@ def _numbers(controller: str, *files: str) -> Iterator[list[int]]:
 
 
 def memory_limits() -> list[int]:
-    """In bytes."""
+    """Every control group's limit on this process's memory, in bytes."""
     return [size for (size,) in (*_numbers("memory", "memory.max"), *_numbers("memory", "memory.limit_in_bytes"))]
 
 

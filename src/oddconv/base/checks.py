@@ -28,7 +28,7 @@ def integers(name: str, value: Any) -> Shape:
 
 
 def hashable(name: str, value: Ints) -> Ints:
-    """An attribute in a form under which its validated call can be remembered."""
+    """An integer or a sequence of them as an int or a tuple, so that it can be part of a cache's key."""
     return value if type(value) is int else integers(name, value)
 
 
@@ -56,7 +56,8 @@ def shape_of(operand: Any) -> Shape | None:
 
 def float_dtype(**operands: Array | None) -> str:
     """The dtype of the first operand. The others share it, or are float32 beside float16."""
-    first, dtype = "", ""
+    first = ""
+    dtype = ""
     for name, array in operands.items():
         if array is None:
             if not first:
@@ -66,7 +67,8 @@ def float_dtype(**operands: Array | None) -> str:
         if found is None:
             raise TypeError(f"{name} must be float16, float32 or float64, got {array.dtype}; convert it with astype")
         if not first:
-            first, dtype = name, found
+            first = name
+            dtype = found
         elif found != dtype and (dtype, found) != ("float16", "float32"):
             raise TypeError(f"{name} is {found} but {first} is {dtype}; use {name}.astype('{dtype}')")
     return dtype

@@ -11,15 +11,18 @@ T = TypeVar("T")
 
 
 class Sample(NamedTuple):
+    """The operands and attributes of one test call, by name."""
+
     operands: dict[str, Array | None]
     attributes: dict[str, Any]
 
 
 class Draw:
-    """Arrays come in any memory order, with gaps and negative strides too."""
+    """A seeded generator of random operands. Arrays come in any memory order, with gaps and negative strides too."""
 
     def __init__(self, seed: int, dtype: str = "float32") -> None:
-        self.rng, self.dtype = np.random.default_rng(seed), dtype
+        self.rng = np.random.default_rng(seed)
+        self.dtype = dtype
 
     def pick(self, *choices: T) -> T:
         return choices[self.rng.integers(len(choices))]
@@ -45,19 +48,23 @@ class Draw:
         return self.placed(np.repeat(array[..., ::-1], 2, -1))[..., ::-2]
 
     def placed(self, array: Array) -> Array:
-        """The memory behind an operand, in row-major order."""
+        """A row-major copy of an array, to be an operand's memory. A subclass may allocate it otherwise."""
         return array.copy()
 
     def window(self, rank: int) -> tuple[Shape, Shape, dict[str, Any]]:
         """A kernel, an image size that it fits, and a window's other attributes."""
-        kernel, dilation = self.ints(1, 3, rank), self.ints(1, 2, rank)
+        kernel = self.ints(1, 3, rank)
+        dilation = self.ints(1, 2, rank)
         spare = self.ints(1, (150, 15, 4)[rank - 1], rank)
         size = tuple(n + (k - 1) * d for n, k, d in zip(spare, kernel, dilation, strict=True))
         attributes = {"stride": self.ints(1, 2, rank), "padding": self.ints(0, 2, 2 * rank), "dilation": dilation}
         return kernel, size, attributes
 
     def table(self) -> tuple[int, Array]:
-        """A row count and any table at all: several outputs may read one row through one tap, as duplicates do."""
+        """A random rulebook: the number of input rows, and a table [taps, outputs] of those rows or -1.
+
+        Several outputs may read one row through one tap, as they do where sites repeat.
+        """
         rows, outputs = self.pick((0, 0), (5, 0), (0, 3), (1, 1), (63, 65), (700, 1100), (700, 300), (3, 9000))
         taps = self.pick(1, 8, 27) if outputs < 9000 else 2
         table = self.rng.integers(max(rows, 1), size=(taps, outputs), dtype=np.int32)

@@ -54,7 +54,8 @@ class Groups:
         if len(self) == len(values):
             return sums
         sums = sums.astype(summing_dtype(values.dtype), copy=False)
-        done, longer = 1, np.flatnonzero(self.counts > 1)
+        done = 1
+        longer = np.flatnonzero(self.counts > 1)
         while len(longer) > _FEW_GROUPS:
             sums[longer] += values.take(self.order[self.starts[longer] + done], axis=0)
             done += 1
@@ -66,12 +67,12 @@ class Groups:
 
 
 def summing_dtype(dtype: np.dtype) -> np.dtype:
-    """float32 for float16, and otherwise the dtype itself."""
+    """The dtype in which to accumulate: float32 for float16, and otherwise the dtype itself."""
     return np.dtype(np.float32) if dtype == np.float16 else dtype
 
 
 def check_inside(coords: Array, grid: Shape) -> None:
-    """Name the first row that lies outside the grid."""
+    """Raise a ValueError that names the first row outside the grid, if there is one."""
     if not len(coords) or all(axis.min() >= 0 and axis.max() < size for axis, size in zip(coords.T, grid, strict=True)):
         return
     row = int(((coords < 0) | (coords >= np.array(grid))).any(1).argmax())
@@ -94,7 +95,8 @@ def site_keys(coords: Array, grid: Shape) -> Array:
 
 def group_keys(keys: Array) -> Groups:
     """Group rows by their non-negative int64 keys, which are overwritten."""
-    order, row_bits = np.arange(len(keys)), len(keys).bit_length()
+    order = np.arange(len(keys))
+    row_bits = len(keys).bit_length()
     if (keys[1:] < keys[:-1]).any():
         if int(keys.max()).bit_length() + row_bits < 64:  # a plain sort is vectorised; a stable argsort is not
             keys <<= row_bits
@@ -118,6 +120,7 @@ def merge_sites(coords: Array, grid: Shape) -> tuple[Array, Groups]:
 
 def find_sites(coords: Array, sorted_coords: Array, grid: Shape) -> Array:
     """The row of each of `coords` among the distinct `sorted_coords`, or -1."""
-    keys, known = site_keys(coords, grid), site_keys(sorted_coords, grid)
+    keys = site_keys(coords, grid)
+    known = site_keys(sorted_coords, grid)
     rows = np.searchsorted(known, keys)
     return np.where(np.append(known, -1)[rows] == keys, rows, -1)

@@ -11,7 +11,11 @@ from oddconv.base.checks import Array, Ints, Shape, integers, per_axis
 
 @dataclass(frozen=True)
 class Window:
-    """Output `o` and tap `k` meet input `o * stride - pad_begin + k * dilation` on each axis."""
+    """A convolution's kernel size, stride, padding and dilation, each with a value for every spatial axis.
+
+    A *tap* is one position of the kernel. On each axis, output `o` reads input `o * stride - pad_begin + k * dilation`
+    through tap `k`.
+    """
 
     kernel: Shape
     stride: Shape
@@ -57,7 +61,7 @@ class Window:
         return Window(self.kernel, (1,) * self.rank, begin, end, self.dilation)
 
     def displacements(self) -> Array:
-        """[taps, rank]: `k * dilation - pad_begin` for each tap, in row-major order."""
+        """Each tap's offset from `o * stride`, [taps, rank]: `k * dilation - pad_begin`, taps in row-major order."""
         return _displacements(self.kernel, self.dilation, self.pad_begin)
 
     def output_size(self, size: Shape) -> Shape:

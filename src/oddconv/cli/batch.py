@@ -63,7 +63,8 @@ def run_batch(
         else:
             due.append(job)
     outcomes = run_on_ray(ray, task, due) if ray and due else (run_job(model, task, job) for job in due)
-    done, written = len(jobs) - len(due), 0
+    done = len(jobs) - len(due)
+    written = 0
     with contextlib.closing(outcomes):
         for outcome in _with_progress(outcomes, done, len(jobs)):
             _tell(outcome)

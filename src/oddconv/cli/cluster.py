@@ -32,7 +32,8 @@ _PRIVATE_INSTANCE = {
 
 def run_on_ray(address: str, task: Task, jobs: Sequence[Job]) -> Generator[Outcome, None, None]:
     """Yield the outcomes as they come. Workers read and write the files themselves, by absolute path."""
-    threads, batch = task.threads or 1, uuid.uuid4().hex
+    threads = task.threads or 1
+    batch = uuid.uuid4().hex
     shared = tuple(source._replace(path=source.path.absolute()) for source in task.shared)
     task = task._replace(model=task.model.absolute(), shared=shared, threads=threads)
     with connected(address) as ray:

@@ -39,7 +39,8 @@ def convert(
     if output.suffix.lower() != ".onnx":
         raise ValueError(f"the output needs a name that ends in .onnx, got {str(output)!r}")
     comparison.check_tolerance(tolerance)
-    source, path = oddconv.load(model), locate(model)
+    source = oddconv.load(model)
+    path = locate(model)
     protected = [path, *model_files(path), *(parse_source(source, argument).path for argument in inputs or [])]
     check_output(output, protected)
     feeds = read_inputs(source, inputs or [], reading).arrays or _samples_beside(source, path)

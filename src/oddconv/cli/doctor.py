@@ -36,7 +36,9 @@ def doctor(
     """Describe this machine, and check every kernel against its reference."""
     from oddconv.kernels.cpu.runtime import machine
 
-    host, folder, (gpu, usable) = machine.host(), disk.folder(), _gpu()
+    host = machine.host()
+    folder = disk.folder()
+    gpu, usable = _gpu()
     writable = folder is not None and _can_write(folder)
     facts = {
         "oddconv": f"{oddconv.__version__} on Python {platform.python_version()}, {platform.platform()}",
@@ -76,7 +78,8 @@ def _threads() -> str:
         return str(thread_count())
     import torch
 
-    team, quota = torch.get_num_threads(), container_quota()
+    team = torch.get_num_threads()
+    quota = container_quota()
     counts = f"{thread_count()} for arrays, {thread_count(team)} for tensors"
     if team <= quota:
         return counts

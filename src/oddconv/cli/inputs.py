@@ -67,7 +67,8 @@ def parse_source(model: "Model", argument: str) -> Source:
 
 def read_sources(model: "Model", sources: Sequence[Source], options: InputOptions) -> Feed:
     """Files that name their inputs go first. Each of the others takes the first free input that suits it."""
-    feed, infos = Feed(), {info.name: info for info in model.inputs}
+    feed = Feed()
+    infos = {info.name: info for info in model.inputs}
     for source in sorted(sources, key=lambda source: (source.name is None, not _has_named_arrays(model, source))):
         if not source.path.is_file():
             raise ValueError(f"the input {source.path} {'is not a file' if source.path.exists() else 'does not exist'}")
@@ -209,7 +210,8 @@ def _image(path: Path, free: Sequence["TensorInfo"], options: InputOptions, feed
         height, width = int(sides[1]), int(sides[2] or sides[1])
     integral = info.dtype is not None and info.dtype.kind in "iu"
     pixel_max = (255 if integral else 1) if options.pixel_max is None else options.pixel_max
-    mean, std = numbers("mean", options.mean or "0", 1, 3), numbers("std", options.std or "1", 1, 3)
+    mean = numbers("mean", options.mean or "0", 1, 3)
+    std = numbers("std", options.std or "1", 1, 3)
     if max(mean) > pixel_max > 0:
         raise ValueError(f"--mean {options.mean} lies above white, which is {pixel_max:g}; add --pixel-max 255")
     channels = (options.channels or ("gray" if count == 1 else "rgb")).lower()
@@ -282,7 +284,9 @@ def _points(path: Path, free: Sequence["TensorInfo"], options: InputOptions, fee
 def _voxels(path: Path, model: "Model", options: InputOptions, feed: Feed) -> dict[str, Array]:
     pair = sparse_inputs(model)
     assert pair and pair[0].shape and pair[1].shape
-    (features, indices), channels, transposed = pair, pair[0].shape[1], pair[1].shape[1] != 4
+    features, indices = pair
+    channels = pair[0].shape[1]
+    transposed = pair[1].shape[1] != 4
     cloud = _cloud(path, options, feed)
     settings = _voxel_settings(model, options)
     voxels = settings.apply(cloud, channels if isinstance(channels, int) else None)

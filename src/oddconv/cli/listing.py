@@ -19,7 +19,8 @@ class Listing:
 
 
 def find_files(paths: Sequence[Path], suffixes: Collection[str], output: Path) -> Listing:
-    listing, real_output = Listing(), _real(output)
+    listing = Listing()
+    real_output = _real(output)
     for path in paths:
         if not os.path.lexists(path):
             raise ValueError(f"the input {path} does not exist")
@@ -51,7 +52,8 @@ def _walk(top: Path, output: Path) -> Iterator[tuple[Path, bool]]:
 
     No folder is entered twice, even through a link.
     """
-    seen, waiting = set(), [(top, False)]
+    seen = set()
+    waiting = [(top, False)]
     while waiting:
         path, in_output = waiting.pop()
         try:
@@ -82,7 +84,8 @@ def make_jobs(listing: Listing, output: Path, shared: Iterable[Path]) -> list[Jo
     jobs: dict[Path, Job] = {}
     for source, place in listing.places.items():
         stem = place.with_suffix("")
-        short, long = output / f"{stem}.npz", output / f"{place}.npz"
+        short = output / f"{stem}.npz"
+        long = output / f"{place}.npz"
         target, former = (short, long) if stems[str(stem).lower()] == 1 else (long, short)
         real = _real(target)
         if real in jobs:

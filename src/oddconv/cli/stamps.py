@@ -44,7 +44,8 @@ def stamp_for(recipe: str, source: Path, target: Path) -> Stamp:
 
 def _way(start: Path, end: Path) -> str:
     """A digest of the relative path between two folders. It gives no name away, and survives moving both together."""
-    here, there = Path(os.path.realpath(start)), Path(os.path.realpath(end))
+    here = Path(os.path.realpath(start))
+    there = Path(os.path.realpath(end))
     way = os.path.relpath(there, here) if here.drive == there.drive else there
     return hashlib.sha256(os.fsencode(way)).hexdigest()[:16]
 

@@ -38,7 +38,8 @@ class _Say(logging.Handler):
 @contextlib.contextmanager
 def notices() -> Iterator[None]:
     """Show each compilation and each warning as one line."""
-    logger, handler = logging.getLogger("oddconv.compile"), _Say()
+    logger = logging.getLogger("oddconv.compile")
+    handler = _Say()
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

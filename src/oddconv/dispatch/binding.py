@@ -24,7 +24,7 @@ Run: TypeAlias = Callable[[Operands], Any]
 
 
 class Call(NamedTuple):
-    """All that a run may depend on, but for the operands' addresses and their row counts."""
+    """A description of a call, for a kernel to plan from: everything but the operands' addresses and row counts."""
 
     operator: Operator
     problem: Any
@@ -39,7 +39,7 @@ class Call(NamedTuple):
         return self.wrt or frozenset()
 
     def native(self, operand: Any) -> Any:
-        """An operand as the device knows it. Index arrays stay in holders that share what is known of them."""
+        """`Frame.native` for any operand, even None. An `Indices` stays one, and shares its cache with the original."""
         if not isinstance(operand, Indices):
             return None if operand is None else self.frame.native(operand)
         array = self.frame.native(operand.array)
@@ -76,13 +76,16 @@ class Bound(ABC):
 
 
 class Bindable(Builtin):
-    """What the registry holds for a class of bound kernels."""
+    """The registry's entry for a `Bound` class. It creates one instance for each spec and target, and caches it."""
 
     def __init__(
         self, operator: Operator, name: str, load: Callable[[], type[Bound]], frame: Callable[[Operands], Frame]
     ) -> None:
         """`load` gives the class, and `frame` the frame of operands that are in the device's own form."""
-        self.operator, self.name, self._load, self._frame = operator, name, load, frame
+        self.operator = operator
+        self.name = name
+        self._load = load
+        self._frame = frame
         self._bound: registry.Cache[Bound] = registry.cache()
 
     def score_spec(self, spec: Any, target: Any) -> float | Declined:
@@ -95,7 +98,7 @@ class Bindable(Builtin):
         return bound.reshape(call)
 
     def run(self, problem: Any, state: None, /, wrt: frozenset[str] | None = None, **operands: Any) -> Any:
-        """For a user's kernel that hands a problem on to this one."""
+        """Create, reshape and run in one go, for a user's kernel that delegates to this one."""
         operands = held(self.operator, operands)
         return self.reshape(Call.of(self.operator, problem, operands, wrt, self._frame(operands)))(operands)
 
@@ -107,7 +110,7 @@ def serve(operator: Operator, kind: type[Bound], dtypes: Iterable[str] | None = 
 
 
 def held(operator: Operator, operands: Operands) -> Operands:
-    """The operands, with each bare index array in its holder."""
+    """The operands, with each plain index array wrapped in the `Indices` class that the operator declares for it."""
     holders = {operand.name: operand.holder for operand in operator.operands if operand.holder}
     return {
         name: holders[name](x) if name in holders and x is not None and not isinstance(x, Indices) else x
@@ -116,7 +119,10 @@ def held(operator: Operator, operands: Operands) -> Operands:
 
 
 class Unbound:
-    """Runs a kernel on the whole problem. With constants it keeps the prepared state for as long as it lives."""
+    """Adapts a kernel with `prepare` and `run`, such as a user's or a reference, to a function of the operands.
+
+    With constants, it keeps the prepared state for as long as it lives.
+    """
 
     def __init__(self, kernel: Kernel, call: Call) -> None:
         self._foreign = not isinstance(kernel, Builtin)
@@ -124,13 +130,15 @@ class Unbound:
         self._normalises = self._foreign and any(name in call.layouts for name in NORM)
         if self._normalises:  # a user's kernel knows only the bias, the residual and ReLU, which come in another order
             self._problem = dataclasses.replace(call.problem, relu=False)
-        self.kernel, self.call = kernel, call
+        self.kernel = kernel
+        self.call = call
         if call.constants is not None:
             self._state = kernel.prepare(self._problem, call.constants)
             weakref.finalize(self, kernel.release, self._state)
 
     def __call__(self, operands: Operands) -> Any:
-        call, fused = self.call, self.call.operator.named(Role.FUSED)
+        call = self.call
+        fused = self.call.operator.named(Role.FUSED)
         arguments = {operand.name: call.native(operands.get(operand.name)) for operand in call.operator.operands}
         if self._foreign:
             arguments = {name: bare(x) for name, x in arguments.items()}
@@ -150,6 +158,7 @@ class Unbound:
 
 
 def run_once(kernel: Kernel, problem: Any, operands: Operands) -> Any:
+    """Prepare a kernel, run it and release its state."""
     state = kernel.prepare(problem, Constants())
     try:
         return kernel.run(problem, state, **operands)

@@ -68,11 +68,14 @@ class Caller:
         return self._examine(key, operands, attributes, wrt)
 
     def remembered(self, operands: Operands, attributes: Mapping[str, Any]) -> Run | None:
-        """The function that a call like this would run with no more ado."""
+        """The cached function for a forward call with such operands and attributes, or None."""
         return self._runs.get((self.fingerprint(operands), self.threads(), current(), None, *attributes.items()))
 
     def fingerprint(self, operands: Operands) -> Hashable:
-        """An index array's strides are its holder's concern."""
+        """The operands' part of the cache key: their dtypes, shapes without row counts, and strides.
+
+        The strides of an `Indices` are left out, since kernels look at those in each call.
+        """
         marks: list[Hashable] = []
         for name, x in operands.items():
             if isinstance(x, Indices):
@@ -103,8 +106,11 @@ class Caller:
     def _examine(
         self, key: tuple[Hashable, ...], operands: Operands, attributes: Mapping[str, Any], wrt: frozenset[str] | None
     ) -> Any:
-        operator, frame = self.operator, self.frame(operands)
-        given, operands = operands, held(operator, operands)
+        """The slow path: validate the call, choose and prepare a kernel, cache its function, and run it."""
+        operator = self.operator
+        frame = self.frame(operands)
+        given = operands
+        operands = held(operator, operands)
         problem = self.problem(operands, attributes, frame)
         choice = registry.choose(Key(operator.name, frame.device, operator.layout), problem, frame.target)
         run = self._runs.get(key)
@@ -126,7 +132,7 @@ class Caller:
         return self.adapted(self._unbound(choice, call), call, operands)
 
     def _unbound(self, choice: Choice, call: Call) -> Unbound:
-        """A model keeps its prepared kernel until the problem changes."""
+        """Wrap a kernel that is not `Bindable`. A loaded model keeps the result until the problem changes."""
         latest = self._latest
         if latest is None or latest.kernel is not choice.kernel or latest.call.problem != call.problem:
             latest = Unbound(choice.kernel, call)
@@ -135,14 +141,15 @@ class Caller:
 
 
 def _static_axes(operand: Operand) -> slice:
-    """A row count is an operand's first axis or its last."""
+    """The axes of an operand that are not its row count, which is the first axis or the last."""
     if operand.rows is None:
         return slice(None)
     return slice(-1) if operand.rows_axis else slice(1, None)
 
 
 def _warn_if_slow(choice: Choice) -> None:
-    op, unasked = choice.key.op, current().requested is None
+    op = choice.key.op
+    unasked = current().requested is None
     if choice.kernel.name == "reference" and choice.problem.work > _SLOW_WORK and unasked and op not in _warned:
         _warned.add(op)
         warnings.warn(f"a large problem runs on the slow reference kernel:\n{choice}", RuntimeWarning, 2)

@@ -1,4 +1,4 @@
-"""Watching the dispatcher's choices."""
+"""Recording which kernel the dispatcher chooses for each call, and why."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

@@ -11,7 +11,7 @@ from oddconv.ops.tensor import dtype_name
 
 
 class Layout(NamedTuple):
-    """Strides count elements. The dtype is empty if the memory is misaligned or in another byte order."""
+    """An operand's shape, strides in elements, and dtype, which is empty if it is misaligned or byte-swapped."""
 
     shape: Shape
     strides: Shape
@@ -19,6 +19,8 @@ class Layout(NamedTuple):
 
 
 class Frame:
+    """An adapter between a framework's arrays and one device's kernels. This base class is NumPy's, on the CPU."""
+
     device = "cpu"  # whose kernels run
     target: Any = None  # which GPU, for those
     direct_bytes = 4 << 10  # the largest result for which `new_empty` is the quickest way
@@ -45,22 +47,22 @@ class Frame:
         return Layout(x.shape, strides, dtype_name(x.dtype) if readable else "")
 
     def guarded(self, run: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """A kernel's function of its operands, in whatever state the device needs for it."""
+        """Wrap a kernel's function so that it runs in the state that the device needs. NumPy needs none."""
         return run
 
     def native(self, x: Any) -> Any:
-        """As the device's kernels know it: an array on a CPU, a tensor on a GPU."""
+        """Convert an operand to what the device's kernels take: a NumPy array on a CPU, a tensor on a GPU."""
         return x
 
     def own(self, x: Any) -> Any:
-        """The reverse of `native`."""
+        """Convert a kernel's result to the framework's own type: the inverse of `native`."""
         return x
 
     def new_empty(self, like: Any, shape: Shape) -> Any:
         return np.empty(shape, like.dtype)
 
     def dense(self, x: Any, dtype: str, channels_last: bool) -> Any:
-        """A copy with no gaps."""
+        """A contiguous copy in the given dtype and memory order."""
         copy: Array = empty_image(x.shape, dtype, channels_last)
         np.copyto(copy, x, "unsafe")
         return copy

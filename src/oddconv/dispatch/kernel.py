@@ -1,4 +1,4 @@
-"""What a kernel is to the dispatcher."""
+"""The interface that kernels implement, and the scores by which the dispatcher chooses among them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -31,7 +31,10 @@ class Declined:
 
 
 class Withdrawn(Exception):
-    """A kernel has found that it cannot run a call after all, and will decline it when asked again."""
+    """Raised by a kernel that finds it cannot run a call after all. The dispatcher then chooses again.
+
+    The kernel must decline the call when it is next asked.
+    """
 
 
 class Constants(dict[str, Any]):

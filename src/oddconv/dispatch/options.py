@@ -84,15 +84,16 @@ def _in_force(settings: Options) -> Iterator[None]:
 
 
 def team(host_threads: int | None) -> Team:
-    """For a framework with an OpenMP team of `host_threads`, or with none."""
+    """The threads for a call from a framework whose OpenMP team has `host_threads`, or None if it has none."""
     size = thread_count(host_threads)
     return Team(size, size <= (host_threads or 0), current().affinity)
 
 
 def thread_count(host_threads: int | None = None) -> int:
-    """The first that is set of: `threads`, `affinity`, ODDCONV_THREADS, the host's count, the processors.
+    """How many CPU threads a kernel may use.
 
-    Only the last is cut to the container's quota. The others are somebody's choice.
+    It is the first that is set of: the options `threads` and `affinity`, ODDCONV_THREADS, the framework's count, and
+    the number of processors. Only the last is cut to the container's quota, since the others are somebody's choice.
     """
     settings = current()
     if count := settings.threads or len(settings.affinity or ()):

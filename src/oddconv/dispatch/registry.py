@@ -65,7 +65,7 @@ _ON_TRIAL = 32  # of those, the most whose key has come only once
 
 
 class Cache(dict[Hashable, T]):
-    """What follows from choices of kernels. Read it as a dictionary, and add to it with `remember`."""
+    """A bounded cache of values that depend on the choice of kernels. Read it as a dict; add with `remember`."""
 
     def __init__(self) -> None:
         self.on_trial: deque[Hashable] = deque()  # the latest new keys, oldest first
@@ -83,7 +83,11 @@ def cache() -> Cache[Any]:
 
 
 def remember(kept: Cache[T], key: Hashable, value: T) -> T:
-    """Keep a value for a while, and for good if its key comes back. So sizes that never repeat do not pile up."""
+    """Add a value to a cache, and return it.
+
+    A new key is evicted after `_ON_TRIAL` other new ones, and kept if it then comes back. So sizes that never repeat do
+    not pile up.
+    """
     if len(kept) >= _CACHED:
         kept.clear()
     if key not in kept and hash(key) not in kept.dropped:
@@ -99,7 +103,7 @@ def remember(kept: Cache[T], key: Hashable, value: T) -> T:
 
 
 def forget() -> None:
-    """Choose and bind again from now on, since the kernels or what they can run on have changed."""
+    """Empty every cache, since the kernels or what they can run on have changed."""
     for reference in _caches.valuerefs():
         if (kept := reference()) is not None:
             kept.clear()
@@ -192,7 +196,8 @@ def registered(key: Key) -> dict[str, Entry]:
 
 def choose(key: Key, problem: Problem, target: Hashable = None) -> Choice:
     """The best kernel for a problem, or the one that was requested. On a tie, the later registration wins."""
-    entries, settings = registered(key), current()
+    entries = registered(key)
+    settings = current()
     by_spec = all(isinstance(entry.kernel, Builtin) for entry in entries.values())
     name = settings.requested[1] if settings.requested and settings.requested[0] == key.op else None
     question = key, problem.spec if by_spec else problem, target, name, settings.use_stride_kernel

@@ -1,4 +1,4 @@
-"""The options and watchers in force, as a value that work on another thread can take along."""
+"""A snapshot of the active `options` and `explain` blocks, so that work on another thread can run under them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,8 @@ class Scope(NamedTuple):
 
 def here() -> Scope | None:
     """This thread's scope. It is None outside every `options` and `explain`, which spares most calls all work."""
-    settings, watched_by = current(), watchers()
+    settings = current()
+    watched_by = watchers()
     return Scope(settings, watched_by) if watched_by or settings is not DEFAULTS else None
 
 

@@ -71,7 +71,8 @@ class Cloud:
     @classmethod
     def of(cls, columns: Mapping[str, Array]) -> "Cloud":
         """Gather columns by name, and drop the points that have no position. Words between features become NaN."""
-        names, arrays = list(columns), list(columns.values())
+        names = list(columns)
+        arrays = list(columns.values())
         numeric = {place for place, values in enumerate(arrays) if values.dtype.kind in "biuf"}
         field_places([names[place] for place in sorted(numeric)])  # the coordinates must be among these
         places = kept_places(names, numeric)
@@ -89,7 +90,8 @@ def cloud_in_place(table: Array, fields: Mapping[str, int]) -> Cloud:
     """The cloud of these columns of a table. It takes over the table's memory, so that no second copy is needed."""
     places = list(fields.values())
     points = table.reshape(-1)[: len(table) * len(places)].reshape(len(table), len(places))
-    kept, count = np.empty(len(table), bool), 0
+    kept = np.empty(len(table), bool)
+    count = 0
     for start in range(0, len(table), _BLOCK_ROWS):
         block = table[start : start + _BLOCK_ROWS, places]  # a copy
         finite = kept[start : start + _BLOCK_ROWS] = np.isfinite(block[:, :3]).all(1)

@@ -24,7 +24,8 @@ def read_las(path: Path) -> dict[str, Array]:
     laspy = optional("laspy", "clouds", "reading LAS and LAZ")
     _check_start(path)
     with laspy.open(path, read_evlrs=False) as reader:
-        header, count = reader.header, reader.header.point_count
+        header = reader.header
+        count = reader.header.point_count
         if header.are_points_compressed:
             optional("lazrs", "clouds", "reading LAZ")
             if _join_into_one_chunk(header.vlrs):

@@ -138,11 +138,13 @@ def _under_header(above: Sequence[str], headers: Sequence[int], line: str) -> La
 
 def _below(above: Sequence[str], header: int, layout: Layout) -> Layout:
     """The rows start under the header, after any line of units, any rule and any count."""
-    start, promised = header + 1, None
+    start = header + 1
+    promised = None
     for index, line in enumerate(above[start:], start):
         cells = split(line, layout.separator)
         if (count := stated_count(cells)) is not None:
-            start, promised = index + 1, count
+            start = index + 1
+            promised = count
         elif sum(bool(_UNIT_CELL.fullmatch(cell)) for cell in cells) >= min(3, max(len(cells), 1)):
             start = index + 1
         elif line.strip():
@@ -169,7 +171,8 @@ def _without_header(above: Sequence[str], line: str) -> Layout | None:
 def _from_first_row(above: Sequence[str], separator: str, cells: Sequence[str], names: list[str]) -> Layout:
     """The layout of a table whose first row with a number has these cells."""
     coordinates = coordinate_places(names) or [0, 1, 2]
-    start, promised = len(above), None
+    start = len(above)
+    promised = None
     for index in reversed(range(len(above))):  # rows without a position are rows too
         earlier = split(above[index], separator)
         if len(earlier) > max(coordinates) and all(is_missing(earlier[place]) for place in coordinates):

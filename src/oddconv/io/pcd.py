@@ -33,7 +33,9 @@ class _Field(NamedTuple):
 def read_pcd(path: Path, decimal: str | None) -> dict[str, Array]:
     lines, offset = records.read_header(path, "DATA")
     header = {key: words for key, *words in lines}
-    fields, count, encoding = _fields(header), _point_count(header), " ".join(header["data"][:1]).lower()
+    fields = _fields(header)
+    count = _point_count(header)
+    encoding = " ".join(header["data"][:1]).lower()
     if encoding not in ("ascii", "binary", "binary_compressed"):
         raise ValueError(f"its DATA is {encoding!r}, not ascii, binary or binary_compressed")
     if encoding == "ascii":
@@ -102,7 +104,8 @@ def _compressed(body: memoryview, fields: Sequence[_Field], count: int) -> dict[
     content = lzf.decompress(packed, size) if len(packed) == stored else None
     if content is None or len(content) != size:
         raise ValueError("its compressed points are damaged or cut short")
-    arrays, start = {}, 0
+    arrays = {}
+    start = 0
     for field in fitting[0]:
         arrays[field] = np.frombuffer(content, field.dtype, count * field.width, start).reshape(count, field.width)
         start += arrays[field].nbytes

@@ -88,7 +88,8 @@ def _ascii(lines: Iterator[str], vertex: _Element) -> list[Array]:
 
 
 def _without_lists(line: str, element: _Element) -> str:
-    words, place = line.split(), 0
+    words = line.split()
+    place = 0
     for item in element.properties:
         if item.length is None:
             place += 1
@@ -99,7 +100,9 @@ def _without_lists(line: str, element: _Element) -> str:
 
 def _binary(body: memoryview, element: _Element) -> tuple[list[Array], int]:
     """The scalar columns of the element that starts the body, and its size in bytes."""
-    parts, start, left = [], 0, element.rows
+    parts = []
+    start = 0
+    left = element.rows
     run = left  # rows that are tried at once: usually all have lists of the same lengths
     while left:
         layout, lengths = _row_layout(body[start:], element)
@@ -112,13 +115,17 @@ def _binary(body: memoryview, element: _Element) -> tuple[list[Array], int]:
             if len(other := np.flatnonzero(rows[field] != rows[field][0])):
                 rows = rows[: other[0]]
         parts.append([rows[f"f{place}"] for place, item in enumerate(element.properties) if item.length is None])
-        start, left, run = start + rows.nbytes, left - len(rows), 2 * len(rows)
+        start = start + rows.nbytes
+        left = left - len(rows)
+        run = 2 * len(rows)
     return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)], start
 
 
 def _row_layout(body: memoryview, element: _Element) -> tuple[np.dtype[Any], list[str]]:
     """The layout of the row that starts the body, and those of its fields that hold the length of a list."""
-    offsets, formats, size = [], [], 0
+    offsets = []
+    formats = []
+    size = 0
     for item in element.properties:
         stored = item.dtype if item.length is None else item.length
         offsets.append(size)

@@ -16,7 +16,8 @@ _HALF_A_MILLIMETRE = 5e-4
 
 def read_header(path: Path, last: str) -> tuple[list[list[str]], int]:
     """The words of each line up to the one that starts with `last`, the first in lower case; and the body's offset."""
-    lines, offset = [], 0
+    lines = []
+    offset = 0
     with path.open(encoding="latin-1", newline="") as stream:  # a character for each byte
         for line in stream:
             offset += len(line)

@@ -63,7 +63,8 @@ def _check_count(promised: int | None, found: int) -> None:
 
 def _other_reading(table: Array, separator: str) -> str | None:
     """Why a table without a header may not be rows that start with x, y and z."""
-    top, width = table[:1000], table.shape[1]
+    top = table[:1000]
+    width = table.shape[1]
     whole = (top == top.round()) | np.isnan(top)
     # pandas heads unnamed columns 0, 1, 2, and puts a column of row numbers before them unless told not to.
     indexed = np.isnan(top[0, 0]) and np.array_equal(top[0, 1:], np.arange(width - 1))
@@ -81,7 +82,9 @@ def _other_reading(table: Array, separator: str) -> str | None:
 
 def _rows(path: Path, layout: Layout) -> Iterator[tuple[int, list[str]]]:
     """Each row's line number and cells. Where a line states the count, later ones may too, as between scans."""
-    coordinates, promised, found = coordinate_places(layout.names) or range(3), layout.promised, 0
+    coordinates = coordinate_places(layout.names) or range(3)
+    promised = layout.promised
+    found = 0
     for number, line in enumerate(_lines(path, layout.start), layout.start + 1):
         cells = split(line, layout.separator)
         if not any(cells):

@@ -1,4 +1,4 @@
-"""What the NumPy interface does on the way into a kernel and out of it."""
+"""Helpers of the NumPy interface: converting arguments, and calling an operator or its gradient."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -23,7 +23,8 @@ class Differentiable:
     """An operator with one output, and its gradient, on arrays."""
 
     def __init__(self, operator: Operator) -> None:
-        self._forward, self._backward = Caller(operator), Caller(operator.gradient)
+        self._forward = Caller(operator)
+        self._backward = Caller(operator.gradient)
         self._inputs = operator.named(Role.DIFFERENTIABLE, Role.ADDEND)
 
     def __call__(self, operands: dict[str, Any], attributes: Mapping[str, Any]) -> Array:

@@ -17,6 +17,8 @@ from oddconv.ops.operator import Operator, Role, definitions
 
 
 class Case(NamedTuple):
+    """One test call of an operator, which can be run on any of its kernels."""
+
     operator: Operator
     operands: dict[str, Any]
     attributes: dict[str, Any]
@@ -24,7 +26,10 @@ class Case(NamedTuple):
 
     @staticmethod
     def of(operator: Operator, sample: Sample, draw: Draw, every_gradient: bool = False) -> "Case":
-        """For a gradient operator the sample loses its epilogue, and gains the gradients of its outputs."""
+        """The test call for a sample.
+
+        For a gradient operator the sample loses its epilogue, and gains the gradients of its outputs.
+        """
         if operator.forward is None:
             return Case(operator, sample.operands, sample.attributes)
         fused = operator.forward.named(Role.FUSED)

@@ -15,7 +15,10 @@ _CHECKSUM = hashlib.sha256().digest_size
 
 
 def folder() -> Path | None:
-    """ODDCONV_CACHE_DIR, or `oddconv` inside NUMBA_CACHE_DIR, XDG_CACHE_HOME or ~/.cache. None with no home."""
+    """The cache folder.
+
+    ODDCONV_CACHE_DIR, or `oddconv` inside NUMBA_CACHE_DIR, XDG_CACHE_HOME or ~/.cache. None with no home.
+    """
     if chosen := os.environ.get("ODDCONV_CACHE_DIR"):
         return Path(chosen)
     try:
@@ -40,14 +43,18 @@ def _is_trusted(file: os.stat_result) -> bool:
 def read(name: str) -> bytes | None:
     if (place := folder()) is not None:
         with suppress(OSError), open(place / f"{name}.bin", "rb") as file:
-            checksum, content = file.read(_CHECKSUM), file.read()
+            checksum = file.read(_CHECKSUM)
+            content = file.read()
             if checksum == _checksum(name, content) and _is_trusted(os.fstat(file.fileno())):
                 return content
     return None
 
 
 def write(name: str, content: bytes) -> None:
-    """Others may read the file, so that an image built by one user serves another."""
+    """Store a file atomically, with a checksum, if the folder can be written to.
+
+    Others may read the file, so that an image built by one user serves another.
+    """
     if (place := folder()) is not None:
         with suppress(OSError):
             for missing in reversed([path for path in (place, *place.parents) if not path.exists()]):

@@ -47,7 +47,10 @@ def _stored(problem: Any, values: Array) -> Array:
 
 
 def register(operator: Operator) -> None:
-    """Threads may make an operator's first call together."""
+    """Register an operator's reference kernel, once.
+
+    Threads may make an operator's first call together.
+    """
     with _lock:
         if operator not in _registered:
             register_kernel(operator.name, _Reference(operator), layout=operator.layout)

@@ -21,7 +21,10 @@ from oddconv.ops.sampling import Border, origins, sample, sample_grad
 
 @dataclass(frozen=True)
 class AggregateProblem(ImageProblem):
-    """A point reads `o * stride + centre + (spread[point] + offset) * offset_scale`."""
+    """The validated shapes and attributes of one deformable aggregation.
+
+    A point reads `o * stride + centre + (spread[point] + offset) * offset_scale`.
+    """
 
     batch: int
     channels: int
@@ -59,7 +62,8 @@ class AggregateProblem(ImageProblem):
             raise ValueError(f"remove_center needs an odd kernel_size above 1, got {window.kernel}")
         if not math.isfinite(offset_scale):
             raise ValueError(f"offset_scale must be finite, got {offset_scale}")
-        points, out_size = window.taps - bool(remove_center), window.output_size(x[2:])
+        points = window.taps - bool(remove_center)
+        out_size = window.output_size(x[2:])
         groups = max(mask[1] // points, 1) if len(mask) > 1 else 1
         expect_shape("mask", mask, (x[0], groups * points, *out_size), f"N, groups * {points} points, oH, oW")
         expect_shape("offset", offset, (x[0], groups * points * 2, *out_size), "twice the mask's channels")
@@ -107,8 +111,10 @@ class AggregateProblem(ImageProblem):
 
 def _points(p: AggregateProblem, offset: Array, mask: Array) -> Iterator[tuple[Array, Array]]:
     """For each point, its positions [N, G, 2, P] and its mask [N, G, 1, P]."""
-    lead, pixels = (p.batch, p.offset_groups, p.points), math.prod(p.out_size)
-    offset, mask = offset.reshape(*lead, 2, pixels)[:, :, :, ::-1], mask.reshape(*lead, 1, pixels)
+    lead = (p.batch, p.offset_groups, p.points)
+    pixels = math.prod(p.out_size)
+    offset = offset.reshape(*lead, 2, pixels)[:, :, :, ::-1]
+    mask = mask.reshape(*lead, 1, pixels)
     centres = origins(p.out_size, p.window.stride) + p.centre()[:, None]
     for point, spread in enumerate(p.spread()):
         yield centres + (spread[:, None] + offset[:, :, point]) * p.offset_scale, mask[:, :, point]
@@ -127,7 +133,9 @@ def backward(p: AggregateProblem, grad: Array, x: Array, offset: Array, mask: Ar
     """The gradients of x, offset and mask."""
     image = x.reshape(p.batch, p.offset_groups, p.channels // p.offset_groups, *p.size)
     grad = grad.reshape(*image.shape[:3], math.prod(p.out_size))
-    x_grad, offset_grads, mask_grads = np.zeros(image.shape), [], []
+    x_grad = np.zeros(image.shape)
+    offset_grads = []
+    mask_grads = []
     for position, scale in _points(p, offset, mask):
         image_grad, position_grad = sample_grad(scale * grad, image, position, p.border)
         x_grad += image_grad
@@ -150,8 +158,10 @@ def _operands(draw: Draw, image: Shape, points: int, out: Shape) -> dict[str, Ar
 
 def _sample(draw: Draw) -> Sample:
     kernel, size, window = draw.window(2)
-    (channels, groups), batch = draw.pick((3, 1), (6, 6), (64, 4), (70, 2)), draw.pick(0, 1, 2, 2, 3)
-    taps, out = math.prod(kernel), Window.of(2, kernel, **window).output_size(size)
+    channels, groups = draw.pick((3, 1), (6, 6), (64, 4), (70, 2))
+    batch = draw.pick(0, 1, 2, 2, 3)
+    taps = math.prod(kernel)
+    out = Window.of(2, kernel, **window).output_size(size)
     remove_center = taps in (3, 9) and draw.pick(False, True)
     settings = {
         "kernel_size": kernel,

@@ -20,6 +20,8 @@ from oddconv.ops.sampling import sample, sample_grad
 
 @dataclass(frozen=True)
 class AttentionProblem:
+    """The validated shapes of one deformable attention."""
+
     batch: int
     pixels: int  # of all levels
     queries: int
@@ -40,7 +42,9 @@ class AttentionProblem:
             raise ValueError(f"shapes must have a row (H, W) for each level, got shape {shapes}")
         if len(locations) != 6 or locations[4] == 0:
             raise ValueError(f"locations must have shape (N, Q, heads, levels, points, 2), got {locations}")
-        (batch, pixels, heads, channels), queries, points = value, locations[1], locations[4]
+        batch, pixels, heads, channels = value
+        queries = locations[1]
+        points = locations[4]
         samples = (batch, queries, heads, shapes[0], points)
         expect_shape("locations", locations, (*samples, 2), "N, Q, heads, levels, points, 2")
         expect_shape("weights", weights, samples, "N, Q, heads, levels, points")
@@ -64,7 +68,8 @@ class AttentionProblem:
 
 def level_table(shapes: Sequence[Sequence[int]], pixels: int) -> list[tuple[int, int, int]]:
     """Check the levels' sizes against the values, and give each one's height, width and first pixel."""
-    table, start = [], 0
+    table = []
+    start = 0
     for height, width in shapes:
         table.append((height, width, start))
         start += height * width
@@ -80,7 +85,8 @@ def _levels(
     p: AttentionProblem, value: Array, shapes: Array, locations: Array, weights: Array
 ) -> Iterator[tuple[Array, Array, Array]]:
     """For each level: its image [N, heads, D, H, W], positions [N, heads, 2, Q * points] and weights likewise."""
-    lead, count = (p.batch, p.heads), p.queries * p.points
+    lead = (p.batch, p.heads)
+    count = p.queries * p.points
     for level, (height, width, start) in enumerate(level_table(shapes.tolist(), p.pixels)):
         image = value[:, start : start + height * width].transpose(0, 2, 3, 1).reshape(*lead, p.channels, height, width)
         position = (locations[:, :, :, level, :, ::-1] * (height, width) - 0.5).transpose(0, 2, 4, 1, 3)
@@ -98,7 +104,10 @@ def backward(
     p: AttentionProblem, grad: Array, value: Array, shapes: Array, locations: Array, weights: Array
 ) -> dict[str, Array]:
     grad = grad.reshape(p.batch, p.queries, p.heads, p.channels).transpose(0, 2, 3, 1).repeat(p.points, 3)
-    images, slopes, samples, lead = [], [], [], (p.batch, p.heads)
+    images = []
+    slopes = []
+    samples = []
+    lead = (p.batch, p.heads)
     for image, position, scale in _levels(p, value, shapes, locations, weights):
         image_grad, position_grad = sample_grad(scale * grad, image, position, "zeros")
         images.append(image_grad.reshape(*lead, p.channels, math.prod(image.shape[3:])).transpose(0, 3, 1, 2))

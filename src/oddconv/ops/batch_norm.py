@@ -19,6 +19,8 @@ _CHANNELS_LAST = ("NHWC", "NDHWC", "NLC", "NC")
 
 @dataclass(frozen=True)
 class BatchNormProblem:
+    """The validated shape and attributes of one batch normalisation."""
+
     rows: int
     channels: int
     momentum: float

@@ -1,4 +1,4 @@
-"""The box round sites that have no declared grid. Kernels number its cells in the place of a grid's."""
+"""The bounding box of sites that have no declared grid. Kernels use it as the grid, to give sites their keys."""
 
 import math
 from typing import NamedTuple
@@ -16,20 +16,21 @@ class Bounds(NamedTuple):
 
     @staticmethod
     def of(coords: Array) -> "Bounds":
-        """There must be a row."""
+        """The bounding box of `coords` [n, 1 + rank], where n is at least 1."""
         return Bounds(tuple(int(axis.min()) for axis in coords.T), tuple(int(axis.max()) for axis in coords.T))
 
     def joined(self, other: "Bounds") -> "Bounds":
         return Bounds(tuple(map(min, self.low, other.low)), tuple(map(max, self.high, other.high)))
 
     def grown(self, offsets: Array) -> "Bounds":
-        """With every place that one of `offsets` [taps, rank] leads to."""
-        below, above = (0, *offsets.min(0, initial=0).tolist()), (0, *offsets.max(0, initial=0).tolist())
+        """The box enlarged to hold every position that one of `offsets` [taps, rank] leads to."""
+        below = (0, *offsets.min(0, initial=0).tolist())
+        above = (0, *offsets.max(0, initial=0).tolist())
         low = tuple(n + offset for n, offset in zip(self.low, below, strict=True))
         return Bounds(low, tuple(n + offset for n, offset in zip(self.high, above, strict=True)))
 
     def floored(self, cell: Shape) -> "Bounds":
-        """Those of the positions, each rounded down to a multiple of `cell`."""
+        """The box with its corners' positions rounded down to multiples of `cell`."""
         low, high = (tuple(n - n % side for n, side in zip(ends, (1, *cell), strict=True)) for ends in self)
         return Bounds(low, high)
 
@@ -58,14 +59,14 @@ def row_major_steps(extent: Shape) -> Shape:
 
 
 def rank_of(name: str, shape: Shape) -> int:
-    """The spatial axes of coordinates of this shape."""
+    """The number of spatial axes of coordinates of this shape, which must be [n, 1 + rank]."""
     if len(shape) != 2 or not 2 <= shape[1] <= 5:
         raise ValueError(f"{name} need a row (batch, *position) for each site, with 1 to 4 axes; got shape {shape}")
     return shape[1] - 1
 
 
 def checked_offsets(offsets: Ints, rank: int) -> Shape:
-    """Offsets, tap after tap, as a tuple."""
+    """Validate the taps' offsets, given as `rank` integers for each tap in turn, and return them as a tuple."""
     flat = integers("offsets", offsets)
     if len(flat) % rank or max(map(abs, flat), default=0) >= 2**31:
         raise ValueError(f"offsets need {rank} integers for each tap, each below 2**31 in size; got {flat}")

@@ -15,7 +15,9 @@ from oddconv.base.checks import Array, Shape
 from oddconv.base.drawing import Draw, Sample
 from oddconv.ops.operator import Operand, Operator, Output, Role
 
-RECTANGLE, BOX, POINT = "x, y, dx, dy, heading", "x, y, z, dx, dy, dz, heading", "x, y, z"
+RECTANGLE = "x, y, dx, dy, heading"
+BOX = "x, y, z, dx, dy, dz, heading"
+POINT = "x, y, z"
 
 
 def rows_of(name: str, shape: Shape, columns: str) -> int:
@@ -26,7 +28,10 @@ def rows_of(name: str, shape: Shape, columns: str) -> int:
 
 @dataclass(frozen=True)
 class BoxProblem:
-    """`rows` of one operand meet `columns` of another, or with `paired` each its own."""
+    """The validated sizes of one box operator: `rows` boxes against `columns` boxes or points.
+
+    If `paired`, the result has one value for each row.
+    """
 
     rows: int
     columns: int
@@ -75,7 +80,8 @@ def _shared_area(a: Array, b: Array) -> float:
     """Cut the corners of `a`, as complex numbers in the frame of `b`, along each side of `b` in turn."""
     if not is_solid(np.array([a, b])).all():
         return 0.0
-    centre, turn = complex(*(a[:2] - b[:2])) * np.exp(-1j * b[4]), np.exp(1j * (a[4] - b[4]))
+    centre = complex(*(a[:2] - b[:2])) * np.exp(-1j * b[4])
+    turn = np.exp(1j * (a[4] - b[4]))
     corners = [centre + turn * complex(x * a[2], y * a[3]) / 2 for x, y in ((1, 1), (-1, 1), (-1, -1), (1, -1))]
     for limit in (b[2] / 2, b[3] / 2) * 2:
         kept = []
@@ -118,7 +124,8 @@ def contain(p: BoxProblem, boxes: Array, points: Array) -> Array:
 
 def _boxes(draw: Draw, count: int, axes: int, far: float) -> Array:
     """On a coarse grid, so that many are equal, touch, nest or are empty."""
-    centres, sides = draw.rng.integers(-6, 7, (count, axes)) / 2 + far, draw.rng.integers(0, 5, (count, axes))
+    centres = draw.rng.integers(-6, 7, (count, axes)) / 2 + far
+    sides = draw.rng.integers(0, 5, (count, axes))
     headings = draw.rng.choice([0, 0, 0.3, -2.5, draw.rng.uniform(-7, 7)], count)
     boxes = np.column_stack([centres, sides, headings]).astype(draw.dtype)
     boxes[4::9, draw.rng.integers(2 * axes + 1)] = draw.pick(np.nan, np.inf, -1)
@@ -127,7 +134,9 @@ def _boxes(draw: Draw, count: int, axes: int, far: float) -> Array:
 
 
 def _sample_overlap(draw: Draw) -> Sample:
-    rows, paired, far = draw.pick(0, 1, 9, 20), draw.pick(False, False, True), draw.pick(0, 0, 1000)
+    rows = draw.pick(0, 1, 9, 20)
+    paired = draw.pick(False, False, True)
+    far = draw.pick(0, 0, 1000)
     columns = rows if paired else draw.pick(0, 1, 11, 35)
     return Sample({"a": _boxes(draw, rows, 2, far), "b": _boxes(draw, columns, 2, far)}, {"paired": paired})
 

@@ -1,4 +1,6 @@
-"""The output sites of a layer that has no grid: distinct, sorted, and at multiples of `cell` along each axis.
+"""The output sites of a strided or generative layer whose sites have no grid, as in MinkowskiEngine.
+
+They are distinct, sorted, and at multiples of `cell` along each axis.
 
 Operand: `coords` [n, 1 + rank], int32 or int64, rows (batch, *position) in any order. The result has the same dtype.
 
@@ -21,6 +23,8 @@ from oddconv.ops.operator import Operand, Operator, Output, Role
 
 @dataclass(frozen=True)
 class CellsProblem:
+    """The validated row count and attributes of one listing of output sites."""
+
     rows: int
     cell: Shape
     offsets: Shape
@@ -49,7 +53,7 @@ class CellsProblem:
         return self.rows * len(self.displacements()) * 256
 
     def displacements(self) -> Array:
-        """[taps, rank]. Flooring counts as one tap that stays in place."""
+        """The taps' offsets, [taps, rank]. Flooring counts as one tap with no offset."""
         return np.array(self.offsets or (0,) * self.rank, np.int64).reshape(-1, self.rank)
 
     def out_bounds(self, bounds: Bounds) -> Bounds:

@@ -25,7 +25,10 @@ from oddconv.ops.sampling import Border, origins, sample, sample_grad
 
 @dataclass(frozen=True)
 class DeformProblem(ImageProblem):
-    """`dtype` and `channels_last` describe the result. `relu` and `eps` belong to the epilogue."""
+    """The validated shapes and attributes of one deformable convolution.
+
+    `dtype` and `channels_last` describe the result. `relu` and `eps` belong to the epilogue.
+    """
 
     batch: int
     channels: int
@@ -68,7 +71,9 @@ class DeformProblem(ImageProblem):
         if len(weight) != len(x) or 0 in weight:
             raise ValueError(f"weight must have {len(x)} non-empty axes (M, C / groups, *kernel), got {weight}")
         window = Window.of(rank, weight[2:], stride, padding, dilation)
-        batch, channels, out_size = x[0], x[1], window.output_size(x[2:])
+        batch = x[0]
+        channels = x[1]
+        out_size = window.output_size(x[2:])
         if channels % weight[1] or weight[0] % (channels // weight[1]):
             raise ValueError(
                 f"weight of shape {weight} does not fit x's {channels} channels: it must be "
@@ -116,7 +121,8 @@ class DeformProblem(ImageProblem):
 
 def _taps(p: DeformProblem, offset: Array, mask: Array | None) -> Iterator[tuple[Array, Array]]:
     """For each tap, its positions [N, G, rank, P] and its mask [N, G, 1, P]."""
-    lead, pixels = (p.batch, p.offset_groups, p.window.taps), math.prod(p.out_size)
+    lead = (p.batch, p.offset_groups, p.window.taps)
+    pixels = math.prod(p.out_size)
     offset = offset.reshape(*lead, p.window.rank, pixels)
     mask = np.ones((*lead, 1, pixels)) if mask is None else mask.reshape(*lead, 1, pixels)
     for tap, displacement in enumerate(p.window.displacements()):
@@ -159,7 +165,10 @@ def backward(
     image, filters = _grouped(p, x, weight)
     pixels = math.prod(p.out_size)
     grad = grad.reshape(p.batch, p.groups, p.out_channels // p.groups, pixels)
-    x_grad, weight_grad, offset_grads, mask_grads = np.zeros(image.shape), np.zeros(filters.shape), [], []
+    x_grad = np.zeros(image.shape)
+    weight_grad = np.zeros(filters.shape)
+    offset_grads = []
+    mask_grads = []
     for tap, (position, scale) in enumerate(_taps(p, offset, mask)):
         samples = sample(image, position, p.border)
         rows = (scale * samples).reshape(p.batch, p.groups, p.channels // p.groups, pixels)
@@ -181,7 +190,8 @@ def backward(
 def sample_case(draw: Draw, rank: int = 2) -> Sample:
     kernel, size, window = draw.window(rank)
     channels, out_channels, groups, offset_groups = draw.pick(*_AWKWARD_CHANNELS)
-    batch, out = draw.pick(0, 1, 1, 2, 3, 3), Window.of(rank, kernel, **window).output_size(size)
+    batch = draw.pick(0, 1, 1, 2, 3, 3)
+    out = Window.of(rank, kernel, **window).output_size(size)
     points = offset_groups * math.prod(kernel)
     operands = {
         "x": draw.floats(batch, channels, *size),

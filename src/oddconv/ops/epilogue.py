@@ -1,4 +1,4 @@
-"""What every convolution may do to its sums before storing them.
+"""The epilogue: the bias, batch norm, residual and ReLU that a convolution may apply before it stores its sums.
 
     out = relu((sums + bias - mean) / sqrt(variance + eps) * scale + shift + residual)
 
@@ -17,7 +17,7 @@ NORM = ("mean", "variance", "scale", "shift")
 
 
 def fused(rows: str | None = None) -> tuple[Operand, ...]:
-    """The operands besides the bias. `rows` names the output's row count, if it has one."""
+    """The epilogue's operands besides the bias. `rows` names the output's row count, if it has one."""
     norm = (Operand(name, Role.FUSED, optional=True) for name in NORM)
     return (*norm, Operand("residual", Role.FUSED, optional=True, rows=rows))
 
@@ -33,7 +33,7 @@ def finish(
     shift: Any = None,
     residual: Any = None,
 ) -> Any:
-    """The formula, for arrays or tensors whose channels are axis 1."""
+    """Apply the epilogue to an array or tensor whose channels are axis 1."""
     by_channel = (-1, *(1,) * (out.ndim - 2))
     if bias is not None:
         out = out + bias.reshape(by_channel)
@@ -51,7 +51,7 @@ def finish(
 
 
 def sample_epilogue(draw: Draw, out_shape: Shape) -> tuple[dict[str, Array | None], dict[str, Any]]:
-    """Operands and attributes."""
+    """A random epilogue for a test, as its operands and its attributes."""
     channels = out_shape[1]
     operands = {"bias": draw.maybe(draw.floats(channels)), "residual": draw.maybe(draw.floats(*out_shape))}
     if draw.pick(False, False, True):

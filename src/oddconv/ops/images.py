@@ -20,6 +20,8 @@ class ImageSpec(NamedTuple):
 
 
 class ImageProblem:
+    """The base class of problems on images [batch, channels, *size]."""
+
     batch: int
     channels: int
     size: Shape

@@ -7,10 +7,14 @@ T = TypeVar("T")
 
 
 class Indices:
-    """`array` is NumPy's or PyTorch's, on any device. Nothing in `known` may refer to it."""
+    """A read-only integer array with a cache, `known`, of what has been computed from it. It is the array's *holder*.
+
+    `array` is NumPy's or PyTorch's, on any device. Nothing in `known` may refer to it.
+    """
 
     def __init__(self, array: Any, known: dict[Hashable, Any] | None = None) -> None:
-        self.array, self.known = array, {} if known is None else known
+        self.array = array
+        self.known = {} if known is None else known
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.array,)

@@ -1,4 +1,4 @@
-"""A rulebook onto given sites that needs no grid: positions may be negative, and its taps are any offsets.
+"""The rulebook of sites that have no grid, as in MinkowskiEngine: positions may be negative, and taps are any offsets.
 
 Operands: `coords` [n, 1 + rank], int32 or int64, rows (batch, *position) in any order; and `targets` [m, 1 + rank],
 which are `coords` if left out. `offsets` lists each tap's displacement on each axis.
@@ -21,6 +21,8 @@ from oddconv.ops.operator import Operand, Operator, Output, Role
 
 @dataclass(frozen=True)
 class NeighboursProblem:
+    """The validated row counts and offsets of one neighbour search."""
+
     rows: int
     out_rows: int
     rank: int
@@ -51,12 +53,12 @@ class NeighboursProblem:
         return self.out_rows * self.taps * 64
 
     def displacements(self) -> Array:
-        """[taps, rank]."""
+        """The taps' offsets, [taps, rank]."""
         return np.array(self.offsets, np.int64).reshape(-1, self.rank)
 
     @property
     def is_mirrored(self) -> bool:
-        """Whether the taps in reverse order lead back."""
+        """Whether the targets are the sites themselves, and reversing the taps' order negates their offsets."""
         displacements = self.displacements()
         return self.on_itself and np.array_equal(displacements[::-1], -displacements)
 
@@ -82,7 +84,9 @@ def scattered_sites(draw: Draw, rank: int, dtype: str, centre: int) -> Array:
 
 
 def _sample(draw: Draw) -> Sample:
-    rank, dtype, centre = draw.pick(1, 2, 3, 4), draw.pick("int32", "int64"), draw.pick(0, -1000, 2**30)
+    rank = draw.pick(1, 2, 3, 4)
+    dtype = draw.pick("int32", "int64")
+    centre = draw.pick(0, -1000, 2**30)
     operands = {
         "coords": scattered_sites(draw, rank, dtype, centre),
         "targets": draw.maybe(scattered_sites(draw, rank, dtype, centre)),

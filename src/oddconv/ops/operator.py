@@ -30,12 +30,14 @@ class Problem(Protocol):
 
     @property
     def spec(self) -> Any:
-        """The same without its sizes: all that a built-in kernel is chosen and bound by."""
+        """The problem without its sizes. A built-in kernel is chosen and created from this alone."""
 
     def __hash__(self) -> int: ...
 
 
 class Role(Enum):
+    """What kind of data an operand is, which decides its dtype and whether it has a gradient."""
+
     DIFFERENTIABLE = "floats with a gradient"
     ADDEND = "floats that are only added to the result, so that no gradient kernel reads them"
     CONSTANT = "floats with no gradient"
@@ -44,7 +46,10 @@ class Role(Enum):
 
 
 class Operand(NamedTuple):
-    """`rows` names a row count that changes from call to call, on the axis `rows_axis`."""
+    """One input array of an operator.
+
+    If its size on `rows_axis` changes from call to call, `rows` names the problem's field that holds that size.
+    """
 
     name: str
     role: Role = Role.DIFFERENTIABLE
@@ -55,7 +60,10 @@ class Operand(NamedTuple):
 
 
 class Output(NamedTuple):
-    """A size of None depends on the data. With no `dtype`, an output has the problem's, and its memory order."""
+    """One result of an operator. `shape` computes its shape from the problem.
+
+    A size of None depends on the data. With no `dtype`, an output has the problem's dtype and memory order.
+    """
 
     name: str
     shape: Callable[[Any], tuple[int | None, ...]] = lambda problem: problem.out_shape
@@ -65,7 +73,9 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """A kernel returns its output, or a tuple of several. A gradient's kernel returns a dict of those in `wrt`.
+    """An operator's definition: its operands and outputs, their validation, a reference and test samples.
+
+    A kernel returns its output, or a tuple of several. A gradient's kernel returns a dict of those in `wrt`.
 
     `describe` validates a call and returns its problem. It takes by name the shape of each operand that is not
     fused, the attributes, the first operand's `dtype`, and `channels_last=True` if that is its memory order.

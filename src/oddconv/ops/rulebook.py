@@ -59,7 +59,10 @@ _SYMMETRIC = Structure(injective=True, symmetric=True)
 
 
 class Rulebook(Indices):
-    """A table, what is known of it, and what kernels derive from it: pairs by tap, its reverse, a GPU's schedule."""
+    """A sparse layer's neighbour table [taps, outputs], of input rows or -1, with a cache of its other forms.
+
+    Kernels keep there its pairs by tap, its reverse table and a GPU's schedule.
+    """
 
     @property
     def structure(self) -> Structure:
@@ -68,7 +71,7 @@ class Rulebook(Indices):
 
     @property
     def has_distinct_sources(self) -> bool:
-        """Whether its builder saw that no site which it reads repeats, so that the table leaves no row out."""
+        """Whether the input sites are known to have no duplicates, so that the table leaves no row out."""
         return "distinct sources" in self.known
 
 
@@ -76,12 +79,12 @@ TABLE = Operand("table", Role.INDEX, rows="out_rows", rows_axis=1, holder=Rulebo
 
 
 def with_structure(table: Any, distinct: bool, mirrored: bool) -> Rulebook:
-    """A kernel's table, with what follows from whether its output sites are `distinct`, and its taps `mirrored`."""
+    """Wrap a table as a `Rulebook`: injective if its output sites are `distinct`, symmetric if also `mirrored`."""
     return Rulebook(table, {"structure": (_SYMMETRIC if mirrored else _INJECTIVE) if distinct else _UNKNOWN})
 
 
 def held_outputs(outputs: tuple[Any, Any]) -> tuple[Indices, Rulebook]:
-    """A kernel's new sites and table. It gives them in holders only if it knows something about them."""
+    """A rulebook kernel's new sites and table as `Indices` and a `Rulebook`, whether or not they came as such."""
     sites, table = outputs
     sites = sites if isinstance(sites, Indices) else Indices(sites)
     return sites, table if isinstance(table, Rulebook) else Rulebook(table)
@@ -95,7 +98,9 @@ def check_row_count(rows: int) -> int:
 
 @dataclass(frozen=True)
 class RulebookProblem:
-    """`size` is the grid of `coords`, and `out_size` that of the result.
+    """The validated geometry of one rulebook.
+
+    `size` is the grid of `coords`, and `out_size` that of the result.
 
     `lenient` selects the rules for spconv's clients. Duplicate sites are accepted: a row is its own centre tap, and
     elsewhere the table names a site's first row, to which layers add the others. A position past the end only warns.
@@ -147,7 +152,8 @@ class RulebookProblem:
         if any(extra) and kind != "transposed":
             raise ValueError(f"output_padding {output_padding} applies to transposed layers only")
         if kind == "submanifold":
-            window, out_size = window.centred(), size
+            window = window.centred()
+            out_size = size
         elif kind == "strided":
             out_size = window.output_size(size)
         elif kind == "transposed":
@@ -190,7 +196,10 @@ class RulebookProblem:
 
 
 def check_sites(coords: Array, batch: int, size: Shape, lenient: bool = False) -> None:
-    """Name the first row outside the grid or, failing that, the first that repeats a site."""
+    """Raise a ValueError that names the first row outside the grid or, failing that, the first duplicate.
+
+    If `lenient`, duplicates pass and a position past the grid's end only warns.
+    """
     past = coords >= np.array((batch, *size))
     bad = (coords < 0).any(1) | (past[:, 0] if lenient else past.any(1))
     if bad.any():
@@ -214,7 +223,10 @@ def check_sites(coords: Array, batch: int, size: Shape, lenient: bool = False) -
 
 
 def warn_past_the_end() -> None:
-    """One text from one line, so that Python's default filter shows it once."""
+    """Warn of indices beyond the spatial shape.
+
+    One text from one line, so that Python's default filter shows it once.
+    """
     warnings.warn(
         "some indices lie past the end of spatial_shape. As in spconv, they reach only the outputs of a strided layer "
         "that are on its grid, and dense() refuses them; pass the largest index plus one as the shape",
@@ -232,7 +244,8 @@ def _linked(p: RulebookProblem, site: Array, tap: Array, upwards: bool) -> tuple
 def build(p: RulebookProblem, coords: Array, targets: Array | None = None) -> tuple[Array, Array]:
     """Look every tap of every output up in a dictionary of the sites."""
     check_sites(coords, p.batch, p.size, p.lenient)
-    taps, upwards = p.window.displacements(), p.reads_finer
+    taps = p.window.displacements()
+    upwards = p.reads_finer
     if p.kind == "submanifold":
         sites = coords
     elif targets is not None:
@@ -261,13 +274,15 @@ def _sites(draw: Draw, grid: Shape, count: int, dtype: str, repeats: bool = Fals
 
 def _case(draw: Draw, kind: Kind, grid: Shape, window: dict[str, Any], dtype: str, counts: Shape) -> Sample:
     """`grid` is the finer side's."""
-    (batch, *fine), lenient = grid, draw.pick(False, True)
+    batch, *fine = grid
+    lenient = draw.pick(False, True)
     coarse = Window.of(len(fine), **window).output_size(tuple(fine))
     size, target_size = (coarse, fine) if kind == "inverse" else (fine, coarse if kind == "onto" else ())
     coords = _sites(draw, (batch, *size), draw.pick(*counts), dtype, lenient)
     targets = _sites(draw, (batch, *target_size), draw.pick(*counts), dtype, lenient) if target_size else None
     attributes = {"kind": kind, "batch": batch, "size": tuple(size), "target_size": tuple(target_size), **window}
-    attributes["kernel_size"], attributes["lenient"] = attributes.pop("kernel"), lenient
+    attributes["kernel_size"] = attributes.pop("kernel")
+    attributes["lenient"] = lenient
     if kind == "transposed":
         attributes["output_padding"] = tuple(int(draw.rng.integers(stride)) for stride in window["stride"])
     return Sample({"coords": coords, "targets": targets}, attributes)
@@ -299,7 +314,10 @@ def _table_shape(p: RulebookProblem) -> tuple[int, int | None]:
 
 
 def _outline(kind: Kind, coords: Shape, targets: Shape | None, kernel_size: Ints, **rest: Any) -> RulebookProblem:
-    """A traced model's grid is not known yet, and the outputs' shapes do not depend on it."""
+    """The problem of a traced call, which is enough to give the outputs' shapes.
+
+    A traced model's grid is not known yet, and the outputs' shapes do not depend on it.
+    """
     window = Window.of(coords[1] - 1, kernel_size)
     return RulebookProblem(kind, coords[0], 0, (), (), window, rest["dtype"], target_rows=targets[0] if targets else 0)
 

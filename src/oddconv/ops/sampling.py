@@ -61,7 +61,8 @@ def sample(image: Array, position: Array, border: Border) -> Array:
 
 def sample_grad(grad: Array, image: Array, position: Array, border: Border) -> tuple[Array, Array]:
     """The gradients of `sample` for the image and for the positions."""
-    image_grad, position_grad = np.zeros(image.shape), np.zeros(position.shape)
+    image_grad = np.zeros(image.shape)
+    position_grad = np.zeros(position.shape)
     flat = image_grad.reshape(*image.shape[:3], np.prod(image.shape[3:]))
     n, g, c, _ = np.ix_(*map(np.arange, grad.shape))
     for corner in _corners(image, position, border):

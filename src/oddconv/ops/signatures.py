@@ -32,7 +32,8 @@ def _rows(op: str, kernels: dict[str, str], inputs: str, attrs: str, outputs: st
     """
     names = tuple(name.strip("[]") for name in inputs.split())
     optional = tuple(name.strip("[]") for name in inputs.split() if name.startswith("["))
-    results, settings = tuple(outputs.split()), tuple(attrs.split())
+    results = tuple(outputs.split())
+    settings = tuple(attrs.split())
     suffix = "@GRAD" if results[0] == "Output" else "_grad"
     backward = (*names, results[0] + suffix), settings, tuple(name + suffix for name in grads.split())
     rows = []

@@ -1,4 +1,4 @@
-"""Where a sparse tensor stores values, and the rulebooks of those places, for any framework and device.
+"""Sites, the coordinates at which a sparse tensor stores values, with their rulebooks, for any framework and device.
 
 Sites never change, so tensors share them and everything derived from them is made once. Nothing that sites
 keep refers back to them: a network's rulebooks are freed with its last tensor, not by the cycle collector.
@@ -52,7 +52,8 @@ class Geometry(NamedTuple):
 
 
 def submanifold(kernel_size: Sequence[int], dilation: Sequence[int]) -> Geometry:
-    ones, zeros = (1,) * len(kernel_size), (0,) * len(kernel_size)
+    ones = (1,) * len(kernel_size)
+    zeros = (0,) * len(kernel_size)
     return Geometry("submanifold", tuple(kernel_size), ones, zeros, tuple(dilation), zeros)
 
 
@@ -66,7 +67,8 @@ class Link:
     """A layer's rulebook, its output sites (None if they are the input's), and the rulebook that leads back."""
 
     def __init__(self, rulebook: Rulebook, out: "Sites | None") -> None:
-        self.rulebook, self.out = rulebook, out
+        self.rulebook = rulebook
+        self.out = out
         self.back: Rulebook | None = None
 
 
@@ -117,7 +119,7 @@ class Sites(Indices):
 
 
 def rulebook_attributes(sites: Sites, geometry: Geometry, targets: Sites | None) -> dict[str, Any]:
-    """Those of the rulebook operator, in its order."""
+    """The attributes of the rulebook operator for a layer on `sites`, in the operator's order."""
     return {
         "kind": geometry.kind,
         "batch": sites.grid[0],

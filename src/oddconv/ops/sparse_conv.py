@@ -18,7 +18,10 @@ from oddconv.ops.rulebook import TABLE
 
 @dataclass(frozen=True)
 class SparseConvProblem:
-    """`dtype` describes the result. `relu` and `eps` belong to the epilogue."""
+    """The validated shapes of one sparse convolution, from `rows` input sites to `out_rows` output sites.
+
+    `dtype` describes the result. `relu` and `eps` belong to the epilogue.
+    """
 
     rows: int
     out_rows: int
@@ -47,7 +50,8 @@ class SparseConvProblem:
             raise ValueError(f"features must have shape (sites, channels), got {features}")
         if len(weight) != 3 or 0 in weight:
             raise ValueError(f"weight must have a non-empty shape (taps, C / groups, M), got {weight}")
-        (rows, channels), (taps, per_group, out_channels) = features, weight
+        rows, channels = features
+        taps, per_group, out_channels = weight
         if channels % per_group or out_channels % (channels // per_group):
             raise ValueError(
                 f"weight has {per_group} input and {out_channels} output channels, which does not fit features "
@@ -97,7 +101,8 @@ def backward(p: SparseConvProblem, grad: Array, features: Array, weight: Array, 
     features = features.reshape(p.rows, p.groups, p.channels // p.groups)
     grad = grad.reshape(p.out_rows, p.groups, p.out_channels // p.groups)
     filters = weight.reshape(p.taps, -1, *grad.shape[1:])
-    features_grad, weight_grad = np.zeros(features.shape), np.zeros(filters.shape)
+    features_grad = np.zeros(features.shape)
+    weight_grad = np.zeros(filters.shape)
     for tap, sources in enumerate(table):
         present = sources >= 0
         rows = sources[present]
@@ -128,7 +133,8 @@ def _sample(draw: Draw) -> Sample:
 def _usual(draw: Draw, width: int) -> Iterator[Sample]:
     table = draw.rng.integers(-1, 60, (27, 60), np.int32)
     for per_group in (width, 1):
-        features, weight = draw.floats(60, width), draw.floats(27, per_group, width)
+        features = draw.floats(60, width)
+        weight = draw.floats(27, per_group, width)
         yield Sample({"features": features, "weight": weight, "table": table, "scale": draw.floats(width)}, {})
 
 

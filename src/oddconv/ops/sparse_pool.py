@@ -19,6 +19,8 @@ Mode: TypeAlias = Literal["max", "average", "sum"]
 
 @dataclass(frozen=True)
 class SparsePoolProblem:
+    """The validated shapes of one sparse pooling, from `rows` input sites to `out_rows` output sites."""
+
     mode: Mode
     rows: int
     out_rows: int

@@ -1,4 +1,4 @@
-"""A transposed layer whose kernel is its stride, without a table of taps by outputs that would be nearly empty.
+"""A shortcut for a sparse transposed convolution whose kernel size equals its stride. Its table would be nearly empty.
 
 Each output has one input and one tap. So every site is multiplied by all the taps side by side, as a layer of one tap,
 and the rows that this makes are put in the outputs' order. What is here serves arrays and tensors alike.
@@ -18,23 +18,31 @@ _FEWEST_TAPS = 17  # below that, a table is smaller than the second copy of the 
 
 
 def spreads(g: Geometry) -> bool:
+    """Whether a layer of this geometry takes the shortcut."""
     if g.kind != "transposed" or g.kernel_size != g.stride or any(g.padding):
         return False
     return max(g.dilation) == 1 and math.prod(g.kernel_size) >= _FEWEST_TAPS
 
 
 class Spread(NamedTuple):
+    """What the shortcut needs: an identity rulebook, each output's row among the products, and the output sites."""
+
     own: Rulebook  # [1, inputs], in which each site reads itself
     rows: Any  # [outputs]: `input * taps + tap`
     sites: Sites
 
 
 def spread(sites: Sites, g: Geometry, build: Build, constant: Callable[[Array], Any]) -> Spread:
-    """`constant` gives an array the type, dtype and device of the coordinates."""
+    """The `Spread` of a layer on `sites`, cached on them.
+
+    `constant` converts a NumPy array to the type, dtype and device of the coordinates.
+    """
 
     def make() -> Spread:
-        (batch, *size), ones = sites.grid, [1] * len(g.stride)
-        dtype, shape = f"int{8 * sites.array.itemsize}", tuple(sites.array.shape)
+        batch, *size = sites.grid
+        ones = [1] * len(g.stride)
+        dtype = f"int{8 * sites.array.itemsize}"
+        shape = tuple(sites.array.shape)
         p = RulebookProblem.of(
             g.kind, shape, batch, size, g.kernel_size, stride=g.stride, output_padding=g.output_padding, dtype=dtype
         )
@@ -60,6 +68,6 @@ def taps_apart(wide: Any, taps: int, groups: int) -> Any:
 
 
 def by_group(rows: Any, groups: int) -> Any:
-    """The reverse."""
+    """[n, taps, M] as [n, groups * taps * M / groups]: the inverse of `taps_apart`."""
     count, taps, width = rows.shape
     return rows.reshape(count, taps, groups, width // groups).swapaxes(1, 2).reshape(count, taps * width)

@@ -21,7 +21,10 @@ from oddconv.ops.operator import Operand, Operator
 
 @dataclass(frozen=True)
 class TransposedProblem(ImageProblem):
-    """`dtype` and `channels_last` describe the result. `relu` and `eps` belong to the epilogue."""
+    """The validated shapes and attributes of one depthwise transposed convolution.
+
+    `dtype` and `channels_last` describe the result. `relu` and `eps` belong to the epilogue.
+    """
 
     batch: int
     channels: int
@@ -77,14 +80,18 @@ class TransposedProblem(ImageProblem):
 
 def _uncropped(p: TransposedProblem) -> tuple[Array, Array]:
     """Zeros [N, C, multiplier, *size before padding is cropped], and the view of them that is the output."""
-    (top, left), (bottom, right), (height, width) = p.window.pad_begin, p.window.pad_end, p.out_size
+    top, left = p.window.pad_begin
+    bottom, right = p.window.pad_end
+    height, width = p.out_size
     full = np.zeros((p.batch, p.channels, p.multiplier, top + height + bottom, left + width + right))
     return full, full[..., top : top + height, left : left + width]
 
 
 def _taps(p: TransposedProblem, full: Array) -> Iterator[tuple[int, int, Array]]:
     """For each tap (i, j), the view of the uncropped output on which it lays the input."""
-    (sy, sx), (dy, dx), (height, width) = p.window.stride, p.window.dilation, p.size
+    sy, sx = p.window.stride
+    dy, dx = p.window.dilation
+    height, width = p.size
     for i, j in np.ndindex(p.window.kernel):
         yield i, j, full[..., i * dy :: sy, j * dx :: sx][..., :height, :width]
 
@@ -101,7 +108,8 @@ def backward(p: TransposedProblem, grad: Array, x: Array, weight: Array) -> dict
     """The gradients of x, weight and bias."""
     full, out = _uncropped(p)
     out[...] = grad.reshape(out.shape)
-    x_grad, weight_grad = np.zeros(x.shape), np.zeros(weight.shape)
+    x_grad = np.zeros(x.shape)
+    weight_grad = np.zeros(weight.shape)
     for i, j, cells in _taps(p, full):
         x_grad += (cells * weight[:, :, i, j, None, None]).sum(2)
         weight_grad[:, :, i, j] = (cells * x[:, :, None]).sum((0, 3, 4))
@@ -109,14 +117,18 @@ def backward(p: TransposedProblem, grad: Array, x: Array, weight: Array) -> dict
 
 
 def _sample(draw: Draw) -> Sample:
-    kernel, dilation = draw.ints(1, 6, 2), draw.pick((1, 1), (1, 1), (2, 3), (5, 2))
+    kernel = draw.ints(1, 6, 2)
+    dilation = draw.pick((1, 1), (1, 1), (2, 3), (5, 2))
     stride = draw.pick((1, 1), (2, 2), (2, 2), (4, 4), (2, 3), (16, 1), (1, 8), (3, 9))
-    size, padding = draw.pick(draw.ints(7, 40, 2), (300, 7)), draw.ints(0, 3, 4)
+    size = draw.pick(draw.ints(7, 40, 2), (300, 7))
+    padding = draw.ints(0, 3, 4)
     if draw.pick(False, False, False, True):
-        size, padding = draw.ints(1, 2, 2), (0,)
+        size = draw.ints(1, 2, 2)
+        padding = (0,)
     extra = tuple(int(draw.rng.integers(max(s, d))) for s, d in zip(stride, dilation, strict=True))
     channels, multiplier = draw.pick((1, 1), (3, 2), (7, 1), (16, 1), (83, 1), (9, 3))
-    batch, out = draw.pick(0, 1, 1, 2, 2), Window.of(2, kernel, stride, padding, dilation).transposed_size(size, extra)
+    batch = draw.pick(0, 1, 1, 2, 2)
+    out = Window.of(2, kernel, stride, padding, dilation).transposed_size(size, extra)
     operands = {"x": draw.floats(batch, channels, *size), "weight": draw.floats(channels, multiplier, *kernel)}
     epilogue, settings = sample_epilogue(draw, (batch, channels * multiplier, *out))
     settings |= {"stride": stride, "padding": padding, "output_padding": extra, "dilation": dilation}
@@ -125,7 +137,8 @@ def _sample(draw: Draw) -> Sample:
 
 def _usual(draw: Draw, width: int) -> Iterator[Sample]:
     for (stride, side), channels_last in itertools.product(((2, 4), (1, 3)), (False, True)):
-        x, weight = draw.floats(1, width, 5, 6), draw.floats(width, 1, side, side)
+        x = draw.floats(1, width, 5, 6)
+        weight = draw.floats(width, 1, side, side)
         yield Sample({"x": x, "weight": weight}, {"stride": stride, "padding": 1, "channels_last": channels_last})
 
 

@@ -11,7 +11,10 @@ from oddconv.ops.tensor import dtype_name
 
 
 class ViewProblem(NamedTuple):
-    """`strides` and `offset` count elements, and belong to `as_strided` alone."""
+    """The validated shapes and dtypes of one view.
+
+    `strides` and `offset` count elements, and belong to `as_strided` alone.
+    """
 
     shape: Shape
     dtype: str
@@ -30,7 +33,10 @@ class ViewProblem(NamedTuple):
 
 
 def shape_view(x: Array, shape: Ints) -> ViewProblem:
-    """One size may be -1, which stands for whatever is left."""
+    """Validate a `view_shape`.
+
+    One size may be -1, which stands for whatever is left.
+    """
     sizes = integers("shape", shape)
     known = math.prod(size for size in sizes if size != -1)
     if sizes.count(-1) == 1 and known > 0:
@@ -43,7 +49,10 @@ def shape_view(x: Array, shape: Ints) -> ViewProblem:
 
 
 def dtype_view(x: Array, dtype: DTypeLike) -> ViewProblem:
-    """The last axis grows or shrinks by the ratio of the item sizes."""
+    """Validate a `view_dtype`.
+
+    The last axis grows or shrinks by the ratio of the item sizes.
+    """
     try:
         new = None if dtype is None else np.dtype(dtype)
     except TypeError:
@@ -62,8 +71,13 @@ def dtype_view(x: Array, dtype: DTypeLike) -> ViewProblem:
 
 
 def strided_view(x: Array, shape: Ints, strides: Ints, offset: int) -> ViewProblem:
-    """Every element of the view must lie within `x`."""
-    sizes, steps, starts = integers("shape", shape), integers("strides", strides), integers("offset", offset)
+    """Validate an `as_strided`.
+
+    Every element of the view must lie within `x`.
+    """
+    sizes = integers("shape", shape)
+    steps = integers("strides", strides)
+    starts = integers("offset", offset)
     if len(sizes) != len(steps) or min(sizes, default=0) < 0:
         raise ValueError(f"shape {sizes} must be non-negative, with one of strides {steps} for each axis")
     if len(starts) != 1 or not 0 <= starts[0] <= x.size:

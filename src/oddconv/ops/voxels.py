@@ -27,6 +27,8 @@ from oddconv.ops.operator import Operand, Operator, Output, Role
 
 @dataclass(frozen=True)
 class VoxelProblem:
+    """The validated point count and attributes of one voxelisation."""
+
     points: int
     origin: tuple[float, ...]
     voxel_size: tuple[float, ...]

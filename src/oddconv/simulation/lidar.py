@@ -92,7 +92,8 @@ def _meet_ground(street: Street, azimuth: Array, rise: Array, sensor_height: flo
 
 def _facing(solid: Solid, azimuth: Array) -> Array:
     """The azimuths that pass through a circle around the solid."""
-    (x, y, _), radius = solid.centre, np.hypot(*solid.size[:2]) / 2
+    x, y, _ = solid.centre
+    radius = np.hypot(*solid.size[:2]) / 2
     along = x * np.cos(azimuth) + y * np.sin(azimuth)
     return np.flatnonzero((along > -radius) & (x * x + y * y - along**2 < radius**2))
 
@@ -103,15 +104,20 @@ def _meet_solid(solid: Solid, azimuth: Array, rise: Array, sensor_height: float,
     In its own frame a solid is an intersection of unit balls, each in some of the axes: a box has three
     of one axis, a cylinder one of two axes and one of the third, an ellipsoid one of all three.
     """
-    half, (x, y, z) = np.array(solid.size) / 2, solid.centre
-    cos, sin, turned = np.cos(solid.yaw), np.sin(solid.yaw), azimuth[:, None] - solid.yaw
+    half = np.array(solid.size) / 2
+    x, y, z = solid.centre
+    cos = np.cos(solid.yaw)
+    sin = np.sin(solid.yaw)
+    turned = azimuth[:, None] - solid.yaw
     start = np.array([-x * cos - y * sin, x * sin - y * cos, sensor_height - z]) / half
     way = [np.cos(turned) / half[0], np.sin(turned) / half[1], rise / half[2]]
-    enter, leave = np.zeros((len(azimuth), len(rise))), np.array(np.inf)
+    enter = np.zeros((len(azimuth), len(rise)))
+    leave = np.array(np.inf)
     for axes in {"box": [[0], [1], [2]], "cylinder": [[0, 1], [2]], "ellipsoid": [[0, 1, 2]]}[solid.form]:
         a = sum(way[axis] ** 2 for axis in axes) + 1e-18
         b = sum(way[axis] * start[axis] for axis in axes)
         root = np.sqrt(np.maximum(b * b - a * ((start[axes] ** 2).sum() - 1), 0))
-        enter, leave = np.maximum(enter, (-b - root) / a), np.minimum(leave, (root - b) / a)
+        enter = np.maximum(enter, (-b - root) / a)
+        leave = np.minimum(leave, (root - b) / a)
     stop = enter + rng.exponential(solid.depth, enter.shape)
     return np.where((enter > 0) & (stop < leave), stop, np.inf)

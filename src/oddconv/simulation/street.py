@@ -48,7 +48,8 @@ class Street:
         z = self._slope[0] * x + self._slope[1] * y
         for (kx, ky), phase, amplitude in self._waves:
             z = z + amplitude * (np.sin(kx * x + ky * y + phase) - np.sin(phase))
-        away, side = self.off_road(x, y), (y > 0).astype(int)
+        away = self.off_road(x, y)
+        side = (y > 0).astype(int)
         bank = self._banks[side] * np.clip(away - self._pavements[side], 0, 12)
         return np.asarray(z + self._kerb_height * (away > 0) + bank)
 

@@ -48,7 +48,8 @@ def coo_tensor(indices: ArrayLike, values: ArrayLike, shape: Ints | None = None)
     >>> sparse.coo_tensor([[0, 1], [1, 0]], [5.0, 7.0], shape=(2, 2)).to_dense().tolist()
     [[0.0, 5.0], [7.0, 0.0]]
     """
-    indices, values = _index_array("indices", indices), numeric("values", values)
+    indices = _index_array("indices", indices)
+    values = numeric("values", values)
     if indices.ndim != 2 or not len(indices):
         raise ValueError(f"indices must have shape (sparse axes, sites), got {indices.shape}")
     sparse_dim, rows = indices.shape
@@ -81,11 +82,14 @@ def csr_tensor(crows: ArrayLike, cols: ArrayLike, values: ArrayLike, shape: Ints
     >>> sparse.csr_tensor([0, 1, 2], [1, 0], [5.0, 7.0], shape=(2, 2)).to_dense().tolist()
     [[0.0, 5.0], [7.0, 0.0]]
     """
-    crows, cols, values = _index_array("crows", crows), _index_array("cols", cols), numeric("values", values)
+    crows = _index_array("crows", crows)
+    cols = _index_array("cols", cols)
+    values = numeric("values", values)
     sizes = _checked_shape(shape)
     if len(sizes) not in (2, 3):
         raise ValueError(f"shape must be (rows, columns) or (batch, rows, columns), got {sizes}")
-    matrices, rows = math.prod(sizes[:-2]), sizes[-2]
+    matrices = math.prod(sizes[:-2])
+    rows = sizes[-2]
     if crows.shape != (*sizes[:-2], rows + 1):
         expect_shape("crows", crows.shape, (matrices * (rows + 1),), "rows + 1 numbers for each matrix")
     expect_shape("values", values.shape, cols.shape, "that of cols")

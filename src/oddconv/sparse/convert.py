@@ -37,7 +37,8 @@ def to_dense_grad(grad: ArrayLike, x: Tensor, *, wrt: str | Iterable[str] | None
     >>> sparse.to_dense_grad([10.0, 20.0, 30.0], x).values.tolist()
     [10.0, 30.0]
     """
-    row, grad = row_for("sparse_to_dense_grad", x=x), numeric("grad", grad)
+    row = row_for("sparse_to_dense_grad", x=x)
+    grad = numeric("grad", grad)
     check_sole_input(wrt, "x")
     expect_shape("grad", grad.shape, x.shape, "that of the result")
     return x._holding(run_row(row, x._problem, coords=x._sites.array, dense=grad))

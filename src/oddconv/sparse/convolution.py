@@ -30,13 +30,16 @@ class _Layer:
     """A validated call of any kind of convolution."""
 
     def __init__(self, kind: Kind, x: CooTensor, weight: ArrayLike, bias: ArrayLike | None, **settings: Any) -> None:
-        rank, weight = spatial_rank("sparse_conv3d", x), np.asarray(weight)
+        rank = spatial_rank("sparse_conv3d", x)
+        weight = np.asarray(weight)
         if weight.ndim != rank + 2 or not weight.size:
             raise ValueError(
                 f"weight must have {rank + 2} non-empty axes (*kernel size, C / groups, M) for x of shape "
                 f"{x.shape}, got {weight.shape}"
             )
-        self._x, self._weight_shape, size = x, weight.shape, weight.shape[:-2]
+        self._x = x
+        self._weight_shape = weight.shape
+        size = weight.shape[:-2]
         self._operands = arrays(features=x.values, weight=weight.reshape(-1, *weight.shape[-2:]), bias=bias)
         float_dtype(x=x.values, weight=weight, bias=self._operands["bias"])
         self._route = inverse_route(x, size, **settings) if kind == "inverse" else route(x, kind, size, **settings)
@@ -154,7 +157,8 @@ def conv_grad(
     return _Layer(kind, x, weight, bias, stride=stride, padding=padding, dilation=dilation, key=key).backward(grad, wrt)
 
 
-conv3d, conv3d_grad = conv, conv_grad
+conv3d = conv
+conv3d_grad = conv_grad
 
 
 def conv_transpose(

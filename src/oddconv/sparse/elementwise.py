@@ -114,7 +114,8 @@ def add_grad(
     >>> sparse.add_grad([3.0, 4.0], x, [10.0]).y.tolist()
     [7.0]
     """
-    row, names = row_for("sparse_add_grad", x=x, y=y), wanted(wrt, {"x": x, "y": y})
+    row = row_for("sparse_add_grad", x=x, y=y)
+    names = wanted(wrt, {"x": x, "y": y})
     if isinstance(y, SparseTensor):
         sites, groups = _union(x, y)
         operands: dict[str, Any] = {"groups": groups}

@@ -56,7 +56,8 @@ def route(
     if spreads(geometry):
         own, rows, sites = spread(x._sites, geometry, build, lambda array: array.astype(x._sites.array.dtype))
         return Route(own, sites, x._partners, rows)
-    (table, sites), partners = x._sites.follow(geometry, build), x._partners
+    table, sites = x._sites.follow(geometry, build)
+    partners = x._partners
     if key and kind == "strided":
         partners = {**partners, key: Partner(x._sites, Link(geometry))}
     return Route(table, sites, partners)
@@ -69,7 +70,8 @@ def inverse_route(x: CooTensor, kernel_size: Ints, key: str) -> Route:
             f"key {key!r} names no strided layer that x has passed through, only {list(x._partners)}; give "
             "that key to the convolution or pooling to invert"
         )
-    source, geometry = x._partners[key].source, x._partners[key].layer.geometry
+    source = x._partners[key].source
+    geometry = x._partners[key].layer.geometry
     grid = (source.grid[0], *geometry.out_size(source.grid[1:]))
     if kernel_size != geometry.kernel_size or x._sites.grid != grid:
         raise ValueError(

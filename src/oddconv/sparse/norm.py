@@ -127,7 +127,8 @@ def batch_norm_grad(
         trainable_statistics=trainable_statistics,
         fuse_with_relu=fuse_with_relu,
     )
-    rows, names = grad_rows(grad, x._sites, x.values.shape[1:]), wanted(wrt, {"x": x, "scale": scale, "bias": bias})
+    rows = grad_rows(grad, x._sites, x.values.shape[1:])
+    names = wanted(wrt, {"x": x, "scale": scale, "bias": bias})
     float_dtype(x=x.values, grad=rows)
     grads = run_row(row, problem, grad=rows, features=x.values, wrt=names, **operands)
     if "x" in grads:

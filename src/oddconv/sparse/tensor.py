@@ -27,7 +27,9 @@ class SparseTensor:
 
     def __init__(self, sites: Sites, values: Array, partners: Mapping[str, Partner] | None = None) -> None:
         frozen(sites.array)
-        self._sites, self._values, self._partners = sites, values, partners or {}
+        self._sites = sites
+        self._values = values
+        self._partners = partners or {}
 
     @property
     def values(self) -> Array:
@@ -129,7 +131,8 @@ class CsrTensor(SparseTensor):
     @cached_property
     def crows(self) -> Array:
         """Where each row begins, read-only: rows + 1 numbers for each matrix, counting from 0 in each."""
-        coords, (*batch, rows, _) = self._sites.array, self.shape
+        coords = self._sites.array
+        *batch, rows, _ = self.shape
         matrices = math.prod(batch)
         check_fits("crows", (matrices, rows + 1), 8)
         lengths = np.bincount(site_keys(coords[:, :-1], self.shape[:-1]), minlength=matrices * rows)

@@ -62,8 +62,11 @@ def _with_grid_sample(value: Tensor, shapes: Sequence[Sequence[Any]], locations:
     )
     grids = 2 * locations - 1
     grids = torch.where(grids.abs() < schema.ATTENTION_OUTSIDE, grids, schema.ATTENTION_OUTSIDE)
-    images, grids, scales = value.flatten(0, 1), grids.flatten(1, 2), weights.flatten(1, 2)
-    sizes, sums = [height * width for height, width in shapes], []
+    images = value.flatten(0, 1)
+    grids = grids.flatten(1, 2)
+    scales = weights.flatten(1, 2)
+    sizes = [height * width for height, width in shapes]
+    sums = []
     for level, pixels in enumerate(images.split(sizes, 2)):
         image = pixels.reshape(*images.shape[:2], *shapes[level])
         samples = functional.grid_sample(image, grids[level], align_corners=False)

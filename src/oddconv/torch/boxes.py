@@ -10,7 +10,9 @@ from oddconv.torch.widths import computing_dtype
 
 __all__ = ["contain", "nms", "overlap"]
 
-_overlap, _nms, _contain = Op("boxes_overlap", OVERLAP), Op("boxes_nms", NMS), Op("boxes_contain", CONTAIN)
+_overlap = Op("boxes_overlap", OVERLAP)
+_nms = Op("boxes_nms", NMS)
+_contain = Op("boxes_contain", CONTAIN)
 
 
 def _check_real(**operands: Tensor) -> None:

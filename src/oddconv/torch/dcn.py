@@ -36,8 +36,13 @@ class _Aggregating(nn.Module):
                 "the offsets are predicted at the input's size, so stride must be 1 and pad must keep that size; "
                 f"got stride={stride} and pad={pad} with kernel_size={kernel_size} and dilation={dilation}"
             )
-        self.channels, self.stride, self.pad, self.dilation, self.group = channels, stride, pad, dilation, group
-        self.offset_scale, self.remove_center = offset_scale, bool(remove_center)
+        self.channels = channels
+        self.stride = stride
+        self.pad = pad
+        self.dilation = dilation
+        self.group = group
+        self.offset_scale = offset_scale
+        self.remove_center = bool(remove_center)
         self.points = kernel_size**2 - self.remove_center
         self.center_feature_scale = center_feature_scale
         if center_feature_scale:
@@ -136,7 +141,8 @@ class DCNv3(_Aggregating):
         )
         self.offset = nn.Linear(channels, group * self.points * 2)
         self.mask = nn.Linear(channels, group * self.points)
-        self.input_proj, self.output_proj = nn.Linear(channels, channels), nn.Linear(channels, channels)
+        self.input_proj = nn.Linear(channels, channels)
+        self.output_proj = nn.Linear(channels, channels)
         self._reset_parameters()
 
     def _reset_parameters(self) -> None:
@@ -145,7 +151,8 @@ class DCNv3(_Aggregating):
     def forward(self, input: Tensor) -> Tensor:
         if input.dim() != 4 or input.shape[3] != self.channels:
             raise ValueError(f"input must have shape (N, H, W, {self.channels}), got {tuple(input.shape)}")
-        values, query = self.input_proj(input), self.dw_conv(input.permute(0, 3, 1, 2))
+        values = self.input_proj(input)
+        query = self.dw_conv(input.permute(0, 3, 1, 2))
         mask = self.mask(query).unflatten(-1, (self.group, self.points)).softmax(-1).flatten(-2)
         out: Tensor = self.output_proj(self._blend(self._aggregate(values, self.offset(query), mask), values, query))
         return out

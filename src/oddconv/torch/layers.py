@@ -38,7 +38,9 @@ class _Deformable(nn.Module):
     ) -> None:
         super().__init__()
         check_groups(in_channels, out_channels, groups)
-        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.groups = groups
         self.kernel_size = per_axis("kernel_size", kernel_size, 2, 1)
         self.stride = per_axis("stride", stride, 2, 1)
         self.padding = per_axis("padding", padding, 2, 0)

@@ -108,7 +108,8 @@ def beside(value: Tensor, shapes: Any) -> Tensor:
     """`shapes` as a tensor on the device of `value` [N, pixels, heads, D]."""
     if value.dim() != 4:
         raise ValueError(f"value must have shape (N, pixels of all levels, heads, D), got {tuple(value.shape)}")
-    pixels, device = value.shape[1], value.device
+    pixels = value.shape[1]
+    device = value.device
     if isinstance(shapes, Tensor):
         if bridge.on_host(value) or not bridge.on_host(shapes):
             return shapes
@@ -118,7 +119,8 @@ def beside(value: Tensor, shapes: Any) -> Tensor:
         return moved
     if not (is_compiling() or private.watched()):
         return _from_host(shapes, pixels, device)
-    made, sizes = _filled(shapes, device), [size for level in shapes for size in level]
+    made = _filled(shapes, device)
+    sizes = [size for level in shapes for size in level]
     if bridge.on_host(value) or made.shape[1] != 2 or not all(isinstance(size, (int, torch.SymInt)) for size in sizes):
         return made  # for the op to check
     listed: Tensor = _listed(made, sizes, pixels)

@@ -15,7 +15,9 @@ from oddconv.io import Cloud, VoxelSettings
 from oddconv.io.voxels import VoxelInputs
 from oddconv.ops.sparse_conv import SPARSE_CONV
 
-_VOXEL_SIZE, _BOUNDS, _SHAPE = (0.05, 0.05, 0.1), (0, -40, -3, 70.4, 40, 1), (1, 41, 1600, 1408, 4)
+_VOXEL_SIZE = (0.05, 0.05, 0.1)
+_BOUNDS = (0, -40, -3, 70.4, 40, 1)
+_SHAPE = (1, 41, 1600, 1408, 4)
 
 
 class _Conv(NamedTuple):
@@ -44,7 +46,9 @@ def time_backbone(cloud: Cloud) -> None:
     if not len(voxels.indices):
         raise ValueError(f"no point lies within SECOND's range {_BOUNDS}; the scan must be in the sensor's frame")
     print(f"SECOND's backbone on {len(voxels.indices):,} voxels. Its weights are random, so it detects nothing.")
-    rng, weights, channels = np.random.default_rng(0), [], _SHAPE[-1]
+    rng = np.random.default_rng(0)
+    weights = []
+    channels = _SHAPE[-1]
     for conv in _CONVS:
         shape = (*conv.kernel, channels, conv.channels)
         weights.append(rng.standard_normal(shape, np.float32) / math.sqrt(math.prod(shape[:-1]) / 8))

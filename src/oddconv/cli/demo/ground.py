@@ -25,7 +25,8 @@ def label_ground(cloud: Cloud, labels_path: Path, picture_path: Path) -> None:
     inputs = {"features": features.astype(np.float32), "indices": indices}
     labels = (model.run(inputs)["obstacle"] > 0).astype(np.uint8)[voxel_of_point[cloud.kept]]
 
-    layers, others = [], 0.0
+    layers = []
+    others = 0.0
     for step in model.profile(inputs):  # a second run, so that no compilation is timed
         if step.choice is None:
             others += step.seconds

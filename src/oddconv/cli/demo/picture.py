@@ -8,8 +8,11 @@ from oddconv.base.checks import Array
 
 LABELS = ("ground", "obstacle")
 COLOURS = np.array([(66, 160, 245), (255, 150, 40)], np.uint8)  # told apart with any colour vision
-_BACKGROUND, _TEXT = (16, 18, 24), (225, 225, 225)
-_WIDTH, _HEIGHT, _MARGIN = 1200, 900, 24
+_BACKGROUND = (16, 18, 24)
+_TEXT = (225, 225, 225)
+_WIDTH = 1200
+_HEIGHT = 900
+_MARGIN = 24
 
 
 def draw(path: Path, points: Array, labels: Array) -> None:

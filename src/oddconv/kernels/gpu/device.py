@@ -21,7 +21,10 @@ class Target(NamedTuple):
 
 
 def triton_is_off() -> bool:
-    """Every call asks, and `os.environ.get` takes microseconds to miss a name, so this looks behind it."""
+    """Whether ODDCONV_TRITON is 0.
+
+    Every call asks, and `os.environ.get` takes microseconds to miss a name, so this reads the dict behind it.
+    """
     variables = getattr(os.environ, "_data", None)
     if variables is None or os.name != "posix":
         return os.environ.get("ODDCONV_TRITON") == "0"
@@ -61,7 +64,10 @@ def _interpreted() -> bool:
 
 @functools.cache
 def _card_obstacle(device: torch.device) -> str | None:
-    """Only those cards are admitted for which every kernel is known to compile and fit."""
+    """Why Triton is not used on this card, or None.
+
+    Only those cards are admitted for which every kernel is known to compile and fit.
+    """
     if torch.version.hip:
         card = torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]
         return None if card in _AMD_CARDS else f"needs {' or '.join(_AMD_CARDS)} among AMD's cards, got {card}"

@@ -63,7 +63,8 @@ class DeviceFrame(TensorFrame):
     def guarded(self, run: Run) -> Run:
         """With the device current, since Triton launches on the current one, and with no autograd or autocast."""
         place = self.target.device
-        kind, index = place.type, place.index
+        kind = place.type
+        index = place.index
         # No bound kernel uses an op that autocast would lower.
         has_autocast = isinstance(run, Unbound) and torch.amp.is_autocast_available(kind)
 

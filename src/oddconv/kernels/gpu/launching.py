@@ -95,7 +95,7 @@ class Configured:
         self._trusted: registry.Cache[Any] = registry.cache()  # the code, or None where it is Triton's to launch
 
     def fixing(self, *groups: Mapping[str, object], **values: object) -> "Configured":
-        """With further arguments given. `groups` hold arguments that several kernels share."""
+        """A copy with further arguments fixed. `groups` hold arguments that several kernels share."""
         fixed = {name: _compiled_in(value) if isinstance(value, tuple) else value for name, value in values.items()}
         for group in groups:
             fixed.update(group)

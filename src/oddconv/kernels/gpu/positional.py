@@ -1,4 +1,4 @@
-"""Launches with their arguments by position, for sparse networks, whose many short kernels leave the host behind."""
+"""A faster way to launch Triton kernels, by positional arguments, for sparse networks, which the host's time bounds."""
 
 import operator
 from collections.abc import Hashable

@@ -40,15 +40,17 @@ def dense_image(image: Tensor, channels_last: bool, dtype: torch.dtype | None = 
 
 def dense_strides(shape: Shape, channels_last: bool = False) -> Shape:
     order = (0, *range(2, len(shape)), 1) if channels_last else range(len(shape))
-    strides, step = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    step = 1
     for axis in reversed(order):
         strides[axis], step = step, step * max(shape[axis], 1)
     return tuple(strides)
 
 
 def allocator(call: Call, shape: Shape, dtype: torch.dtype, channels_last: bool = False) -> Callable[[], Tensor]:
-    """Makes uninitialised tensors with no gaps, on the call's device."""
-    strides, place = dense_strides(shape, channels_last), call.frame.target.device
+    """A function that allocates an uninitialised, dense tensor of this shape on the call's device."""
+    strides = dense_strides(shape, channels_last)
+    place = call.frame.target.device
     return lambda: torch.empty_strided(shape, strides, dtype=dtype, device=place)
 
 
@@ -58,7 +60,10 @@ def _is_dense(layout: Layout, channels_last: bool) -> bool:
 
 
 def reader(call: Call, name: str, channels_last: bool = False, dtype: str | None = None) -> Callable[[Operands], Any]:
-    """Gives an operand with no gaps, or None if it is left out. Its shape must have no row count."""
+    """A function from the operands to the one called `name`: dense, copied if need be, or None if it is absent.
+
+    The operand's shape must have no row count.
+    """
     layout = call.layouts.get(name)
     if layout is None:
         return lambda operands: None

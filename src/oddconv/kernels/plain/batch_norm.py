@@ -20,7 +20,8 @@ _BLOCK = 16384  # elements
 
 class _Blocks:
     def __init__(self, p: BatchNormProblem, dtype: np.dtype) -> None:
-        self._rows, self._dtype = p.rows, dtype
+        self._rows = p.rows
+        self._dtype = dtype
         self._shape = (max(min(_BLOCK // max(p.channels, 1), p.rows), 1), p.channels)
 
     def tile(self, vector: Array | float = 0) -> Array:
@@ -60,7 +61,8 @@ def _statistics(p: BatchNormProblem, features: Array, mean: Array, variance: Arr
 def _normalised(p: BatchNormProblem, features: Array, mean: Array, gain: Array, bias: Array) -> tuple[Array, Array]:
     """The result in the dtype of the computation, and the ReLU's mask."""
     blocks = _Blocks(p, mean.dtype)
-    out, mask = empty(features.shape, mean.dtype), empty(features.shape, bool) if p.relu else mean[:0].copy()
+    out = empty(features.shape, mean.dtype)
+    mask = empty(features.shape, bool) if p.relu else mean[:0].copy()
     tiles = [blocks.tile(vector) for vector in (mean, gain, bias, 0)]
     for x, y, positive, centre, factor, shift, zero in blocks.over([features, out, mask], tiles):
         np.subtract(x, centre, out=y)
@@ -103,7 +105,10 @@ def batch_norm_grad(
     gain = scale * inverse
     if p.relu:
         grad = masked(grad, _normalised(p, features, mean, gain, bias)[1])
-    means, sums, products, scratch = blocks.tile(mean), blocks.tile(), blocks.tile(), blocks.tile()
+    means = blocks.tile(mean)
+    sums = blocks.tile()
+    products = blocks.tile()
+    scratch = blocks.tile()
     for g, x, centre, total, product, deviation in blocks.over([grad, features], [means, sums, products, scratch]):
         total += g
         np.subtract(x, centre, out=deviation)

@@ -56,7 +56,8 @@ def add_dense_grad(
 ) -> dict[str, Array]:
     grads = {"x": grad.copy()} if "x" in wrt else {}
     if "y" in wrt:
-        grid, row_shape = y_shape[: p.sparse_dim], y_shape[p.sparse_dim :]
+        grid = y_shape[: p.sparse_dim]
+        row_shape = y_shape[p.sparse_dim :]
         broadcast = tuple(axis + 1 for axis, size in enumerate(row_shape) if size == 1)
         grads["y"] = np.zeros(y_shape, grad.dtype)
         if set(grid) == {1}:  # a bias: one long sum, which float32 would let drift

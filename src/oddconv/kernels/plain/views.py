@@ -78,7 +78,10 @@ def copy_dtype_grad(p: ViewProblem, grad: Array, dtype: np.dtype) -> Array:
 
 
 def _reinterpreted(x: Array, dtype: np.dtype) -> Array:
-    """By way of bytes, since NumPy changes an item size only by a whole factor."""
+    """The bytes of `x` viewed as `dtype`.
+
+    By way of bytes, since NumPy changes an item size only by a whole factor.
+    """
     return x.view(dtype) if dtype.itemsize == x.itemsize else x.view(np.uint8).view(dtype)
 
 
@@ -100,7 +103,8 @@ def copy_strided(p: ViewProblem, x: Array) -> Array:
 def as_strided_grad(p: ViewProblem, grad: Array, x: Array) -> Array:
     """Every element of x sums the gradients of all the places that show it."""
     check_fits("the gradient", p.out_shape, 8)
-    sums, order = np.zeros(x.size, summing_dtype(grad.dtype)), _memory_order(x)
+    sums = np.zeros(x.size, summing_dtype(grad.dtype))
+    order = _memory_order(x)
     np.add.at(sums, _window(p, np.arange(x.size)).ravel(), grad.astype(sums.dtype, copy=False).ravel())
     return sums.astype(grad.dtype, copy=False).reshape(x.transpose(order).shape).transpose(np.argsort(order).tolist())
 

@@ -1,4 +1,4 @@
-"""The options and watchers of whoever called `backward()`.
+"""Carrying the `options` and `explain` blocks around `backward()` over to autograd's threads.
 
 Autograd runs a GPU's nodes on a thread of its own, which has none of the caller's context variables. Our autograd
 functions keep their forward pass's scope. This reaches what has no such function of ours around it: a checkpoint's

@@ -28,7 +28,10 @@ def on_host(tensor: Tensor) -> bool:
 
 
 class _HostFrame(TensorFrame):
-    """NumPy has no bfloat16. So its problems and arrays are float32, and a kernel that writes it gives uint16."""
+    """The adapter from CPU tensors to the CPU kernels, which take NumPy arrays.
+
+    NumPy has no bfloat16. So its problems and arrays are float32, and a kernel that writes it gives uint16.
+    """
 
     direct_bytes = sys.maxsize
     new_empty = staticmethod(memory.new_empty)  # type: ignore[assignment]
@@ -62,7 +65,7 @@ class TensorCaller(Caller):
         self.fingerprint = self._fingerprints.of  # type: ignore[method-assign]
 
     def bound(self, operands: Operands, attributes: Mapping[str, Any]) -> tuple[Callable[..., bool], Run] | None:
-        """A test of whether other tensors are like these, and the function for those that are."""
+        """The cached function for such a call, with a guard that tests whether other tensors may use it; or None."""
         run = self.remembered(operands, attributes)
         guard = run and self._fingerprints.guard(operands)
         return (guard, run) if run and guard else None
@@ -77,8 +80,10 @@ class TensorCaller(Caller):
         return _HOST if on_host(x) else DeviceFrame(x.device)
 
     def adapted(self, run: Run, call: Call, operands: Operands) -> Run:
-        frame, dtype = call.frame, bare(operands[self.operator.operands[0].name]).dtype
-        is_bound, run = not isinstance(run, Unbound), frame.guarded(run)
+        frame = call.frame
+        dtype = bare(operands[self.operator.operands[0].name]).dtype
+        is_bound = not isinstance(run, Unbound)
+        run = frame.guarded(run)
 
         def owned(result: Any) -> Any:
             """Autograd forbids writing to an op's result that it knows to be a view."""

@@ -1,6 +1,7 @@
-"""An operator's definition as a `torch.engine.library` op, with its gradient, fake tensors, autocast and ONNX export.
+"""An operator's definition as a `torch.library` custom op, with its gradient, fake tensors, autocast and ONNX export.
 
-A call that nothing is watching goes straight to the kernel, or to a plain autograd function around it.
+Unless a compiler, tracer, profiler, mode or tensor subclass needs to see the op, a call skips PyTorch's dispatcher: it
+goes straight to the kernel, or to a plain autograd function around it.
 """
 
 import functools
@@ -77,7 +78,10 @@ class Op:
         schema: str | None = None,
         renamed: Mapping[str, str] | None = None,
     ) -> None:
-        self.operator, self.fixed, self._lowers, self._exported = operator, dict(fixed or {}), lowers, exported
+        self.operator = operator
+        self.fixed = dict(fixed or {})
+        self._lowers = lowers
+        self._exported = exported
         self.schema = schema or _schema(operator)
         arguments = [argument.split() for argument in self.schema.split(", ")]
         self._names = [(renamed or {}).get(name, name) for _, name in arguments]
@@ -94,11 +98,12 @@ class Op:
         flops.register(name, self, backward=self._gradient is not None)
 
     def __call__(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
-        """Results that are indices come in holders where the kernel knows something about them."""
+        """Run the op, with autograd and autocast. An integer result may come as `Indices`, with a kernel's cache."""
         if is_compiling() or private.watched() or not (fingerprint := self.caller.fingerprint(operands)):
             return self._dispatched(operands, attributes)
         if private.any_autocast() and (cast := self.as_autocast_asks(operands)) is not operands:
-            operands, fingerprint = cast, None
+            operands = cast
+            fingerprint = None
         if self._gradient is not None and torch.is_grad_enabled():
             for x in operands.values():
                 if isinstance(x, Tensor) and x.requires_grad:
@@ -106,7 +111,7 @@ class Op:
         return self.run(operands, attributes, fingerprint)
 
     def as_autocast_asks(self, operands: Operands) -> Operands:
-        """For a caller that runs the op later, where autocast may no longer be in force."""
+        """The operands as autocast would cast them now; the same dict if autocast is off."""
         if private.any_autocast() and torch.is_autocast_enabled(device := bare(operands[self._names[0]]).device.type):
             return self._cast(torch.get_autocast_dtype(device), operands)
         return operands
@@ -127,7 +132,7 @@ class Op:
         return found
 
     def gradients(self, grad: Tensor, operands: Operands, attributes: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Those of every operand that has one, for another library's autograd function to return."""
+        """The gradient of every operand that has one, for another library's autograd function to return."""
         assert self._gradient is not None
         differentiable = self._gradient._differentiable
         wanted = [name in differentiable and operands.get(name) is not None for name in self._tensors]
@@ -138,7 +143,7 @@ class Op:
         return {name: x for name, x, needed in zip(self._tensors, results, wanted, strict=True) if needed}
 
     def problem(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
-        """For tensors whose sizes may be symbols."""
+        """Validate a call whose sizes may be symbolic, and return its problem."""
         return self.caller.problem(operands, {**attributes, **self.fixed}, _TRACED, traced=True)
 
     def flattened(self, operands: Operands, attributes: Mapping[str, Any]) -> list[Any]:
@@ -150,8 +155,9 @@ class Op:
         return args
 
     def named(self, args: Sequence[Any], held: bool = False) -> tuple[Operands, dict[str, Any]]:
-        """The reverse."""
-        operands, attributes = {}, {}
+        """Arguments in the schema's order as dicts of operands and attributes: the inverse of `flattened`."""
+        operands = {}
+        attributes = {}
         for name, value in zip(self._names, args, strict=True):
             if name not in self._tensors:
                 attributes[name] = tuple(value) if isinstance(value, list) else value
@@ -178,9 +184,14 @@ class Op:
         return _result([holders.release(x, by_kernel=True) if isinstance(x, Indices) else x for x in parts])
 
     def _fake(self, *args: Any) -> Any:
-        """Sizes that depend on the data share one symbol. It is at least 2, since BatchNorm1d asks if it is 0 or 1."""
+        """The op's fake (meta) implementation: empty results of the right shapes.
+
+        Sizes that depend on the data share one symbol. It is at least 2, since BatchNorm1d asks if it is 0 or 1.
+        """
         export.check_version()
-        problem, first, results = self.problem(*self.named(args)), args[0], []
+        problem = self.problem(*self.named(args))
+        first = args[0]
+        results = []
         found = functools.cache(lambda: torch.library.get_ctx().new_dynamic_size(min=2))
         for output in self.operator.outputs:
             shape: list[Any] = [found() if size is None else size for size in output.shape(problem)]
@@ -218,7 +229,9 @@ class _Gradient:
 
     def __init__(self, name: str, op: Op) -> None:
         operator = op.operator.gradient
-        self._op, self._tensors, self._grads = op, op._tensors, list(operator.output_grads)
+        self._op = op
+        self._tensors = op._tensors
+        self._grads = list(operator.output_grads)
         self._graded = [op.operator.outputs.index(output) for output in operator.output_grads.values()]
         self._differentiable = op.operator.named(Role.DIFFERENTIABLE, Role.ADDEND)
         self._caller = inheriting(TensorCaller(operator))
@@ -246,7 +259,10 @@ class _Gradient:
         return self._recorded.apply(*[operands.get(name) for name in self._tensors], attributes)
 
     def _run_and_save(self, ctx: Any, *args: Any) -> Any:
-        """Holders are no tensors to autograd, so they are kept beside the saved ones."""
+        """The forward pass of the autograd function that skips the dispatcher.
+
+        Holders are no tensors to autograd, so they are kept beside the saved ones.
+        """
         *tensors, ctx.attributes = args
         operands = dict(zip(self._tensors, tensors, strict=True))
         ctx.holders = {name: x for name, x in operands.items() if isinstance(x, Indices)}
@@ -261,7 +277,10 @@ class _Gradient:
         ctx.save_for_backward(*operands.values())
 
     def _backward(self, ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        """In the forward pass's scope, since autograd may be on a thread of its own."""
+        """The backward pass.
+
+        In the forward pass's scope, since autograd may be on a thread of its own.
+        """
         if ctx.scope is None:
             return self._input_grads(ctx, output_grads)
         with scope.resumed(ctx.scope):
@@ -286,7 +305,10 @@ class _Gradient:
     def _run(
         self, grads: Operands, wanted: Sequence[bool], operands: Operands, attributes: Mapping[str, Any]
     ) -> tuple[Tensor | None, ...]:
-        """Only the first operand's gradient keeps its memory order."""
+        """Run the gradient's kernel, and return a gradient or None for each tensor operand.
+
+        Only the first operand's gradient keeps its memory order.
+        """
         wrt = frozenset(name for name, needs in zip(self._tensors, wanted, strict=True) if needs)
         caller = self._untraced if private.dynamo_may_watch() else self._caller
         found = self._op.differentiate(caller, operands | grads, attributes, wrt)
@@ -300,7 +322,10 @@ class _Gradient:
         return dict(zip(self._grads, args, strict=False)), args[count], args[count + 1 :]
 
     def _kernel(self, *args: Any) -> Any:
-        """An op cannot return None, so the gradients that are not wanted are empty."""
+        """The backward op's implementation.
+
+        An op cannot return None, so the gradients that are not wanted are empty.
+        """
         grads, wanted, rest = self._split(args)
         results = self._run(grads, wanted, *self._op.named(rest, held=True))
         return _result([args[0].new_empty(0) if grad is None else grad for grad in results])

@@ -28,16 +28,21 @@ _PATIENCE = 256  # results after which a storage that is still in use counts as 
 
 @dataclass(slots=True, eq=False)
 class _Kept:
+    """A storage that the pool may reuse."""
+
     storage: UntypedStorage
     size: int
     turn: int  # the number of the result that it last served
 
     def references(self) -> tuple[int, int]:
-        """From Python, and from tensors."""
+        """The storage's reference counts: from Python, and from tensors."""
         return sys.getrefcount(self.storage), private.storage_users(self.storage)
 
     def is_as_it_was_made(self) -> bool:
-        """A user may have resized it, frozen it with `numpy()`, or moved it to memory that another process reads."""
+        """Whether the storage is still fit for reuse.
+
+        A user may have resized it, frozen it with `numpy()`, or moved it to memory that another process reads.
+        """
         storage = self.storage
         return storage.nbytes() == self.size and storage.resizable() and not storage.is_shared()
 
@@ -53,6 +58,8 @@ def _references_when_unused() -> tuple[int, int] | None:
 
 
 class _Pool:
+    """Allocates large CPU results, reusing the storages of earlier ones that have been dropped."""
+
     def __init__(self) -> None:
         self._kept: list[_Kept] = []  # the latest, and so the warmest, at the end
         self._turn = 0

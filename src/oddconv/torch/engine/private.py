@@ -76,12 +76,12 @@ def transformed() -> bool:
 
 
 def intercepted() -> bool:
-    """Whether a mode sees every call."""
+    """Whether a `TorchDispatchMode` or a `TorchFunctionMode` is active."""
     return _dispatch_modes() or _function_modes()
 
 
 def watched() -> bool:
-    """Whether PyTorch's dispatcher would do more for a call on plain tensors than autograd and autocast."""
+    """Whether a mode, a tracer, the profiler or a `torch.func` transform is active, and so must see each op."""
     return _dispatch_modes() or _function_modes() or tracing() or _profiling() or transformed()
 
 
@@ -159,7 +159,7 @@ def assert_on_device(condition: Tensor, message: str) -> None:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """Whether a hook or a patch would miss this module's call."""
+    """Whether a module has forward hooks or a patched `forward`, which fusing it away would skip."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
 
 
@@ -186,7 +186,7 @@ def buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
 
 
 def children(module: nn.Module) -> Mapping[str, Any]:
-    """By name, with a module that was added twice listed twice."""
+    """A module's direct children by name. Unlike `named_children`, it lists twice one that was added twice."""
     return module._modules
 
 
@@ -195,6 +195,6 @@ def before_loading(module: nn.Module, hook: Callable[..., None]) -> None:
 
 
 def output_padding(layer: nn.ConvTranspose2d, x: Tensor, output_size: list[int]) -> list[int]:
-    """What gives a transposed layer's result this size."""
+    """The `output_padding` that gives a transposed layer's result this size."""
     sizes: Any = layer.stride, layer.padding, layer.kernel_size, 2, layer.dilation
     return layer._output_padding(x, output_size, *sizes)

@@ -1,4 +1,7 @@
-"""Weightless deformable aggregation: for each point, sample the image and add."""
+"""Weightless deformable aggregation: for each point, sample the image and add.
+
+x [N, C, H, W], offset [N, G * points * 2, oH, oW] and mask [N, G * points, oH, oW] -> out [N, C, oH, oW].
+"""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +16,8 @@ from oddconv.ops.aggregate import AggregateProblem
 
 def _points(p: AggregateProblem, offset: Tensor, mask: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """For each point, the centres [2, P], its shifts from them [N, G, 2, P] and its mask [N, G, 1, P]."""
-    lead, pixels = (p.batch, p.offset_groups, p.points), math.prod(p.out_size)
+    lead = (p.batch, p.offset_groups, p.points)
+    pixels = math.prod(p.out_size)
     dx, dy = offset.reshape(*lead, 2, pixels).to(summed_dtype(p)).unbind(3)
     mask = mask.reshape(*lead, 1, pixels).to(dx.dtype)
     centres = origins(p.out_size, p.window.stride, p.centre().tolist(), offset.device)
@@ -36,9 +40,11 @@ def forward(p: AggregateProblem, x: Tensor, offset: Tensor, mask: Tensor) -> Ten
 def backward(
     p: AggregateProblem, grad: Tensor, x: Tensor, offset: Tensor, mask: Tensor, *, wrt: frozenset[str]
 ) -> dict[str, Tensor]:
-    image, grad = _grouped(p, x), _grouped(p, grad).flatten(3)
+    image = _grouped(p, x)
+    grad = _grouped(p, grad).flatten(3)
     x_grad = torch.zeros_like(image).flatten(3) if "x" in wrt else None
-    offset_grads, mask_grads = [], []
+    offset_grads = []
+    mask_grads = []
     for centres, shift, scale in _points(p, offset, mask):
         offset_grads.append(sample_grad(scale * grad, image, centres, shift, p.border, x_grad).flip(2) * p.offset_scale)
         mask_grads.append((grad * sample(image, centres, shift, p.border)).sum(2))

@@ -1,4 +1,8 @@
-"""Weightless deformable aggregation. A program owns a tile of pixels and channels, and sums over the points."""
+"""Weightless deformable aggregation. A program owns a tile of pixels and channels, and sums over the points.
+
+x [N, C, H, W], offset [N, G * points * 2, oH, oW] and mask [N, G * points, oH, oW] -> out [N, C, oH, oW]. x is read
+channels-last, and the output has its original memory order. The backward pass is `sampling.gradients`.
+"""
 
 import triton.language as tl
 from torch import Tensor
@@ -55,13 +59,18 @@ class Forward(OnImages):
         self._kernel = _forward.configure(L=self._layer, CHANNELS_LAST=spec.layer.channels_last)
 
     def reshape(self, call: Call) -> Run:
-        p, layer, positions = call.problem, self._layer, Positions(call)
+        p = call.problem
+        layer = self._layer
+        positions = Positions(call)
         forward = self._kernel.fixing(positions.steps, positions.sizes)
         programs = tile_count(p, layer) * layer.sets * layer.blocks
-        x, empty = reader(call, "x", channels_last=True), allocator(call, p.out_shape, stored_dtype(p), p.channels_last)
+        x = reader(call, "x", channels_last=True)
+        empty = allocator(call, p.out_shape, stored_dtype(p), p.channels_last)
 
         def run(operands: Operands) -> Tensor:
-            out, offset, mask = empty(), positions.offset(operands), positions.mask(operands)
+            out = empty()
+            offset = positions.offset(operands)
+            mask = positions.mask(operands)
             forward.enqueue(programs, x=x(operands), offset=offset, mask=mask, out=out)
             return out
 
@@ -74,5 +83,6 @@ class Backward(OnImages):
 
     def reshape(self, call: Call) -> Run:
         gradients = self._sampling.reshape(call)
-        grad, x = reader(call, "grad", channels_last=True), reader(call, "x", channels_last=True)
+        grad = reader(call, "grad", channels_last=True)
+        x = reader(call, "x", channels_last=True)
         return lambda operands: gradients(operands, grad(operands), x(operands), None)

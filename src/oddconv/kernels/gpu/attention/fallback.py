@@ -1,6 +1,9 @@
 """Deformable attention: for each level, point and corner, gather rows of the values and add.
 
 The levels' sizes stay on the device, so nothing waits for it. Whatever they are, no pixel lies outside the values.
+
+value [N, pixels, heads, D], shapes [levels, 2], locations [N, Q, heads, levels, points, 2] and weights [N, Q, heads,
+levels, points] -> out [N, Q, heads * D].
 """
 
 from collections.abc import Iterator
@@ -35,8 +38,10 @@ def _corners(p: AttentionProblem, shapes: Tensor, locations: Tensor) -> Iterator
         position = locations[:, :, :, level].to(summed_dtype(p)) * size - 0.5
         far = ~((position >= -1) & (position < size)).all(4, keepdim=True)  # true for NaN too
         position = position.masked_fill(far, 0)
-        whole, fraction = position.floor().long(), position - position.floor()
-        places, shares = (whole, whole + 1), (1 - fraction, fraction)
+        whole = position.floor().long()
+        fraction = position - position.floor()
+        places = (whole, whole + 1)
+        shares = (1 - fraction, fraction)
         missing = [far | (place < 0) | (place >= size) for place in places]
         for right, down in ((0, 0), (1, 0), (0, 1), (1, 1)):
             pixel = starts[level] + places[down][..., 1] * size[0] + places[right][..., 0]

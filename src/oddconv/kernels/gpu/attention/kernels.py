@@ -1,7 +1,11 @@
-"""Deformable attention. A *row* is one head of one query. A program owns a tile of rows, and visits their samples.
+"""Multi-scale deformable attention in Triton.
 
-Backward, it alone writes their locations' and weights' gradients, and adds to the values' with atomics: in 64-bit
-fixed point under `torch.use_deterministic_algorithms`, as for a deformable convolution.
+value [N, pixels, heads, D], shapes [levels, 2], locations [N, Q, heads, levels, points, 2] and weights [N, Q, heads,
+levels, points] -> out [N, Q, heads * D]. All are read contiguous.
+
+A *row* is one head of one query. A program owns a tile of rows, and visits their samples. Backward, it alone writes
+their locations' and weights' gradients, and adds to the values' with atomics: in 64-bit fixed point under
+`torch.use_deterministic_algorithms`, as for a deformable convolution.
 """
 
 from typing import NamedTuple
@@ -20,7 +24,9 @@ from oddconv.ops.attention import AttentionProblem
 _TILE = 1024  # elements: eight for each thread of four warps, which is one wide load
 
 
-class _Layer(NamedTuple):
+class _LayerConstants(NamedTuple):
+    """The sizes that are compiled into the kernels, which take them as `L`."""
+
     heads: int
     channels: int
     levels: int
@@ -121,9 +127,9 @@ def _backward(
         start += height * width
 
 
-def _layer_of(p: AttentionProblem) -> _Layer:
+def _layer_of(p: AttentionProblem) -> _LayerConstants:
     lanes = tile(p.channels, 4, 64)
-    return _Layer(
+    return _LayerConstants(
         heads=p.heads, channels=p.channels, levels=p.levels, points=p.points, rows=_TILE // lanes, lanes=lanes
     )
 
@@ -134,7 +140,9 @@ class Forward(Bound):
         self._kernel = _forward.configure(L=self._layer)
 
     def reshape(self, call: Call) -> Run:
-        p, layer, rows = call.problem, self._layer, call.problem.batch * call.problem.queries * call.problem.heads
+        p = call.problem
+        layer = self._layer
+        rows = call.problem.batch * call.problem.queries * call.problem.heads
         forward = self._kernel.fixing(rows=rows, queries=p.queries, pixels=p.pixels)
         programs = blocks(rows, layer.rows) * blocks(p.channels, layer.lanes)
         readers = {name: reader(call, name) for name in ("value", "shapes", "locations", "weights")}
@@ -153,7 +161,9 @@ class Backward(Bound):
         self._kernel = _backward.configure(L=self._layer)
 
     def reshape(self, call: Call) -> Run:
-        p, wanted, rows = call.problem, call.wanted, call.problem.batch * call.problem.queries * call.problem.heads
+        p = call.problem
+        wanted = call.wanted
+        rows = call.problem.batch * call.problem.queries * call.problem.heads
         backward = self._kernel.fixing(rows=rows, queries=p.queries, pixels=p.pixels)
         readers = {name: reader(call, name) for name in ("grad", "value", "shapes", "locations", "weights")}
         moved = ("locations", "weights") if wanted - {"value"} else ()

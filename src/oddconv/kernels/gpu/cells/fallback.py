@@ -1,4 +1,8 @@
-"""Output sites by `torch.unique`, whose sort is nearly all of the work. Their index comes with them."""
+"""The output sites of a layer with no grid, by `torch.unique`, whose sort is nearly all of the work.
+
+coords [n, 1 + rank] -> keys [n, taps] in their bounding box -> distinct coords [m, 1 + rank], sorted. The sorted keys
+are cached on the result, for the look-ups that follow.
+"""
 
 import torch
 
@@ -12,7 +16,8 @@ def forward(p: CellsProblem, coords: Indices) -> Indices:
     if p.rows == 0:
         return Indices(coords.array.clone())
     with torch.inference_mode(False):  # so that training can use the results too
-        bounds, device = p.out_bounds(index_of(coords).bounds), coords.array.device
+        bounds = p.out_bounds(index_of(coords).bounds)
+        device = coords.array.device
         low, extent, steps = box = box_of(bounds, device)
         constants = torch.tensor([(1, *p.cell), *((0, *offset) for offset in p.displacements().tolist())])
         cell, offsets = constants.to(device, non_blocking=True).split([1, len(constants) - 1])

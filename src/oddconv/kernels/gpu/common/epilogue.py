@@ -27,7 +27,10 @@ def _row(values: Tile, channel: Tile, exists: Tile) -> Tile:
 def normalised(
     sums: Tile, columns: Tiles, bias: Tile, mean: Tile, variance: Tile, scale: Tile, shift: Tile, eps: Tile
 ) -> Tile:
-    """`columns` has the channel of each column of `sums`, and whether it exists."""
+    """Apply the bias and the batch norm to a tile of sums [rows, channels].
+
+    `columns` has the channel of each column of `sums`, and whether it exists.
+    """
     channel, exists = columns
     if bias is not None:
         sums += _row(bias, channel, exists)
@@ -44,5 +47,5 @@ def normalised(
 
 @device_function
 def relu(values: Tile) -> Tile:
-    """`tl.maximum` would turn a NaN into zero."""
+    """ReLU that keeps NaN, which `tl.maximum` would turn into zero."""
     return tl.where(values < 0, 0.0, values)

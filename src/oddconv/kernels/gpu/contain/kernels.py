@@ -1,4 +1,7 @@
-"""Points in boxes in Triton. A program owns a run of points for one box."""
+"""Points in boxes in Triton. A program owns a run of points for one box.
+
+boxes [n, 7], points [m, 3], both contiguous -> bool [n, m]. The arithmetic is in float64.
+"""
 
 import torch
 import triton.language as tl
@@ -31,14 +34,15 @@ class Forward(Bound):
         """One kernel serves every size."""
 
     def reshape(self, call: Call) -> Run:
-        p, boxes, points = call.problem, reader(call, "boxes"), reader(call, "points")
-        inside, empty = (
-            _inside.configure(margin=float(p.margin), BLOCK=_BLOCK),
-            allocator(call, p.out_shape, torch.bool),
-        )
+        p = call.problem
+        boxes = reader(call, "boxes")
+        points = reader(call, "points")
+        inside = _inside.configure(margin=float(p.margin), BLOCK=_BLOCK)
+        empty = allocator(call, p.out_shape, torch.bool)
 
         def run(operands: Operands) -> Tensor:
-            out, programs = empty(), p.rows * blocks(p.columns, _BLOCK)
+            out = empty()
+            programs = p.rows * blocks(p.columns, _BLOCK)
             inside.enqueue(programs, boxes=boxes(operands), points=points(operands), out=out, count=p.columns)
             return out
 

@@ -1,4 +1,8 @@
-"""Deformable convolution: for each tap, sample the image and multiply."""
+"""Deformable convolution: for each tap, sample the image and multiply.
+
+x [N, C, *size], offset [N, G * taps * rank, *out] and mask [N, G * taps, *out] -> one tap's samples [N, C, pixels],
+times that tap of weight [M, C / groups, *kernel] -> out [N, M, *out].
+"""
 
 import math
 from collections.abc import Iterator
@@ -13,7 +17,8 @@ from oddconv.ops.deform import DeformProblem
 
 def _taps(p: DeformProblem, offset: Tensor, mask: Tensor | None) -> Iterator[tuple[Tensor, Tensor, Tensor | int]]:
     """For each tap, its origins [rank, P], its shifts [N, G, rank, P] and its mask [N, G, 1, P]."""
-    lead, pixels = (p.batch, p.offset_groups, p.window.taps), math.prod(p.out_size)
+    lead = (p.batch, p.offset_groups, p.window.taps)
+    pixels = math.prod(p.out_size)
     offset = offset.reshape(*lead, p.window.rank, pixels).to(summed_dtype(p))
     mask = None if mask is None else mask.reshape(*lead, 1, pixels).to(offset.dtype)
     for tap, start in enumerate(p.window.displacements().tolist()):
@@ -62,7 +67,9 @@ def backward(
     image, filters = _grouped(p, x, weight)
     grad = grad.to(image.dtype).flatten(2).unflatten(1, (p.groups, -1))
     x_grad = torch.zeros_like(image).flatten(3) if "x" in wrt else None
-    weight_grads, offset_grads, mask_grads = [], [], []
+    weight_grads = []
+    offset_grads = []
+    mask_grads = []
     for tap, (origin, shift, scale) in enumerate(_taps(p, offset, mask)):
         rows_grad = _regrouped(filters[..., tap].mT @ grad, p.offset_groups)
         if wrt & {"weight", "mask"}:

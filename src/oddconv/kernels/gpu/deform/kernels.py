@@ -1,5 +1,8 @@
 """Deformable convolution with no column buffer: samples go from registers straight into the product.
 
+x [N, C, H, W], offset [N, G * taps * 2, oH, oW], mask [N, G * taps, oH, oW] and the weight, packed as [taps, groups,
+inputs, outputs] -> out [N, M, oH, oW], in the memory order of x.
+
 Forward, a program owns a tile of pixels and a block of output channels, and sums over taps and input channels.
 For the weight's gradient it owns a block of one tap's weights and sums over a share of the tiles; the shares are
 added afterwards. `sampling.gradients` has the other gradients. Images are read channels-last.
@@ -111,7 +114,10 @@ def _weight_grad(
 
 
 class _Products(OnImages):
-    """Wide blocks of outputs matter: every block samples the image again."""
+    """The tile sizes and weight packing that the forward and backward passes share.
+
+    Wide blocks of outputs matter: every block samples the image again.
+    """
 
     def __init__(self, spec: ImageSpec, target: Target) -> None:
         p = spec.layer
@@ -123,10 +129,13 @@ class _Products(OnImages):
 
     def packer(self, call: Call) -> Callable[[Tensor], Tensor]:
         """Copies the weight into dense [taps, bundles, inputs, outputs], in the product's dtype."""
-        p, (taps, bundles, inputs, outputs) = call.problem, self.shape
-        dtype, place = stored_dtype(p), call.frame.target.device
+        p = call.problem
+        taps, bundles, inputs, outputs = self.shape
+        dtype = stored_dtype(p)
+        place = call.frame.target.device
         if p.groups == 1:  # a tensor of the weight's own shape lies so, which saves making views
-            shape, matrix = call.layouts["weight"].shape, inputs * outputs
+            shape = call.layouts["weight"].shape
+            matrix = inputs * outputs
             strides = (1, outputs, shape[3] * matrix, matrix)
             return lambda weight: torch.empty_strided(shape, strides, dtype=dtype, device=place).copy_(weight)
         empty = allocator(call, (taps, bundles, inputs, outputs), dtype)
@@ -152,10 +161,15 @@ class Forward(_Products):
         )
 
     def reshape(self, call: Call) -> Run:
-        p, positions, packed, dtype = call.problem, Positions(call), self.packer(call), stored_dtype(call.problem)
-        forward, epilogue = self._kernel.fixing(NO_EPILOGUE, positions.steps, positions.sizes), per_channel(call)
+        p = call.problem
+        positions = Positions(call)
+        packed = self.packer(call)
+        dtype = stored_dtype(call.problem)
+        forward = self._kernel.fixing(NO_EPILOGUE, positions.steps, positions.sizes)
+        epilogue = per_channel(call)
         programs = tile_count(p, self.layer) * self.layer.groups * self.output_blocks
-        x, residual = reader(call, "x", channels_last=True), reader(call, "residual", p.channels_last)
+        x = reader(call, "x", channels_last=True)
+        residual = reader(call, "residual", p.channels_last)
         empty = allocator(call, p.out_shape, dtype, p.channels_last)
 
         def run(operands: Operands) -> Tensor:
@@ -184,12 +198,17 @@ class Backward(_Products):
         self._sampling = SampleGrads(spec.layer, self.shape.groups, outputs)
 
     def reshape(self, call: Call) -> Run:
-        p, wanted, packed = call.problem, call.wanted, self.packer(call)
-        weight_grad, sample_grads = self._weight_gradient(call), self._sampling.reshape(call)
+        p = call.problem
+        wanted = call.wanted
+        packed = self.packer(call)
+        weight_grad = self._weight_gradient(call)
+        sample_grads = self._sampling.reshape(call)
         read_grad, read_x = (reader(call, name, channels_last=True, dtype=p.dtype) for name in ("grad", "x"))
 
         def run(operands: Operands) -> dict[str, Tensor]:
-            grad, x, grads = read_grad(operands), read_x(operands), {}
+            grad = read_grad(operands)
+            x = read_x(operands)
+            grads = {}
             if "bias" in wanted:
                 grads["bias"] = grad.sum((0, 2, 3), dtype=torch.float32)
             if "weight" in wanted:
@@ -201,7 +220,9 @@ class Backward(_Products):
         return run
 
     def _weight_gradient(self, call: Call) -> Callable[[Operands, Tensor, Tensor], Tensor]:
-        p, layer, positions = call.problem, self.layer, Positions(call)
+        p = call.problem
+        layer = self.layer
+        positions = Positions(call)
         programs = layer.points * layer.groups * layer.sets * layer.blocks * self.output_blocks
         tiles = tile_count(p, layer)
         parts = min(blocks(_PROGRAMS, programs), tiles)

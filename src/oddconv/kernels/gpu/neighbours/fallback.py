@@ -1,4 +1,8 @@
-"""Look-ups by `torch.searchsorted`, all taps at once."""
+"""The rulebook of sites with no grid, by `torch.searchsorted` in their sorted keys, all taps at once.
+
+coords [n, 1 + rank], targets [m, 1 + rank] and offsets [taps, rank] -> table [taps, m], int32: the row of `coords` at
+each target plus each offset, or -1.
+"""
 
 import torch
 
@@ -16,10 +20,12 @@ def forward(p: NeighboursProblem, coords: Indices, targets: Indices | None = Non
         index = index_of(coords)
         low, extent, steps = index.box
         offsets = torch.constant_pad_nd(torch.from_numpy(p.displacements()), (1, 0)).to(low.device, non_blocking=True)
-        wanted, inside = low.new_zeros(()), low.new_ones((), dtype=torch.bool)
+        wanted = low.new_zeros(())
+        inside = low.new_ones((), dtype=torch.bool)
         for axis, positions in enumerate((outputs.array - low).unbind(1)):
             moved = positions + offsets[:, axis, None]
-            wanted, inside = wanted + moved * steps[axis], inside & (moved >= 0) & (moved < extent[axis])
+            wanted = wanted + moved * steps[axis]
+            inside = inside & (moved >= 0) & (moved < extent[axis])
         place = torch.searchsorted(index.keys, wanted).clamp_(max=p.rows - 1)
         found = inside & (index.keys[place] == wanted)
         table = torch.where(found, place if index.rows is None else index.rows[place], -1).int()

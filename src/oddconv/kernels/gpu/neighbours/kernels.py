@@ -1,4 +1,9 @@
-"""Look-ups as binary searches of the sorted keys, in the targets' sorted order so that a warp's stay together."""
+"""The rulebook of sites with no grid, by binary searches of their sorted keys in Triton.
+
+coords [n, 1 + rank], targets [m, 1 + rank] and offsets [taps, rank] -> table [taps, m], int32: the row of `coords` at
+each target plus each offset, or -1. A program owns one tap of a block of targets, taken in sorted order so that a
+warp's searches stay together.
+"""
 
 import torch
 import triton.language as tl
@@ -40,17 +45,20 @@ def _search(
 
 class Forward(Bound):
     def __init__(self, spec: NeighboursProblem, target: Target) -> None:
-        self._taps, self._mirrored = spec.taps, spec.is_mirrored
+        self._taps = spec.taps
+        self._mirrored = spec.is_mirrored
         self._offsets = torch.constant_pad_nd(torch.from_numpy(spec.displacements()), (1, 0)).to(target.device)
         self._search = _search.configure(COLUMNS=1 + spec.rank, BLOCK=_BLOCK)
 
     def _table(self, operands: Operands) -> Rulebook:
         coords = operands["coords"]
         targets = operands.get("targets") or coords
-        inputs, outputs = len(coords.array), len(targets.array)
+        inputs = len(coords.array)
+        outputs = len(targets.array)
         if inputs == 0 or outputs == 0:
             return Rulebook(coords.array.new_full((self._taps, outputs), -1, dtype=torch.int32))
-        index, out_index = index_of(coords), index_of(targets)
+        index = index_of(coords)
+        out_index = index_of(targets)
         table = coords.array.new_empty((self._taps, outputs), dtype=torch.int32)
         self._search.enqueue(
             self._taps * blocks(outputs, _BLOCK),

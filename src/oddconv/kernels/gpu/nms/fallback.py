@@ -1,4 +1,7 @@
-"""Suppression in plain PyTorch, a block of rows at a time."""
+"""Rotated non-maximum suppression in plain PyTorch, a block of rows at a time.
+
+boxes [n, 5], by falling score -> a bit for each pair that overlaps too much -> kept [n], bool, found on the host.
+"""
 
 from collections.abc import Iterable
 
@@ -12,8 +15,12 @@ from oddconv.ops.boxes import BoxProblem
 
 
 def survivors(clashes: Iterable[Array], count: int, device: torch.device) -> Tensor:
-    """`clashes` has a row of bytes for each rectangle, with a bit for each other one, lowest first."""
-    kept, dropped = np.zeros(count, bool), 0
+    """The greedy pass on the host: a mask [count] of the rectangles that no kept one suppresses.
+
+    `clashes` has a row of bytes for each rectangle, with a bit for each other one, lowest first.
+    """
+    kept = np.zeros(count, bool)
+    dropped = 0
     for row, others in enumerate(clashes):
         if not dropped >> row & 1:
             kept[row], dropped = True, dropped | int.from_bytes(others.tobytes(), "little")

@@ -1,4 +1,8 @@
-"""Suppression with a bit for each pair. A program owns a few rows of one word."""
+"""Rotated non-maximum suppression in Triton.
+
+boxes [n, 5], by falling score -> words [n, n / 32], int32, with a bit for each later box that overlaps too much -> kept
+[n], bool, found on the host. A program owns a few rows of one word.
+"""
 
 import numpy as np
 import torch
@@ -12,7 +16,8 @@ from oddconv.kernels.gpu.nms.fallback import survivors
 from oddconv.kernels.gpu.overlap.kernels import rectangles, shared_areas
 from oddconv.kernels.gpu.tensors import allocator, reader
 
-_ROWS, _WORD = 4, 32
+_ROWS = 4
+_WORD = 32
 
 
 @kernel("boxes")
@@ -36,7 +41,9 @@ class Forward(Bound):
         self._kernel = _clashes.configure(ROWS=_ROWS, WORD=_WORD)
 
     def reshape(self, call: Call) -> Run:
-        count, boxes, bits = call.problem.rows, reader(call, "boxes"), np.float64(call.problem.threshold).view(np.int64)
+        count = call.problem.rows
+        boxes = reader(call, "boxes")
+        bits = np.float64(call.problem.threshold).view(np.int64)
         empty = allocator(call, (count, blocks(count, _WORD)), torch.int32)
         programs = blocks(count, _ROWS) * blocks(count, _WORD)
 

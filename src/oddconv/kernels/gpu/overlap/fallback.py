@@ -1,4 +1,7 @@
-"""Shared areas in plain PyTorch, a block of rows at a time."""
+"""Intersection areas of rotated rectangles in plain PyTorch, a block of rows at a time.
+
+a [n, 5], b [m, 5] -> areas [n, m], or [n] if paired.
+"""
 
 from collections.abc import Iterator
 
@@ -37,9 +40,12 @@ def _along_edge(x: Tensor, y: Tensor, dx: Tensor, dy: Tensor, half_dx: Tensor, h
 
 
 def shared_areas(a: Tensor, b: Tensor) -> Tensor:
-    """For rectangles [..., 5] that broadcast."""
-    (x, y), (own_dx, own_dy) = (a[..., :2] - b[..., :2]).unbind(-1), (a[..., 2:4] / 2).unbind(-1)
-    (half_dx, half_dy), heading, turn = (b[..., 2:4] / 2).unbind(-1), b[..., 4], a[..., 4] - b[..., 4]
+    """The intersection areas of rectangles [..., 5] that broadcast against each other."""
+    x, y = (a[..., :2] - b[..., :2]).unbind(-1)
+    own_dx, own_dy = (a[..., 2:4] / 2).unbind(-1)
+    half_dx, half_dy = (b[..., 2:4] / 2).unbind(-1)
+    heading = b[..., 4]
+    turn = a[..., 4] - b[..., 4]
     x, y = x * heading.cos() + y * heading.sin(), y * heading.cos() - x * heading.sin()
     cos, sin = turn.cos(), turn.sin()
     ux, uy, wx, wy = own_dx * cos, own_dx * sin, -own_dy * sin, own_dy * cos

@@ -1,4 +1,8 @@
-"""Shared areas in Triton. A program owns a tile of pairs, and skips the arithmetic if no two circles meet."""
+"""Intersection areas of rotated rectangles in Triton.
+
+a [n, 5], b [m, 5] -> areas [n, m], or [n] if paired. A program owns a tile of pairs, and skips the float64 arithmetic
+if none of them is close enough to meet.
+"""
 
 import triton.language as tl
 from torch import Tensor
@@ -44,7 +48,7 @@ def _along_edge(x: Tile, y: Tile, dx: Tile, dy: Tile, half_dx: Tile, half_dy: Ti
 
 @device_function
 def shared_areas(a: Tiles, b: Tiles) -> Tile:
-    """For two results of `rectangles` of one shape."""
+    """The intersection areas of two results of `rectangles`, of one shape."""
     own_x, own_y, own_dx, own_dy, own_heading, own_solid = a
     other_x, other_y, half_dx, half_dy, heading, solid = b
     east, north, reach = own_x - other_x, own_y - other_y, own_dx + own_dy + half_dx + half_dy
@@ -76,8 +80,11 @@ class Forward(Bound):
         """One kernel serves every size."""
 
     def reshape(self, call: Call) -> Run:
-        p, a, b = call.problem, reader(call, "a"), reader(call, "b")
-        pairs, empty = p.rows * (1 if p.paired else p.columns), allocator(call, p.out_shape, stored_dtype(p))
+        p = call.problem
+        a = reader(call, "a")
+        b = reader(call, "b")
+        pairs = p.rows * (1 if p.paired else p.columns)
+        empty = allocator(call, p.out_shape, stored_dtype(p))
         areas = _areas.configure(PAIRED=p.paired, BLOCK=_PAIRS)
 
         def run(operands: Operands) -> Tensor:

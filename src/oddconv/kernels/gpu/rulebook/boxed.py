@@ -34,12 +34,15 @@ def index_name(sites: Indices) -> Hashable:
 
 
 def index_of(sites: Indices) -> BoxIndex:
-    """There must be a row."""
+    """The sorted keys of at least one site, cached on the sites."""
     return sites.derived(index_name(sites), lambda: _new_index(sites.array))
 
 
 def _new_index(coords: Tensor) -> BoxIndex:
-    """The box is worked out on the device, so that the keys need not wait for it."""
+    """Sort the keys of `coords` [n, 1 + rank] in their bounding box.
+
+    The box is worked out on the device, so that the keys need not wait for it.
+    """
     low, high = coords.long().aminmax(dim=0)
     extent = high - low + 1
     steps = torch.cat([extent[1:].flip(0).cumprod(0).flip(0), extent.new_ones(1)])

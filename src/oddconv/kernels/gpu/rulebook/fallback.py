@@ -1,4 +1,8 @@
-"""Rulebooks by `torch.searchsorted`, all taps at once."""
+"""Rulebooks by `torch.searchsorted`, all taps at once.
+
+coords [n, 1 + rank] -> sorted keys [n], int64; with the output sites [m, 1 + rank] -> table [taps, m], int32, of input
+rows or -1.
+"""
 
 import torch
 from torch import Tensor
@@ -12,8 +16,10 @@ from oddconv.ops.rulebook import Rulebook, RulebookProblem, centre_tap
 
 def _linked_keys(p: RulebookProblem, coords: Tensor, upwards: bool, extent: Shape) -> Tensor:
     """[taps, n]: the key of the cell that each tap links each site to, in a grid of `extent`."""
-    w, (batch, *axes) = p.window, coords.long().unbind(1)
-    keys, valid = batch[None], torch.ones_like(batch, dtype=torch.bool)[None]
+    w = p.window
+    batch, *axes = coords.long().unbind(1)
+    keys = batch[None]
+    valid = torch.ones_like(batch, dtype=torch.bool)[None]
     for axis, position in enumerate(axes):
         stride = w.stride[axis]
         taps = torch.arange(w.kernel[axis], device=coords.device)[:, None] * w.dilation[axis] - w.pad_begin[axis]
@@ -31,7 +37,8 @@ def _survey(coords: Tensor, batch: int, size: Shape) -> sites.Survey:
     low, high = coords.aminmax(dim=0)
     repeats = (keys[1:] == keys[:-1]).any().to(coords.dtype)
     repeated, *bounds = torch.cat([repeats[None], low, high]).tolist()  # the one synchronisation
-    lowest, (last_batch, *highest) = min(bounds[: len(low)]), bounds[len(low) :]
+    lowest = min(bounds[: len(low)])
+    last_batch, *highest = bounds[len(low) :]
     extent = tuple(max(n, last + 1) for n, last in zip(size, highest, strict=True))
     return sites.Survey(keys, rows, extent, bool(repeated), invalid=lowest < 0 or last_batch >= batch)
 
@@ -39,7 +46,8 @@ def _survey(coords: Tensor, batch: int, size: Shape) -> sites.Survey:
 def _reach(p: RulebookProblem, coords: Tensor) -> tuple[Tensor, Tensor]:
     reached = _linked_keys(p, coords, not p.reads_finer, p.out_size)
     keys = torch.unique(torch.cat([reached.flatten(), reached.new_full((1,), NO_SITE)]))[:-1]
-    rest, axes = keys, []
+    rest = keys
+    axes = []
     for size in reversed(p.out_size):
         axes.append(rest % size)
         rest = rest // size

@@ -1,5 +1,8 @@
 """A rulebook's table, by searching the inputs' sorted keys.
 
+coords [n, 1 + rank] -> sorted keys [n], int64; with the output sites [m, 1 + rank] -> table [taps, m], int32, of input
+rows or -1.
+
 The taps along the last axis are a *line*, whose cells are close together among the keys. So a line takes one binary
 search, and a short step from each tap to the next. Outputs go in sorted order, so that a warp's searches stay together.
 """
@@ -89,12 +92,15 @@ class Forward(Bound):
         self._steps = sites.Steps(Surveyor(window.rank), Outputs(window, not upwards), self._look_up)
 
     def reshape(self, call: Call) -> Run:
-        p, steps = call.problem, self._steps
+        p = call.problem
+        steps = self._steps
         return lambda operands: sites.build(p, operands["coords"], operands.get("targets"), steps)
 
     def _look_up(self, p: RulebookProblem, index: sites.Index, outputs: Tensor, order: Tensor | None) -> Tensor:
-        keys, rows = index.keys, index.rows
-        count, inputs = outputs.shape[0], keys.shape[0]
+        keys = index.keys
+        rows = index.rows
+        count = outputs.shape[0]
+        inputs = keys.shape[0]
         extent = extent_of(index.extent)
         halvings = inputs.bit_length()
         table = outputs.new_empty(self._taps, count, dtype=torch.int32)

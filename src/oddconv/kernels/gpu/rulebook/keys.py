@@ -1,6 +1,9 @@
 """Between sites and their keys, in kernels. A key is a cell's place in a row-major grid of (batch, *extent).
 
 `e0` to `e3` are a grid's sizes; those past its rank are unused.
+
+`Surveyor` takes coords [n, 1 + rank] -> sorted keys [n], int64, their rows [n], and whether any site is invalid,
+repeated or past the grid's end.
 """
 
 import functools

@@ -1,5 +1,7 @@
 """The output sites of a strided or transposed layer, in sorted order.
 
+coords [n, 1 + rank] -> the outputs' keys [m], int64, and coords [m, 1 + rank].
+
 Each input marks the cells that it reaches in a bitmap of the output grid, and the marks are then listed in order, so
 nothing is sorted. Marks and counts are integer atomics, whose results do not depend on the order of arrival. A grid
 too large for a bitmap has the reached keys written out and sorted instead.

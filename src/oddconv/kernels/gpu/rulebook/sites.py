@@ -36,22 +36,30 @@ class Survey(NamedTuple):
 
 
 class Steps(NamedTuple):
+    """The three stages of building a rulebook, which Triton and the fallback each implement."""
+
     survey: Callable[[Tensor, int, Shape], Survey]  # coords, of which there is a row; the batch size; the grid
     reach: Callable[[RulebookProblem, Tensor], tuple[Tensor, Tensor]]  # coords -> the outputs' sorted keys and coords
     look_up: Callable[[RulebookProblem, Index, Tensor, Tensor | None], Tensor]  # outputs, their order -> table
 
 
 def build(p: RulebookProblem, coords: Indices, targets: Indices | None, steps: Steps) -> tuple[Indices, Rulebook]:
-    """The row counts in `p` are not read, so that it can stand for any sites on its grid."""
+    """Build a rulebook with the given `steps`: the new output sites, if any, and the table.
+
+    The row counts in `p` are not read, so that it can stand for any sites on its grid.
+    """
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):  # so that training can use the results too
             return build(p, coords, targets, steps)
     stream = stream_of(coords)
-    index, made = _checked_index(p, coords, p.size, stream, steps), None
+    index = _checked_index(p, coords, p.size, stream, steps)
+    made = None
     if p.kind == "submanifold":
-        outputs, out_index = coords, index
+        outputs = coords
+        out_index = index
     elif targets is not None:
-        outputs, out_index = targets, _checked_index(p, targets, p.out_size, stream, steps)
+        outputs = targets
+        out_index = _checked_index(p, targets, p.out_size, stream, steps)
     else:
         keys, reached = steps.reach(p, coords.array)
         out_index = Index(keys, None, p.out_size)
@@ -70,7 +78,10 @@ def keys_of(coords: Tensor, extent: Shape) -> Tensor:
 
 
 def stream_of(sites: Indices) -> int | None:
-    """Each stream makes its own index, as another's may not be written yet."""
+    """The current CUDA stream, as part of a cache key.
+
+    Each stream makes its own index, as another's may not be written yet.
+    """
     return torch.cuda.current_stream(sites.array.device).cuda_stream if sites.array.is_cuda else None
 
 

@@ -1,5 +1,7 @@
 """Other arrangements of a rulebook's table. Each is made once per table and never waits for the device.
 
+table [taps, outputs] -> `Pairs` for the weight's gradient, and `Reverse` [taps, rows] for the features'.
+
 Entries outside [0, rows) are missing neighbours; in what is made here, they are all -1.
 """
 
@@ -84,7 +86,10 @@ def dense(rulebook: Rulebook) -> Tensor:
 
 
 def stream_of(rulebook: Rulebook) -> int | None:
-    """Each stream derives its own tables, as another's may not be written yet."""
+    """The current CUDA stream, as part of a cache key.
+
+    Each stream derives its own tables, as another's may not be written yet.
+    """
     table = rulebook.array
     return triton.runtime.driver.active.get_current_stream(table.get_device()) if table.is_cuda else None
 
@@ -101,7 +106,10 @@ def reverse(rulebook: Rulebook, rows: int) -> Reverse:
 
 
 def way_back(rulebook: Rulebook, rows: int) -> tuple[Reverse, bool]:
-    """What a gradient follows, and whether with its taps flipped: a symmetric table is then its own reverse."""
+    """The table from inputs to outputs for the backward pass, and whether to read it with its taps reversed.
+
+    A symmetric table, read so, is its own reverse.
+    """
     if rulebook.structure.symmetric and rows == rulebook.array.shape[1]:
         return Reverse(rulebook, None), True
     return reverse(rulebook, rows), False

@@ -33,15 +33,18 @@ def origins(out_size: Shape, stride: Shape, start: Sequence[int], device: torch.
 
 
 def _corners(image: Tensor, origin: Tensor, shift: Tensor, border: Border) -> Iterator[_Corner]:
-    size, flat = image.shape[3:], image.flatten(3)
+    size = image.shape[3:]
+    flat = image.flatten(3)
     near = (shift.abs() < _FAR).all(2, keepdim=True)  # false for NaN too
     shift = torch.where(near, shift, 0)
     whole = shift.floor()
-    lows, fractions = (origin + whole.long()).split(1, 2), (shift - whole).split(1, 2)
+    lows = (origin + whole.long()).split(1, 2)
+    fractions = (shift - whole).split(1, 2)
     if border == "open":
         near = near & ((origin + whole.long() != -1) | (shift != whole)).all(2, keepdim=True)
     for high in itertools.product((0, 1), repeat=len(size)):
-        pixel, inside = torch.zeros_like(lows[0]), near
+        pixel = torch.zeros_like(lows[0])
+        inside = near
         for low, step, n in zip(lows, high, size, strict=True):
             tested = low if border == "edge" else low + step
             inside = inside & (tested >= 0) & (tested < n)

@@ -1,5 +1,8 @@
 """The gradients of the image, the offsets and the mask, for deformable convolution and aggregation alike.
 
+grad [N, M, oH, oW] and x [N, C, H, W], both channels-last, and any weight as [taps, groups, inputs, outputs] ->
+gradients in the shapes of x, offset and mask.
+
 A program owns one point of a tile's rows. It makes the samples' gradient in registers (a product with the
 tap's weights, or for aggregation the output's gradient itself), reduces it against the four corners into
 the offset's and the mask's gradients, which it alone writes, and adds it to the corners with atomics.
@@ -124,7 +127,7 @@ Gradients: TypeAlias = Callable[[Operands, Tensor, Tensor, Tensor | None], dict[
 
 
 class SampleGrads:
-    """For a weight of `groups`, each with `outputs` channels."""
+    """Launches the kernel for the gradients of x, offset and mask, for a weight of `groups` with `outputs` each."""
 
     def __init__(self, p: DeformProblem | AggregateProblem, groups: int, outputs: int) -> None:
         self._layer = layer_of(p, groups, pixels=64, depth=32)
@@ -133,7 +136,10 @@ class SampleGrads:
         self._kernel = _sample_grads.configure(warps=8, stages=2, L=self._layer, OUTPUTS=outputs, DEPTH=depth)
 
     def reshape(self, call: Call) -> Gradients:
-        p, layer, wanted, positions = call.problem, self._layer, call.wanted, Positions(call)
+        p = call.problem
+        layer = self._layer
+        wanted = call.wanted
+        positions = Positions(call)
         sample_grads = self._kernel.fixing(positions.steps, positions.sizes)
         programs = tile_count(p, layer) * layer.groups * layer.sets * layer.points
         float_sums = allocator(call, call.layouts["x"].shape, torch.float32, channels_last=True)
@@ -142,7 +148,8 @@ class SampleGrads:
         rooms = {name: self._by_segment(call, name) for name in moved}
 
         def run(operands: Operands, grad: Tensor, x: Tensor, weight: Tensor | None) -> dict[str, Tensor]:
-            mask, parts = positions.mask(operands), {name: room() for name, room in rooms.items()}
+            mask = positions.mask(operands)
+            parts = {name: room() for name, room in rooms.items()}
             x_sums = fixed_scale = None
             if "x" in wanted and torch.are_deterministic_algorithms_enabled() and p.batch:
                 fixed_scale = fixed_point_scale(grad, mask, weight, layer.points * math.prod(p.out_size))
@@ -175,7 +182,8 @@ class SampleGrads:
 
     def _by_segment(self, call: Call, name: str) -> Callable[[], Tensor]:
         """Room for the gradient of an offset or a mask, in one part for each segment of an offset group."""
-        p, layout = call.problem, call.layouts[name]
+        p = call.problem
+        layout = call.layouts[name]
         parts = p.channels // p.offset_groups // self._layer.segment
         shape = (p.batch, p.offset_groups, parts, math.prod(layout.shape[1:]) // p.offset_groups)
         return allocator(call, shape, getattr(torch, layout.dtype) if parts == 1 else torch.float32)

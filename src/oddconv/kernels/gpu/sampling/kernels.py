@@ -3,7 +3,7 @@
 A *segment* is a run of channels within one offset group and one weight group. A tile of samples has one row for
 each (pixel, segment) and one column for each channel, so a corner is one contiguous read. Wide segments go one
 at a time, in blocks of `lanes`; narrow ones go `together`, and the rows of a pixel then lie side by side in a
-product. `Layer` holds what is compiled in, and `frame` = (height, width, out_height, out_width) what is not.
+product. `LayerConstants` holds what is compiled in, and `frame` = (height, width, out_height, out_width) what is not.
 """
 
 import math
@@ -26,7 +26,9 @@ from oddconv.ops.deform import DeformProblem
 _FAR = tl.constexpr(2.0**30)  # beyond every image that the kernels accept
 
 
-class Layer(NamedTuple):
+class LayerConstants(NamedTuple):
+    """The layer's geometry and tile sizes that are compiled into the kernels, which take them as `L`."""
+
     channels: int
     offset_groups: int
     groups: int
@@ -72,7 +74,8 @@ class Positions:
 
 def _by_pixel(call: Call, name: str) -> tuple[Callable[[Operands], Tensor | None], Shape]:
     """How to get an operand, and its three steps."""
-    layout, (height, width) = call.layouts.get(name), call.problem.out_size
+    layout = call.layouts.get(name)
+    height, width = call.problem.out_size
     if layout is None:
         return reader(call, name), (0, 0, 0)
     if len(layout.shape) == 4:
@@ -82,15 +85,16 @@ def _by_pixel(call: Call, name: str) -> tuple[Callable[[Operands], Tensor | None
     return reader(call, name), (math.prod(layout.shape[1:]), height * width, 1)
 
 
-def layer_of(p: DeformProblem | AggregateProblem, groups: int, pixels: int, depth: int) -> Layer:
+def layer_of(p: DeformProblem | AggregateProblem, groups: int, pixels: int, depth: int) -> LayerConstants:
     """Plan tiles of `pixels` by at most `depth` channels, and at least the 16 that a product needs."""
     segment = math.gcd(p.channels // groups, p.channels // p.offset_groups)
-    segments, lanes = p.channels // groups // segment, tile(segment, 1, depth)
+    segments = p.channels // groups // segment
+    lanes = tile(segment, 1, depth)
     # More than four rows for a pixel would not fit in the registers, unless they are needed to make up 16 lanes.
     together = max(tile(segments, 1, min(4, depth // lanes)), 16 // lanes)
     along_y, along_x = axes_of(p.window)
     remove_center = isinstance(p, AggregateProblem) and p.remove_center
-    return Layer(
+    return LayerConstants(
         channels=p.channels,
         offset_groups=p.offset_groups,
         groups=groups,
@@ -111,7 +115,7 @@ def layer_of(p: DeformProblem | AggregateProblem, groups: int, pixels: int, dept
     )
 
 
-def tile_count(p: DeformProblem | AggregateProblem, layer: Layer) -> int:
+def tile_count(p: DeformProblem | AggregateProblem, layer: LayerConstants) -> int:
     return p.batch * blocks(math.prod(p.out_size), layer.pixels)
 
 

@@ -1,4 +1,6 @@
-"""Sparse convolution with one input and one output channel in each group. Every pass gathers, so none needs an atomic.
+"""Channelwise (depthwise) sparse convolution in Triton. Every pass gathers, so none needs an atomic.
+
+features [rows, C], weight [taps, 1, C] and table [taps, out_rows] of input rows or -1 -> out [out_rows, C].
 
 A program owns a tile of rows and channels, and scales each tap's rows by that tap's weights. The features' gradient is
 the same kernel on the reverse table. For the weight's, a program sums a share of one tap's pairs.
@@ -79,7 +81,8 @@ def _sum_pairs(
 class Forward(Bound):
     def __init__(self, spec: SparseConvProblem, target: Target) -> None:
         tiles = RowTiles.of(spec.channels)
-        self._spec, self._tiles = spec, tiles
+        self._spec = spec
+        self._tiles = tiles
         self._sizes = {"TAPS": spec.taps, "CHANNELS": spec.channels, "ROWS": tiles.rows, "LANES": tiles.lanes}
         self._scale_rows = _scale_rows.configure(eps=float(spec.eps), RELU=spec.relu).fixing(self._sizes, NO_EPILOGUE)
 
@@ -127,11 +130,14 @@ class Backward(Forward):
         self._sum_pairs = _sum_pairs.configure().fixing(self._sizes)
 
     def reshape(self, call: Call) -> Run:
-        wanted, dtype = call.wanted, stored_dtype(self._spec)
+        wanted = call.wanted
+        dtype = stored_dtype(self._spec)
 
         def run(operands: Operands) -> dict[str, Tensor]:
-            grad, grads = operands["grad"].to(dtype).contiguous(), {}
-            features, table = operands["features"], operands["table"]
+            grad = operands["grad"].to(dtype).contiguous()
+            grads = {}
+            features = operands["features"]
+            table = operands["table"]
             if "features" in wanted:
                 grads["features"] = self._features_grad(grad, operands["weight"], table, len(features))
             if "weight" in wanted:
@@ -147,7 +153,8 @@ class Backward(Forward):
         return self._sums(grad, weight, firsts, epilogue={}, successors=successors, flip=flip)
 
     def _weight_grad(self, features: Tensor, grad: Tensor, table: Rulebook) -> Tensor:
-        p, tiles = self._spec, self._tiles
+        p = self._spec
+        tiles = self._tiles
         programs = p.taps * blocks(p.channels, tiles.lanes)  # for each part
         parts = min(blocks(_PROGRAMS, programs), blocks(len(grad), tiles.rows))
         partials = grad.new_empty((parts, p.taps, 1, p.channels), dtype=torch.float32)

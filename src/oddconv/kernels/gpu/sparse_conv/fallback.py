@@ -1,4 +1,8 @@
-"""Sparse convolution: for each tap, gather a row for every output and multiply."""
+"""Sparse convolution: for each tap, gather a row for every output and multiply.
+
+features [rows, C], weight [taps, C / groups, M] and table [taps, out_rows] of input rows or -1 -> out [out_rows, M]. A
+missing neighbour reads an appended row of zeros.
+"""
 
 import torch
 from torch import Tensor
@@ -43,7 +47,9 @@ def forward(
 def backward(
     p: SparseConvProblem, grad: Tensor, features: Tensor, weight: Tensor, table: Rulebook, *, wrt: frozenset[str]
 ) -> dict[str, Tensor]:
-    padded, taps, grads = with_zero_row(features, _product_dtype(p, features)), sources(table, p.rows), {}
+    padded = with_zero_row(features, _product_dtype(p, features))
+    taps = sources(table, p.rows)
+    grads = {}
     wide = grad.to(padded.dtype)
     grouped = _by_group(p, wide)
     if "features" in wrt:

@@ -1,4 +1,6 @@
-"""Sparse convolution as an implicit product: rows are gathered straight into the tensor cores, with no atomics.
+"""Sparse convolution as an implicit GEMM: rows are gathered straight into the tensor cores, with no atomics.
+
+features [rows, C], weight [taps, C / groups, M] and table [taps, out_rows] of input rows or -1 -> out [out_rows, M].
 
 Forward, a program owns a tile of a `schedule` and a block of output channels. The features' gradient is
 the same kernel on the reverse table with the weights transposed. For the weight's gradient a program owns a block
@@ -149,7 +151,8 @@ def _transposed(filters: _Filters) -> _Filters:
 
 def _filters_of(call: Call, shape: groups.Bundles) -> Callable[[Tensor], _Filters]:
     """The weight stays where it lies, unless groups are merged or it is large and not in the product's dtype."""
-    p, layout = call.problem, call.layouts["weight"]
+    p = call.problem
+    layout = call.layouts["weight"]
     keeps_dtype = layout.dtype == p.dtype or shape.inputs * shape.outputs <= _CAST_IN_KERNEL
     if keeps_dtype and shape.groups == p.groups:
         tap, channel, output = layout.strides
@@ -168,9 +171,11 @@ class _Product:
     """Rows times a weight of `shape`, through a table. The features and each of the extras must keep their dtypes."""
 
     def __init__(self, shape: groups.Bundles, dtype: torch.dtype, rectify: bool = False, eps: float = 0.0) -> None:
-        depth, block = tile(shape.inputs, 16, 128 // dtype.itemsize), tile(shape.outputs, 16, 128)
+        depth = tile(shape.inputs, 16, 128 // dtype.itemsize)
+        block = tile(shape.outputs, 16, 128)
         self._programs = shape.groups * blocks(shape.outputs, block)  # for each tile
-        self._width, self._dtype = shape.groups * shape.outputs, dtype
+        self._width = shape.groups * shape.outputs
+        self._dtype = dtype
         self._schedule = schedule.Scheduler(shape.taps)
         self._configure = functools.partial(
             _convolve.configure,
@@ -197,7 +202,8 @@ class _Product:
             absent: dict[str, Any] = {name: None for name in _OPTIONAL if name not in extras}
             configured = self._configure(**absent, STRIDES=strides, PRECISION=precision, FLIP=flip)
             launch = registry.remember(self._launches, key, Positional(configured, _STEADY))
-        rows, out_rows = features.shape[0], table.array.shape[1]
+        rows = features.shape[0]
+        out_rows = table.array.shape[1]
         out = features.new_empty(out_rows, self._width)
         tensors = (features, weight, out, self._schedule(table, rows), *extras.values())
         launch(blocks(out_rows, schedule.TILE) * self._programs, tensors, (rows, out_rows))
@@ -227,9 +233,12 @@ class _TiledForward(Bound):
 
 class _TiledBackward(Bound):
     def __init__(self, spec: SparseConvProblem, target: Target) -> None:
-        shape, dtype = groups.bundles_of(spec.taps, spec.groups, spec.channels, spec.out_channels), stored_dtype(spec)
-        input_block, output_block = tile(shape.inputs, 16, 64), tile(shape.outputs, 16, 128)
-        self._shape, self._dtype = shape, dtype
+        shape = groups.bundles_of(spec.taps, spec.groups, spec.channels, spec.out_channels)
+        dtype = stored_dtype(spec)
+        input_block = tile(shape.inputs, 16, 64)
+        output_block = tile(shape.outputs, 16, 128)
+        self._shape = shape
+        self._dtype = dtype
         self._product = _Product(shape._replace(inputs=shape.outputs, outputs=shape.inputs), dtype)
         matrix_blocks = blocks(shape.inputs, input_block) * blocks(shape.outputs, output_block)
         self._programs = shape.taps * shape.groups * matrix_blocks  # for each part of the weight's gradient
@@ -243,11 +252,15 @@ class _TiledBackward(Bound):
         )
 
     def reshape(self, call: Call) -> Run:
-        wanted, filters, group_count = call.wanted, _filters_of(call, self._shape), call.problem.groups
+        wanted = call.wanted
+        filters = _filters_of(call, self._shape)
+        group_count = call.problem.groups
 
         def run(operands: Operands) -> dict[str, Tensor]:
-            grad, grads = operands["grad"].to(self._dtype).contiguous(), {}
-            features, table = operands["features"], operands["table"]
+            grad = operands["grad"].to(self._dtype).contiguous()
+            grads = {}
+            features = operands["features"]
+            table = operands["table"]
             if "features" in wanted:
                 backwards = _transposed(filters(operands["weight"]))
                 grads["features"] = self._features_grad(grad, backwards, table, features.shape[0])

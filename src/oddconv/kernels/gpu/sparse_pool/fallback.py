@@ -1,4 +1,7 @@
-"""Sparse pooling: for each tap, gather a row for every output."""
+"""Sparse pooling: for each tap, gather a row for every output.
+
+features [rows, C] and table [taps, out_rows] of input rows or -1 -> out [out_rows, C].
+"""
 
 import torch
 from torch import Tensor
@@ -11,12 +14,14 @@ from oddconv.ops.sparse_pool import SparsePoolProblem
 
 def _winners(p: SparsePoolProblem, padded: Tensor, table: Tensor) -> Tensor:
     """[m, C]: the row of each maximum. A tie goes to the first tap, and a NaN beats any number."""
-    best, winner = padded.new_zeros(p.out_shape), table.new_full(p.out_shape, p.rows)
+    best = padded.new_zeros(p.out_shape)
+    winner = table.new_full(p.out_shape, p.rows)
     for rows in table:
         values = padded.index_select(0, rows)
         better = (winner == p.rows) | (values > best) | (values.isnan() & ~best.isnan())
         better &= rows[:, None] < p.rows
-        best, winner = torch.where(better, values, best), torch.where(better, rows[:, None], winner)
+        best = torch.where(better, values, best)
+        winner = torch.where(better, rows[:, None], winner)
     return winner.long()
 
 
@@ -25,7 +30,8 @@ def _divisors(p: SparsePoolProblem, table: Tensor) -> Tensor | int:
 
 
 def forward(p: SparsePoolProblem, features: Tensor, table: Rulebook) -> Tensor:
-    padded, taps = with_zero_row(features, summed_dtype(p)), sources(table, p.rows)
+    padded = with_zero_row(features, summed_dtype(p))
+    taps = sources(table, p.rows)
     if p.mode == "max":
         return padded.gather(0, _winners(p, padded, taps)).to(stored_dtype(p))
     sums = padded.new_zeros(p.out_shape)
@@ -37,8 +43,10 @@ def forward(p: SparsePoolProblem, features: Tensor, table: Rulebook) -> Tensor:
 def backward(
     p: SparsePoolProblem, grad: Tensor, features: Tensor, table: Rulebook, *, wrt: frozenset[str]
 ) -> dict[str, Tensor]:
-    padded, taps = with_zero_row(features, summed_dtype(p)), sources(table, p.rows)
-    grad, sums = grad.to(padded.dtype), padded.new_zeros(padded.shape)
+    padded = with_zero_row(features, summed_dtype(p))
+    taps = sources(table, p.rows)
+    grad = grad.to(padded.dtype)
+    sums = padded.new_zeros(padded.shape)
     if p.mode == "max":
         sums.scatter_add_(0, _winners(p, padded, taps), grad)
     else:

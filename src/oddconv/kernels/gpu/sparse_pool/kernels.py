@@ -1,4 +1,6 @@
-"""Sparse pooling. Both passes gather, so neither needs an atomic.
+"""Sparse pooling in Triton. Both passes gather, so neither needs an atomic.
+
+features [rows, C] and table [taps, out_rows] of input rows or -1 -> out [out_rows, C].
 
 A program owns a tile of rows and channels. The backward pass first pools again to note each output's *share*:
 the winning tap of a maximum, or the count behind an average. Then every input collects from its readers.
@@ -72,7 +74,8 @@ def _collect(
 
 class Forward(Bound):
     def __init__(self, spec: SparsePoolProblem, target: Target) -> None:
-        self._spec, self._tiles = spec, RowTiles.of(spec.channels)
+        self._spec = spec
+        self._tiles = RowTiles.of(spec.channels)
         self._reduce = self._configured(_reduce)
 
     def _configured(self, function: TritonKernel) -> Configured:
@@ -88,7 +91,8 @@ class Forward(Bound):
 
     def _pool(self, operands: Operands, shares: bool) -> Tensor:
         """The result, or else each output's share."""
-        features, table = operands["features"].contiguous(), tables.dense(operands["table"])
+        features = operands["features"].contiguous()
+        table = tables.dense(operands["table"])
         out = (table if shares else features).new_empty(table.shape[1], self._spec.channels)
         self._reduce.enqueue(
             self._tiles.programs(len(out)),
@@ -110,11 +114,10 @@ class Backward(Forward):
         collect = self._configured(_collect)
 
         def run(operands: Operands) -> dict[str, Tensor]:
-            shares, features = self._pool(operands, shares=True), operands["features"]
-            features_grad, reverse = (
-                features.new_empty(features.shape),
-                tables.reverse(operands["table"], len(features)),
-            )
+            shares = self._pool(operands, shares=True)
+            features = operands["features"]
+            features_grad = features.new_empty(features.shape)
+            reverse = tables.reverse(operands["table"], len(features))
             collect.enqueue(
                 self._tiles.programs(len(features)),
                 grad=operands["grad"].contiguous(),

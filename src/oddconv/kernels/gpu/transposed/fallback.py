@@ -1,4 +1,8 @@
-"""Depthwise transposed convolution by PyTorch's own, unpadded, since that pads both ends alike."""
+"""Depthwise transposed convolution by `torch.conv_transpose2d`.
+
+x [N, C, H, W] and weight [C, multiplier, kh, kw] -> out [N, C * multiplier, oH, oW], in the memory order of x. PyTorch
+pads both ends of an axis alike, so it runs with no padding and the result is cropped.
+"""
 
 import torch
 from torch import Tensor
@@ -10,7 +14,9 @@ from oddconv.ops.transposed import TransposedProblem
 
 def _margins(p: TransposedProblem, sign: int) -> list[int]:
     """What the unpadded result has beyond the output on each side, in the order that `pad` takes."""
-    (top, left), (bottom, right), (below, beside) = p.window.pad_begin, p.window.pad_end, p.output_padding
+    top, left = p.window.pad_begin
+    bottom, right = p.window.pad_end
+    below, beside = p.output_padding
     return [sign * margin for margin in (left, right - beside, top, bottom - below)]
 
 
@@ -21,7 +27,8 @@ def _repadded(image: Tensor, margins: list[int]) -> Tensor:
 
 
 def forward(p: TransposedProblem, x: Tensor, weight: Tensor, **epilogue: Tensor | None) -> Tensor:
-    w, dtype = p.window, summed_dtype(p)
+    w = p.window
+    dtype = summed_dtype(p)
     full = torch.conv_transpose2d(x.to(dtype), weight.to(dtype), None, w.stride, 0, 0, p.channels, w.dilation)
     out = finished(_repadded(full, _margins(p, -1)), p.relu, p.eps, epilogue)
     return dense_image(out, p.channels_last, stored_dtype(p))
@@ -31,7 +38,9 @@ def backward(
     p: TransposedProblem, grad: Tensor, x: Tensor, weight: Tensor, *, wrt: frozenset[str]
 ) -> dict[str, Tensor]:
     """The adjoint is an ordinary strided convolution, in which x plays the output's gradient."""
-    w, dtype, grads = p.window, summed_dtype(p), {}
+    w = p.window
+    dtype = summed_dtype(p)
+    grads = {}
     full = _repadded(grad.to(dtype), _margins(p, 1))
     if "x" in wrt:
         x_grad = torch.conv2d(full, weight.to(dtype), None, w.stride, 0, w.dilation, p.channels)

@@ -1,5 +1,7 @@
 """Depthwise transposed convolution as a gather: every output is summed in registers and stored once.
 
+x [N, C, H, W] and weight [C, multiplier, kh, kw] -> out [N, C * multiplier, oH, oW], in the memory order of x.
+
 One code serves both memory orders. A tensor is [planes, height, width, inner], where `inner` is the channels
 if they come last, and 1 otherwise. Forward, a program owns a run of that memory in several rows of the same
 phase, which share their taps and so their weights. Backward, it owns a tile of the input and reads the output's
@@ -125,12 +127,17 @@ class Forward(OnImages):
 
     def reshape(self, call: Call) -> Run:
         p = call.problem
-        (batch, channels, height, width), stride = p.out_shape, p.window.stride[0]
-        planes, bands = batch * channels // self._inner, blocks(height, self._rows * stride)
+        batch, channels, height, width = p.out_shape
+        stride = p.window.stride[0]
+        planes = batch * channels // self._inner
+        bands = blocks(height, self._rows * stride)
         programs = planes * bands * stride * blocks(width * self._inner, self._run)
-        forward, epilogue = self._kernel.fixing(NO_EPILOGUE, sizes_of(p.size, p.out_size)), per_channel(call)
-        x, residual = reader(call, "x", p.channels_last), reader(call, "residual", p.channels_last)
-        weight, empty = reader(call, "weight"), allocator(call, p.out_shape, stored_dtype(p), p.channels_last)
+        forward = self._kernel.fixing(NO_EPILOGUE, sizes_of(p.size, p.out_size))
+        epilogue = per_channel(call)
+        x = reader(call, "x", p.channels_last)
+        residual = reader(call, "residual", p.channels_last)
+        weight = reader(call, "weight")
+        empty = allocator(call, p.out_shape, stored_dtype(p), p.channels_last)
 
         def run(operands: Operands) -> Tensor:
             out = empty()
@@ -165,14 +172,13 @@ class Backward(OnImages):
         )
 
     def reshape(self, call: Call) -> Run:
-        p, wanted = call.problem, call.wanted
+        p = call.problem
+        wanted = call.wanted
         tiles = p.batch * blocks(math.prod(p.size), self._pixels)
         backward = self._kernel.fixing(sizes_of(p.size, p.out_size))
-        grad, x, weight = (
-            reader(call, "grad", p.channels_last),
-            reader(call, "x", p.channels_last),
-            reader(call, "weight"),
-        )
+        grad = reader(call, "grad", p.channels_last)
+        x = reader(call, "x", p.channels_last)
+        weight = reader(call, "weight")
         empty_x_grad = allocator(call, call.layouts["x"].shape, stored_dtype(p), p.channels_last)
         empty_partials = allocator(call, (tiles, p.multiplier, *p.window.kernel, p.channels), torch.float32)
 

@@ -1,4 +1,8 @@
-"""Voxels by sorting the points' keys. The host waits once, to learn how many there are."""
+"""Voxels by sorting the points' keys. The host waits once, to learn how many there are.
+
+positions [n, 3] as (x, y, z) -> cells [voxels, 3] as (z, y, x), counts [voxels], each point's voxel [n] or -1, and, if
+asked for, each point's place in its voxel [n].
+"""
 
 import torch
 from torch import Tensor
@@ -35,7 +39,8 @@ def forward(p: VoxelProblem, positions: Tensor) -> tuple[Tensor, ...]:
 
 def _cells(p: VoxelProblem, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Each point's cell [n, axes] with the axes reversed, and whether it is in the grid. A NaN is not."""
-    cells, inside = [], positions.new_ones(p.points, dtype=torch.bool)
+    cells = []
+    inside = positions.new_ones(p.points, dtype=torch.bool)
     for column, start, step, size in zip(positions.unbind(1), p.origin, p.voxel_size, p.grid, strict=True):
         # CUDA divides by a Python number through its reciprocal, which would move points on a cell's border.
         cell = ((column - start) / column.new_full((), step)).floor()

@@ -25,17 +25,21 @@ def _handed_back(ours: SparseConvTensor, like: Any) -> Any:
 
 
 def spconv_forward(layer: Convolving, input: Any, add_input: Any = None) -> Any:
+    """`forward` of spconv's `SparseConvolution`."""
     added = None if add_input is None else _adopted(add_input)
     return _handed_back(conv.spconv_forward(layer, _adopted(input), layer.weight, layer.bias, added), input)
 
 
 def pool_forward(mode: str) -> Callable[[Windowed, Any], Any]:
+    """Make the `forward` of spconv's `SparseMaxPool` or `SparseAvgPool`, for the mode `max` or `average`."""
     return lambda layer, input: _handed_back(pool.pool(layer_of(layer), _adopted(input), mode), input)
 
 
 def mmcv_sparse_forward(layer: Convolving, input: Any) -> Any:
+    """`forward` of mmcv's `SparseConvolution`."""
     return _handed_back(mmcv_layers.convolution(layer, _adopted(input)), input)
 
 
 def mmcv_pool_forward(layer: Windowed, input: Any) -> Any:
+    """`forward` of mmcv's `SparseMaxPool`."""
     return _handed_back(mmcv_layers.max_pool(layer, _adopted(input)), input)

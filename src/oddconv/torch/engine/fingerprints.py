@@ -17,14 +17,14 @@ _ALIKE = 4  # guards tried for tensors whose first two shapes agree
 
 
 class Fingerprints:
-    """`static` gives each operand's axes that are no row count."""
+    """One op's recent fingerprints. `static` gives each operand's axes that are no row count."""
 
     def __init__(self, static: Mapping[str, slice]) -> None:
         self._static = static
         self._latest: registry.Cache[list[tuple[Callable[..., bool], Hashable]]] = registry.cache()
 
     def of(self, operands: Operands) -> Hashable | None:
-        """None unless all are plain tensors."""
+        """The operands' fingerprint, or None unless all are plain tensors."""
         names, tensors = [], []
         for name, x in operands.items():
             if x is not None:
@@ -47,10 +47,11 @@ class Fingerprints:
         return fingerprint
 
     def guard(self, operands: Operands) -> Callable[..., bool] | None:
+        """A quick test of whether other tensors have these operands' fingerprint, if PyTorch offers one."""
         return private.guard([bare(x) for x in operands.values() if x is not None], *self._free(operands))
 
     def _read(self, operands: Operands) -> Hashable:
-        """A frozenset keeps its hash. An index array's strides are its holder's concern."""
+        """Compute a fingerprint, as a frozenset since that keeps its hash. Index arrays' strides are left out."""
         marks = []
         for name, x in operands.items():
             if x is not None:

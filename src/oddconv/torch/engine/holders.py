@@ -46,7 +46,10 @@ def release(holder: Indices, by_kernel: bool = False) -> Tensor:
 
 
 def hold(kind: type[Holder], tensor: Tensor, fresh: bool = False) -> Holder:
-    """`fresh` says that the tensor comes straight from a kernel."""
+    """Wrap a tensor as `Indices` or a `Rulebook`, with what was known of it when it was released.
+
+    `fresh` says that the tensor comes straight from a kernel.
+    """
     entry = _entries.get(tensor.untyped_storage()) if private.are_plain([tensor]) else None
     found = entry is not None and entry.stamp == _stamp(tensor) and (entry.lasting or fresh)
     return kind(tensor, entry.known if entry and found else None)

@@ -51,7 +51,7 @@ def is_stock(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 
 def _find_shipped(kind: type[nn.Module]) -> _Methods | None:
-    """None while one of them is patched."""
+    """Record the methods that a class was shipped with. None while one of them is patched."""
     methods = _Methods(own=[], inherited=[])
     for name in _CALLED:
         owners = [base for base in kind.__mro__ if name in vars(base)]
@@ -68,7 +68,7 @@ def _find_shipped(kind: type[nn.Module]) -> _Methods | None:
 
 
 def _was_written_in(owner: type, method: object) -> bool:
-    """`functools.wraps` copies a function's names, but not its globals."""
+    """Whether a method was defined in this class. `functools.wraps` copies names, but not globals."""
     if type(method) is not FunctionType or method.__globals__ is not vars(sys.modules[owner.__module__]):
         return False
     return owner is nn.Module or method.__qualname__.rpartition(".")[0] == owner.__qualname__

@@ -12,6 +12,16 @@ from oddconv.torch.minkowski.reductions import widened
 
 
 class MinkowskiLinear(nn.Module):
+    """`torch.nn.Linear` on a tensor's features: [n, in_features] to [n, out_features], on the same sites.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiReLU()(ME.MinkowskiLinear(4, 8)(x)).F.shape
+    torch.Size([3, 8])
+    """
+
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         super().__init__()
         self.linear = nn.Linear(in_features, out_features, bias)
@@ -22,9 +32,12 @@ class MinkowskiLinear(nn.Module):
 
 
 class MinkowskiSinusoidal(MinkowskiModuleBase):
+    """`coef * sin(features @ kernel + bias)`: features [n, in_channel] to [n, out_channel]."""
+
     def __init__(self, in_channel: int, out_channel: int) -> None:
         super().__init__()
-        self.in_channel, self.out_channel = in_channel, out_channel
+        self.in_channel = in_channel
+        self.out_channel = out_channel
         self.kernel = nn.Parameter(torch.rand(in_channel, out_channel))
         self.bias = nn.Parameter(torch.rand(1, out_channel))
         self.coef = nn.Parameter(torch.rand(1, out_channel))
@@ -38,6 +51,8 @@ class MinkowskiSinusoidal(MinkowskiModuleBase):
 
 
 class MinkowskiNonlinearityBase(MinkowskiModuleBase):
+    """Applies a `MODULE`, built with this layer's arguments, to a tensor's features."""
+
     MODULE: Callable[..., nn.Module]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -50,6 +65,8 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
 
 
 class MinkowskiReLU(MinkowskiNonlinearityBase):
+    """`torch.nn.ReLU` on a tensor's features [n, C]."""
+
     MODULE = nn.ReLU
 
     def __init__(self, inplace: bool = False) -> None:
@@ -57,104 +74,156 @@ class MinkowskiReLU(MinkowskiNonlinearityBase):
 
 
 class MinkowskiELU(MinkowskiNonlinearityBase):
+    """`torch.nn.ELU` on a tensor's features [n, C]."""
+
     MODULE = nn.ELU
 
 
 class MinkowskiHardshrink(MinkowskiNonlinearityBase):
+    """`torch.nn.Hardshrink` on a tensor's features [n, C]."""
+
     MODULE = nn.Hardshrink
 
 
 class MinkowskiHardsigmoid(MinkowskiNonlinearityBase):
+    """`torch.nn.Hardsigmoid` on a tensor's features [n, C]."""
+
     MODULE = nn.Hardsigmoid
 
 
 class MinkowskiHardtanh(MinkowskiNonlinearityBase):
+    """`torch.nn.Hardtanh` on a tensor's features [n, C]."""
+
     MODULE = nn.Hardtanh
 
 
 class MinkowskiHardswish(MinkowskiNonlinearityBase):
+    """`torch.nn.Hardswish` on a tensor's features [n, C]."""
+
     MODULE = nn.Hardswish
 
 
 class MinkowskiLeakyReLU(MinkowskiNonlinearityBase):
+    """`torch.nn.LeakyReLU` on a tensor's features [n, C]."""
+
     MODULE = nn.LeakyReLU
 
 
 class MinkowskiLogSigmoid(MinkowskiNonlinearityBase):
+    """`torch.nn.LogSigmoid` on a tensor's features [n, C]."""
+
     MODULE = nn.LogSigmoid
 
 
 class MinkowskiPReLU(MinkowskiNonlinearityBase):
+    """`torch.nn.PReLU` on a tensor's features [n, C]."""
+
     MODULE = nn.PReLU
 
 
 class MinkowskiReLU6(MinkowskiNonlinearityBase):
+    """`torch.nn.ReLU6` on a tensor's features [n, C]."""
+
     MODULE = nn.ReLU6
 
 
 class MinkowskiRReLU(MinkowskiNonlinearityBase):
+    """`torch.nn.RReLU` on a tensor's features [n, C]."""
+
     MODULE = nn.RReLU
 
 
 class MinkowskiSELU(MinkowskiNonlinearityBase):
+    """`torch.nn.SELU` on a tensor's features [n, C]."""
+
     MODULE = nn.SELU
 
 
 class MinkowskiCELU(MinkowskiNonlinearityBase):
+    """`torch.nn.CELU` on a tensor's features [n, C]."""
+
     MODULE = nn.CELU
 
 
 class MinkowskiGELU(MinkowskiNonlinearityBase):
+    """`torch.nn.GELU` on a tensor's features [n, C]."""
+
     MODULE = nn.GELU
 
 
 class MinkowskiSigmoid(MinkowskiNonlinearityBase):
+    """`torch.nn.Sigmoid` on a tensor's features [n, C]."""
+
     MODULE = nn.Sigmoid
 
 
 class MinkowskiSiLU(MinkowskiNonlinearityBase):
+    """`torch.nn.SiLU` on a tensor's features [n, C]."""
+
     MODULE = nn.SiLU
 
 
 class MinkowskiSoftplus(MinkowskiNonlinearityBase):
+    """`torch.nn.Softplus` on a tensor's features [n, C]."""
+
     MODULE = nn.Softplus
 
 
 class MinkowskiSoftshrink(MinkowskiNonlinearityBase):
+    """`torch.nn.Softshrink` on a tensor's features [n, C]."""
+
     MODULE = nn.Softshrink
 
 
 class MinkowskiSoftsign(MinkowskiNonlinearityBase):
+    """`torch.nn.Softsign` on a tensor's features [n, C]."""
+
     MODULE = nn.Softsign
 
 
 class MinkowskiTanh(MinkowskiNonlinearityBase):
+    """`torch.nn.Tanh` on a tensor's features [n, C]."""
+
     MODULE = nn.Tanh
 
 
 class MinkowskiTanhshrink(MinkowskiNonlinearityBase):
+    """`torch.nn.Tanhshrink` on a tensor's features [n, C]."""
+
     MODULE = nn.Tanhshrink
 
 
 class MinkowskiThreshold(MinkowskiNonlinearityBase):
+    """`torch.nn.Threshold` on a tensor's features [n, C]."""
+
     MODULE = nn.Threshold
 
 
 class MinkowskiSoftmin(MinkowskiNonlinearityBase):
+    """`torch.nn.Softmin` on a tensor's features [n, C]."""
+
     MODULE = nn.Softmin
 
 
 class MinkowskiSoftmax(MinkowskiNonlinearityBase):
+    """`torch.nn.Softmax` on a tensor's features [n, C]."""
+
     MODULE = nn.Softmax
 
 
 class MinkowskiLogSoftmax(MinkowskiNonlinearityBase):
+    """`torch.nn.LogSoftmax` on a tensor's features [n, C]."""
+
     MODULE = nn.LogSoftmax
 
 
 class MinkowskiDropout(MinkowskiNonlinearityBase):
+    """`torch.nn.Dropout` on a tensor's features [n, C]."""
+
     MODULE = nn.Dropout
 
 
 class MinkowskiAlphaDropout(MinkowskiNonlinearityBase):
+    """`torch.nn.AlphaDropout` on a tensor's features [n, C]."""
+
     MODULE = nn.AlphaDropout

@@ -32,7 +32,7 @@ def check_features(features: torch.Tensor, coords: torch.Tensor) -> None:
 
 
 class Tensor(ABC):
-    """`float`, `double` and `detach` change the tensor itself, as in the original."""
+    """The base of `SparseTensor` and `TensorField`. As in the original, `float`, `double` and `detach` act in place."""
 
     quantization_mode: SparseTensorQuantizationMode
     _is_field: ClassVar[bool]
@@ -54,7 +54,7 @@ class Tensor(ABC):
     def _get_coordinates(self) -> torch.Tensor: ...
 
     def _with(self: Same, features: torch.Tensor) -> Same:
-        """The same for features that a client's code may have made, or may still hold."""
+        """`_like`, with a check of features that a client's code may have made."""
         check_features(features, self._places()[0].array)
         return self._like(features)
 
@@ -66,6 +66,7 @@ class Tensor(ABC):
 
     @property
     def features(self) -> torch.Tensor:
+        """[n, C], also named `F`."""
         return self._features
 
     F = features
@@ -81,6 +82,7 @@ class Tensor(ABC):
 
     @property
     def coordinates(self) -> torch.Tensor:
+        """[n, 1 + D], also named `C`. They are a copy, so writing to them moves no site."""
         if self._C is None:
             self._C = self._get_coordinates()
         return self._C
@@ -114,9 +116,11 @@ class Tensor(ABC):
     decomposition_permutations = _sorted_batchwise_row_indices = _batchwise_row_indices
 
     def coordinates_at(self, batch_index: int) -> torch.Tensor:
+        """One sample's positions, [rows, D]."""
         return self.coordinates[self._batchwise_row_indices[batch_index], 1:]
 
     def features_at(self, batch_index: int) -> torch.Tensor:
+        """One sample's features, [rows, C]."""
         return self._features.index_select(0, self._batchwise_row_indices[batch_index])
 
     def coordinates_and_features_at(self, batch_index: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -124,10 +128,12 @@ class Tensor(ABC):
 
     @property
     def decomposed_coordinates(self) -> list[torch.Tensor]:
+        """Each sample's positions, [rows, D]."""
         return [self.coordinates_at(index) for index in range(len(self._batchwise_row_indices))]
 
     @property
     def decomposed_features(self) -> list[torch.Tensor]:
+        """Each sample's features, [rows, C]."""
         return [self.features_at(index) for index in range(len(self._batchwise_row_indices))]
 
     @property

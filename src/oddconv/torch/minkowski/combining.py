@@ -27,19 +27,30 @@ def _row_by_row(
 
 
 def cat(*sparse_tensors: Same | Sequence[Same]) -> Same:
+    """Concatenate the channels of tensors that have the same coordinate map key.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.cat(x, x).F.shape
+    torch.Size([3, 8])
+    """
     return _row_by_row("cat", sparse_tensors, lambda features: torch.cat(features, 1))
 
 
 def _sum(*sparse_tensors: Same | Sequence[Same]) -> Same:
+    """The elementwise sum of tensors that have the same coordinate map key."""
     return _row_by_row("sum", sparse_tensors, lambda features: _stacked(features).sum(0))
 
 
 def mean(*sparse_tensors: Same | Sequence[Same]) -> Same:
+    """The elementwise mean of tensors that have the same coordinate map key."""
     return _row_by_row("mean", sparse_tensors, lambda features: _stacked(features).mean(0))
 
 
 def var(*sparse_tensors: Same | Sequence[Same]) -> Same:
-    """The biased variance."""
+    """The elementwise, biased variance of tensors that have the same coordinate map key."""
     return _row_by_row("var", sparse_tensors, lambda features: _variance(_stacked(features)))
 
 
@@ -60,27 +71,44 @@ class _Stack(nn.Sequential):
 
 
 class MinkowskiStackCat(_Stack):
+    """Gives the same input to each of its modules, and returns the `cat` of their results."""
+
     def forward(self, input: Same) -> Same:
         return cat(*self._results(input))
 
 
 class MinkowskiStackSum(_Stack):
+    """Gives the same input to each of its modules, and returns the `sum` of their results."""
+
     def forward(self, input: Same) -> Same:
         return _sum(*self._results(input))
 
 
 class MinkowskiStackMean(_Stack):
+    """Gives the same input to each of its modules, and returns the `mean` of their results."""
+
     def forward(self, input: Same) -> Same:
         return mean(*self._results(input))
 
 
 class MinkowskiStackVar(_Stack):
+    """Gives the same input to each of its modules, and returns the `var` of their results."""
+
     def forward(self, input: Same) -> Same:
         return var(*self._results(input))
 
 
 class MinkowskiUnion(nn.Module):
-    """The sum of tensors on any sites of one manager, under a new key."""
+    """Adds tensors of one manager and width, on the union of their sites and under a new key.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> first = ME.MinkowskiPruning()(x, torch.tensor([True, False, False]))
+    >>> ME.MinkowskiUnion()(x, first).F[:, 0].tolist()
+    [1.0, 2.0, 1.0]
+    """
 
     def forward(self, *inputs: SparseTensor) -> SparseTensor:
         if len(inputs) < 2:
@@ -88,7 +116,8 @@ class MinkowskiUnion(nn.Module):
         check_tensor(self, inputs[0], SparseTensor)
         for other in inputs[1:]:
             inputs[0]._check_manager(other, "MinkowskiUnion")
-        manager, features = inputs[0]._manager, [x._features for x in inputs]
+        manager = inputs[0]._manager
+        features = [x._features for x in inputs]
         if len(channels := {each.shape[1] for each in features}) > 1:
             raise ValueError(f"MinkowskiUnion needs tensors with the same channels, got {sorted(channels)}")
         name, places = manager._store.union([x._key.name for x in inputs])
@@ -101,7 +130,15 @@ class MinkowskiUnion(nn.Module):
 
 
 class MinkowskiPruning(MinkowskiModuleBase):
-    """The rows at which `mask` is true, in their order, under a new key."""
+    """Keeps the rows at which a `mask` [n] is true, in their order and under a new key.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiPruning()(x, torch.tensor([False, True, False])).C.tolist()
+    [[0, 0, 0, 1]]
+    """
 
     def forward(self, input: SparseTensor, mask: torch.Tensor) -> SparseTensor:
         check_tensor(self, input, SparseTensor)
@@ -115,11 +152,22 @@ class MinkowskiPruning(MinkowskiModuleBase):
 
 
 class MinkowskiInterpolation(MinkowskiModuleBase):
-    """`features_at_coordinates`, and if asked the (sites, points) and the weights of the corners that exist."""
+    """Interpolates a tensor's features multilinearly at points [q, 1 + D], giving a plain tensor [q, C].
+
+    If asked, it also returns the (sites, points) and the weights of the corners that exist.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiInterpolation()(x, torch.tensor([[0, 0, 0, 1.5]])).tolist()
+    [[0.5, 0.5, 0.5, 0.5]]
+    """
 
     def __init__(self, return_kernel_map: bool = False, return_weights: bool = False) -> None:
         super().__init__()
-        self.return_kernel_map, self.return_weights = return_kernel_map, return_weights
+        self.return_kernel_map = return_kernel_map
+        self.return_weights = return_weights
 
     def forward(self, input: SparseTensor, tfield: torch.Tensor) -> torch.Tensor | tuple[object, ...]:
         check_tensor(self, input, SparseTensor)

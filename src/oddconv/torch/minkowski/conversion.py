@@ -10,7 +10,7 @@ from oddconv.torch.minkowski.tensors import SparseTensor, TensorField
 
 
 def dense_coordinates(shape: Sequence[int]) -> torch.Tensor:
-    """Every cell of [B, C, *grid], in row-major order."""
+    """The coordinates [cells, 1 + D] of every cell of a `shape` [B, C, *grid], in row-major order."""
     if len(shape) < 3:
         raise ValueError(f"shape must be (batch, channels, *grid), got {tuple(shape)}")
     return torch.cartesian_prod(*(torch.arange(size, dtype=torch.int32) for size in (shape[0], *shape[2:])))
@@ -19,7 +19,13 @@ def dense_coordinates(shape: Sequence[int]) -> torch.Tensor:
 def to_sparse(
     x: torch.Tensor, format: str | None = None, coordinates: None = None, device: torch.device | str | None = None
 ) -> SparseTensor:
-    """The cells with any channel that is not zero. `format` names the axes, as in "BCXX" or "BXXC"."""
+    """A sparse tensor of the cells of `x` with any channel that is not zero.
+
+    `format` names the axes, as in "BCXX", which is the default order, or "BXXC".
+
+    >>> to_sparse(torch.eye(2).expand(1, 4, 2, 2)).C.tolist()
+    [[0, 0, 0], [0, 1, 1]]
+    """
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"x must be a tensor, got {type(x).__name__}")
     axes = "BC" + "X" * (x.dim() - 2) if format is None else format
@@ -35,17 +41,21 @@ def to_sparse(
 
 
 def to_sparse_all(dense_tensor: torch.Tensor, coordinates: torch.Tensor | None = None) -> SparseTensor:
-    """Every cell of [B, C, *grid], zeros too. `coordinates` may be kept from `dense_coordinates`."""
+    """A sparse tensor of every cell of [B, C, *grid]. `coordinates` may be kept from `dense_coordinates`."""
     coordinates = dense_coordinates(dense_tensor.shape) if coordinates is None else coordinates
     return SparseTensor(dense_tensor.movedim(1, -1).flatten(0, -2), coordinates, device=dense_tensor.device)
 
 
 class MinkowskiToSparseTensor(MinkowskiModuleBase):
-    """As in the original, a dense tensor loses its zeros only if `remove_zeros` is set and `coordinates` are given."""
+    """Turns a `TensorField`, or a dense tensor [B, C, *grid], into a `SparseTensor`.
+
+    As in the original, a dense tensor loses its zeros only if `remove_zeros` is set and `coordinates` are given.
+    """
 
     def __init__(self, remove_zeros: bool = True, coordinates: torch.Tensor | None = None) -> None:
         super().__init__()
-        self.remove_zeros, self.coordinates = remove_zeros, coordinates
+        self.remove_zeros = remove_zeros
+        self.coordinates = coordinates
 
     def forward(self, input: TensorField | torch.Tensor) -> SparseTensor:
         if not isinstance(input, torch.Tensor):
@@ -57,6 +67,8 @@ class MinkowskiToSparseTensor(MinkowskiModuleBase):
 
 
 class MinkowskiToDenseTensor(MinkowskiModuleBase):
+    """Turns a `SparseTensor` into a dense tensor [B, C, *grid], of `shape` if that is given."""
+
     def __init__(self, shape: torch.Size | None = None) -> None:
         super().__init__()
         self.shape = shape
@@ -67,6 +79,8 @@ class MinkowskiToDenseTensor(MinkowskiModuleBase):
 
 
 class MinkowskiToFeature(MinkowskiModuleBase):
+    """Returns a tensor's features, [n, C]."""
+
     def forward(self, x: Tensor) -> torch.Tensor:
         check_tensor(self, x)
         return x.features

@@ -48,7 +48,7 @@ class Between:
 
 
 def _check_keeps_sites(x: SparseTensor, targets: Targets) -> None:
-    """The original gives a plain product its input's sites whatever it is asked for, and scripts count on that."""
+    """Warn if a 1x1x1 layer is asked for other sites. The original ignores them, and scripts count on that."""
     if isinstance(targets, CoordinateMapKey) and not targets.is_key_set():
         targets.set_key(*x._key.name)
     if isinstance(targets, torch.Tensor) or getattr(targets, "_key", targets) != x._key:
@@ -56,7 +56,7 @@ def _check_keeps_sites(x: SparseTensor, targets: Targets) -> None:
 
 
 class Convolving(WindowLayer):
-    """`kernel` holds a matrix for each tap or, if the layer is channelwise, a row. `bias` is [1, out_channels]."""
+    """The base of the convolutions. `kernel` has a matrix for each tap, or a row if the layer is channelwise."""
 
     in_channels: int
     out_channels: int
@@ -132,13 +132,15 @@ class MinkowskiConvolutionBase(Convolving):
         dimension: int | None = -1,
     ) -> None:
         super().__init__(kernel_size, stride, dilation, kernel_generator, is_transpose, expand_coordinates, dimension)
-        self.in_channels, self.out_channels = in_channels, out_channels
+        self.in_channels = in_channels
+        self.out_channels = out_channels
         self.convolution_mode = member("convolution_mode", convolution_mode, ConvolutionMode)
         taps = self.kernel_generator.kernel_volume
         self.use_mm = taps == 1 and self.kernel_generator.requires_strided_coordinates
         self._create((in_channels, out_channels) if self.use_mm else (taps, in_channels, out_channels), bias)
 
     def forward(self, input: SparseTensor, coordinates: Targets = None) -> SparseTensor:
+        """Convolve `input`. `coordinates` may give the output's sites: a tensor's, a key's, or [m, 1 + D]."""
         return self._convolve(input, coordinates, may_fuse())
 
 
@@ -174,19 +176,64 @@ class _OneWay(MinkowskiConvolutionBase):
 
 
 class MinkowskiConvolution(_OneWay):
-    """Outputs at the input's sites, floored to the new tensor stride."""
+    """Sparse convolution: features [n, C] to [m, M], at the input's sites floored to the new tensor stride.
+
+    Args:
+        in_channels: C.
+        out_channels: M.
+        kernel_size: One size, or one for each axis, as are the next two. An odd kernel is centred, and an even one
+            starts at its site.
+        stride: The factor by which the tensor stride grows. With 1, the output is on the input's sites.
+        dilation: The distance between taps, in units of the input's tensor stride.
+        bias: Whether to add a learnt `bias` [1, M].
+        kernel_generator: A window to use in the place of `kernel_size`, `stride` and `dilation`.
+        expand_coordinates: Whether to have an output wherever a tap reaches.
+        convolution_mode: Has no effect.
+        dimension: The number of spatial axes, 1 to 4.
+
+    `kernel` is [taps, C, M], or [C, M] for one tap and stride 1.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> out = ME.MinkowskiConvolution(4, 8, kernel_size=2, stride=2, dimension=3)(x)
+    >>> out.F.shape, out.C.tolist(), out.tensor_stride
+    (torch.Size([2, 8]), [[0, -2, 2, 2], [0, 0, 0, 0]], [2, 2, 2])
+    """
 
     _transposed = False
 
 
 class MinkowskiConvolutionTranspose(_OneWay):
-    """Outputs at the unlabelled sites of the finer tensor stride or, if there are none, at every tap of every site."""
+    """Transposed sparse convolution: features [m, C] to [n, M], at a tensor stride that is divided by `stride`.
+
+    Its outputs are the sites that the input's cloud has at that tensor stride or, if it has none, every tap of every
+    site. The arguments are those of `MinkowskiConvolution`.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> coarse = ME.MinkowskiConvolution(4, 8, 2, stride=2, dimension=3)(x)
+    >>> torch.equal(ME.MinkowskiConvolutionTranspose(8, 4, 2, stride=2, dimension=3)(coarse).C, x.C)
+    True
+    """
 
     _transposed = True
 
 
 class MinkowskiGenerativeConvolutionTranspose(MinkowskiConvolutionBase):
-    """Outputs at every tap of every site."""
+    """A `MinkowskiConvolutionTranspose` that always makes new sites, at every tap of every input site.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> coarse = ME.MinkowskiConvolution(4, 8, 2, stride=2, dimension=3)(x)
+    >>> ME.MinkowskiGenerativeConvolutionTranspose(8, 4, 2, stride=2, dimension=3)(coarse).F.shape
+    torch.Size([16, 4])
+    """
 
     def __init__(
         self,
@@ -216,7 +263,17 @@ class MinkowskiGenerativeConvolutionTranspose(MinkowskiConvolutionBase):
 
 
 class MinkowskiChannelwiseConvolution(Convolving):
-    """`kernel` is [taps, channels]."""
+    """Depthwise sparse convolution: features [n, C] to [m, C], with a `kernel` [taps, C].
+
+    The arguments and the output's sites are those of `MinkowskiConvolution`.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiChannelwiseConvolution(4, kernel_size=3, dimension=3)(x).F.shape
+    torch.Size([3, 4])
+    """
 
     def __init__(
         self,
@@ -246,4 +303,4 @@ class MinkowskiChannelwiseConvolution(Convolving):
 
 
 class MinkowskiDepthwiseConvolution(MinkowskiChannelwiseConvolution):
-    """The same under the name that it has in ConvNeXt-V2's fork."""
+    """`MinkowskiChannelwiseConvolution`, under the name that it has in ConvNeXt-V2's fork."""

@@ -71,7 +71,9 @@ def to_coo(
     if least is None and not len(coords):
         raise ValueError("an empty tensor has no size of its own; give min_coords and max_coords")
     start = _corner("min_coords", coords[:, 1:].amin(0) if least is None else least, coords, stride)
-    cells, unit, declared = _cells(coords, start, stride, contract), start.new_tensor(stride if contract else 1), None
+    cells = _cells(coords, start, stride, contract)
+    unit = start.new_tensor(stride if contract else 1)
+    declared = None
     if most is not None:
         grid = (_corner("max_coords", most, coords, stride) - start) // unit.clamp(min=1) + 1
         declared = [int(cells[:, 0].max()) + 1 if len(cells) else 0, *grid[0].tolist()]

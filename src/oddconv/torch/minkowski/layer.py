@@ -18,10 +18,12 @@ Targets: TypeAlias = SparseTensor | CoordinateMapKey | torch.Tensor | None
 
 
 class MinkowskiModuleBase(nn.Module):
-    pass
+    """The base of most layers, for `isinstance`."""
 
 
 class MinkowskiNetwork(nn.Module, ABC):
+    """A base for networks, which keeps the number of spatial axes as `D`."""
+
     def __init__(self, D: int) -> None:
         super().__init__()
         self.D = D
@@ -31,7 +33,10 @@ class MinkowskiNetwork(nn.Module, ABC):
 
 
 class WindowLayer(MinkowskiModuleBase):
-    """A `kernel_generator` stands in the place of the window. `expand_coordinates` overrides its own, unless None."""
+    """The base of convolution and pooling layers.
+
+    A `kernel_generator` stands in the place of the window. `expand_coordinates` overrides its own, unless None.
+    """
 
     def __init__(
         self,
@@ -44,7 +49,8 @@ class WindowLayer(MinkowskiModuleBase):
         dimension: int | None,
     ) -> None:
         super().__init__()
-        self.dimension, self.is_transpose = check_dimension(dimension), is_transpose
+        self.dimension = check_dimension(dimension)
+        self.is_transpose = is_transpose
         if kernel_generator is None:
             kernel_generator = KernelGenerator(kernel_size, stride, dilation, dimension=dimension)
         elif not isinstance(kernel_generator, KernelGenerator) or kernel_generator.dimension != dimension:

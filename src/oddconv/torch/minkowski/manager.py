@@ -85,7 +85,8 @@ class CoordinateManager:
 
     def size(self, coordinate_map_key: CoordinateMapKey) -> int:
         """The sites of a key or, if only a field has it, that field's points."""
-        store, name = self._store, coordinate_map_key.name
+        store = self._store
+        name = coordinate_map_key.name
         if name in store.fields and name not in store.sets:
             return len(store.fields[name].points)
         return store.size(name)
@@ -122,7 +123,8 @@ class CoordinateManager:
         window = KernelGenerator(
             kernel_size, stride, dilation, region_type=region_type, region_offsets=region_offset, dimension=self.D
         )
-        name, out = self._name(in_key), self._name(out_key)
+        name = self._name(in_key)
+        out = self._name(out_key)
         by_cell = is_pool and window.kernel_size == window.kernel_stride
         if by_cell and self._store.has_cells(name if is_transpose else out):
             rows = self._store.cells_of(*((out, name) if is_transpose else (name, out)))
@@ -149,7 +151,8 @@ class CoordinateManager:
         return self._by_sample(root, root)
 
     def _by_sample(self, sites: Indices, root: Indices) -> tuple[Tensor, list[Tensor]]:
-        indices, batch = self._store[self._store.origin(root)].sites.array[:, 0].long(), sites.array[:, 0]
+        indices = self._store[self._store.origin(root)].sites.array[:, 0].long()
+        batch = sites.array[:, 0]
         if not (listed := indices.tolist()):
             return indices, []
         if listed[0] < 0:

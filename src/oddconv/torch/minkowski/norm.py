@@ -19,6 +19,16 @@ def _synchronise(module: nn.Module, process_group: ProcessGroup | None) -> None:
 
 
 class MinkowskiBatchNorm(nn.Module):
+    """`torch.nn.BatchNorm1d` over a tensor's features [n, C]. It takes that module's arguments, and holds it as `bn`.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiBatchNorm(4)(x).F.shape
+    torch.Size([3, 4])
+    """
+
     def __init__(
         self,
         num_features: int,
@@ -36,7 +46,7 @@ class MinkowskiBatchNorm(nn.Module):
 
 
 class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
-    """Its training statistics cover the rows of every process, on CPUs or GPUs."""
+    """A `MinkowskiBatchNorm` whose training statistics cover the rows of every process, on CPUs or GPUs."""
 
     def __init__(
         self,
@@ -62,7 +72,15 @@ class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):
 
 
 class MinkowskiInstanceNorm(MinkowskiModuleBase):
-    """By sample and channel, with the biased variance. `weight` and `bias` are [1, num_features]."""
+    """Normalises features [n, C] by sample and channel, with the biased variance. `weight` and `bias` are [1, C].
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiInstanceNorm(4)(x).F[0].tolist()
+    [0.0, 0.0, 0.0, 0.0]
+    """
 
     eps = 1e-8
 
@@ -78,10 +96,12 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
 
     def forward(self, input: Same) -> Same:
         check_tensor(self, input)
-        features, (origin, samples) = input._features, input._samples()
+        features = input._features
+        origin, samples = input._samples()
         if features.shape[1] != self.num_features:
             raise ValueError(f"features of shape {tuple(features.shape)} must have num_features={self.num_features}")
-        values, count = fractional(features), input._manager._store.size(origin)
+        values = fractional(features)
+        count = input._manager._store.size(origin)
         centred = values - reduce_rows(values, samples, count, "average").index_select(0, samples)
         eps = values.new_full(self.bias.shape, self.eps)  # the ONNX exporter takes so small a scalar for zero
         factors = self.weight * torch.rsqrt(reduce_rows(centred.square(), samples, count, "average") + eps)
@@ -93,4 +113,6 @@ class MinkowskiInstanceNorm(MinkowskiModuleBase):
 
 
 class MinkowskiStableInstanceNorm(MinkowskiInstanceNorm):
+    """`MinkowskiInstanceNorm` with an `eps` of 1e-6 in the place of 1e-8."""
+
     eps = 1e-6

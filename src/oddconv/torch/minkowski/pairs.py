@@ -44,7 +44,8 @@ def in_box(sites: Tensor, targets: Tensor, box: Box) -> Iterator[Part]:
     """`sites` [n, 1 + rank] and `targets` [m, 1 + rank] are coordinates. Targets that are left out have no site."""
     if not (len(sites) and len(targets)):
         return
-    n, both = len(sites), torch.cat([sites, targets]).long()
+    n = len(sites)
+    both = torch.cat([sites, targets]).long()
     both[n:, 1:] += both.new_tensor(box.first)
     shared, places = _in_steps(both, both.new_tensor(box.step))
     places -= places.amin(0)

@@ -28,7 +28,7 @@ def _reduction(mode: PoolingMode) -> Mode:
 
 
 class MinkowskiPoolingBase(WindowLayer):
-    """Only stored sites take part, and an output with none is zero."""
+    """The base of local pooling. Only stored sites take part, and an output with none is zero."""
 
     pooling_mode: PoolingMode
 
@@ -40,7 +40,8 @@ class MinkowskiPoolingBase(WindowLayer):
 
     def _pool(self, features: torch.Tensor, store: Store, name: Name, out: Name) -> torch.Tensor:
         """A small window has a table of taps by outputs. A large one's would be nearly empty, and is never made."""
-        window, mode = self.kernel_generator, _reduction(self.pooling_mode)
+        window = self.kernel_generator
+        mode = _reduction(self.pooling_mode)
         fine, coarse = (out, name) if self.is_transpose else (name, out)
         boxes: list[Box] = []
         if window.kernel_size == window.kernel_stride and min(coarse[0]) > 0:
@@ -105,19 +106,60 @@ class _LocalPooling(MinkowskiPoolingBase):
 
 
 class MinkowskiSumPooling(_LocalPooling):
+    """The sum over each window's stored sites, [n, C] to [m, C]. The arguments are `MinkowskiMaxPooling`'s.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiSumPooling(2, stride=2, dimension=3)(x).F[:, 0].tolist()
+    [1.0, 2.0]
+    """
+
     pooling_mode = PoolingMode.LOCAL_SUM_POOLING
 
 
 class MinkowskiAvgPooling(_LocalPooling):
+    """The mean over each window's stored sites, [n, C] to [m, C]. The arguments are `MinkowskiMaxPooling`'s."""
+
     pooling_mode = PoolingMode.LOCAL_AVG_POOLING
 
 
 class MinkowskiMaxPooling(_LocalPooling):
+    """Sparse max pooling: features [n, C] to [m, C], at the sites that a `MinkowskiConvolution` would give.
+
+    Only stored sites take part. If the kernel equals the stride on every axis, the window is the cell that the output
+    site was floored from.
+
+    Args:
+        kernel_size: One size, or one for each axis, as are the next two.
+        stride: The factor by which the tensor stride grows.
+        dilation: The distance between taps, in units of the input's tensor stride.
+        kernel_generator: A window to use in the place of those three.
+        dimension: The number of spatial axes, 1 to 4.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiMaxPooling(2, stride=2, dimension=3)(x).C.tolist()
+    [[0, -2, 2, 2], [0, 0, 0, 0]]
+    """
+
     pooling_mode = PoolingMode.LOCAL_MAX_POOLING
 
 
 class MinkowskiPoolingTranspose(MinkowskiPoolingBase):
-    """Each site adds its features to all of its taps, on the sites that a transposed convolution would have."""
+    """Unpooling: each site adds its features to all its taps, on the sites that a transposed convolution would give.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> coarse = ME.MinkowskiSumPooling(2, stride=2, dimension=3)(x)
+    >>> ME.MinkowskiPoolingTranspose(2, stride=2, dimension=3)(coarse).F[:, 0].tolist()
+    [2.0, 2.0, 1.0]
+    """
 
     pooling_mode = PoolingMode.LOCAL_SUM_POOLING
 
@@ -143,7 +185,17 @@ class MinkowskiPoolingTranspose(MinkowskiPoolingBase):
 
 
 class MinkowskiGlobalPooling(MinkowskiModuleBase):
-    """One row for each sample, in ascending order, at the origin and with a tensor stride of 0."""
+    """Pools each sample into one row, [n, C] to [samples, C], by default by the mean.
+
+    The rows are in ascending order of sample, at the origin and with a tensor stride of 0.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiGlobalPooling()(x).F.tolist()
+    [[1.0, 1.0, 1.0, 1.0]]
+    """
 
     def __init__(self, mode: PoolingMode = PoolingMode.GLOBAL_AVG_POOLING_PYTORCH_INDEX) -> None:
         super().__init__()
@@ -166,21 +218,33 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
 
 
 class MinkowskiGlobalSumPooling(MinkowskiGlobalPooling):
+    """`MinkowskiGlobalPooling` by the sum: features [n, C] to [samples, C]."""
+
     def __init__(self, mode: PoolingMode = PoolingMode.GLOBAL_SUM_POOLING_PYTORCH_INDEX) -> None:
         super().__init__(mode)
 
 
 class MinkowskiGlobalAvgPooling(MinkowskiGlobalPooling):
-    pass
+    """`MinkowskiGlobalPooling` by the mean: features [n, C] to [samples, C]."""
 
 
 class MinkowskiGlobalMaxPooling(MinkowskiGlobalPooling):
+    """`MinkowskiGlobalPooling` by the maximum: features [n, C] to [samples, C]."""
+
     def __init__(self, mode: PoolingMode = PoolingMode.GLOBAL_MAX_POOLING_PYTORCH_INDEX) -> None:
         super().__init__(mode)
 
 
 class MinkowskiBroadcast(MinkowskiModuleBase):
-    """Gives each site of `input` the features that its sample has in the globally pooled `input_glob`."""
+    """Gives each site of `input` the features that its sample has in the globally pooled `input_glob`.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiBroadcast()(x, ME.MinkowskiGlobalSumPooling()(x)).F[:, 0].tolist()
+    [3.0, 3.0, 3.0]
+    """
 
     def forward(self, input: SparseTensor, input_glob: SparseTensor) -> SparseTensor:
         check_tensor(self, input, SparseTensor)
@@ -200,7 +264,7 @@ class MinkowskiBroadcast(MinkowskiModuleBase):
 
 
 class MinkowskiBroadcastBase(MinkowskiBroadcast):
-    """Adds them to the site's own features, or multiplies, as `operation_type` says."""
+    """Adds a sample's pooled features to each of its sites, or multiplies by them, as `operation_type` says."""
 
     operation_type: BroadcastMode
 
@@ -217,13 +281,19 @@ class MinkowskiBroadcastBase(MinkowskiBroadcast):
 
 
 class MinkowskiBroadcastAddition(MinkowskiBroadcastBase):
+    """Adds each sample's pooled features [samples, C] to those of its sites [n, C]."""
+
     operation_type = BroadcastMode.ELEMENTWISE_ADDITON
 
 
 class MinkowskiBroadcastMultiplication(MinkowskiBroadcastBase):
+    """Multiplies the features of each site [n, C] by its sample's pooled ones [samples, C]."""
+
     operation_type = BroadcastMode.ELEMENTWISE_MULTIPLICATION
 
 
 class MinkowskiBroadcastConcatenation(MinkowskiBroadcast):
+    """Appends each sample's pooled features [samples, G] to those of its sites, giving [n, C + G]."""
+
     def _combine(self, features: torch.Tensor, pooled: torch.Tensor, samples: torch.Tensor) -> torch.Tensor:
         return torch.cat([features, gather_rows(pooled, samples)], 1)

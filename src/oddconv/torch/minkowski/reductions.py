@@ -37,7 +37,9 @@ def gather_rows(features: Tensor, rows: Tensor) -> Tensor:
 
 def reduce_rows(features: Tensor, groups: Tensor, count: int, how: Reduction) -> Tensor:
     """[count, C], from each row's group. A group with no row gives zeros, and of equal maxima the first is taken."""
-    rows, channels, index = features.shape[0], features.shape[1], groups[:, None].expand_as(features)
+    rows = features.shape[0]
+    channels = features.shape[1]
+    index = groups[:, None].expand_as(features)
     if how == "first":
         first = groups.new_full((count,), rows).scatter_reduce(0, groups, numbered(groups), "amin")
         return with_zero_row(features, features.dtype).index_select(0, first)

@@ -56,7 +56,13 @@ def check_dimension(dimension: int | None) -> int:
 
 
 class KernelGenerator:
-    """A cube or a cross of taps, with a stride. `is_transpose` has no effect: the layer says which way it goes."""
+    """A layer's window: a cube or a cross of taps, with a stride and a dilation.
+
+    `is_transpose` has no effect: the layer says which way it goes.
+
+    >>> KernelGenerator(3, region_type=RegionType.HYPER_CROSS, dimension=3).kernel_volume
+    7
+    """
 
     def __init__(
         self,
@@ -86,7 +92,8 @@ class KernelGenerator:
             )
         if region_type == RegionType.HYPER_CROSS and not all(k % 2 for k in self.kernel_size):
             raise ValueError(f"a HYPER_CROSS needs an odd kernel_size on each axis, got {self.kernel_size}")
-        self.region_offsets, self.axis_types = torch.empty(0, dtype=torch.int32), None
+        self.region_offsets = torch.empty(0, dtype=torch.int32)
+        self.axis_types = None
         self.expand_coordinates = expand_coordinates
 
     @property
@@ -106,7 +113,7 @@ class KernelGenerator:
         return self.region_type, self.region_offsets, self.kernel_volume
 
     def offsets(self, spacing: Shape, backwards: bool = False) -> Shape:
-        """Tap after tap, where neighbouring sites are `spacing` apart."""
+        """The taps' offsets [taps * D], tap after tap, where neighbouring sites are `spacing` apart."""
         steps = tuple(map(operator.mul, self.kernel_dilation, spacing))
         if backwards:
             steps = tuple(map(operator.neg, steps))

@@ -33,8 +33,11 @@ class Field(NamedTuple):
 
 
 class Store:
+    """A manager's sets of sites and fields of points, each under its tensor stride and label."""
+
     def __init__(self, dimension: int) -> None:
-        self.dimension, self._ones = dimension, (1,) * dimension
+        self.dimension = dimension
+        self._ones = (1,) * dimension
         self.sets: dict[Name, SiteSet] = {}
         self.fields: dict[Name, Field] = {}
         self._origins: dict[Indices, Name] = {}
@@ -85,7 +88,8 @@ class Store:
 
     def _new_set(self, coords: Tensor, stride: Shape, root: Indices | None) -> tuple[SiteSet, lookups.Distinct]:
         """`coords` are int32, and nobody else's."""
-        found, spacing = lookups.distinct(coords), stride
+        found = lookups.distinct(coords)
+        spacing = stride
         if min(stride) == 0 or (max(stride) > 1 and (lookups.is_recorded() or _strays(coords, stride))):
             spacing = self._ones
         return SiteSet(found.sites, spacing, root or found.sites), found
@@ -141,7 +145,8 @@ class Store:
 
     def reached(self, name: Name, window: KernelGenerator, transposed: bool) -> Name:
         """Every site that a tap leads to. A transposed layer that does not expand takes its cloud's sites instead."""
-        source, stride = self[name], scaled(name[0], tuple(window.kernel_stride), transposed)
+        source = self[name]
+        stride = scaled(name[0], tuple(window.kernel_stride), transposed)
         if not window.expand_coordinates and (out := self._landing(name, stride)) is not None:
             return out
         if not transposed:
@@ -159,7 +164,8 @@ class Store:
         Clients also rebuild a layer's result from its coordinates, or from some of them. That looks like a new cloud,
         but belongs to the manager's first one, and only its sites can tell.
         """
-        lineage, first = self._lineages[name], (stride, "")
+        lineage = self._lineages[name]
+        first = (stride, "")
         own = lineage.landing(stride) or self._joint_landing(lineage, stride)
         if own == first or first not in self.sets or self._lineages[first].clouds == lineage.clouds:
             return own
@@ -191,7 +197,8 @@ class Store:
         return sites.derived(("comes from", fine), find)
 
     def pruned(self, name: Name, rows: Tensor) -> Name:
-        source, out = self[name], self._free(name[0], "pruned")
+        source = self[name]
+        out = self._free(name[0], "pruned")
         kept = source._replace(sites=Sites(source.sites.array.index_select(0, rows), ()))
         return self._add(out, kept, self._lineages[name].branch(out[1]))
 
@@ -219,7 +226,8 @@ class Store:
     def origin(self, root: Indices) -> Name:
         """A site at the origin for each sample, in ascending order. Equal batches share theirs."""
         if root not in self._origins:
-            sites, known = lookups.cells(lookups.batch_only(root.array), self._ones), self._origins.values()
+            sites = lookups.cells(lookups.batch_only(root.array), self._ones)
+            known = self._origins.values()
             alike = (
                 name for name in known if not lookups.is_recorded() and _equal(self[name].sites.array, sites.array)
             )

@@ -56,9 +56,26 @@ def _arguments(
 
 
 class SparseTensor(Tensor):
-    """`features` [n, C] at `coordinates` [n, 1 + D], rows (batch, *position); or at the sites of a manager's key.
+    """A batch of sparse grids with no bounds: a row of features for each distinct site.
 
-    Duplicates are merged as `quantization_mode` says. `allocator_type` and `minkowski_algorithm` have no effect.
+    Args:
+        features: [n, C], read back as `.F`.
+        coordinates: [n, 1 + D], read back as `.C`. Each row is (batch, *position); positions may be negative.
+        tensor_stride: The distance between neighbouring sites.
+        coordinate_map_key: In the place of `coordinates`, the key of sites that `coordinate_manager` holds.
+        coordinate_manager: Holds the sites and their rulebooks. Tensors must share one to be combined.
+        quantization_mode: How the rows of a site that repeats are merged. By default the first is kept.
+        allocator_type: Has no effect.
+        minkowski_algorithm: Has no effect.
+        requires_grad: If given, it is set on the features.
+        device: If given, features and coordinates are moved there.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> (x + x).F[0].tolist(), x.C.shape
+    ([2.0, 2.0, 2.0, 2.0], torch.Size([3, 4]))
     """
 
     _is_field = False
@@ -96,8 +113,9 @@ class SparseTensor(Tensor):
             self.requires_grad_(requires_grad)
 
     def _merged(self, features: torch.Tensor) -> torch.Tensor:
-        """Always a copy."""
-        mode, count = self.quantization_mode, self.unique_index.shape[0]
+        """A copy of the features, with the rows of each site merged."""
+        mode = self.quantization_mode
+        count = self.unique_index.shape[0]
         how = "first" if mode is Mode.NO_QUANTIZATION else _reduction(mode)
         if not lookups.is_recorded() and count == len(features):
             return features.clone(memory_format=torch.contiguous_format)
@@ -111,12 +129,16 @@ class SparseTensor(Tensor):
     def _at(manager: CoordinateManager, name: Name, features: torch.Tensor) -> "SparseTensor":
         """A layer's result, which needs none of the constructor's checks."""
         out = object.__new__(SparseTensor)
-        out._manager, out._key, out._features = manager, CoordinateMapKey(*name), features
+        out._manager = manager
+        out._key = CoordinateMapKey(*name)
+        out._features = features
         return out
 
     def _like(self, features: torch.Tensor) -> "SparseTensor":
         out = object.__new__(SparseTensor)
-        out._manager, out._key, out._features = self._manager, self._key, features
+        out._manager = self._manager
+        out._key = self._key
+        out._features = features
         return out
 
     def _places(self) -> tuple[Indices, Indices]:
@@ -132,7 +154,9 @@ class SparseTensor(Tensor):
 
     def _on_the_union(self, other: "SparseTensor", function: Arithmetic, sign: str) -> "SparseTensor":
         """A site of this tensor alone keeps its features. At a site of the other alone, this one counts as zero."""
-        store, first, second = self._manager._store, self._features, other._features
+        store = self._manager._store
+        first = self._features
+        second = other._features
         if second.shape[1] not in (1, first.shape[1]):
             raise ValueError(f"{sign} needs tensors with the same channels, got {first.shape[1]} and {second.shape[1]}")
         name, (mine, theirs) = store.union([self._key.name, other._key.name])
@@ -147,8 +171,9 @@ class SparseTensor(Tensor):
         min_coordinate: torch.Tensor | int | None = None,
         contract_stride: bool = True,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """[B, C, *grid], the least position, and the tensor stride. The channels in `shape` are not read."""
-        coords, stride = self._places()[0].array, self._key.name[0]
+        """The dense tensor [B, C, *grid], its least position, and the tensor stride. `shape[1]` is not read."""
+        coords = self._places()[0].array
+        stride = self._key.name[0]
         out, least = grids.to_dense(coords, self._features, stride, shape, min_coordinate, contract_stride)
         return out, least, torch.tensor(stride, dtype=torch.int32)
 
@@ -158,16 +183,18 @@ class SparseTensor(Tensor):
         max_coords: torch.Tensor | None = None,
         contract_coords: bool = True,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The same for one of PyTorch's COO tensors [B, *grid, C]."""
-        coords, stride = self._places()[0].array, self._key.name[0]
+        """One of PyTorch's COO tensors [B, *grid, C], its least position, and the tensor stride."""
+        coords = self._places()[0].array
+        stride = self._key.name[0]
         out, least = grids.to_coo(coords, self.features, stride, min_coords, max_coords, contract_coords)
         return out, least, torch.tensor(stride, dtype=torch.int32)
 
     def features_at_coordinates(self, query_coordinates: torch.Tensor) -> torch.Tensor:
-        """[queries, C], by multilinear interpolation. The queries get no gradient."""
+        """Interpolate features [q, C] multilinearly at points [q, 1 + D], which get no gradient."""
         return self._manager._corners(self._key, query_coordinates).blend(self._features)
 
     def interpolate(self, X: "TensorField") -> "TensorField":
+        """`features_at_coordinates` at a field's points, as a field."""
         if not isinstance(X, TensorField):
             raise TypeError(f"interpolate takes a TensorField, got {type(X).__name__}")
         return X._with(self.features_at_coordinates(X.coordinates))
@@ -193,13 +220,24 @@ class SparseTensor(Tensor):
 
     def cat_slice(self, X: "TensorField | SparseTensor") -> "TensorField":
         """`slice`, with the points' own features after this tensor's."""
-        sliced, own = self.slice(X), X._features
+        sliced = self.slice(X)
+        own = X._features
         own = own if isinstance(X, TensorField) else gather_rows(own, X.inverse_mapping)
         return sliced._with(torch.cat([sliced.features, own], 1))
 
 
 class TensorField(Tensor):
-    """`features` [n, C] at points `coordinates` [n, 1 + D], which may be fractions and may repeat."""
+    """A batch of point clouds: `features` [n, C] at `coordinates` [n, 1 + D], which may be fractions and may repeat.
+
+    The arguments are those of `SparseTensor`. `sparse` merges the points into voxels, by default by their average, and
+    `SparseTensor.slice` brings a result back to the points.
+
+    >>> points = torch.tensor([[0, 0.2, 0.2, 0.2], [0, 0.7, 0.7, 0.7], [0, 3.5, 0.0, 0.0]])
+    >>> field = TensorField(torch.ones(3, 4), points)
+    >>> voxels = field.sparse()
+    >>> voxels.C.tolist(), voxels.slice(field).F.shape
+    ([[0, 0, 0, 0], [0, 3, 0, 0]], torch.Size([3, 4]))
+    """
 
     _is_field = True
 
@@ -232,7 +270,9 @@ class TensorField(Tensor):
 
     def _like(self, features: torch.Tensor) -> "TensorField":
         out = object.__new__(TensorField)
-        out._manager, out._key, out._features = self._manager, self._key, features
+        out._manager = self._manager
+        out._key = self._key
+        out._features = features
         out.quantization_mode = self.quantization_mode
         return out
 
@@ -254,20 +294,24 @@ class TensorField(Tensor):
         quantization_mode: Mode | None = None,
     ) -> SparseTensor:
         """The points merged into voxels: a new set of them, or those of a key, where points outside any are dropped."""
-        how, features = _reduction(quantization_mode or self.quantization_mode), self._features
+        how = _reduction(quantization_mode or self.quantization_mode)
+        features = self._features
         if coordinate_map_key is None:
             key, (first, rows) = self._manager.field_to_sparse_insert_and_map(self._key, tensor_stride)
             self._places()[0].known["voxels", key.name] = rows
             merged = reduce_rows(features, rows, first.shape[0], how)
         else:
-            key, count = coordinate_map_key, self._manager.size(coordinate_map_key)
+            key = coordinate_map_key
+            count = self._manager.size(coordinate_map_key)
             rows = self._manager._containing(self._places()[0], key.name)
             merged = reduce_rows(features, torch.where(rows < 0, count, rows), count + 1, how)[:-1]
         return SparseTensor._at(self._manager, key.name, merged)
 
     def splat(self) -> SparseTensor:
         """Each point shared out among the corners of its voxel, by the weights of `interpolate`."""
-        store, ones, root = self._manager._store, (1,) * self.dimension, self._places()[0]
+        store = self._manager._store
+        ones = (1,) * self.dimension
+        root = self._places()[0]
         voxels = Indices(lookups.floored("coordinates", self.coordinates, ones))  # a client may have moved the points
         name, found = store.insert(lookups.cells(voxels, ones, corner_offsets(ones)).array, ones, root=root)
         rows, weights = self._manager._corners(CoordinateMapKey(*name), self.coordinates)
@@ -279,7 +323,8 @@ class TensorField(Tensor):
 
     def inverse_mapping(self, sparse_tensor_map_key: CoordinateMapKey) -> torch.Tensor:
         """For each point, the row of the site that it is in."""
-        root, name = self._places()[0], sparse_tensor_map_key.name
+        root = self._places()[0]
+        name = sparse_tensor_map_key.name
 
         def find() -> torch.Tensor:
             rows = self._manager._containing(root, name)

@@ -53,7 +53,8 @@ def _reduced(
                 found = embedding_bag(part.rows, values, part.starts, mode=mode, include_last_offset=True)
                 out[part.targets] = combine(out[part.targets], found)
             continue
-        offsets, length = box.offsets(), _TAPS_AT_ONCE * len(box.taps)
+        offsets = box.offsets()
+        length = _TAPS_AT_ONCE * len(box.taps)
         for start in range(0, len(offsets), length):
             table = look_up(sites, None if targets is sites else targets, offsets[start : start + length])
             out = combine(out, custom_ops.sparse_pool({"features": values, "table": table}, {"mode": mode}))

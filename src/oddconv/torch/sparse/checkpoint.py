@@ -19,6 +19,12 @@ def convert_state_dict(
 
     spconv 1 and mmcv store [*kernel, in, out]; "spconv2.1" is the [*kernel, out, in] of early spconv 2. Shapes
     cannot tell these apart when the channel counts are equal, so the caller names the source.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> layer = sparse.SubMConv3d(4, 8, 3, bias=False)
+    >>> convert_state_dict(layer, {"weight": torch.zeros(3, 3, 3, 4, 8)}, "spconv1")["weight"].shape
+    torch.Size([8, 3, 3, 3, 4])
     """
     if source not in ("spconv1", "mmcv", "spconv2.1"):
         raise ValueError(f"source must be 'spconv1', 'mmcv' or 'spconv2.1', got {source!r}")

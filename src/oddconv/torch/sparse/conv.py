@@ -118,9 +118,15 @@ class SparseConvolution(WindowLayer):
             raise ValueError(f"only one of subm={subm}, transposed={transposed} and inverse={inverse} may be set")
         if any(self.output_padding) and not transposed:
             raise ValueError(f"output_padding {output_padding} applies to transposed layers only")
-        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
-        self.transposed, self.inverse, self.fp32_accum = transposed, inverse, fp32_accum
-        self.act_type, self.act_alpha, self.act_beta = act_type, act_alpha, act_beta
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.groups = groups
+        self.transposed = transposed
+        self.inverse = inverse
+        self.fp32_accum = fp32_accum
+        self.act_type = act_type
+        self.act_alpha = act_alpha
+        self.act_beta = act_beta
         keeps_sites = subm or (max(self.stride) == 1 and not any(self.padding + self.output_padding))
         self.conv1x1 = max(self.kernel_size) == 1 and keeps_sites and groups == 1
         self.weight_shape = [out_channels, *self.kernel_size, in_channels // groups]
@@ -138,6 +144,7 @@ class SparseConvolution(WindowLayer):
         return self.indice_key is not None and not self.subm
 
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
+        """Convolve `input`, add the features of `add_input` on the output's sites, and apply `act_type`."""
         plain = add_input is None and may_fuse() and getattr(self._conv_forward, "__func__", None) is _CONV_FORWARD
         if plain and self.act_type.name == "None_":
             return self._infer(input, None, relu=False)
@@ -166,7 +173,7 @@ class SparseConvolution(WindowLayer):
         return spconv_forward(self, input, weight, bias, add_input)
 
     def _infer(self, x: SparseConvTensor, norm: nn.BatchNorm1d | None, relu: bool) -> SparseConvTensor:
-        """`forward`, a batch norm in eval mode and a ReLU as one kernel, which has no gradient."""
+        """Run `forward`, a batch norm in eval mode and a ReLU together, with no gradient."""
         binding = self._binding
         if binding is None:
             binding = self._binding = Binding()
@@ -272,66 +279,174 @@ class _SparseInverseConv(SparseConvolution):
 
 
 class SubMConv1d(_SubMConv):
+    """`SubMConv3d` in 1D, for indices [n, 2]."""
+
     ndim = 1
 
 
 class SubMConv2d(_SubMConv):
+    """`SubMConv3d` in 2D, for indices [n, 3]."""
+
     ndim = 2
 
 
 class SubMConv3d(_SubMConv):
+    """Submanifold sparse convolution in 3D: features [n, C] to [n, M], at the input's sites and in its row order.
+
+    Args:
+        in_channels: C, the width of the input's features [n, C].
+        out_channels: M, the width of the output's.
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: Has no effect, as in spconv.
+        padding: Has no effect: the kernel is centred on each site.
+        dilation: The distance between taps.
+        groups: Splits the channels as in `torch.nn.Conv3d`. `weight` is [M, *kernel_size, C / groups].
+        bias: Whether to add a learnt `bias` [M].
+        indice_key: A name for the layer's pairs in `indice_dict`. Layers of one geometry share a rulebook without it.
+
+    `algo`, `fp32_accum` and `large_kernel_fast_algo` tune spconv's kernels and have no effect.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
+    >>> sparse.SubMConv3d(4, 8, 3)(x).features.shape
+    torch.Size([3, 8])
+    """
+
     ndim = 3
 
 
 class SubMConv4d(_SubMConv):
+    """`SubMConv3d` in 4D, for indices [n, 5]."""
+
     ndim = 4
 
 
 class SparseConv1d(_SparseConv):
+    """`SparseConv3d` in 1D, for indices [n, 2]."""
+
     ndim = 1
 
 
 class SparseConv2d(_SparseConv):
+    """`SparseConv3d` in 2D, for indices [n, 3]."""
+
     ndim = 2
 
 
 class SparseConv3d(_SparseConv):
+    """Sparse convolution in 3D: features [n, C] to [m, M], wherever the kernel covers an input site, in sorted order.
+
+    Args:
+        in_channels: C, the width of the input's features [n, C].
+        out_channels: M, the width of the output's.
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step between windows. The output's grid is that of `torch.nn.Conv3d`.
+        padding: Empty cells on both sides of each axis.
+        dilation: The distance between taps.
+        groups: Splits the channels as in `torch.nn.Conv3d`. `weight` is [M, *kernel_size, C / groups].
+        bias: Whether to add a learnt `bias` [M].
+        indice_key: A name by which a `SparseInverseConv3d` returns to this layer's input sites.
+        record_voxel_count: Whether to keep the largest number of outputs, for `get_max_num_voxels`.
+
+    `algo`, `fp32_accum` and `large_kernel_fast_algo` tune spconv's kernels and have no effect.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
+    >>> out = sparse.SparseConv3d(4, 8, 2, stride=2)(x)
+    >>> out.indices.tolist(), out.spatial_shape
+    ([[0, 0, 0, 0], [0, 1, 1, 1]], [2, 2, 2])
+    """
+
     ndim = 3
 
 
 class SparseConv4d(_SparseConv):
+    """`SparseConv3d` in 4D, for indices [n, 5]."""
+
     ndim = 4
 
 
 class SparseConvTranspose1d(_SparseConv):
-    ndim, transposed = 1, True
+    """`SparseConvTranspose3d` in 1D, for indices [n, 2]."""
+
+    ndim = 1
+    transposed = True
 
 
 class SparseConvTranspose2d(_SparseConv):
-    ndim, transposed = 2, True
+    """`SparseConvTranspose3d` in 2D, for indices [n, 3]."""
+
+    ndim = 2
+    transposed = True
 
 
 class SparseConvTranspose3d(_SparseConv):
-    ndim, transposed = 3, True
+    """Transposed sparse convolution in 3D: features [n, C] to [m, M], at every tap of every site, in sorted order.
+
+    It takes the arguments of `SparseConv3d`, and `output_padding`. The output's grid is that of
+    `torch.nn.ConvTranspose3d`. To return to an earlier layer's sites, use `SparseInverseConv3d`.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
+    >>> out = sparse.SparseConvTranspose3d(4, 8, 2, stride=2)(x)
+    >>> out.features.shape, out.spatial_shape
+    (torch.Size([24, 8]), [8, 8, 8])
+    """
+
+    ndim = 3
+    transposed = True
 
 
 class SparseConvTranspose4d(_SparseConv):
-    ndim, transposed = 4, True
+    """`SparseConvTranspose3d` in 4D, for indices [n, 5]."""
+
+    ndim = 4
+    transposed = True
 
 
 class SparseInverseConv1d(_SparseInverseConv):
+    """`SparseInverseConv3d` in 1D, for indices [n, 2]."""
+
     ndim = 1
 
 
 class SparseInverseConv2d(_SparseInverseConv):
+    """`SparseInverseConv3d` in 2D, for indices [n, 3]."""
+
     ndim = 2
 
 
 class SparseInverseConv3d(_SparseInverseConv):
+    """Upsampling in 3D: features [m, C] to [n, M], at the sites and in the row order that an earlier layer received.
+
+    Args:
+        in_channels: C.
+        out_channels: M.
+        kernel_size: That of the earlier layer, whose stride, padding and dilation are used too.
+        indice_key: The key of that strided, transposed or pooling layer.
+        bias: Whether to add a learnt `bias` [M].
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
+    >>> coarse = sparse.SparseConv3d(4, 8, 2, stride=2, indice_key="down")(x)
+    >>> torch.equal(sparse.SparseInverseConv3d(8, 4, 2, indice_key="down")(coarse).indices, indices)
+    True
+    """
+
     ndim = 3
 
 
 class SparseInverseConv4d(_SparseInverseConv):
+    """`SparseInverseConv3d` in 4D, for indices [n, 5]."""
+
     ndim = 4
 
 

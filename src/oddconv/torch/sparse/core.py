@@ -89,11 +89,27 @@ class SpConvTensorMeta(type):
 
 
 class SparseConvTensor(metaclass=SpConvTensorMeta):
-    """`features` [n, C] at the sites `indices` [n, 1 + rank], rows (batch, *position) in any order.
+    """A batch of sparse grids: a row of features for each occupied site.
 
-    All four attributes may be assigned; the next layer checks that they agree. `grid`, `voxel_num` and spconv's
-    bookkeeping are only carried along. `permanent_thrust_allocator` and `force_algo` tune spconv's kernels and have
-    no effect.
+    Args:
+        features: [n, C].
+        indices: [n, 1 + rank], int32 or int64. Each row is (batch, *position), in any order.
+        spatial_shape: The grid's size on each axis, in the order of the positions.
+        batch_size: The number of samples.
+        indice_dict: What earlier layers noted under their `indice_key`.
+
+    The first four are attributes that may be assigned; the next layer checks that they agree. `grid`, `voxel_num` and
+    spconv's bookkeeping are only carried along. `permanent_thrust_allocator` and `force_algo` tune spconv's kernels and
+    have no effect.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
+    >>> x.dense().shape
+    torch.Size([1, 4, 4, 4, 4])
+    >>> x.replace_feature(x.features * 2).features[0].tolist()
+    [2.0, 2.0, 2.0, 2.0]
     """
 
     grid = _carried_along("grid")
@@ -123,8 +139,10 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
     ) -> None:
         if benchmark or enable_timer:
             raise ValueError(timer.REFUSAL)
-        self.features, self._indices = features, indices
-        self.spatial_shape, self.batch_size = spatial_shape, batch_size
+        self.features = features
+        self._indices = indices
+        self.spatial_shape = spatial_shape
+        self.batch_size = batch_size
         self.spatial_shape, self.batch_size = self._extent()
         self._carried = _bookkeeping(grid, voxel_num, force_algo)
         self.indice_dict = {} if indice_dict is None else indice_dict
@@ -144,7 +162,10 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
 
     @property
     def indices(self) -> Tensor:
-        """Once they have been read, layers on a GPU check them for writes. So our own code reads `_indices`."""
+        """The sites, [n, 1 + rank].
+
+        Once they have been read, layers on a GPU check them for writes. So our own code reads `_indices`.
+        """
         if self._sites is not None:
             self._sites.share()
         return self._indices
@@ -186,7 +207,8 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         return size, _size("batch_size", self.batch_size)
 
     def _check_rows(self) -> None:
-        rows, sites = self.features.shape[0], self._own_indices().shape[0]
+        rows = self.features.shape[0]
+        sites = self._own_indices().shape[0]
         if is_compiling():
             if not export.active():
                 private.expect(rows == sites)
@@ -195,7 +217,10 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
 
     def _current_sites(self, key: Hashable = None) -> Placement:
         """The sites as the attributes give them now, with the rulebooks that are still valid for them."""
-        sites, features, size, batch = self._sites, self.features, self.spatial_shape, self.batch_size
+        sites = self._sites
+        features = self.features
+        size = self.spatial_shape
+        batch = self.batch_size
         if sites is not None and self._is_unseen:
             return sites
         usual = type(size) is list and type(batch) is int and type(features) is Tensor
@@ -213,7 +238,7 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         return Placement.of(self.indices, size, batch)
 
     def _checked_sites(self) -> Placement:
-        """The same, after a rulebook has refused any index outside the grid."""
+        """`_current_sites`, after a rulebook has refused any index outside the grid."""
         sites = self._current_sites()
         if sites is not self._sites and not is_compiling():
             sites.follow(submanifold([1] * len(sites.size), [1] * len(sites.size)))
@@ -234,7 +259,8 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         """Attributes in their usual forms skip the constructor's checks, which the next layer makes anyway."""
         if is_compiling() or type(size) is not list or type(features) is not Tensor or features.dim() != 2:
             out = SparseConvTensor(features, indices, size, batch, indice_dict=indice_dict)
-            out._carried, out._sites = self._carried, sites
+            out._carried = self._carried
+            out._sites = sites
             return out
         return self._unchecked(features, indices, size, batch, indice_dict, sites)
 
@@ -248,8 +274,13 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         sites: Placement | None,
     ) -> "SparseConvTensor":
         out = object.__new__(SparseConvTensor)
-        out.features, out._indices, out.spatial_shape, out.batch_size = features, indices, size.copy(), batch
-        out.indice_dict, out._carried, out._sites = indice_dict, self._carried, sites
+        out.features = features
+        out._indices = indices
+        out.spatial_shape = size.copy()
+        out.batch_size = batch
+        out.indice_dict = indice_dict
+        out._carried = self._carried
+        out._sites = sites
         return out
 
     def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
@@ -258,6 +289,7 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         return self._like(feature, indices, self.spatial_shape, self.batch_size, self.indice_dict, self._sites)
 
     def shadow_copy(self) -> "SparseConvTensor":
+        """A new tensor that shares this one's features, sites and keys."""
         return self.replace_feature(self.features)
 
     def select_by_index(self, valid_indices: Tensor) -> "SparseConvTensor":
@@ -266,10 +298,12 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         return self._like(*rows, self.spatial_shape, self.batch_size, {}, None)
 
     def find_indice_pair(self, key: Hashable) -> IndiceData | None:
+        """What a layer noted under this `indice_key`, or None."""
         return None if key is None else self.indice_dict.get(key)
 
     @property
     def spatial_size(self) -> int:
+        """The number of cells in one sample's grid."""
         return math.prod(self._extent()[0])
 
     @property
@@ -289,8 +323,12 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         return cls(x[occupied], occupied.nonzero().int().contiguous(), x.shape[1:-1], x.shape[0])
 
     def dense(self, channels_first: bool = True) -> Tensor:
-        """Contiguous [N, C, *grid], or [N, *grid, C]. A site's last row is kept. A site outside is refused."""
-        sites, channels = self._checked_sites(), self.features.shape[1]
+        """The dense tensor, with zeros where there is no site: contiguous [N, C, *grid], or else [N, *grid, C].
+
+        Of a site that repeats, the last row is kept. A site outside the grid is refused.
+        """
+        sites = self._checked_sites()
+        channels = self.features.shape[1]
         if export.active():
             return export.to_dense(sites.sites.array, self.features, sites.batch, sites.size, channels_first)
         shape = (sites.batch, channels, *sites.size) if channels_first else (sites.batch, *sites.size, channels)
@@ -305,7 +343,8 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         """The features of `other`, whose rows must stand for this tensor's sites."""
         if not isinstance(other, SparseConvTensor):
             return other
-        mine, theirs = self._indices, other._indices
+        mine = self._indices
+        theirs = other._indices
         if mine is theirs or is_compiling():
             return other.features
         if mine.shape != theirs.shape or (bridge.on_host(mine) and not same_values(mine, theirs)):
@@ -326,14 +365,17 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
 
 def _scatter(sites: Placement, features: Tensor, channels_first: bool) -> Tensor:
     """The dense tensor, flat. Rows that lose their cell add zeros, so no count is needed."""
-    coords, cells = sites.sites.array.long(), math.prod(sites.size)
-    batch, cell = coords[:, 0], coords[:, 1]
+    coords = sites.sites.array.long()
+    cells = math.prod(sites.size)
+    batch = coords[:, 0]
+    cell = coords[:, 1]
     for axis, size in enumerate(sites.size[1:], 2):
         cell = cell * size + coords[:, axis]
     if (inside := sites.check_inside()) is not None:
         # A compiler may put the check after the writes. `torch.jit.trace` drops it, so there the writes must fail.
         cell = torch.where(inside, cell, 0 if is_compiling() else sites.batch * cells)
-    rows, place = torch.arange(coords.shape[0], device=coords.device), batch * cells + cell
+    rows = torch.arange(coords.shape[0], device=coords.device)
+    place = batch * cells + cell
     last = rows.new_full((sites.batch * cells,), -1).scatter_reduce_(0, place, rows, "amax")
     kept = torch.where((last[place] == rows)[:, None], features, 0)
     channels = torch.arange(features.shape[1], device=coords.device)
@@ -356,7 +398,10 @@ def expand_nd(ndim: int, val: Ints) -> list[int]:
 
 
 class SparseModule(nn.Module):
-    """A `SparseSequential` hands its subclasses the whole sparse tensor, and other modules only the features."""
+    """The base of modules that take a sparse tensor.
+
+    A `SparseSequential` hands its subclasses the whole sparse tensor, and other modules only the features.
+    """
 
     _sparse_unique_name = ""
 

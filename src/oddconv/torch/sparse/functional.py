@@ -29,7 +29,15 @@ indice_maxpool = ops.indice_maxpool
 
 
 def sparse_add(*tens: SparseConvTensor) -> SparseConvTensor:
-    """The sum on the union of the sites, in sorted order. It keeps every operand's keys."""
+    """Add sparse tensors of one grid and width, on the union of their sites in sorted order. Every key is kept.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
+    >>> sparse.functional.sparse_add(x, x.select_by_index(torch.tensor([2]))).features[:, 0].tolist()
+    [1.0, 1.0, 2.0]
+    """
     if not tens or not all(isinstance(x, SparseConvTensor) for x in tens):
         raise TypeError(f"sparse_add takes one or more SparseConvTensor, got {[type(x).__name__ for x in tens]}")
     sites = [x._checked_sites() for x in tens]

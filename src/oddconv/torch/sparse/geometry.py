@@ -29,6 +29,8 @@ class Windowed(Protocol):
 
 
 class LayerSettings(NamedTuple):
+    """A convolution's or pooling layer's settings, parsed from spconv's attributes."""
+
     title: str
     geometry: Geometry
     key: Hashable
@@ -36,6 +38,7 @@ class LayerSettings(NamedTuple):
 
 
 def layer_of(module: Windowed) -> LayerSettings:
+    """Parse a module's settings."""
     state = module.__dict__  # a missing attribute of a module takes microseconds to miss
     if module.subm:
         geometry = submanifold(module.kernel_size, module.dilation)

@@ -41,7 +41,10 @@ class Convolving(Windowed, Protocol):
 
 
 class WindowLayer(SparseModule):
-    """The attributes have spconv's names, since its pickled models set them without calling `__init__`."""
+    """The base of convolution and pooling layers.
+
+    The attributes have spconv's names, since its pickled models set them without calling `__init__`.
+    """
 
     ndim: int
 
@@ -61,7 +64,10 @@ class WindowLayer(SparseModule):
         super().__init__(name)
         if ndim not in (1, 2, 3, 4):
             raise ValueError(f"ndim must be 1, 2, 3 or 4, got {ndim!r}")
-        self.ndim, self.subm, self.indice_key, self.algo = ndim, subm, indice_key, algo or ConvAlgo.Native
+        self.ndim = ndim
+        self.subm = subm
+        self.indice_key = indice_key
+        self.algo = algo or ConvAlgo.Native
         self.kernel_size = list(per_axis("kernel_size", kernel_size, ndim, 1))
         self.stride = list(per_axis("stride", stride, ndim, 1))
         self.padding = list(per_axis("padding", padding, ndim, 0))
@@ -155,7 +161,10 @@ class Step:
 
 
 def _may_repeat(rulebook: Rulebook, sites: Placement, geometry: Geometry) -> MayRepeat | None:
-    """A graph that is being recorded must also serve inputs that are unlike its example."""
+    """The input's sites, unless they are known to be distinct.
+
+    A graph that is being recorded must also serve inputs that are unlike its example.
+    """
     if sites.sites.made_by_layer or (not (is_compiling() or private.tracing()) and rulebook.has_distinct_sources):
         return None
     return MayRepeat(sites.sites, centre_tap(geometry.kind, geometry.kernel_size))
@@ -170,6 +179,7 @@ def _is_for(record: IndiceData, geometry: Geometry, sites: Placement) -> bool:
 
 
 def _noted(layer: LayerSettings, records: Records, sites: Placement, out_sites: Placement) -> Records:
+    """The output's `indice_dict`, with this layer under its key. It also updates the layer's voxel count."""
     _, geometry, key, most_voxels = layer
     if most_voxels is not None:
         most_voxels.clamp_(min=out_sites.sites.array.shape[0])

@@ -69,8 +69,10 @@ def _check_dilation(layer: LayerSettings) -> None:
 
 def _check_shared(layer: LayerSettings, record: LayerRecord, x: SparseConvTensor) -> None:
     """Refuse the pairs with which mmcv would fail, or read the wrong memory."""
-    own, first = layer.geometry, record.geometry
-    rows, first_rows = x.features.shape[0], record.sites.sites.array.shape[0]
+    own = layer.geometry
+    first = record.geometry
+    rows = x.features.shape[0]
+    first_rows = record.sites.sites.array.shape[0]
     problem = None
     if math.prod(own.kernel_size) < math.prod(first.kernel_size):
         problem = f"has the kernel {first.kernel_size}, with more taps than {own.kernel_size}"

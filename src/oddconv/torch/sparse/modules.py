@@ -23,7 +23,7 @@ from oddconv.torch.sparse_core.fusion import NORMS, is_fixed_norm, is_plain, may
 
 
 class SparseReLU(OnFeatures, nn.ReLU):
-    pass
+    """`torch.nn.ReLU` on a sparse tensor's features, or on a plain tensor."""
 
 
 _RELUS = (nn.ReLU, SparseReLU)
@@ -31,25 +31,31 @@ _NORMS = (*NORMS, SparseBatchNorm, SparseSyncBatchNorm)
 
 
 class SparseIdentity(OnFeatures, nn.Identity):
-    pass
+    """Gives a sparse tensor with the same features and sites, or a plain tensor as it is."""
 
 
 class Identity(KeepsSize, nn.Identity):
-    pass
+    """Returns its input, as the shortcut in a `ConcatTable`."""
 
 
 class ToDense(SparseModule):
+    """Turns a sparse tensor into a dense one, [N, C, *grid]."""
+
     def forward(self, x: SparseConvTensor) -> Tensor:
         return x.dense()
 
 
 class RemoveGrid(SparseModule):
+    """Sets a sparse tensor's `grid` to None, in place."""
+
     def forward(self, x: SparseConvTensor) -> SparseConvTensor:
         x.grid = None
         return x
 
 
 class PrintTensorMeta(nn.Module):
+    """Prints the minimum, the maximum and the mean of the features."""
+
     def forward(self, x: SparseConvTensor | Tensor) -> SparseConvTensor | Tensor:
         values = x.features if isinstance(x, SparseConvTensor) else x
         print(values.min(), values.max(), values.mean())
@@ -82,15 +88,25 @@ def is_sparse_conv(module: nn.Module) -> bool:
 
 
 def assign_name_for_sparse_modules(module: nn.Module) -> None:
+    """Give each sparse module its path in the model as its name, which only spconv's timers read."""
     for name, child in module.named_modules():
         if isinstance(child, SparseModule):
             vars(child)["_sparse_unique_name"] = name
 
 
 class SparseSequential(SparseModule):
-    """Runs modules in order; they come by position, as an `OrderedDict`, or by keyword.
+    """A container that runs modules in order. They come by position, as an `OrderedDict`, or by keyword.
 
-    Without gradients, a convolution and the `BatchNorm1d` (in eval mode) and `ReLU` after it run as one kernel.
+    Sparse modules get the sparse tensor, and all others its features [n, C]. Without gradients, a convolution and the
+    `BatchNorm1d` (in eval mode) and `ReLU` after it run as one kernel.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
+    >>> net = sparse.SparseSequential(sparse.SubMConv3d(4, 8, 3), torch.nn.BatchNorm1d(8), torch.nn.ReLU())
+    >>> net(x).features.shape
+    torch.Size([3, 8])
     """
 
     def __init__(self, *args: Any, **kwargs: nn.Module) -> None:

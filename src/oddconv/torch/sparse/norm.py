@@ -22,7 +22,15 @@ class OnFeatures(nn.Module):
 
 
 class SparseBatchNorm(OnFeatures, nn.BatchNorm1d):
-    pass
+    """`torch.nn.BatchNorm1d` over a sparse tensor's features [n, C], or over a plain tensor.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
+    >>> sparse.SparseBatchNorm(4)(x).features.shape
+    torch.Size([3, 4])
+    """
 
 
 class SparseSyncBatchNorm(SparseBatchNorm, DistributedBatchNorm):

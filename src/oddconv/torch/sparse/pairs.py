@@ -64,7 +64,8 @@ def table_of(pairs: Tensor, counts: Tensor, inputs: int, outputs: int, subm: boo
         )
     if subm and inputs != outputs:
         raise ValueError(f"a submanifold layer has an output for each of its {inputs} inputs, got {outputs} outputs")
-    centre, mirrored = len(counts) // 2, _is_mirrored(subm, len(counts))
+    centre = len(counts) // 2
+    mirrored = _is_mirrored(subm, len(counts))
     if mirrored:
         counts = torch.cat([counts[:centre], counts.new_zeros(1), counts[:centre].flip(0)])
     counted = torch.arange(pairs.shape[2], device=pairs.device) < counts.to(pairs.device)[:, None]

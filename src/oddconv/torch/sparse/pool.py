@@ -28,7 +28,7 @@ def pool(layer: LayerSettings, x: SparseConvTensor, mode: str) -> SparseConvTens
 
 
 class _Pool(WindowLayer):
-    """A `stride` of None is the kernel size."""
+    """The base of the pooling layers. A `stride` of None is the kernel size."""
 
     mode: str
 
@@ -53,10 +53,14 @@ class _Pool(WindowLayer):
 
 
 class SparseMaxPool(_Pool):
+    """Sparse max pooling over `ndim` axes. See `SparseMaxPool3d`."""
+
     mode = "max"
 
 
 class SparseAvgPool(_Pool):
+    """Sparse average pooling over `ndim` axes. See `SparseAvgPool3d`."""
+
     mode = "average"
 
 
@@ -77,34 +81,75 @@ class _FixedRank(_Pool):
 
 
 class SparseMaxPool1d(_FixedRank, SparseMaxPool):
+    """`SparseMaxPool3d` in 1D, for indices [n, 2]."""
+
     ndim = 1
 
 
 class SparseMaxPool2d(_FixedRank, SparseMaxPool):
+    """`SparseMaxPool3d` in 2D, for indices [n, 3]."""
+
     ndim = 2
 
 
 class SparseMaxPool3d(_FixedRank, SparseMaxPool):
+    """Sparse max pooling in 3D: features [n, C] to [m, C], at the sites that a `SparseConv3d` would give.
+
+    Only stored sites take part, so a maximum can be negative.
+
+    Args:
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step between windows; by default the kernel size.
+        padding: Empty cells on both sides of each axis.
+        dilation: The distance between taps.
+        indice_key: A name by which a `SparseInverseConv3d` returns to this layer's input sites.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
+    >>> sparse.SparseMaxPool3d(2)(x).indices.tolist()
+    [[0, 0, 0, 0], [0, 1, 1, 1]]
+    """
+
     ndim = 3
 
 
 class SparseMaxPool4d(_FixedRank, SparseMaxPool):
+    """`SparseMaxPool3d` in 4D, for indices [n, 5]."""
+
     ndim = 4
 
 
 class SparseAvgPool1d(_FixedRank, SparseAvgPool):
+    """`SparseAvgPool3d` in 1D, for indices [n, 2]."""
+
     ndim = 1
 
 
 class SparseAvgPool2d(_FixedRank, SparseAvgPool):
+    """`SparseAvgPool3d` in 2D, for indices [n, 3]."""
+
     ndim = 2
 
 
 class SparseAvgPool3d(_FixedRank, SparseAvgPool):
+    """Sparse average pooling in 3D: the mean over each window's stored sites. The arguments are `SparseMaxPool3d`'s.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
+    >>> sparse.SparseAvgPool3d(2)(x).features[:, 0].tolist()
+    [1.0, 1.0]
+    """
+
     ndim = 3
 
 
 class SparseAvgPool4d(_FixedRank, SparseAvgPool):
+    """`SparseAvgPool3d` in 4D, for indices [n, 5]."""
+
     ndim = 4
 
 
@@ -137,10 +182,22 @@ class _FixedGlobalPool(SparseGlobalMaxOrAvgPool):
 
 
 class SparseGlobalMaxPool(_FixedGlobalPool):
+    """The maximum over each sample's sites, as a plain tensor [batch_size, C]. A sample with no sites gives zeros.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
+    >>> sparse.SparseGlobalMaxPool()(x).tolist()
+    [[1.0, 1.0, 1.0, 1.0]]
+    """
+
     is_mean = False
 
 
 class SparseGlobalAvgPool(_FixedGlobalPool):
+    """The mean over each sample's sites, as a plain tensor [batch_size, C]. A sample with no sites gives zeros."""
+
     is_mean = True
 
 

@@ -83,7 +83,9 @@ class LayerRecord(IndiceData):
     """
 
     def __init__(self, geometry: Geometry, sites: Placement, out_sites: Placement) -> None:
-        self.geometry, self.sites, self.out_sites = geometry, sites, out_sites
+        self.geometry = geometry
+        self.sites = sites
+        self.out_sites = out_sites
 
     def _whole(self) -> tuple[Tensor, Tensor, int]:
         """The table, and what adds the rows that it leaves out: the first row at each row's site, and the centre."""

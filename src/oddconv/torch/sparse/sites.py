@@ -66,6 +66,7 @@ def same_values(first: Tensor, second: Tensor) -> bool:
 
 
 def build(sites: core.Sites, geometry: core.Geometry, targets: core.Sites | None) -> tuple[Indices, Rulebook]:
+    """Run the rulebook operator, or export it: the output's coordinates, and the table."""
     is_eager = not (is_compiling() or private.tracing())
     if not is_eager and export.active():
         return held_outputs(export.rulebook(geometry, sites, targets))
@@ -81,14 +82,16 @@ def build(sites: core.Sites, geometry: core.Geometry, targets: core.Sites | None
 
 
 class Placement:
-    """`sites` hold private coordinates. `indices` are the same, as the client sees them.
+    """A sparse tensor's sites, twice: `sites` hold private coordinates, and `indices` are the client's.
 
     Whoever lets a client have `indices` calls `share` first.
     """
 
     def __init__(self, sites: core.Sites, indices: Tensor | None = None) -> None:
-        self.sites, self.indices = sites, _copy(sites.array) if indices is None else indices
-        self.batch, self.size = sites.grid[0], list(sites.grid[1:])
+        self.sites = sites
+        self.indices = _copy(sites.array) if indices is None else indices
+        self.batch = sites.grid[0]
+        self.size = list(sites.grid[1:])
         self._memory = None
         self._stamp: Hashable = None
         self._is_shared = True
@@ -102,7 +105,8 @@ class Placement:
             self._stamp = _stamp(self.indices)
             self._is_shared = self.indices is indices
         elif private.are_plain((self.indices, sites)):
-            self._memory, self._own_memory = _memory_of(sites.array), (sites.array.data_ptr(), sites.array.nbytes)
+            self._memory = _memory_of(sites.array)
+            self._own_memory = (sites.array.data_ptr(), sites.array.nbytes)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy counts its writes afresh, so on a GPU it describes no tensor."""
@@ -139,7 +143,7 @@ class Placement:
         return True
 
     def still_describes(self, indices: Tensor, size: list[int], batch: int) -> bool:
-        """The same, where no compiler is at work."""
+        """`describes`, where no compiler is at work."""
         if indices is not self.indices or size != self.size or batch != self.batch:
             return False
         if self._memory == (indices.shape, indices.dtype) and indices.is_contiguous() and indices.is_cpu:
@@ -179,7 +183,7 @@ class Placement:
         return rulebook, self if sites is self.sites else Placement(sites)
 
     def back(self, partner: core.Geometry, targets: "Placement") -> tuple[Rulebook, "Placement"]:
-        """The same for an inverse layer, whose partner received `targets`."""
+        """The rulebook and the output sites of an inverse layer, whose partner received `targets`."""
         return self.sites.back(partner, targets.sites, build), Placement(targets.sites)
 
 

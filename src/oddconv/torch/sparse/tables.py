@@ -19,7 +19,16 @@ class KeepsSize:
 
 
 class ConcatTable(SparseModule):
-    """The list of each child's result on the same input."""
+    """A container that gives the same input to each child, and returns the list of their results.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
+    >>> branches = sparse.ConcatTable().add(sparse.Identity()).add(sparse.SubMConv3d(4, 4, 3))
+    >>> sparse.JoinTable()(branches(x)).features.shape, sparse.AddTable()(branches(x)).features.shape
+    (torch.Size([3, 8]), torch.Size([3, 4]))
+    """
 
     def add(self, module: nn.Module) -> "ConcatTable":
         self.add_module(str(len(private.children(self))), module)

@@ -21,6 +21,19 @@ class PointToVoxel:
 
     Voxels come in order of first appearance and keep their first points. Past `max_num_voxels` no voxel is
     added, but the existing ones still fill. As in spconv, `vsize`, `coors_range` and `grid_size` run (z, y, x).
+
+    Args:
+        vsize_xyz: A voxel's size on each axis.
+        coors_range_xyz: The minima, then the maxima. Points outside are dropped.
+        num_point_features: The columns of a point, its position included.
+        max_num_voxels: The most voxels, V.
+        max_num_points_per_voxel: The most points that a voxel keeps, P.
+        device: Where the points will be.
+
+    >>> to_voxels = PointToVoxel([1, 1, 1], [0, 0, 0, 4, 4, 4], 4, max_num_voxels=10, max_num_points_per_voxel=5)
+    >>> voxels, indices, counts = to_voxels(torch.tensor([[2.5, 1.5, 0.5, 0.0], [2.1, 1.1, 0.1, 1.0]]))
+    >>> voxels.shape, indices.tolist(), counts.tolist()
+    (torch.Size([1, 5, 4]), [[0, 1, 2]], [2])
     """
 
     def __init__(
@@ -33,7 +46,8 @@ class PointToVoxel:
         device: torch.device | str = "cpu",
     ) -> None:
         size, bounds = (np.array([float(v) for v in values], np.float32) for values in (vsize_xyz, coors_range_xyz))
-        self.ndim, self.device = len(size), torch.device(device)
+        self.ndim = len(size)
+        self.device = torch.device(device)
         if not 1 <= self.ndim <= 4 or not (np.isfinite(size) & (size > 0)).all():
             raise ValueError(f"vsize_xyz must be 1 to 4 positive sizes, got {vsize_xyz}")
         if len(bounds) != 2 * self.ndim or not np.isfinite(bounds).all():
@@ -81,7 +95,8 @@ class PointToVoxel:
             raise ValueError(f"pc must have shape (n, {self.num_point_features}), got {tuple(pc.shape)}")
         if pc.device.type != self.device.type:
             raise ValueError(f"pc is on {pc.device} but the generator was made for {self.device}; move it there")
-        points, most = pc.detach(), self.max_num_points_per_voxel
+        points = pc.detach()
+        most = self.max_num_points_per_voxel
         attributes = {
             "origin": tuple(self.coors_range[: self.ndim][::-1]),
             "voxel_size": tuple(self.vsize[::-1]),

@@ -36,7 +36,8 @@ def rulebook(geometry: Geometry, source: Sites, targets: Sites | None) -> tuple[
     """The output sites and the table. The batch size is left to the data."""
     if geometry.kind == "onto":
         raise ValueError("an inverse layer whose indice_key names a transposed layer cannot be exported to ONNX")
-    coords, inputs = source.array, [source.array, _extent(-1, source.grid[1:])]
+    coords = source.array
+    inputs = [source.array, _extent(-1, source.grid[1:])]
     if targets is not None:
         inputs += targets.array, _extent(-1, targets.grid[1:])
     window = Window.of(coords.shape[1] - 1, geometry.kernel_size, geometry.stride, geometry.padding, geometry.dilation)
@@ -58,7 +59,8 @@ def rulebook(geometry: Geometry, source: Sites, targets: Sites | None) -> tuple[
 
 
 def neighbours(coords: Tensor, targets: Tensor | None, offsets: Sequence[int]) -> Tensor:
-    rank, inputs = coords.shape[1] - 1, [coords] if targets is None else [coords, targets]
+    rank = coords.shape[1] - 1
+    inputs = [coords] if targets is None else [coords, targets]
     shape = (len(offsets) // rank, inputs[-1].shape[0])
     return node(schema.NEIGHBOURS, inputs, torch.int32, shape, rank=rank, offsets=list(offsets))
 
@@ -70,7 +72,8 @@ def cells(coords: Tensor, cell: Sequence[int], offsets: Sequence[int]) -> Tensor
 
 def sparse_conv(features: Tensor, weight: Tensor, table: Tensor, bias: Tensor | None, rows: int) -> Tensor:
     _, filters, shift = alike(features, weight, bias)
-    groups, shape = int(features.shape[1] // weight.shape[1]), (rows, weight.shape[2])
+    groups = int(features.shape[1] // weight.shape[1])
+    shape = (rows, weight.shape[2])
     return node(schema.SPARSE_CONV, [features, filters, table, shift], features.dtype, shape, group=groups)
 
 
@@ -79,7 +82,8 @@ def sparse_pool(features: Tensor, table: Tensor, mode: str, rows: int) -> Tensor
 
 
 def coalesce(coords: Tensor, features: Tensor) -> list[Tensor]:
-    rows, dtypes = _count(coords), [coords.dtype, features.dtype]
+    rows = _count(coords)
+    dtypes = [coords.dtype, features.dtype]
     shapes = [(rows, coords.shape[1]), (rows, features.shape[1])]
     outputs = torch.onnx.ops.symbolic_multi_out(
         schema.COALESCE.symbol, [coords, features], dtypes=dtypes, shapes=shapes, version=schema.FIRST_VERSION

@@ -57,6 +57,16 @@ class ResidualBlock(nn.Module):
 
 
 class BasicBlock(ResidualBlock):
+    """ResNet's block of two 3x3x3 convolutions and a shortcut: features [n, inplanes] to [m, planes].
+
+    If the stride or the width changes, `downsample` must bring the input to the output's sites and channels.
+
+    >>> import torch
+    >>> x = SparseTensor(torch.ones(2, 4), torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1]], dtype=torch.int32))
+    >>> BasicBlock(4, 4, dimension=3)(x).F.shape
+    torch.Size([2, 4])
+    """
+
     expansion = 1
 
     def __init__(
@@ -83,6 +93,8 @@ class BasicBlock(ResidualBlock):
 
 
 class Bottleneck(ResidualBlock):
+    """ResNet's block of kernels 1, 3 and 1, and a shortcut: features [n, inplanes] to [m, 4 * planes]."""
+
     expansion = 4
 
     def __init__(

@@ -16,7 +16,8 @@ class SELayer(nn.Module):
         super().__init__()
         squeeze = MinkowskiLinear(channel, channel // reduction), MinkowskiReLU(inplace=True)
         self.fc = nn.Sequential(*squeeze, MinkowskiLinear(channel // reduction, channel), MinkowskiSigmoid())
-        self.pooling, self.broadcast_mul = MinkowskiGlobalPooling(), MinkowskiBroadcastMultiplication()
+        self.pooling = MinkowskiGlobalPooling()
+        self.broadcast_mul = MinkowskiBroadcastMultiplication()
 
     def forward(self, x: SparseTensor) -> SparseTensor:
         out: SparseTensor = self.broadcast_mul(x, self.fc(self.pooling(x)))
@@ -24,6 +25,8 @@ class SELayer(nn.Module):
 
 
 class SEBasicBlock(BasicBlock):
+    """A `BasicBlock` with an `SELayer` before the shortcut is added."""
+
     def __init__(
         self,
         inplanes: int,
@@ -46,6 +49,8 @@ class SEBasicBlock(BasicBlock):
 
 
 class SEBottleneck(Bottleneck):
+    """A `Bottleneck` with an `SELayer` before the shortcut is added."""
+
     def __init__(
         self,
         inplanes: int,

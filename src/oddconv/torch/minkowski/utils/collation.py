@@ -19,7 +19,13 @@ _log = logging.getLogger("oddconv.minkowski")
 
 
 def batched_coordinates(coords: Sequence[Values], dtype: torch.dtype = torch.int32, device: Device = None) -> Tensor:
-    """On the CPU by default. int32 floors the positions, and float32 keeps their fractions. Duplicates stay."""
+    """Join each sample's positions [points, D] into coordinates [n, 1 + D] that start with the sample's index.
+
+    On the CPU by default. int32 floors the positions, and float32 keeps their fractions. Duplicates stay.
+
+    >>> batched_coordinates([torch.tensor([[1, 2, 3]]), torch.tensor([[4, 5, 6]])]).tolist()
+    [[0, 1, 2, 3], [1, 4, 5, 6]]
+    """
     if dtype not in (torch.int32, torch.float32):
         raise ValueError(f"dtype must be torch.int32 or torch.float32, got {dtype}")
     if not isinstance(coords, Sequence):
@@ -40,9 +46,13 @@ def sparse_collate(
     dtype: torch.dtype = torch.int32,
     device: Device = None,
 ) -> Batch:
-    """`batched_coordinates` on the first sample's device, then the features and any labels, concatenated.
+    """Join samples into a batch: coordinates [n, 1 + D], features [n, C] and, if they are given, labels.
 
-    Labels that are not arrays come as a list.
+    The coordinates are `batched_coordinates` on the first sample's device. Labels that are not arrays come as a list.
+
+    >>> coordinates, features = sparse_collate([torch.zeros(2, 3)] * 2, [torch.ones(2, 4)] * 2)
+    >>> coordinates[:, 0].tolist(), features.shape
+    ([0, 0, 1, 1], torch.Size([4, 4]))
     """
     if device is None and len(coords) and isinstance(coords[0], Tensor):
         device = coords[0].device
@@ -62,7 +72,7 @@ def sparse_collate(
 def batch_sparse_collate(
     data: Sequence[Sequence[Any]], dtype: torch.dtype = torch.int32, device: Device = None
 ) -> Batch:
-    """The same for a list of (coords, feats) or of (coords, feats, labels), as a `DataLoader` gives it."""
+    """`sparse_collate` for a list of (coords, feats) or (coords, feats, labels), as a `DataLoader` gives it."""
     if {len(sample) for sample in data} not in ({2}, {3}):
         raise ValueError("data must be a list of (coords, feats) or of (coords, feats, labels)")
     coords, feats, *labels = zip(*data, strict=True)
@@ -73,7 +83,9 @@ class SparseCollation:
     """A `collate_fn`. With a positive `limit_numpoints`, it drops the samples from the first that would pass it."""
 
     def __init__(self, limit_numpoints: int = -1, dtype: torch.dtype = torch.int32, device: Device = None) -> None:
-        self.limit_numpoints, self.dtype, self.device = limit_numpoints, dtype, device
+        self.limit_numpoints = limit_numpoints
+        self.dtype = dtype
+        self.device = device
 
     def __call__(self, list_data: Sequence[Sequence[Any]]) -> Batch:
         totals = itertools.accumulate(len(sample[0]) for sample in list_data)

@@ -14,7 +14,8 @@ from oddconv.torch.minkowski.regions import PerAxis
 
 Values: TypeAlias = Array | Tensor
 
-_FNV_BASIS, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
+_FNV_BASIS = np.uint64(0xCBF29CE484222325)
+_FNV_PRIME = np.uint64(0x100000001B3)
 
 
 def as_tensor(name: str, values: Values) -> Tensor:
@@ -138,6 +139,10 @@ def sparse_quantize(
     Returns the voxels and, as far as they are given or asked for, their features, their labels, each one's point and
     each point's voxel. As in the original, voxels and maps are tensors, unless there are `labels`: then they are of the
     kind that `coordinates` are, and come whatever `return_maps_only` says.
+
+    >>> points = torch.tensor([[0.1, 0.1, 0.1], [0.2, 0.2, 0.2], [1.2, 0.0, 0.0]])  # [n, D], with no batch column
+    >>> sparse_quantize(points, quantization_size=0.5).tolist()
+    [[0, 0, 0], [2, 0, 0]]
     """
     count = len(as_tensor("coordinates", coordinates))
     for name, values in (("features", features), ("labels", labels)):

@@ -9,7 +9,7 @@ import numpy as np
 
 from oddconv import sparse
 from oddconv.base.checks import Array, Ints
-from oddconv.cli.demo.layers import Layer, print_layers, title
+from oddconv.cli.demo.layers import LayerTiming, print_layers, title
 from oddconv.dispatch.explain import recording
 from oddconv.io import Cloud, VoxelSettings
 from oddconv.io.voxels import VoxelInputs
@@ -57,7 +57,7 @@ def time_backbone(cloud: Cloud) -> None:
     print_layers(list(_forward(voxels, weights)))
 
 
-def _forward(voxels: VoxelInputs, weights: list[Array]) -> Iterator[Layer]:
+def _forward(voxels: VoxelInputs, weights: list[Array]) -> Iterator[LayerTiming]:
     """A layer is a convolution, batch norm and ReLU. The first to need a rulebook pays for it."""
     x = sparse.coo_tensor(voxels.indices.T, voxels.features.astype(np.float32), _SHAPE)
     for conv, weight in zip(_CONVS, weights, strict=True):
@@ -70,4 +70,4 @@ def _forward(voxels: VoxelInputs, weights: list[Array]) -> Iterator[Layer]:
         ).y
         seconds = time.perf_counter() - start
         choice = next(choice for choice in choices if choice.key.op == SPARSE_CONV.name)
-        yield Layer(f"{conv.key}: {title(choice)}", x.nnz, choice.kernel.name, seconds)
+        yield LayerTiming(f"{conv.key}: {title(choice)}", x.nnz, choice.kernel.name, seconds)

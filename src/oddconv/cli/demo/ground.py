@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 import oddconv
-from oddconv.cli.demo.layers import Layer, print_layers, title
+from oddconv.cli.demo.layers import LayerTiming, print_layers, title
 from oddconv.cli.demo.picture import COLOURS, LABELS, draw
 from oddconv.io import Cloud, VoxelSettings
 from oddconv.io.files import whole_file
@@ -32,8 +32,8 @@ def label_ground(cloud: Cloud, labels_path: Path, picture_path: Path) -> None:
             others += step.seconds
         else:
             voxels = step.shapes[0][1 if step.op == "Rulebook" else 0]
-            layers.append(Layer(title(step.choice), voxels, step.kernel, step.seconds))
-    print_layers([*layers, Layer("standard ONNX nodes", None, "onnxruntime", others)])
+            layers.append(LayerTiming(title(step.choice), voxels, step.kernel, step.seconds))
+    print_layers([*layers, LayerTiming("standard ONNX nodes", None, "onnxruntime", others)])
 
     columns = zip((*XYZ, "red", "green", "blue"), (*cloud.points.T[:3], *COLOURS[labels].T), strict=True)
     with whole_file(labels_path) as ply, whole_file(picture_path) as png:

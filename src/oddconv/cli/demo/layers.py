@@ -10,7 +10,7 @@ from oddconv.ops.rulebook import RulebookProblem
 from oddconv.ops.sparse_conv import SparseConvProblem
 
 
-class Layer(NamedTuple):
+class LayerTiming(NamedTuple):
     name: str
     voxels: int | None
     kernel: str
@@ -26,8 +26,8 @@ def title(choice: Choice) -> str:
     return f"convolution {problem.channels} -> {problem.out_channels}"
 
 
-def print_layers(layers: Sequence[Layer]) -> None:
-    total = Layer(f"total, threads: {thread_count()}", None, "", sum(layer.seconds for layer in layers))
+def print_layers(layers: Sequence[LayerTiming]) -> None:
+    total = LayerTiming(f"total, threads: {thread_count()}", None, "", sum(layer.seconds for layer in layers))
     rows = [
         [name, "" if voxels is None else f"{voxels:,}", kernel, f"{seconds * 1e3:.2f}"]
         for name, voxels, kernel, seconds in (*layers, total)

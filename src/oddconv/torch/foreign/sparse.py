@@ -5,7 +5,7 @@ from typing import Any
 
 from oddconv.torch.sparse import conv, mmcv_layers, pool
 from oddconv.torch.sparse.core import SparseConvTensor
-from oddconv.torch.sparse.geometry import Windowed, layer_of
+from oddconv.torch.sparse.geometry import Windowed, settings_of
 from oddconv.torch.sparse.layer import Convolving
 
 
@@ -32,7 +32,7 @@ def spconv_forward(layer: Convolving, input: Any, add_input: Any = None) -> Any:
 
 def pool_forward(mode: str) -> Callable[[Windowed, Any], Any]:
     """Make the `forward` of spconv's `SparseMaxPool` or `SparseAvgPool`, for the mode `max` or `average`."""
-    return lambda layer, input: _handed_back(pool.pool(layer_of(layer), _adopted(input), mode), input)
+    return lambda layer, input: _handed_back(pool.pool(settings_of(layer), _adopted(input), mode), input)
 
 
 def mmcv_sparse_forward(layer: Convolving, input: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 from torch import Tensor, nn
 
 from oddconv.torch.sparse.conv import SparseConvolution
-from oddconv.torch.sparse.geometry import Geometry, layer_of
+from oddconv.torch.sparse.geometry import Geometry, settings_of
 
 State = TypeVar("State", bound=MutableMapping[str, Any])
 
@@ -47,7 +47,7 @@ def _check_keys(model: nn.Module, source: str) -> None:
     windows: dict[Hashable, Geometry] = {}
     for module in model.modules():
         if isinstance(module, SparseConvolution) and module.subm and not module.conv1x1:
-            _, window, key, _ = layer_of(module)
+            _, window, key, _ = settings_of(module)
             if key is not None and (first := windows.setdefault(key, window)) != window:
                 raise ValueError(
                     f"layers with the kernels {first.kernel_size} and {window.kernel_size}, dilated by "

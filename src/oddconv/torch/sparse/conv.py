@@ -11,7 +11,7 @@ from oddconv.base.checks import Ints, per_axis
 from oddconv.torch.engine import private
 from oddconv.torch.layers import check_groups, initialise
 from oddconv.torch.sparse.core import SparseConvTensor
-from oddconv.torch.sparse.geometry import LayerSettings, layer_of
+from oddconv.torch.sparse.geometry import LayerSettings, settings_of
 from oddconv.torch.sparse.layer import Convolving, Step, WindowLayer, by_tap, check_input
 from oddconv.torch.sparse.options import Activation, ConvAlgo, activated
 from oddconv.torch.sparse_core.binding import Binding
@@ -62,7 +62,7 @@ def spconv_forward(
     layer: Convolving, input: SparseConvTensor, weight: Tensor, bias: Tensor | None, add_input: SparseConvTensor | None
 ) -> SparseConvTensor:
     """Convolve, add the features of `add_input`, then apply the layer's `act_type`."""
-    described = layer_of(layer)
+    described = settings_of(layer)
     check_input(described, input, layer.in_channels)
     out = run_layer(described, input, _as_matrix(layer, weight) if layer.conv1x1 else by_tap(weight), bias)
     if add_input is not None:
@@ -178,9 +178,9 @@ class SparseConvolution(WindowLayer):
         if binding is None:
             binding = self._binding = Binding()
         if private.buffers(self):  # the settings hold the voxel counter, which `to` replaces
-            layer = layer_of(self)
+            layer = settings_of(self)
         else:
-            layer = binding.settings(_settings_attributes(self), layer_of, self)
+            layer = binding.settings(_settings_attributes(self), settings_of, self)
         check_input(layer, x, self.in_channels)
         weight, bias = private.tensors(self, "weight", "bias")
         weight = _as_matrix(self, weight) if self.conv1x1 else binding.view(weight, _by_tap_in_one_call)

@@ -37,7 +37,7 @@ class LayerSettings(NamedTuple):
     most_voxels: Tensor | None  # where it records its largest output
 
 
-def layer_of(module: Windowed) -> LayerSettings:
+def settings_of(module: Windowed) -> LayerSettings:
     """Parse a module's settings."""
     state = module.__dict__  # a missing attribute of a module takes microseconds to miss
     if module.subm:

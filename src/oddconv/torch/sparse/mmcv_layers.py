@@ -8,7 +8,7 @@ from oddconv.ops.sites import Geometry
 from oddconv.torch.engine import private
 from oddconv.torch.sparse.conv import run_layer
 from oddconv.torch.sparse.core import SparseConvTensor
-from oddconv.torch.sparse.geometry import LayerSettings, Windowed, layer_of
+from oddconv.torch.sparse.geometry import LayerSettings, Windowed, settings_of
 from oddconv.torch.sparse.layer import Convolving, check_input
 from oddconv.torch.sparse.pool import pool
 from oddconv.torch.sparse.records import LayerRecord
@@ -21,7 +21,7 @@ def convolution(module: Convolving, x: SparseConvTensor) -> SparseConvTensor:
     A key that `x` knows names the pairs to use, whatever the layer's own window. A new key is noted in the dict of `x`
     itself, so that layers on other branches find it too.
     """
-    layer = layer_of(module)
+    layer = settings_of(module)
     check_input(layer, x, module.in_channels)
     filters = module.weight.flatten(0, -3)
     record = x.find_indice_pair(layer.key)
@@ -47,7 +47,7 @@ def convolution(module: Convolving, x: SparseConvTensor) -> SparseConvTensor:
 
 def max_pool(module: Windowed, x: SparseConvTensor) -> SparseConvTensor:
     """mmcv's maxima start from zero."""
-    layer = layer_of(module)
+    layer = settings_of(module)
     _check_dilation(layer)
     out = pool(layer, x, "max")
     return out.replace_feature(out.features.relu())

@@ -138,7 +138,7 @@ class SparseSequential(SparseModule):
         unseen = None  # the result of a fused layer, after which no client's code has run
         while pending:
             module: Any = pending.pop(0)
-            if fuse and _is_plain_sequence(module):
+            if fuse and type(module) is SparseSequential and _only_runs_its_children(module):
                 pending[:0] = private.children(module).values()
                 continue
             if fuse and _is_plain_convolution(module):
@@ -159,9 +159,9 @@ class SparseSequential(SparseModule):
         return input
 
 
-def _is_plain_sequence(module: Any) -> bool:
+def _only_runs_its_children(module: SparseSequential) -> bool:
     """Whether running a module's children is all that calling it would do."""
-    return is_plain(module, (SparseSequential,)) and not private.is_compiled(module)
+    return is_stock(module, SparseSequential) and not private.is_compiled(module)
 
 
 def _is_plain_convolution(module: Any) -> TypeGuard[SparseConvolution]:

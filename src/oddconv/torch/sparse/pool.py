@@ -7,7 +7,7 @@ from torch import Tensor
 
 from oddconv.base.checks import Ints
 from oddconv.torch.sparse.core import SparseConvTensor, SparseModule
-from oddconv.torch.sparse.geometry import LayerSettings, layer_of
+from oddconv.torch.sparse.geometry import LayerSettings, settings_of
 from oddconv.torch.sparse.layer import Step, WindowLayer, check_input
 from oddconv.torch.sparse.options import ConvAlgo
 from oddconv.torch.sparse_core import custom_ops, every_row, export
@@ -49,7 +49,7 @@ class _Pool(WindowLayer):
         super().__init__(ndim, kernel_size, stride, padding, dilation, subm, indice_key, algo, record_voxel_count, name)
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
-        return pool(layer_of(self), input, self.mode)
+        return pool(settings_of(self), input, self.mode)
 
 
 class SparseMaxPool(_Pool):

@@ -30,6 +30,6 @@ def is_plain(module: Any, types: tuple[type, ...]) -> bool:
 
 def is_fixed_norm(module: Any, channels: int, types: tuple[type, ...] = NORMS) -> bool:
     """Whether a module is a batch norm of this many channels that only applies its running statistics."""
-    if not is_plain(module, types) or module.training:
+    if type(module) not in types or module.training or not is_stock(module, type(module)):
         return False
     return private.buffers(module).get("running_mean") is not None and channels == module.num_features

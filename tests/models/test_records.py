@@ -9,7 +9,7 @@ import oddconv
 from oddconv.models import schema
 from oddconv.models.nodes.record import records
 
-DENSE = "float[1, 4, 5, 5] x, float[4, 1, 3, 3] w, float[1, 18, 3, 3] o"
+DENSE = "float[1, 4, 5, 5] x, float[4, 1, 3, 3] w, float[1, 18, 3, 3] o, float[4] bias"
 SPARSE = "int32[n, 3] x, int64[3] e"
 
 
@@ -30,7 +30,7 @@ def test_every_node_that_runs_has_a_record():
         (DENSE, "DeformConv<relu = 2>(x, w, o)", 1, "relu must be one of (0, 1), got 2"),
         (DENSE, 'DeformConv<border = "wrap">(x, w, o)', 1, "border must be one of ('zeros', 'edge'), got 'wrap'"),
         (DENSE, "DeformConv<lenient = 1>(x, w, o)", 1, "it has no attribute 'lenient'"),
-        (DENSE, 'DeformConv<offset_layout = "pairs_mask">(x, w, o, "", o)', 1, "it takes no mask input"),
+        (DENSE, 'DeformConv<offset_layout = "pairs_mask">(x, w, o, bias, o)', 1, "it takes no mask input"),
         (DENSE, "DeformAggregate<kernel_shape = [3]>(x, o, o)", 1, "it takes 2 spatial axes, not 1"),
         (DENSE, "ViewDtype<source = 1, to = 8>(x)", 1, "source and to must be ONNX dtypes that NumPy has"),
         (SPARSE, 'Rulebook<kind = "strided">(x, e)', 1, "the attribute kernel_shape is required"),

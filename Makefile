@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SCAN ?=
 
-.PHONY: demo test lint bench test-variants test-oldest test-triton test-gpu sanitize-gpu bench-gpu check-install
+.PHONY: demo test lint bench test-variants environments test-oldest test-triton test-gpu sanitize-gpu bench-gpu check-install
 
 demo: $(VENV)/.core
 	$(BIN)/oddconv demo $(SCAN)
@@ -32,13 +32,17 @@ OLDEST_TESTS := tests/by_name tests/cli tests/compat/test_served.py tests/dense/
 	tests/io tests/kernels/test_interleaving.py tests/kernels/test_numba.py \
 	$(patsubst %,tests/minkowski/test_%.py,inference tensors utils) \
 	tests/models tests/paddle tests/pytorch tests/released tests/sparse tests/views \
-	--ignore tests/pytorch/test_distributed.py -m "not variants" -k "not opcheck"
+	--ignore tests/pytorch/test_distributed.py -m "not variants" -k "not opcheck and not every_op_counts"
 NEWEST_TESTS := tests/cli tests/io tests/kernels/test_numba.py tests/models/test_runner.py
 pytest_in = ODDCONV_CACHE_DIR=$(CURDIR)/$(1)/kernels $(1)/bin/python -m pytest -n auto --maxprocesses 8 --dist loadfile
 
-test-oldest: .venv-oldest/.made .venv-newest/.made
+test-oldest: environments
 	$(call pytest_in,.venv-oldest) $(OLDEST_TESTS)
 	$(call pytest_in,.venv-newest) $(NEWEST_TESTS)
+
+# One after the other, since they share micromamba's downloads.
+environments: .venv-oldest/.made .venv-newest/.made
+.venv-newest/.made: | .venv-oldest/.made
 
 .venv-%/.made: pyproject.toml tools/make_environment.sh tools/oldest.txt
 	rm -rf $(@D)

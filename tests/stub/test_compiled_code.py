@@ -73,7 +73,7 @@ def test_every_kernel_compiles(card, precision):
     assert {name for name, _ in card.compiled.values()} == declared().keys()
 
 
-@pytest.mark.skipif(not os.environ.get("ODDCONV_TEST_EVERY_BRANCH"), reason="one card for each Triton does this")
+@pytest.mark.skipif(not os.environ.get("ODDCONV_TEST_EVERY_BRANCH"), reason="only the oldest and newest Triton do this")
 def test_every_branch_compiles(card):
     kernels = compile_cases(card, cases.CASES.values(), "float16")
     assert kernels

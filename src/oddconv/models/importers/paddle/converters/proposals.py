@@ -133,7 +133,8 @@ def distribute_fpn_proposals(op: OpCall) -> Result:
         boxes = b.Gather(boxes, b.positions(b.ReduceSum(counts, keepdims=0)))
 
     low, high = regions.halves(b, boxes)
-    side = b.Sqrt(regions.area(b, b.Sub(high, low), b.like(op.flag("pixel_offset", default=True), boxes)))
+    area = regions.area(b, b.Sub(high, low), b.like(op.flag("pixel_offset", default=True), boxes))
+    side = b.cast(b.Sqrt(b.cast(area, DataType.DOUBLE)), dtype_of(boxes))  # onnxruntime 1.19 is inexact in float32
     ratio = b.Add(b.Div(side, b.like(op.integer("refer_scale", least=1), boxes)), b.like(1e-6, boxes))
     starts = _level_starts(range(first + 1, last + 1), refer_level, dtype_of(boxes))
     reached = b.GreaterOrEqual(b.Unsqueeze(ratio, [1]), b.like(starts, boxes))

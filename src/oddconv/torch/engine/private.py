@@ -5,6 +5,7 @@ small layer takes. Each name in PyTorch's namespaces is probed for, and has a sl
 then counts as watched and takes the registered op. Only the attributes of tensors and modules are taken on trust.
 """
 
+import ctypes
 import functools
 import operator
 import sys
@@ -37,6 +38,11 @@ def _assert_on_host(condition: Any, message: str = "a tensor's sizes are not as 
         raise RuntimeError(message)
 
 
+def _read_use_count(handle: int) -> int:
+    """A storage's reference count, which follows its virtual table. Older builds for CPUs have no function for it."""
+    return ctypes.c_uint32.from_address(handle + ctypes.sizeof(ctypes.c_void_p)).value
+
+
 def _dynamo_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
@@ -55,7 +61,7 @@ _pre_hooks = _probe("nn.modules.module._global_forward_pre_hooks", True)
 _hooks = _probe("nn.modules.module._global_forward_hooks", True)
 _check = _probe("_check", _assert_on_host)
 _assert_async = _probe("_assert_async", _assert_on_host)
-_storage_use_count = _probe("_C._storage_Use_Count", lambda handle: 0)
+_storage_use_count = _probe("_C._storage_Use_Count", _read_use_count)
 _is_stashed = _probe("_C._is_key_in_tls", lambda key: False)
 _stashed = _probe("_C._get_obj_in_tls", lambda key: None)
 
@@ -113,7 +119,7 @@ def version(tensor: Tensor) -> int | None:
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
-    """A count that each tensor on this storage raises; always 0 if PyTorch does not tell."""
+    """A count that each tensor on this storage raises. Try it on a storage of your own before you rely on it."""
     count: int = _storage_use_count(storage._cdata)
     return count
 

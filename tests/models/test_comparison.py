@@ -49,10 +49,12 @@ def detector(folder, head):
 
 
 def with_weights_scaled(content, factor):
+    """Where onnxruntime has no deformable convolution, the lowered graph holds the weight in another shape."""
     model = onnx.load_from_string(content)
-    (weight,) = (tensor for tensor in model.graph.initializer if list(tensor.dims) == [8, 8, 3, 3])
+    (weight,) = (tensor for tensor in model.graph.initializer if np.prod(tensor.dims) == 8 * 8 * 3 * 3)
     array = onnx.numpy_helper.to_array(weight)
-    weight.CopyFrom(onnx.numpy_helper.from_array((array * factor).astype(array.dtype), weight.name))
+    scaled = array * np.resize(factor, array.shape)
+    weight.CopyFrom(onnx.numpy_helper.from_array(scaled.astype(array.dtype), weight.name))
     return model.SerializeToString()
 
 

@@ -110,8 +110,24 @@ def calls_of(net, inputs, kinds):
     return calls
 
 
+@pytest.fixture
+def long_tiles(device, monkeypatch):
+    """The interpreter takes about as long for a tile of any size, and an hour for a scan in those of a GPU."""
+    if device.type == "cuda":
+        return
+    from oddconv.kernels.gpu.rulebook import kernels, keys, outputs, schedule
+    from oddconv.kernels.gpu.sparse_conv.kernels import _weight_grad
+
+    for module in (kernels, keys, outputs):
+        monkeypatch.setattr(module, "BLOCK", 8192)
+    monkeypatch.setattr(outputs, "_WORDS", 8192)
+    monkeypatch.setattr(schedule, "TILE", 2048)
+    configure = _weight_grad.configure
+    monkeypatch.setattr(_weight_grad, "configure", lambda **constants: configure(**constants | {"DEPTH": 1024}))
+
+
 @full_size
-def test_second_on_the_whole_scan(scan, on_device, monkeypatch, tmp_path):
+def test_second_on_the_whole_scan(scan, on_device, long_tiles, monkeypatch, tmp_path):
     """No kernel ever gets a verdict, so every call's own result is compared with the fallback's in float64."""
     monkeypatch.setenv("ODDCONV_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(variants, "is_trusted", lambda name: False)

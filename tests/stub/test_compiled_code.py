@@ -60,6 +60,8 @@ def assert_fit_for_the_card(card, kernels):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_the_widest_tiles_fit_and_serve_every_size(card, precision):
+    if card.is_amd and precision == "tf32":
+        pytest.skip("on AMD's cards this is the code for float32")
     kernels = compile_cases(card, cases.widest(16), precision)
     assert any(kernel.product for kernel in kernels)
     assert_fit_for_the_card(card, kernels)

@@ -91,7 +91,7 @@ def test_sizes_that_do_not_fit_are_refused(form, mode, place):
 
 @every_form
 def test_a_capture_reads_nothing_and_holds_no_kept_tensor(form, place, reads, monkeypatch):
-    monkeypatch.setattr(levels, "_is_capturing", lambda device: True)
+    monkeypatch.setattr(levels, "is_capturing", lambda device: True)
     monkeypatch.delattr(levels, "_kept")
     assert_right(deform_attention, given_as(form, SHAPES, place), place)
     assert not reads

@@ -263,7 +263,7 @@ def test_graph_capture_gets_the_fallback_and_no_check(device, comparisons, monke
     plant_fault(monkeypatch, "sparse_conv.convolve", "out")
     with monkeypatch.context() as patch, warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
-        patch.setattr(check, "_is_capturing", lambda device: True)
+        patch.setattr(check, "is_capturing", lambda device: True)
         assert_right(_CONV, None, device)
     assert comparisons == []
     with pytest.warns(RuntimeWarning, match="wrong result"):

@@ -16,6 +16,7 @@ from torch.compiler import is_compiling
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from oddconv.dispatch import registry
+from oddconv.kernels.gpu.device import is_capturing
 from oddconv.ops.attention import level_table
 from oddconv.torch.engine import bridge, private
 from oddconv.torch.engine.library import register
@@ -23,10 +24,6 @@ from oddconv.torch.engine.library import register
 _MISFIT = "oddconv: attention's shapes must be positive sizes (H, W) with as many pixels as value"
 _checked = WeakTensorKeyDictionary()  # for a tensor of sizes: the pixels that they fit, and its count of writes then
 _seen: registry.Cache[bool] = registry.cache()  # the counts of levels and pixels for which sizes have been read
-
-
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _passed(shapes: Tensor, pixels: int) -> Tensor:
@@ -38,7 +35,7 @@ def check_on_device(shapes: Tensor, pixels: int) -> None:
     """Check a tensor [levels, 2] of sizes once, however many layers share it."""
     if _checked.get(shapes) == (pixels, private.version(shapes)):
         return
-    if (len(shapes), pixels) in _seen or _is_capturing(shapes.device):
+    if (len(shapes), pixels) in _seen or is_capturing(shapes.device):
         private.assert_on_device((shapes.prod(1).sum() == pixels) & (shapes.min() > 0), _MISFIT)
     else:
         level_table(shapes.tolist(), pixels)
@@ -70,7 +67,7 @@ def _from_host(shapes: Any, pixels: int, device: torch.device) -> Tensor:
         ) from None
     except ValueError:
         raise ValueError(f"shapes must have a row (H, W) for each level, got {shapes!r}") from None
-    if not _is_capturing(device):
+    if not is_capturing(device):
         return _kept(sizes, pixels, device)
     level_table(sizes, pixels)
     return _passed(_filled(sizes, device), pixels)

@@ -13,6 +13,7 @@ _OLDEST_TRITON = (3, 4)  # earlier ones take no structured constants
 _OLDEST_NVIDIA = (7, 5)
 _AMD_CARDS = ("gfx90a", "gfx942")
 SWITCHED_OFF = "ODDCONV_TRITON is 0"
+ALIGNMENT = 16  # bytes; Triton compiles other code for a pointer that is a multiple of it
 
 
 class Target(NamedTuple):
@@ -38,6 +39,11 @@ def target_of(device: torch.device) -> Target:
 def current() -> torch.device:
     """The current CUDA device, if there is any."""
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded, during which nothing can be read from the device."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 @functools.cache

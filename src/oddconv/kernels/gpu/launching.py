@@ -18,7 +18,7 @@ from triton.runtime.errors import InterpreterError
 
 from oddconv.dispatch import registry
 from oddconv.kernels.gpu.checking import variants
-from oddconv.kernels.gpu.device import card_name
+from oddconv.kernels.gpu.device import ALIGNMENT, card_name
 from oddconv.kernels.gpu.failures import NotBuilt, is_driver_error
 
 Tile: TypeAlias = tl.tensor  # a pointer, a scalar or a block of either
@@ -26,8 +26,7 @@ Tiles: TypeAlias = tl.tuple
 Size: TypeAlias = tl.int32
 Long: TypeAlias = tl.int64
 
-_ALIGNMENT = 16  # bytes; Triton compiles other code for a pointer that is a multiple of it
-_SMALL_STORAGE = 2**31 - 1  # bytes; on ROCm, also for a tensor in no more than this
+_SMALL_STORAGE = 2**31 - 1  # bytes; on ROCm, Triton compiles other code for a tensor in no more than this
 
 
 class TritonKernel:
@@ -71,7 +70,7 @@ class TritonKernel:
 
     def _mark(self, name: str, value: object) -> str:
         if isinstance(value, Tensor):
-            unaligned = " unaligned" if value.data_ptr() % _ALIGNMENT and name not in self._unaligned else ""
+            unaligned = " unaligned" if value.data_ptr() % ALIGNMENT and name not in self._unaligned else ""
             large = " large" if version.hip and _is_large(value) else ""
             return f"{value.dtype}{unaligned}{large}"
         return "float" if isinstance(value, float) and name not in self._constants else repr(value)
@@ -114,7 +113,7 @@ class Configured:
                 continue
             if x is not None and isinstance(x, Tensor):
                 tensor = x
-                marks += x.dtype, x.data_ptr() % _ALIGNMENT
+                marks += x.dtype, x.data_ptr() % ALIGNMENT
             else:
                 marks.append(x)
         if version.hip:

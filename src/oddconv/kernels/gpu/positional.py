@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from oddconv.dispatch import registry
+from oddconv.kernels.gpu.device import ALIGNMENT
 from oddconv.kernels.gpu.launching import Configured
-
-_ALIGNMENT = 16  # bytes
 
 
 class Positional:
@@ -41,7 +40,7 @@ class Positional:
             tensor = tensors[place]
             key += (tensor.dtype,)
             addresses |= tensor.data_ptr()
-        is_aligned = addresses % _ALIGNMENT == 0
+        is_aligned = addresses % ALIGNMENT == 0
         code = self._code.get(key)
         if code is not None and is_aligned and programs:
             code[programs, 1, 1](*self._in_order(tensors + sizes + self._fixed))

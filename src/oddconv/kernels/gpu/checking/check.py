@@ -12,6 +12,7 @@ from oddconv.kernels.gpu.checking import variants
 from oddconv.kernels.gpu.checking.comparison import compare
 from oddconv.kernels.gpu.checking.samples import small_calls
 from oddconv.kernels.gpu.checking.variants import NotCompiled, Variant
+from oddconv.kernels.gpu.device import is_capturing
 from oddconv.kernels.gpu.failures import WrongResult
 from oddconv.ops.indices import Indices, bare
 from oddconv.version import __version__
@@ -28,7 +29,7 @@ def checked(result: Any, call: Call, operands: Operands, reshape: Callable[[Call
     given = {name: operands[name] for name in names if operands.get(name) is not None}
     call = call._replace(problem=_with_row_counts(call, given))
     try:
-        if _is_capturing(call.frame.target.device):
+        if is_capturing(call.frame.target.device):
             forget_derived(operands)
             return call.frame.guarded(Unbound(fallback, call))(operands)
         difference = variants.blamed(unchecked) or _difference(unchecked, result, call, given, reshape, fallback)
@@ -93,10 +94,6 @@ def _with_row_counts(call: Call, operands: Operands) -> Any:
     if getattr(call.problem, "on_itself", False):
         counts["out_rows"] = counts["rows"]
     return replace(call.problem, **counts)
-
-
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _wrong_result(unchecked: dict[str, Variant], difference: str, call: Call) -> WrongResult:

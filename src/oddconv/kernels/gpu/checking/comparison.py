@@ -34,6 +34,7 @@ def compare(result: Any, fallback: Kernel, call: Call, operands: Operands, drawn
     arguments = {name: _on_host(x) for name, x in operands.items()}
     if call.wrt is not None:
         arguments["wrt"] = call.wrt
+    operands_are_finite = all(map(_is_finite, arguments.values()))
     actual = _by_name(call, result)
     conclusive = True
     for name, answer in _by_name(call, run_once(fallback, wide, arguments)).items():
@@ -48,7 +49,7 @@ def compare(result: Any, fallback: Kernel, call: Call, operands: Operands, drawn
         allowed = 0.0
         if expected.is_floating_point():
             largest = float(expected.abs().max())
-            if not largest < torch.finfo(mine.dtype).max / 2 or not all(map(_is_finite, arguments.values())):
+            if not largest < torch.finfo(mine.dtype).max / 2 or not operands_are_finite:
                 conclusive = False
                 continue
             if expected.numel() < _FEW_VALUES:  # all of so few sums may happen to cancel

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from oddconv.base.checks import Array, Shape
 from oddconv.dispatch.binding import Operands
+from oddconv.kernels.gpu.device import ALIGNMENT
 from oddconv.ops.aggregate import AggregateProblem
 from oddconv.ops.attention import AttentionProblem
 from oddconv.ops.boxes import BoxProblem
@@ -34,8 +35,6 @@ _SITES = 600
 _BOXES = 37
 _POINTS = 1100
 _QUERIES = 11
-
-_ALIGNMENT = 16  # bytes
 
 
 class SmallCall(NamedTuple):
@@ -178,7 +177,7 @@ def _drawn_floats(real: Operands, shapes: dict[str, Shape]) -> Operands:
 def _placed(values: Array, like: Tensor) -> Tensor:
     """The values as a tensor with the device, dtype, memory order and alignment of another."""
     strides = like.stride() if values.shape == like.shape else _strides(values.shape, like)
-    start = like.data_ptr() % _ALIGNMENT // like.element_size()
+    start = like.data_ptr() % ALIGNMENT // like.element_size()
     steps = [np.arange(size) * stride for size, stride in zip(values.shape, strides, strict=True)]
     places = start + sum(np.ix_(*steps))
     memory = np.zeros(np.max(places) + 1, values.dtype)

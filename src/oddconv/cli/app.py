@@ -1,4 +1,4 @@
-"""The commands, and the exit status of each way in which one can end."""
+"""The `oddconv` command's entry point: registers the subcommands, and turns errors into messages and exit statuses."""
 
 import re
 import sys

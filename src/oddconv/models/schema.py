@@ -120,6 +120,8 @@ class ConvAttributes(WindowAttributes):
 
 @dataclass(frozen=True, kw_only=True)
 class DeformConvAttributes(ConvAttributes):
+    """`offset_layout` says how the offsets' channels are ordered, and whether the mask is packed after them."""
+
     group: int = 1
     offset_group: int = 1
     border: Literal["zeros", "edge"] = "zeros"
@@ -160,6 +162,8 @@ DEPTHWISE_CONV_TRANSPOSE = Definition(
 
 @dataclass(frozen=True, kw_only=True)
 class RulebookAttributes(WindowAttributes):
+    """`lenient` accepts sites that repeat or lie past the grid's far end. With `EVERY_ROW`, duplicates all count."""
+
     kind: Literal["submanifold", "strided", "transposed", "inverse"]
     output_padding: Integers = ()
     lenient: Literal[0, 1, 2] = 0
@@ -176,6 +180,8 @@ RULEBOOK = Definition(
 
 @dataclass(frozen=True, kw_only=True)
 class NeighboursAttributes(Attributes):
+    """`offsets` is a flattened array [taps, rank]."""
+
     rank: int
     offsets: Integers
 
@@ -185,6 +191,8 @@ NEIGHBOURS = Definition("Neighbours", ("coords", "targets"), 1, ("table",), Neig
 
 @dataclass(frozen=True, kw_only=True)
 class CellsAttributes(Attributes):
+    """`cell` is the output's spacing on each axis, and `offsets` a flattened array [taps, rank]."""
+
     cell: Integers
     offsets: Integers = ()
 
@@ -226,6 +234,8 @@ TO_DENSE = Definition("ToDense", ("coords", "features", "extent"), 3, ("y",), To
 
 @dataclass(frozen=True, kw_only=True)
 class ViewDtypeAttributes(Attributes):
+    """`source` and `to` are ONNX's `TensorProto.DataType` numbers."""
+
     source: int
     to: int
 

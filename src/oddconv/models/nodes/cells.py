@@ -36,6 +36,7 @@ class CellsStep(NodeStep[CellsAttributes]):
 
 
 def lower(b: Builder, given: Given, attrs: CellsAttributes) -> Sequence[ir.Value]:
+    """Key each site's output cells within their bounding box, and keep the distinct ones."""
     rank = len(attrs.cell)
     offsets = np.pad(np.reshape(attrs.offsets or [0] * rank, (-1, rank)), ((0, 0), (1, 0)))
     sites = columns_of(b, given["coords"], rank)

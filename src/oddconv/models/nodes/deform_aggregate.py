@@ -56,6 +56,7 @@ class DeformAggregateStep(ImageStep[AggregateAttributes]):
 
 
 def lower(b: Builder, given: Given, attrs: AggregateAttributes) -> Sequence[ir.Value]:
+    """Compute every sampling position, sample with the mask applied, and sum over each group's points."""
     wide = common.widened(b, given, "x", *given)
     x, offset, mask = (b.Transpose(v, perm=[0, 3, 1, 2]) if attrs.channels_last else v for v in wide.values())
     x.type = wide["x"].type

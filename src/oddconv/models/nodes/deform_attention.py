@@ -65,6 +65,7 @@ def _merged_with_batch(b: Builder, x: ir.Value, rank: int) -> ir.Value:
 
 
 def opset(node: ir.Node) -> int:
+    """The opset that the lowering needs. ONNX Runtime has a float64 `GridSample` only in a later one."""
     return runtime.GENERAL_GRID_SAMPLE if node.outputs[0].dtype == ir.DataType.DOUBLE else OPSET
 
 

@@ -63,6 +63,7 @@ class DeformConvStep(ConvStep[DeformConvAttributes]):
         return attributes
 
     def _unpacked(self, packed: Array, kernel: Shape) -> tuple[Array, Array]:
+        """Split an input that packs offsets and mask along its channels into (offset, mask)."""
         groups = self.attrs.offset_group
         taps = math.prod(kernel)
         rank = len(kernel)
@@ -124,7 +125,9 @@ def _unpacked(b: Builder, wide: Given, attrs: DeformConvAttributes, rank: int) -
         batch, channels, *size = lengths(b, offset, rank + 2)
         points = b.Div(channels, [rank + 1])
         split = b.Mul(points, [rank])
-        offset, mask = b.Slice(offset, [0], split, [1]), b.Slice(offset, split, [_END], [1])
+        packed = offset
+        offset = b.Slice(packed, [0], split, [1])
+        mask = b.Slice(packed, split, [_END], [1])
         if attrs.offset_layout == "planes_mask":
             planes = b.Gather(reshape(b, offset, batch, rank, points, *size), np.arange(rank)[::-1], axis=1)
             offset = reshape(b, b.Transpose(planes, perm=[0, 2, 1, *range(3, rank + 3)]), batch, split, *size)
@@ -134,6 +137,7 @@ def _unpacked(b: Builder, wide: Given, attrs: DeformConvAttributes, rank: int) -
 def _written_out(
     b: Builder, wide: Given, offset: ir.Value, mask: ir.Value | None, attrs: DeformConvAttributes, w: Window
 ) -> ir.Value:
+    """The convolution without ONNX's `DeformConv`: sample into columns, as im2col does, and multiply by the weight."""
     x = wide["x"]
     groups = attrs.group
     rank = w.rank
@@ -158,6 +162,7 @@ def _written_out(
 
 
 def _same_padding(b: Builder, size: ir.Value, out: ir.Value, w: Window, axis: int, mode: str) -> ir.Value:
+    """The padding before one axis under a SAME `auto_pad`, computed at run time."""
     total = b.Sub(b.Add(b.Mul(out, w.stride[axis]), w.span[axis] - w.stride[axis]), size)
     return b.Div(b.Add(b.Max(total, 0), int(mode == "SAME_LOWER")), 2)
 

@@ -1,4 +1,7 @@
-"""The `Neighbours` node: the table [taps, targets] of the row at each offset from each target, on no fixed grid."""
+"""The `Neighbours` node: a table [taps, targets] of the input row at each offset from each target, or -1.
+
+Unlike `Rulebook` it needs no grid, so coordinates may be negative, as in MinkowskiEngine.
+"""
 
 from collections.abc import Sequence
 
@@ -40,6 +43,7 @@ class NeighboursStep(NodeStep[NeighboursAttributes]):
 
 
 def lower(b: Builder, given: Given, attrs: NeighboursAttributes) -> Sequence[ir.Value]:
+    """Key the sites within their bounding box, and look up the key of every target plus every offset."""
     rank = attrs.rank
     sites, targets = (columns_of(b, given.get(name, given["coords"]), rank) for name in ("coords", "targets"))
     offsets = np.pad(np.reshape(attrs.offsets, (-1, rank)), ((0, 0), (1, 0))).T[:, :, None]

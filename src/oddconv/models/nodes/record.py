@@ -1,6 +1,6 @@
 """The record that holds everything about one node, and the table of all records.
 
-Each other module of this package defines one, as `RECORD`. It is found there, and listed nowhere.
+Each node's module in this package defines a `RECORD`. `records` discovers them, so there is no list to update.
 """
 
 import functools

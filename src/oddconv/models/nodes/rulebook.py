@@ -70,6 +70,7 @@ class RulebookStep(NodeStep[RulebookAttributes]):
 
 
 def lower(b: Builder, given: Given, attrs: RulebookAttributes) -> Sequence[ir.Value]:
+    """Find the output sites, compute the input cell that each of their taps reads, and look those cells up."""
     kind = attrs.kind
     w = geometry.window(attrs, attrs.kernel_shape)
     reads_finer = kind in ("submanifold", "strided")
@@ -110,9 +111,10 @@ def _columns_on_grid(b: Builder, coords: ir.Value, extent: ir.Value, rank: int, 
 
 
 def _linked(b: Builder, columns: Columns, w: Window, upwards: bool) -> tuple[Columns, list[ir.Value]]:
-    """The cell [taps, n] that each tap links each site to, on the finer grid or else on the coarser.
+    """The coordinates [taps, n] of the cell that each tap links each site to, and conditions for the link to exist.
 
-    A link to the coarser grid exists only where the conditions that come with it hold.
+    `upwards` maps to the finer grid (site * stride + tap), where every link exists. Otherwise it maps to the coarser
+    grid, where a link exists only if the stride divides exactly.
     """
     moved = [columns[0]]
     exact = []

@@ -36,6 +36,7 @@ class SparseConvStep(TableStep[SparseConvAttributes]):
 
 
 def lower(b: Builder, given: Given, attrs: SparseConvAttributes) -> Sequence[ir.Value]:
+    """Gather the neighbours into a matrix [outputs, taps * channels], as im2col does, and multiply by the weight."""
     wide = common.widened(b, given, "features", "weight", "bias", "residual")
     groups = attrs.group
     taps, per_group, out_channels = lengths(b, wide["weight"], 3)

@@ -26,6 +26,8 @@ class Timing(NamedTuple):
 
 
 class _Instruction(NamedTuple):
+    """A step, with the slots that it reads, writes, and frees once it has run."""
+
     step: Step
     reads: list[int]
     writes: list[int]
@@ -80,6 +82,7 @@ def _copy(result: Any) -> Any:
 
 
 def _timed(step: Step, arrays: list[Any], timings: list[Timing]) -> Sequence[Any]:
+    """Run a step, and append its time and the kernel that it used to `timings`."""
     with recording() as choices:
         start = time.perf_counter()
         outputs = step.run(*arrays)

@@ -70,6 +70,7 @@ def _own_step(node: ir.Node) -> Step:
 def _segment(
     body: list[ir.Node], members: list[ir.Node], writes: list[ir.Value], stage_of: dict[ir.Value, int]
 ) -> segments.Segment:
+    """The segment that runs `members`, with the nodes of `body` that compute their constant inputs."""
     used = list(dict.fromkeys(value for node in members for value in graphs.reads(node)))
     fixed = graphs.upstream(value for value in (*used, *writes) if value not in stage_of)
     inside = {*members, *(value.producer() for value in fixed)} - {None}

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from oddconv.base.checks import Array
 from oddconv.models import schema
 from oddconv.models.nodes.shared.step import Step
 from oddconv.models.onnx_tools import graphs
@@ -35,7 +36,8 @@ class Segment(Step):
         self.name = ", ".join(f"{n} {op}" if n > 1 else op for op, n in counts.most_common())
         self.label = "the standard nodes"
 
-    def connect(self, session: Session, feeds: dict[str, Any], inputs: list[str], outputs: list[str]) -> None:
+    def connect(self, session: Session, feeds: dict[str, Array], inputs: list[str], outputs: list[str]) -> None:
+        """Attach the session. `feeds` selects this segment's branch, and `inputs` and `outputs` name its values."""
         self._session = session
         self._feeds = feeds
         self._inputs = inputs
@@ -45,6 +47,7 @@ class Segment(Step):
         return self._session.run(self._outputs, {**self._feeds, **dict(zip(self._inputs, arrays, strict=True))})
 
     def copy_graph(self) -> ir.Graph:
+        """A standalone graph of this segment's nodes and initializers."""
         if untyped := [value.name for value in self.reads if value.type is None]:
             raise ValueError(f"the dtype of {untyped} cannot be inferred; declare it in the graph's value_info")
         stored = {value: None for node in self.members for value in graphs.reads(node) if value.is_initializer()}
@@ -66,6 +69,7 @@ def connect(segments: Sequence[Segment], model: ir.Model) -> None:
 
 
 def _connect_group(segments: Sequence[Segment], model: ir.Model) -> None:
+    """Open one session for these segments, and attach each to its branch."""
     parts = [segment.copy_graph() for segment in segments]
     inputs = [list(part.inputs) for part in parts]
     bits = [ir.val(f"bit_{i}", ir.DataType.BOOL, []) for i in range((len(parts) - 1).bit_length())]
@@ -81,14 +85,14 @@ def _connect_group(segments: Sequence[Segment], model: ir.Model) -> None:
         segment.members = []
 
 
-def _placeholder(value: ir.Value) -> Any:
-    """Never read, so its pages are never mapped."""
+def _placeholder(value: ir.Value) -> Array:
+    """An uninitialised array for an input of a branch that is not taken. It is never read, so it costs no memory."""
     assert value.dtype is not None
     return np.empty([n if isinstance(n, int) else 0 for n in graphs.dims(value) or ()], value.dtype.numpy())
 
 
 def _join(parts: list[ir.Graph], bits: list[ir.Value]) -> tuple[ir.Graph, list[list[ir.Value]]]:
-    """The tree, and which of its outputs each part fills."""
+    """Join the parts in a tree of `If` nodes. Returns the tree, and which of its outputs each part fills."""
     wanted = [_slots(part.outputs) for part in parts]
     slots = list(dict.fromkeys(slot for each in wanted for slot in each))
     inputs = [value for part in parts for value in part.inputs]
@@ -110,6 +114,7 @@ def _slots(values: Sequence[ir.Value]) -> list[tuple[Any, int]]:
 
 
 def _choose(parts: list[ir.Graph], bits: list[ir.Value]) -> ir.Graph:
+    """A graph that runs the part whose index is spelt by `bits`, least significant first."""
     if len(parts) == 1:
         return parts[0]
     graph = ir.Graph([], [], nodes=[], name="choice")

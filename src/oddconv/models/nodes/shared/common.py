@@ -1,4 +1,4 @@
-"""Pieces of standard ONNX that the lowerings share. Sizes are read at run time, so any shape works."""
+"""Small subgraphs of standard ONNX that the lowerings share. Sizes are read at run time, so any shape works."""
 
 from collections.abc import Sequence
 
@@ -52,7 +52,7 @@ def arange(b: Builder, length: ir.Value) -> ir.Value:
 
 
 def row_major(b: Builder, indices: Sequence[ir.Value], sizes: Sequence[ir.Value]) -> ir.Value:
-    """The flat index of a cell, from its index on each axis. The first axis needs no size."""
+    """The row-major flat index of a cell, from its index on each axis. `sizes` leaves out the first axis."""
     number = indices[0]
     for index, size in zip(indices[1:], sizes, strict=True):
         number = b.Add(b.Mul(number, size), index)
@@ -60,7 +60,7 @@ def row_major(b: Builder, indices: Sequence[ir.Value], sizes: Sequence[ir.Value]
 
 
 def number_or_missing(b: Builder, number: ir.Value, conditions: Sequence[ir.Value]) -> ir.Value:
-    """The number of a cell where all `conditions` hold, and -1 elsewhere. `guards` says why this is no `Where`."""
+    """A cell's flat index where all `conditions` hold, and -1 elsewhere. `guards` says why this avoids `Where`."""
     return b.Sub(b.Mul(b.Add(number, 1), b.Cast(every(b, conditions), to=INT64)), 1)
 
 
@@ -70,7 +70,7 @@ def take_rows(b: Builder, rows: ir.Value, indices: ir.Value, missing: ir.Value |
 
 
 def widened(b: Builder, given: dict[str, ir.Value], main: str, *names: str) -> dict[str, ir.Value]:
-    """The float operands in the dtype that sums run in: that of `main`, and at least float32."""
+    """The inputs, with `main` and `names` cast to the accumulation dtype: float64 if `main` is, else float32."""
     dtype = given[main].dtype
     to = int(ir.DataType.DOUBLE) if dtype == ir.DataType.DOUBLE else FLOAT
     result = {name: b.Cast(value, to=to) if name in (main, *names) else value for name, value in given.items()}
@@ -80,7 +80,7 @@ def widened(b: Builder, given: dict[str, ir.Value], main: str, *names: str) -> d
 
 
 def finish(b: Builder, y: ir.Value, wide: dict[str, ir.Value], like: ir.Value, relu: int = 0) -> ir.Value:
-    """Add the residual if `wide` has one, apply ReLU if asked, and cast back to the dtype of `like`."""
+    """Apply the epilogue: add the residual if `wide` has one, ReLU if asked, and cast to the dtype of `like`."""
     if "residual" in wide:
         y = b.Add(y, wide["residual"])
     if relu:
@@ -89,5 +89,5 @@ def finish(b: Builder, y: ir.Value, wide: dict[str, ir.Value], like: ir.Value, r
 
 
 def along(values: Array, axis: int, rank: int) -> Array:
-    """A list as an array of `rank` axes, lying along one of them."""
+    """Reshape a vector to `rank` axes, all of length 1 except `axis`, for broadcasting."""
     return np.reshape(values, [-1 if each == axis else 1 for each in range(rank)])

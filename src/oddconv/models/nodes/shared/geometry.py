@@ -13,7 +13,7 @@ from oddconv.models.schema import ConvAttributes, RulebookAttributes, Transposed
 
 
 def window(attrs: WindowAttributes, kernel: Shape) -> Window:
-    """The window as written. Any `auto_pad` sets `pads` aside."""
+    """The window that the attributes state. With any `auto_pad` its padding is zero, and `pads` is ignored."""
     if attrs.kernel_shape not in ((), kernel):
         raise ValueError(f"kernel_shape is {attrs.kernel_shape}, but the weight's is {kernel}")
     pads = () if isinstance(attrs, ConvAttributes) and attrs.auto_pad != "NOTSET" else attrs.pads
@@ -40,7 +40,7 @@ def keywords(w: Window) -> dict[str, Hashable]:
 
 
 def is_same(attrs: ConvAttributes) -> bool:
-    """Whether the padding follows from the input's size."""
+    """Whether `auto_pad` is a SAME mode, in which the padding depends on the input's size."""
     return attrs.auto_pad in ("SAME_UPPER", "SAME_LOWER")
 
 
@@ -82,7 +82,7 @@ def _padded(w: Window, totals: list[int], attrs: ConvAttributes) -> Window:
 
 
 def split_extent(extent: Array, rank: int) -> tuple[int, Shape]:
-    """The batch size, which may be -1, and the grid."""
+    """Validate an extent [1 + rank], and split it into the batch size (-1 if unknown) and the grid's shape."""
     if extent.shape != (1 + rank,) or extent.dtype.kind != "i" or extent[0] < -1 or (extent[1:] < 1).any():
         raise ValueError(f"an extent must be a batch size and {rank} positive grid sizes, got {extent.tolist()}")
     batch, *grid = extent.tolist()
@@ -90,7 +90,7 @@ def split_extent(extent: Array, rank: int) -> tuple[int, Shape]:
 
 
 def out_extent(attrs: RulebookAttributes, extent: Array) -> Array:
-    """The extent that a strided or transposed rulebook gives."""
+    """The output's extent (batch size, then grid shape) for a strided or transposed rulebook."""
     w = window(attrs, attrs.kernel_shape)
     batch, grid = split_extent(extent, w.rank)
     if attrs.kind == "strided":

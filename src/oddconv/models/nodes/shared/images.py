@@ -37,6 +37,7 @@ class ConvStep(ImageStep[C]):
         raise NotImplementedError
 
     def _for_sizes(self, operands: dict[str, Array]) -> tuple[object, dict[str, Hashable], Shape]:
+        """(input shapes, attributes, output shape), from `sized`. The latest answer is cached."""
         shapes = (operands["x"].shape, operands["weight"].shape)
         latest = self._latest
         if latest[0] != shapes:

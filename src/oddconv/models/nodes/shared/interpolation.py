@@ -45,7 +45,7 @@ def sample(
 def _corners(
     b: Builder, position: ir.Value, length: ir.Value, x: ir.Value, border: str
 ) -> list[tuple[ir.Value, ir.Value, ir.Value]]:
-    """(index, whether it counts, share) for the pixels on either side of a position on one axis."""
+    """(index, in-bounds flag, interpolation weight) of the two pixels around a position on one axis."""
     end = b.Cast(length, to=int(x.dtype or FLOAT))
     near = common.within(b, position, b.like(0 if border == "edge" else -1, x), end)
     position = b.Where(near, position, b.like(0, x))

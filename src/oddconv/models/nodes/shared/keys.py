@@ -1,8 +1,8 @@
 """Looking up sparse sites in standard ONNX, for any number of points. Exact, but slow.
 
-A site's key is the number of its cell. Standard ONNX has no look-up, so `Unique` serves: over the sites' keys followed
-by the keys asked for, the first index of a key is its row, if that is a site's. A table holds -1 for a missing row,
-which makes `Gather` take the row of zeros that is appended to the features.
+A site's key is the flat index of its cell. Standard ONNX has no hash table, so `Unique` is run over the sites' keys
+followed by the queried keys. If a queried key first occurs among the sites', that position is its row. A table holds -1
+for a missing row, which makes `Gather` take the row of zeros that is appended to the features.
 
 Keys are only added, multiplied and sorted. `guards` says why.
 """
@@ -32,20 +32,20 @@ def end_of(b: Builder, column: ir.Value, least: Sequence[int]) -> ir.Value:
 
 
 def keys_of(b: Builder, columns: Columns, grid: list[ir.Value], *conditions: ir.Value) -> ir.Value:
-    """The number of each cell, or -1 outside the grid, so that no neighbour wraps into the next line."""
+    """The flat index of each cell, or -1 if it is outside `grid` or fails one of the `conditions`."""
     inside = [common.within(b, column, 0, size) for column, size in zip(columns[1:], grid, strict=True)]
     return common.number_or_missing(b, common.row_major(b, columns, grid), [*inside, *conditions])
 
 
 def distinct_sites(b: Builder, columns: Columns, keys: ir.Value) -> Columns:
-    """The cells of `columns` that have valid keys, once each and sorted. A -1 is added so that there is one to drop."""
+    """The cells whose keys are not -1, deduplicated and sorted. A -1 is appended, so there is always one to drop."""
     _, first = b.node("Unique", [b.Concat(b.Reshape(keys, [-1]), [-1], axis=0)], outputs=2)
     places = b.Slice(first, [1], [2**62])
     return [b.Gather(b.Reshape(b.Expand(column, b.Shape(keys)), [-1]), places) for column in columns]
 
 
 def find_rows(b: Builder, sites: ir.Value, asked: ir.Value, distinct: bool = False) -> ir.Value:
-    """The first row of each key that is asked for, or -1. If the sites must be `distinct`, a repeat stops the run."""
+    """For each key in `asked`, its first position in `sites`, or -1. With `distinct`, a duplicate site is an error."""
     count = b.Shape(sites)
     _, first, which = b.node("Unique", [b.Concat(sites, b.Reshape(asked, [-1]), [-1], axis=0)], outputs=3)
     if distinct:
@@ -58,7 +58,7 @@ def find_rows(b: Builder, sites: ir.Value, asked: ir.Value, distinct: bool = Fal
 def bounding_box(
     b: Builder, columns: Columns, below: Sequence[int], above: Sequence[int]
 ) -> tuple[Columns, list[ir.Value]]:
-    """The first corner and the sizes of the box round some sites, with these margins."""
+    """The lowest corner and the sizes of the sites' bounding box. `below` and `above` are added to its two ends."""
     rows = b.Max(b.Shape(columns[0]), [1])
     filled = [b.Slice(b.Concat(column, [0], axis=0), [0], rows) for column in columns]  # the origin, if there is none
     lows = [b.Add(b.ReduceMin(column), n) for column, n in zip(filled, below, strict=True)]

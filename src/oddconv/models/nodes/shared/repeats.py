@@ -1,4 +1,8 @@
-"""Layers on sites that have several rows. A site's rows are merged into an appended row, which the table then names."""
+"""Support for sparse input with duplicate coordinates, where one site has several feature rows.
+
+The rows of each such site are merged into one new row, which is appended to the features. The neighbour table is
+rewritten to point to it, so the kernels need not know of duplicates.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,19 +14,19 @@ from oddconv.ops.rulebook import NO_CENTRE
 
 
 class RepeatedRows(NamedTuple):
-    """What a `Rulebook` step gives as its table where a site repeats."""
+    """What a `Rulebook` step outputs in place of a plain table when its input has duplicate coordinates."""
 
-    table: Array  # names the appended rows too
-    rows: Array  # those of the sites that repeat, site by site
-    starts: Array  # where each site's begin among them
+    table: Array  # [taps, outputs], indexing the features with the merged rows appended
+    rows: Array  # the feature rows of the duplicated sites, grouped by site
+    starts: Array  # where each group begins in `rows`
 
     def extended(self, features: Array, merge: np.ufunc) -> Array:
-        """The features and the appended rows, in at least float32, since a sum may be beyond float16."""
+        """The features with the merged rows appended, in at least float32, since a sum may overflow float16."""
         wide = features.astype(np.promote_types(features.dtype, np.float32), copy=False)
         return np.concatenate([wide, merge.reduceat(wide[self.rows], self.starts)])
 
     def average(self, features: Array, pool_by_sum: Callable[[Array], Array]) -> Array:
-        """The mean over every row that an output reads."""
+        """Average pooling in which every duplicate row counts: the pooled sum over the pooled count."""
         sums = pool_by_sum(self.extended(features, np.add))
         counts = pool_by_sum(self.extended(np.ones((len(features), 1), sums.dtype), np.add))
         return np.asarray(sums / np.maximum(counts, 1))

@@ -39,7 +39,7 @@ def batch_size(declared: int, *sites: Array) -> int:
 
 
 def coo_tensors(*arrays: Array) -> list[sparse.CooTensor]:
-    """COO tensors from pairs of coords and features, on the smallest grid that holds them all.
+    """Build a COO tensor from each (coords, features) pair in `arrays`, on the smallest grid that holds them all.
 
     Indices have the first one's dtype, and features one that holds those of all.
     """
@@ -85,6 +85,7 @@ class TableStep(OperatorStep[A]):
         return (self._on_repeats(given["table"], given).astype(given["features"].dtype, copy=False),)
 
     def _on_repeats(self, repeats: RepeatedRows, given: dict[str, Array]) -> Array:
+        """Run the layer on input with duplicate coordinates, whose merged rows are appended to the features."""
         features = repeats.extended(given["features"], self.merge)
         wide = {name: x.astype(features.dtype, copy=False) for name, x in given.items() if name != "table"}
         operands = given | wide | {"features": features, "table": repeats.table}

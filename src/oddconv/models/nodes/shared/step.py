@@ -47,6 +47,8 @@ class NodeStep(Step, Generic[A]):
 
 
 class _NodeCaller(Caller):
+    """A `Caller` that also passes each new problem to the node's own `check`."""
+
     def __init__(self, operator: Operator, constants: Mapping[str, Array], check: Callable[[Any], None]) -> None:
         super().__init__(operator, constants)
         self._check = check
@@ -75,25 +77,25 @@ class OperatorStep(NodeStep[A]):
 
     @functools.cached_property
     def widened(self) -> "OperatorStep[A]":
-        """The same step with its constants in float32, for a float16 model's operands that had to be widened."""
+        """A copy of this step with float32 constants, for float16 features that were promoted to float32."""
         twin = copy.copy(self)
         twin._constants = {name: array.astype(np.float32) for name, array in self._constants.items()}
         twin._call = _NodeCaller(self.operator, twin._constants, self.check)
         return twin
 
     def arranged(self, name: str, array: Array) -> Any:
-        """One of the node's operands as the operator's."""
+        """Convert the node's input `name` to the layout or type that the operator takes."""
         return array
 
     def attributes(self, operands: dict[str, Array]) -> dict[str, Hashable]:
-        """The operator's attributes. This may also unpack operands."""
+        """The keyword attributes to call the operator with. An override may also rewrite `operands` in place."""
         raise NotImplementedError
 
     def check(self, problem: Any) -> None:
-        """Compare the node's own counts with those that the shapes imply."""
+        """Raise ValueError if the node's group counts differ from those that the operands' shapes imply."""
 
     def result(self, y: Array) -> Array:
-        """The operator's result as the node's."""
+        """Convert the operator's result to the layout of the node's output."""
         return y
 
     def out_shape(self, operands: dict[str, Array], attributes: dict[str, Hashable]) -> Shape:

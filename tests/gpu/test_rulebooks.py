@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from oddconv.dispatch import registry
-from oddconv.ops.rulebook import RULEBOOK, Rulebook
+from oddconv.ops.rulebook import RULEBOOK
+from oddconv.ops.table import Rulebook
 from tests.gpu import cases
 from tests.gpu.cases import Case
 from tests.gpu.test_against_reference import check, sampled

@@ -38,7 +38,7 @@ def poisoned_memory(monkeypatch):
         return array
 
     monkeypatch.setattr(np, "empty", filled)
-    monkeypatch.setattr(buffers, "_SMALLEST", 2**62)
+    monkeypatch.setattr(buffers, "SMALLEST_KEPT", 2**62)
     monkeypatch.setattr(buffers, "borrow", buffers.take)
     monkeypatch.setattr(buffers, "give_back", lambda memory: None)
     monkeypatch.setattr(threads, "THREAD_WORK", 1)

@@ -106,7 +106,7 @@ def test_the_kept_memory_is_bounded():
 
 
 def test_results_that_a_user_keeps_do_not_stop_the_reuse():
-    held = [memory.pool.empty((memory.SMALLEST,), torch.uint8) for _ in range(400)]
+    held = [memory.pool.empty((memory.SMALLEST_KEPT,), torch.uint8) for _ in range(400)]
     assert len({x.data_ptr() for x in held}) == 400
     for _ in range(300):
         memory.pool.empty((1 << 20,), torch.uint8)

@@ -8,7 +8,7 @@ from oddconv.dispatch import registry
 from oddconv.kernels.gpu.launching import Configured
 from oddconv.kernels.gpu.positional import Positional
 from oddconv.ops.indices import Indices
-from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.table import Rulebook
 from tests.gpu import cases
 
 CPU = torch.device("cpu")

@@ -1,4 +1,4 @@
-"""Memory order, and the refusal of arrays that cannot fit."""
+"""Memory order, the limits on memory kept for reuse, and the refusal of arrays that cannot fit."""
 
 import ctypes
 import functools
@@ -12,6 +12,11 @@ from numpy.typing import DTypeLike
 
 from oddconv.base import cgroups
 from oddconv.base.checks import Array
+
+# The limits of each pool of freed results: the one for NumPy's arrays, and the one for PyTorch's storages.
+SMALLEST_KEPT = 120 << 10  # bytes; the allocator reuses smaller blocks by itself
+KEPT_BYTES = 256 << 20
+KEPT_BLOCKS = 64
 
 _OBJECT_HEADER = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address

@@ -56,10 +56,7 @@ class Case(NamedTuple):
         """The outputs, or the wanted gradients, by name."""
         with requesting(self.operator.name, kernel):
             result = caller(self.operator)(self.operands, self.attributes, self.wrt)
-        if isinstance(result, dict):
-            return result
-        parts = result if isinstance(result, tuple) else (result,)
-        return {output.name: bare(part) for output, part in zip(self.operator.outputs, parts, strict=True)}
+        return {name: bare(part) for name, part in self.operator.by_name(result).items()}
 
     def answer(self) -> dict[str, Array]:
         """The reference's result. Floats with a gradient, and all computed from them, are in float64."""

@@ -106,7 +106,7 @@ NEIGHBOURS = Operator(
     reads_device=True,
     operands=(
         Operand("coords", Role.INDEX, rows="rows", holder=Indices),
-        Operand("targets", Role.INDEX, optional=True, rows="out_rows", holder=Indices),
+        Operand("targets", Role.INDEX, optional=True, rows="out_rows", holder=Indices, default="coords"),
     ),
     attributes={"offsets": "int[]"},
     outputs=(Output("table", lambda p: (p.taps, p.out_rows), "int32"),),

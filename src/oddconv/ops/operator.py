@@ -57,6 +57,7 @@ class Operand(NamedTuple):
     rows: str | None = None
     rows_axis: int = 0
     holder: type[Indices] | None = None  # built-in kernels get the array in one of these
+    default: str | None = None  # the operand that stands in for this one if it is left out
 
 
 class Output(NamedTuple):
@@ -128,6 +129,22 @@ class Operator:
 
     def named(self, *roles: Role) -> list[str]:
         return [operand.name for operand in self.operands if operand.role in roles]
+
+    def by_name(self, result: Any) -> dict[str, Any]:
+        """A kernel's result as its outputs by name, or for a gradient's kernel as the gradients by operand."""
+        if isinstance(result, dict):
+            return result
+        parts = result if isinstance(result, tuple) else (result,)
+        return {output.name: part for output, part in zip(self.outputs, parts, strict=True)}
+
+    def row_counts(self, shapes: Mapping[str, Shape]) -> dict[str, int]:
+        """The problem's fields that count rows, for a call whose given operands have these shapes."""
+        counts = {}
+        for operand in self.operands:
+            source = operand.name if operand.name in shapes else operand.default
+            if operand.rows and source:
+                counts[operand.rows] = shapes[source][operand.rows_axis]
+        return counts
 
     def problem(
         self,

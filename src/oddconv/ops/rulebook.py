@@ -1,4 +1,4 @@
-"""Rulebooks: which input row each tap of each output row reads, in one to four spatial axes.
+"""The operator that builds a rulebook: which input row each tap of each output row reads, in one to four axes.
 
 Operands: `coords` [n, 1 + rank], int32 or int64, rows (batch, *position) in any order; and for the last two kinds
 `targets`, likewise. Outputs: the new sites, in the same dtype, and the table [taps, outputs], int32, with taps in
@@ -17,7 +17,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from oddconv.base.drawing import Draw, Sample
 from oddconv.base.window import Window
 from oddconv.ops.indices import Indices
 from oddconv.ops.operator import Operand, Operator, Output, Role
+from oddconv.ops.table import Rulebook, with_structure
 
 Kind: TypeAlias = Literal["submanifold", "strided", "transposed", "inverse", "onto"]
 MAKE_SITES = ("strided", "transposed")
@@ -44,43 +45,6 @@ def centre_tap(kind: Kind, kernel: Shape) -> int:
     for size in kernel:
         tap = tap * size + size // 2
     return tap if kind == "submanifold" else NO_CENTRE
-
-
-class Structure(NamedTuple):
-    """What the builder of a table knows about it. The default assumes nothing."""
-
-    injective: bool = False  # no two outputs read the same row through the same tap
-    symmetric: bool = False  # the table with its taps reversed is its own reverse table
-
-
-_UNKNOWN = Structure()
-_INJECTIVE = Structure(injective=True)
-_SYMMETRIC = Structure(injective=True, symmetric=True)
-
-
-class Rulebook(Indices):
-    """A sparse layer's neighbour table [taps, outputs], of input rows or -1, with a cache of its other forms.
-
-    Kernels keep there its pairs by tap, its reverse table and a GPU's schedule.
-    """
-
-    @property
-    def structure(self) -> Structure:
-        known: Structure = self.known.get("structure", _UNKNOWN)
-        return known
-
-    @property
-    def has_distinct_sources(self) -> bool:
-        """Whether the input sites are known to have no duplicates, so that the table leaves no row out."""
-        return "distinct sources" in self.known
-
-
-TABLE = Operand("table", Role.INDEX, rows="out_rows", rows_axis=1, holder=Rulebook)
-
-
-def with_structure(table: Any, distinct: bool, mirrored: bool) -> Rulebook:
-    """Wrap a table as a `Rulebook`: injective if its output sites are `distinct`, symmetric if also `mirrored`."""
-    return Rulebook(table, {"structure": (_SYMMETRIC if mirrored else _INJECTIVE) if distinct else _UNKNOWN})
 
 
 def held_outputs(outputs: tuple[Any, Any]) -> tuple[Indices, Rulebook]:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 from oddconv.base.checks import Ints, Shape, per_axis
 from oddconv.base.window import Window
 from oddconv.ops.indices import Indices
-from oddconv.ops.rulebook import Kind, Rulebook
+from oddconv.ops.rulebook import Kind
+from oddconv.ops.table import Rulebook
 
 
 class Geometry(NamedTuple):
@@ -63,7 +64,7 @@ Build: TypeAlias = Callable[["Sites", Geometry, "Sites | None"], tuple[Indices, 
 LookUp: TypeAlias = Callable[["Sites", "Sites | None", Shape], Rulebook]
 
 
-class Link:
+class _Built:
     """A layer's rulebook, its output sites (None if they are the input's), and the rulebook that leads back."""
 
     def __init__(self, rulebook: Rulebook, out: "Sites | None") -> None:
@@ -83,7 +84,7 @@ class Sites(Indices):
     def __init__(self, coords: Any, grid: Shape, known: dict[Hashable, Any] | None = None) -> None:
         super().__init__(coords, known)
         self.grid = grid
-        self._links: dict[tuple[Any, ...], Link] = {}
+        self._built: dict[Hashable, _Built] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sites, (self.array, self.grid)
@@ -91,31 +92,31 @@ class Sites(Indices):
     def follow(self, geometry: Geometry, build: Build) -> tuple[Rulebook, "Sites"]:
         """The rulebook and the output sites of a submanifold, strided or transposed layer."""
         key = tuple(geometry)
-        link = self._links.get(key)
-        if link is None:
+        built = self._built.get(key)
+        if built is None:
             made, rulebook = build(self, geometry, None)
             out = None
             if geometry.kind != "submanifold":
                 out = Sites(made.array, (self.grid[0], *geometry.out_size(self.grid[1:])), made.known)
                 out.made_by_layer = True
-            link = self._links[key] = Link(rulebook, out)
-        return link.rulebook, self if link.out is None else link.out
+            built = self._built[key] = _Built(rulebook, out)
+        return built.rulebook, self if built.out is None else built.out
 
     def back(self, geometry: Geometry, targets: "Sites", build: Build) -> Rulebook:
         """The rulebook that undoes a layer of `geometry` that received `targets`. These sites are on its grid."""
-        link = targets._links.get(tuple(geometry))
-        if link is None or link.out is not self:
+        built = targets._built.get(tuple(geometry))
+        if built is None or built.out is not self:
             return build(self, geometry.reversed(), targets)[1]
-        if link.back is None:
-            link.back = build(self, geometry.reversed(), targets)[1]
-        return link.back
+        if built.back is None:
+            built.back = build(self, geometry.reversed(), targets)[1]
+        return built.back
 
     def onto(self, targets: "Sites", offsets: Shape, look_up: LookUp) -> Rulebook:
         """The rulebook in which each of `targets` reads the sites that are at `offsets` from it."""
         key = targets.derived("identity", object), offsets  # a token, since the targets may lead back here
-        if (link := self._links.get(key)) is None:
-            link = self._links[key] = Link(look_up(self, None if targets is self else targets, offsets), None)
-        return link.rulebook
+        if (built := self._built.get(key)) is None:
+            built = self._built[key] = _Built(look_up(self, None if targets is self else targets, offsets), None)
+        return built.rulebook
 
 
 def rulebook_attributes(sites: Sites, geometry: Geometry, targets: Sites | None) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from oddconv.base.checks import Array, Shape, expect_shape
 from oddconv.base.drawing import Draw, Sample
 from oddconv.ops.epilogue import BIAS, finish, fused, sample_epilogue
 from oddconv.ops.operator import Operand, Operator, Output
-from oddconv.ops.rulebook import TABLE
+from oddconv.ops.table import TABLE
 
 
 @dataclass(frozen=True)

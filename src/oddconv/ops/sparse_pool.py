@@ -12,7 +12,7 @@ import numpy as np
 from oddconv.base.checks import Array, Shape
 from oddconv.base.drawing import Draw, Sample
 from oddconv.ops.operator import Operand, Operator, Output
-from oddconv.ops.rulebook import TABLE
+from oddconv.ops.table import TABLE
 
 Mode: TypeAlias = Literal["max", "average", "sum"]
 

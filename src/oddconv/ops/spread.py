@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oddconv.base.checks import Array
-from oddconv.ops.rulebook import Rulebook, RulebookProblem
+from oddconv.ops.rulebook import RulebookProblem
 from oddconv.ops.sites import Build, Geometry, Sites, submanifold
+from oddconv.ops.table import Rulebook
 
 _FEWEST_TAPS = 17  # below that, a table is smaller than the second copy of the output that this needs
 

@@ -6,17 +6,17 @@ from typing import NamedTuple
 from oddconv.base.checks import Array, Ints
 from oddconv.base.window import Window
 from oddconv.ops.rulebook import Kind
-from oddconv.ops.rulebook import Rulebook as Table
 from oddconv.ops.sites import Geometry, Sites
 from oddconv.ops.spread import spread, spreads
-from oddconv.sparse.sites import Link, Partner, Rulebook, as_paddle, build
+from oddconv.ops.table import Rulebook
+from oddconv.sparse.sites import Link, PaddleRulebook, Partner, as_paddle, build
 from oddconv.sparse.tensor import CooTensor, row_for
 
 
 class Route(NamedTuple):
     """A layer's rulebook, its output sites, and the strided layers that an inverse layer could undo."""
 
-    table: Table
+    table: Rulebook
     sites: Sites
     partners: Mapping[str, Partner]
     rows: Array | None = None  # those of a `Spread`, whose table this then has
@@ -83,7 +83,7 @@ def inverse_route(x: CooTensor, kernel_size: Ints, key: str) -> Route:
 
 def rulebook(
     x: CooTensor, kernel_size: Ints, *, stride: Ints = 1, padding: Ints = 0, dilation: Ints = 1, subm: bool = False
-) -> Rulebook:
+) -> PaddleRulebook:
     """The rulebook of a layer on `x` (N, *size, C): which input row each tap adds to which output row.
 
     The window's arguments are those of `conv`. Later layers of this geometry reuse the work.

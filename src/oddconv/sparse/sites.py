@@ -8,7 +8,7 @@ import oddconv.kernels  # noqa: F401 (which lists the kernels)
 from oddconv.base.checks import Array
 from oddconv.base.grouping import Groups, merge_sites
 from oddconv.dispatch.caller import Caller
-from oddconv.ops import rulebook
+from oddconv.ops import rulebook, table
 from oddconv.ops.indices import Indices
 from oddconv.ops.sites import Geometry, Sites, rulebook_attributes
 
@@ -25,7 +25,7 @@ def frozen(array: Array) -> Array:
 
 def build(
     sites: Sites, geometry: Geometry, targets: Sites | None, lenient: bool = False
-) -> tuple[Indices, rulebook.Rulebook]:
+) -> tuple[Indices, table.Rulebook]:
     attributes = {**rulebook_attributes(sites, geometry, targets), "lenient": lenient}
     return rulebook.held_outputs(_RULEBOOK({"coords": sites, "targets": targets}, attributes))
 
@@ -47,22 +47,25 @@ def merged(sites: Sites) -> tuple[Sites, Groups]:
     return distinct or sites, groups
 
 
-class Rulebook(NamedTuple):
+class PaddleRulebook(NamedTuple):
     """A layer's rulebook in PaddlePaddle's form."""
 
     pairs: Array  # [3, pairs], in the indices' dtype: tap, input row, output row; by tap, then by input row
     counter: Array  # [taps], int32: the number of pairs of each tap
 
 
-def as_paddle(book: rulebook.Rulebook, dtype: np.dtype) -> Rulebook:
-    def make() -> Rulebook:
+Rulebook = PaddleRulebook  # the name in pickles of earlier releases
+
+
+def as_paddle(book: table.Rulebook, dtype: np.dtype) -> PaddleRulebook:
+    def make() -> PaddleRulebook:
         columns = []
         for tap, sources in enumerate(book.array):
             outputs = np.flatnonzero(sources >= 0)
             outputs = outputs[sources[outputs].argsort(kind="stable")]
             columns.append(np.array([np.full(len(outputs), tap), sources[outputs], outputs], dtype))
         counter = np.array([column.shape[1] for column in columns], np.int32)
-        return Rulebook(frozen(np.concatenate(columns, axis=1)), frozen(counter))
+        return PaddleRulebook(frozen(np.concatenate(columns, axis=1)), frozen(counter))
 
     return book.derived("pairs by tap", make)
 

@@ -14,7 +14,7 @@ from oddconv.kernels.cpu.rulebook.site_keys import Numbering, bounds_of, sorted_
 from oddconv.ops.bounds import row_major_steps
 from oddconv.ops.indices import Indices
 from oddconv.ops.neighbours import NEIGHBOURS, NeighboursProblem
-from oddconv.ops.rulebook import Rulebook, with_structure
+from oddconv.ops.table import Rulebook, with_structure
 
 
 class Merge(Bound):

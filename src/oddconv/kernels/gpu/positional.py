@@ -15,7 +15,8 @@ class Positional:
     """Takes the arguments that a kernel has not fixed, in its own order: tensors, and then sizes.
 
     With no constant among them, aligned tensors of the same dtypes always get the same code. So that code is kept, and
-    `Configured.enqueue` sees only the first launches, and those with a tensor that is not aligned.
+    `Configured.enqueue` sees only the first launches, and those with a tensor that is not aligned. The cache of
+    `Configured` cannot serve here: its key names every argument, and making that key is the cost that this avoids.
 
     Tensors named in `steady` are not examined. Each must keep its dtype from call to call, and either be an allocation
     of our own, which is aligned, or be declared to the kernel as unaligned.

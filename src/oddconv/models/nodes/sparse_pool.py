@@ -14,8 +14,8 @@ from oddconv.models.nodes.shared.repeats import RepeatedRows
 from oddconv.models.nodes.shared.sites import TableStep
 from oddconv.models.onnx_tools.builder import Builder
 from oddconv.models.schema import SparsePoolAttributes
-from oddconv.ops import rulebook
 from oddconv.ops.sparse_pool import SPARSE_POOL
+from oddconv.ops.table import Rulebook
 
 
 def infer(given: Given, attrs: SparsePoolAttributes) -> Inferred:
@@ -35,7 +35,7 @@ class SparsePoolStep(TableStep[SparsePoolAttributes]):
     def _on_repeats(self, repeats: RepeatedRows, given: dict[str, Array]) -> Array:
         if self.attrs.mode != "average":
             return super()._on_repeats(repeats, given)
-        table = rulebook.Rulebook(repeats.table)
+        table = Rulebook(repeats.table)
         return repeats.average(
             given["features"], lambda rows: self._call({"features": rows, "table": table}, {"mode": "sum"})
         )

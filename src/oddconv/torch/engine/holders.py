@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from oddconv.ops.indices import Indices
-from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.table import Rulebook
 from oddconv.torch.engine import private
 
 Holder = TypeVar("Holder", bound=Indices)

@@ -17,12 +17,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from oddconv.base.checks import Array, Shape
-from oddconv.base.memory import check_fits
+from oddconv.base.memory import KEPT_BLOCKS, KEPT_BYTES, SMALLEST_KEPT, check_fits
 from oddconv.torch.engine import private
 
-SMALLEST = 120 << 10  # bytes; the allocator reuses smaller blocks by itself
-_KEPT_BYTES = 256 << 20
-_KEPT_STORAGES = 64
 _PATIENCE = 256  # results after which a storage that is still in use counts as its user's for good
 
 
@@ -69,10 +66,10 @@ class _Pool:
     def empty(self, shape: Shape, dtype: torch.dtype) -> Tensor:
         """An uninitialised, contiguous tensor."""
         size = math.prod(shape) * dtype.itemsize
-        if size > _KEPT_BYTES:
+        if size > KEPT_BYTES:
             check_fits("the output", shape, dtype.itemsize)
         # No thread waits for the lock, which a fork may also have left taken.
-        if not SMALLEST <= size <= _KEPT_BYTES or self._unused is None or not self._lock.acquire(blocking=False):
+        if not SMALLEST_KEPT <= size <= KEPT_BYTES or self._unused is None or not self._lock.acquire(blocking=False):
             return torch.empty(shape, dtype=dtype, device="cpu")
         try:
             self._turn += 1
@@ -103,12 +100,12 @@ class _Pool:
         """Forget the oldest storages until another fits, but none that may be free again soon."""
         total = size + sum([kept.storage.nbytes() for kept in self._kept])
         for kept in self._kept[:]:
-            if total <= _KEPT_BYTES and len(self._kept) < _KEPT_STORAGES:
+            if total <= KEPT_BYTES and len(self._kept) < KEPT_BLOCKS:
                 break
             if kept.references() == self._unused or self._turn - kept.turn > _PATIENCE:
                 self._kept.remove(kept)
                 total -= kept.storage.nbytes()
-        return total <= _KEPT_BYTES and len(self._kept) < _KEPT_STORAGES
+        return total <= KEPT_BYTES and len(self._kept) < KEPT_BLOCKS
 
     def release(self) -> None:
         """Forget every storage, so that the unused ones go back to the allocator."""
@@ -121,7 +118,9 @@ pool = _Pool()
 
 def new_empty(like: Tensor, shape: Shape) -> Tensor:
     """An uninitialised, contiguous result with the dtype of another CPU tensor."""
-    return like.new_empty(shape) if math.prod(shape) * like.itemsize < SMALLEST else pool.empty(shape, like.dtype)
+    if math.prod(shape) * like.itemsize < SMALLEST_KEPT:
+        return like.new_empty(shape)
+    return pool.empty(shape, like.dtype)
 
 
 class _Viewed:

@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import nn
 
-from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.table import Rulebook
 from oddconv.torch.engine import private
 from oddconv.torch.layers import check_groups
 from oddconv.torch.minkowski.keys import CoordinateMapKey, Name

@@ -10,8 +10,8 @@ from torch.compiler import is_compiling
 from oddconv.base.checks import Shape
 from oddconv.ops.bounds import Bounds, rank_of
 from oddconv.ops.indices import Indices
-from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sites import Sites
+from oddconv.ops.table import Rulebook
 from oddconv.torch.engine import holders, private
 from oddconv.torch.sparse_core import custom_ops, export
 

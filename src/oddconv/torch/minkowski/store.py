@@ -13,8 +13,8 @@ from torch import Tensor
 
 from oddconv.base.checks import Shape
 from oddconv.ops.indices import Indices
-from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sites import Sites
+from oddconv.ops.table import Rulebook
 from oddconv.torch.minkowski import lookups, pickles
 from oddconv.torch.minkowski.keys import Name
 from oddconv.torch.minkowski.lineage import Lineage, merged

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from oddconv.base.checks import Ints, per_axis
-from oddconv.ops.rulebook import Rulebook, centre_tap
+from oddconv.ops.rulebook import centre_tap
 from oddconv.ops.spread import spread, spreads
+from oddconv.ops.table import Rulebook
 from oddconv.torch.engine import private
 from oddconv.torch.sparse import pairs
 from oddconv.torch.sparse.core import SparseConvTensor, SparseModule

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sites import Geometry, submanifold
+from oddconv.ops.table import Rulebook
 from oddconv.torch.sparse import pairs
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse.layer import by_tap

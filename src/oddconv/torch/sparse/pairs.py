@@ -8,7 +8,8 @@ Where a site repeats, the pairs have all its rows, and a table only the first.
 import torch
 from torch import Tensor
 
-from oddconv.ops.rulebook import NO_CENTRE, Rulebook
+from oddconv.ops.rulebook import NO_CENTRE
+from oddconv.ops.table import Rulebook
 from oddconv.torch.sparse_core.repeats import Repeats
 
 

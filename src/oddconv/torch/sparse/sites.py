@@ -20,7 +20,8 @@ from torch.compiler import is_compiling
 from oddconv.base.grouping import check_inside
 from oddconv.ops import sites as core
 from oddconv.ops.indices import Indices
-from oddconv.ops.rulebook import INSIDE, MAKE_SITES, Rulebook, held_outputs
+from oddconv.ops.rulebook import INSIDE, MAKE_SITES, held_outputs
+from oddconv.ops.table import Rulebook
 from oddconv.torch.engine import bridge, holders, private
 from oddconv.torch.sparse import pickles
 from oddconv.torch.sparse_core import custom_ops, export

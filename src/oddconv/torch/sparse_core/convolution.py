@@ -18,7 +18,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from oddconv.dispatch.binding import Operands
-from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.table import Rulebook
 from oddconv.torch.engine import bridge, private
 from oddconv.torch.sparse_core import custom_ops, every_row, export
 from oddconv.torch.sparse_core.binding import Binding

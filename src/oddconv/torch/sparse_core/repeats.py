@@ -20,7 +20,8 @@ from torch import Tensor
 from oddconv.dispatch.binding import Operands
 from oddconv.kernels.gpu.frames import HALVES
 from oddconv.ops.indices import Indices
-from oddconv.ops.rulebook import NO_CENTRE, Rulebook
+from oddconv.ops.rulebook import NO_CENTRE
+from oddconv.ops.table import Rulebook
 from oddconv.torch.engine import bridge
 
 Run = Callable[[Operands, Mapping[str, Any]], Tensor]

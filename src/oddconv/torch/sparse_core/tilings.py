@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from oddconv.ops import spread
-from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.table import Rulebook
 from oddconv.torch.sparse_core import custom_ops, every_row
 from oddconv.torch.sparse_core.every_row import MayRepeat
 from oddconv.torch.widths import group_sums, widened

@@ -18,7 +18,8 @@ from oddconv.kernels.cpu.rulebook.reach import layer_reach
 from oddconv.kernels.cpu.rulebook.site_keys import Keys, Numbering, sorted_keys
 from oddconv.ops.bounds import row_major_steps
 from oddconv.ops.indices import Indices
-from oddconv.ops.rulebook import MAKE_SITES, RULEBOOK, Rulebook, RulebookProblem, check_sites
+from oddconv.ops.rulebook import MAKE_SITES, RULEBOOK, RulebookProblem, check_sites
+from oddconv.ops.table import Rulebook
 
 
 class _Grid:

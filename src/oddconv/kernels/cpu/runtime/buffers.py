@@ -10,13 +10,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from oddconv.base.checks import Array, Shape
-from oddconv.base.memory import address_of, check_fits
+from oddconv.base.memory import KEPT_BLOCKS, KEPT_BYTES, SMALLEST_KEPT, address_of, check_fits
 from oddconv.dispatch.frame import Frame
 
 _UNALIGNED = 4 << 10  # bytes, below which aligning an array takes longer than it saves
-_SMALLEST = 120 << 10  # the allocator reuses smaller blocks by itself
-_KEPT_BYTES = 256 << 20
-_KEPT_BLOCKS = 64
 
 
 class Block:
@@ -40,13 +37,13 @@ class Lease:
 
     __slots__ = ("__array_interface__", "_block", "start")
     __array_interface__: dict[str, object]
-    _most = _KEPT_BLOCKS
+    _most = KEPT_BLOCKS
 
     def __init__(self, block: Block) -> None:
         self._block = block
         self.start = block.start
 
-    def __del__(self, free: list[Block] = _free, total: list[int] = _free_bytes, limit: int = _KEPT_BYTES) -> None:
+    def __del__(self, free: list[Block] = _free, total: list[int] = _free_bytes, limit: int = KEPT_BYTES) -> None:
         """Its globals are bound ahead, since it may run while the interpreter shuts down."""
         if self._block.size <= limit:
             free.append(self._block)
@@ -59,7 +56,7 @@ class Lease:
 
 def take(size: int, roomy: bool = True) -> Block | Lease:
     """`size` bytes from the result's `start` on, for as long as the result lives."""
-    if size < _SMALLEST:
+    if size < SMALLEST_KEPT:
         return Block(size)
     for block in _free[::-1]:
         if size <= block.size <= size + size // 4:
@@ -77,12 +74,12 @@ def take(size: int, roomy: bool = True) -> Block | Lease:
 
 def borrow(size: int) -> Block | Lease:
     """`take` for one call's working memory. A small block comes at once, if one was given back."""
-    if size >= _SMALLEST:
+    if size >= SMALLEST_KEPT:
         return take(size, roomy=False)
     try:
         return _spare.pop()
     except IndexError:
-        return Block(_SMALLEST)
+        return Block(SMALLEST_KEPT)
 
 
 def give_back(memory: Block | Lease) -> None:
@@ -102,7 +99,7 @@ def empty(shape: Shape, dtype: DTypeLike) -> Array:
     size = math.prod(shape) * kind.itemsize
     if size < _UNALIGNED:
         return np.empty(shape, kind)
-    if size > _KEPT_BYTES:
+    if size > KEPT_BYTES:
         check_fits("the output", shape, kind.itemsize)
     taken = take(size)
     if isinstance(taken, Block):

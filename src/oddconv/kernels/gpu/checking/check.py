@@ -27,7 +27,9 @@ def checked(result: Any, call: Call, operands: Operands, reshape: Callable[[Call
     unchecked = variants.take_unchecked()
     names = [operand.name for operand in call.operator.operands]
     given = {name: operands[name] for name in names if operands.get(name) is not None}
-    call = call._replace(problem=_with_row_counts(call, given))
+    # One function serves any number of rows, so `call` has the counts of the first call that it served.
+    counts = call.operator.row_counts({name: bare(x).shape for name, x in given.items()})
+    call = call._replace(problem=replace(call.problem, **counts))
     try:
         if is_capturing(call.frame.target.device):
             forget_derived(operands)
@@ -82,18 +84,6 @@ def _difference(
     if comparison.difference is None and comparison.conclusive:
         variants.trust(unchecked)
     return comparison.difference
-
-
-def _with_row_counts(call: Call, operands: Operands) -> Any:
-    """The problem of these very operands. One function serves calls with any number of rows."""
-    counts = {
-        operand.rows: bare(operands[operand.name]).shape[operand.rows_axis]
-        for operand in call.operator.operands
-        if operand.rows and operand.name in operands
-    }
-    if getattr(call.problem, "on_itself", False):
-        counts["out_rows"] = counts["rows"]
-    return replace(call.problem, **counts)
 
 
 def _wrong_result(unchecked: dict[str, Variant], difference: str, call: Call) -> WrongResult:

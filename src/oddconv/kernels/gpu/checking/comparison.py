@@ -15,7 +15,7 @@ from oddconv.dispatch.binding import Call, Operands, run_once
 from oddconv.dispatch.kernel import Kernel
 from oddconv.kernels.gpu.precision import dense_allows_tf32, sparse_allows_tf32
 from oddconv.ops.indices import Indices, bare
-from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.table import Rulebook
 
 # Of a result's largest value: four roundings in the half types and TF32, and in float32 enough for long sums.
 _TOLERANCES = {"float16": 2**-8, "bfloat16": 2**-5, "tf32": 2**-8, "float32": 1e-4}
@@ -35,15 +35,18 @@ def compare(result: Any, fallback: Kernel, call: Call, operands: Operands, drawn
     if call.wrt is not None:
         arguments["wrt"] = call.wrt
     operands_are_finite = all(map(_is_finite, arguments.values()))
-    actual = _by_name(call, result)
+    actual = call.operator.by_name(result)
     conclusive = True
-    for name, answer in _by_name(call, run_once(fallback, wide, arguments)).items():
+    answers = call.operator.by_name(run_once(fallback, wide, arguments))
+    for name in answers if call.wrt is None else sorted(call.wrt):
+        answer = answers[name]
+        label = name if call.wrt is None else f"the gradient of {name}"
         if isinstance(answer, Rulebook) and actual[name].structure != answer.structure:
-            return Comparison(f"{name} has {actual[name].structure} for {answer.structure}", True)
+            return Comparison(f"{label} has {actual[name].structure} for {answer.structure}", True)
         mine = bare(actual[name]).cpu()
         expected = bare(answer)
         if mine.shape != expected.shape:
-            return Comparison(f"{name} has shape {tuple(mine.shape)} for {tuple(expected.shape)}", True)
+            return Comparison(f"{label} has shape {tuple(mine.shape)} for {tuple(expected.shape)}", True)
         if expected.numel() == 0:
             continue
         allowed = 0.0
@@ -59,7 +62,7 @@ def compare(result: Any, fallback: Kernel, call: Call, operands: Operands, drawn
             allowed = _tolerance(problem.dtype) * max(largest, torch.finfo(mine.dtype).tiny)
         error = float((mine.double() - expected.double()).abs().max())
         if not error <= allowed:
-            return Comparison(f"{name} is off by {error:.3g}, where rounding explains {allowed:.3g}", True)
+            return Comparison(f"{label} is off by {error:.3g}, where rounding explains {allowed:.3g}", True)
         conclusive &= drawn or len(expected.unique()) >= _FEW_VALUES
     return Comparison(None, conclusive)
 
@@ -80,10 +83,3 @@ def _on_host(operand: Tensor | Indices) -> Any:
 
 def _is_finite(operand: object) -> bool:
     return not isinstance(operand, Tensor) or bool(operand.isfinite().all())
-
-
-def _by_name(call: Call, result: Any) -> dict[str, Any]:
-    if isinstance(result, dict):
-        return {f"the gradient of {name}": result[name] for name in sorted(call.wanted)}
-    parts = result if isinstance(result, tuple) else (result,)
-    return {output.name: part for output, part in zip(call.operator.outputs, parts, strict=True)}

@@ -22,9 +22,10 @@ from oddconv.ops.boxes import BoxProblem
 from oddconv.ops.deform import DeformProblem
 from oddconv.ops.indices import Indices
 from oddconv.ops.neighbours import NeighboursProblem
-from oddconv.ops.rulebook import Rulebook, RulebookProblem
+from oddconv.ops.rulebook import RulebookProblem
 from oddconv.ops.sparse_conv import SparseConvProblem
 from oddconv.ops.sparse_pool import SparsePoolProblem
+from oddconv.ops.table import Rulebook
 from oddconv.ops.transposed import TransposedProblem
 
 # Each is more than a tile of the kernels that meet it, and no multiple of one.

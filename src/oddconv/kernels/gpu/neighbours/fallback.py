@@ -9,7 +9,7 @@ import torch
 from oddconv.kernels.gpu.rulebook.boxed import index_of
 from oddconv.ops.indices import Indices
 from oddconv.ops.neighbours import NeighboursProblem
-from oddconv.ops.rulebook import Rulebook, with_structure
+from oddconv.ops.table import Rulebook, with_structure
 
 
 def forward(p: NeighboursProblem, coords: Indices, targets: Indices | None = None) -> Rulebook:

@@ -15,7 +15,7 @@ from oddconv.kernels.gpu.rulebook.boxed import index_of
 from oddconv.kernels.gpu.rulebook.kernels import count_smaller
 from oddconv.kernels.gpu.rulebook.keys import NO_SITE
 from oddconv.ops.neighbours import NeighboursProblem
-from oddconv.ops.rulebook import Rulebook, with_structure
+from oddconv.ops.table import Rulebook, with_structure
 
 _BLOCK = 256
 

@@ -11,7 +11,8 @@ from oddconv.base.checks import Shape
 from oddconv.kernels.gpu.rulebook import sites
 from oddconv.kernels.gpu.rulebook.sites import NO_SITE, Index
 from oddconv.ops.indices import Indices
-from oddconv.ops.rulebook import Rulebook, RulebookProblem, centre_tap
+from oddconv.ops.rulebook import RulebookProblem, centre_tap
+from oddconv.ops.table import Rulebook
 
 
 def _linked_keys(p: RulebookProblem, coords: Tensor, upwards: bool, extent: Shape) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.table import Rulebook
 
 
 def with_zero_row(features: Tensor, dtype: torch.dtype) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor
 from oddconv.kernels.gpu.launching import Size, Tile, blocks, device_function, kernel
 from oddconv.kernels.gpu.positional import Positional
 from oddconv.kernels.gpu.rulebook.tables import dense, entries, stream_of
-from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.table import Rulebook
 
 TILE = 64  # outputs in a tile
 _CHUNK_BITS = 12

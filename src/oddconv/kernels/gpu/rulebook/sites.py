@@ -12,7 +12,8 @@ from torch import Tensor
 
 from oddconv.base.checks import Shape
 from oddconv.ops.indices import Indices
-from oddconv.ops.rulebook import INSIDE, Rulebook, RulebookProblem, check_sites, warn_past_the_end
+from oddconv.ops.rulebook import INSIDE, RulebookProblem, check_sites, warn_past_the_end
+from oddconv.ops.table import Rulebook
 
 NO_SITE = 2**63 - 1  # the key of a tap that leads nowhere; it sorts last
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from oddconv.kernels.gpu.launching import Size, Tile, blocks, device_function, kernel, split
-from oddconv.ops.rulebook import Rulebook
+from oddconv.ops.table import Rulebook
 
 CHUNK = 2048  # outputs behind one list of pairs
 _BLOCK = 256

@@ -20,8 +20,8 @@ from oddconv.kernels.gpu.launching import Size, Tile, blocks, device_function, k
 from oddconv.kernels.gpu.rulebook import tables
 from oddconv.kernels.gpu.rulebook.tables import entries
 from oddconv.kernels.gpu.tensors import stored_dtype
-from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sparse_conv import SparseConvProblem
+from oddconv.ops.table import Rulebook
 
 _PROGRAMS = 2048  # several for each multiprocessor
 

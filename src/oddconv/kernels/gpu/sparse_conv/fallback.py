@@ -10,8 +10,8 @@ from torch import Tensor
 from oddconv.kernels.gpu.precision import dense_allows_tf32, sparse_allows_tf32
 from oddconv.kernels.gpu.rulebook.rows import sources, with_zero_row
 from oddconv.kernels.gpu.tensors import finished, stored_dtype, summed_dtype
-from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sparse_conv import SparseConvProblem
+from oddconv.ops.table import Rulebook
 
 
 def _product_dtype(p: SparseConvProblem, features: Tensor) -> torch.dtype:

@@ -40,8 +40,8 @@ from oddconv.kernels.gpu.rulebook import schedule, tables
 from oddconv.kernels.gpu.rulebook.schedule import fields
 from oddconv.kernels.gpu.sparse_conv import channelwise
 from oddconv.kernels.gpu.tensors import dense_strides, stored_dtype
-from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sparse_conv import SparseConvProblem
+from oddconv.ops.table import Rulebook
 
 _PROGRAMS = 2048  # several for each multiprocessor, since a centre tap has many more pairs than the others
 _OPTIONAL = ("successors", "bias", "residual", "mean", "variance", "scale", "shift")  # in `_convolve`'s order

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from oddconv.kernels.gpu.rulebook.rows import sources, with_zero_row
 from oddconv.kernels.gpu.tensors import stored_dtype, summed_dtype
-from oddconv.ops.rulebook import Rulebook
 from oddconv.ops.sparse_pool import SparsePoolProblem
+from oddconv.ops.table import Rulebook
 
 
 def _winners(p: SparsePoolProblem, padded: Tensor, table: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from oddconv.models.nodes.shared.repeats import RepeatedRows
 from oddconv.models.nodes.shared.step import OperatorStep
 from oddconv.models.onnx_tools import graphs
 from oddconv.models.schema import A
-from oddconv.ops import rulebook
+from oddconv.ops.table import Rulebook
 
 
 def check_sites(coords: Array, features: Array | None = None) -> None:
@@ -75,7 +75,7 @@ class TableStep(OperatorStep[A]):
         self._table_place = self._names.index("table")
 
     def arranged(self, name: str, array: Array) -> Any:
-        return rulebook.Rulebook(array) if name == "table" else array
+        return Rulebook(array) if name == "table" else array
 
     def run(self, *arrays: Any) -> Sequence[Array]:
         check_sites(arrays[-1], arrays[0])

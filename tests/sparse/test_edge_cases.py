@@ -151,3 +151,9 @@ def test_wrt_and_the_gradients_shape_are_checked():
         sparse.relu_grad(x, x, wrt=())
     with pytest.raises(ValueError, match=r"grad must have shape \(3, 1\)"):
         sparse.conv3d_grad(np.ones((2, 1), "float32"), x, ones(), subm=True)
+
+
+def test_a_rulebook_pickled_under_its_earlier_name_opens():
+    book = sparse.rulebook(sparse.coo_tensor([[0, 0], [0, 1]], np.ones((2, 1), "float32"), shape=(1, 4, 1)), 3)
+    stored = pickle.dumps(book, protocol=0).replace(b"PaddleRulebook", b"Rulebook")
+    np.testing.assert_array_equal(pickle.loads(stored).pairs, book.pairs)

@@ -5,29 +5,32 @@ arrangement of its operands in memory, and the function that this gives passes o
 Any other kernel gets the whole problem in `prepare` and `run`.
 """
 
-import dataclasses
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, ClassVar, Generic, TypeAlias, cast
+
+from typing_extensions import NamedTuple, TypeVar
 
 from oddconv.dispatch import registry
 from oddconv.dispatch.frame import ARRAYS, Frame, Layout
 from oddconv.dispatch.kernel import Builtin, Constants, Declined, Kernel, Score
 from oddconv.dispatch.options import Team, team
-from oddconv.ops.epilogue import NORM, finish
+from oddconv.ops.epilogue import NORM, FusedProblem, finish
 from oddconv.ops.indices import Indices, bare
-from oddconv.ops.operator import Operator, Role
+from oddconv.ops.operator import Operator, P, P_co, Problem, Role, changed
+
+P_contra = TypeVar("P_contra", bound=Problem, default=Problem, contravariant=True)
 
 Operands: TypeAlias = dict[str, Any]  # by name; one that is left out is None or absent
 Run: TypeAlias = Callable[[Operands], Any]
 
 
-class Call(NamedTuple):
+class Call(NamedTuple, Generic[P_co]):
     """A description of a call, for a kernel to plan from: everything but the operands' addresses and row counts."""
 
     operator: Operator
-    problem: Any
+    problem: P_co
     layouts: Mapping[str, Layout]  # of the operands that are given
     wrt: frozenset[str] | None  # the gradients wanted, if the operator is one
     frame: Frame
@@ -48,19 +51,22 @@ class Call(NamedTuple):
     @staticmethod
     def of(
         operator: Operator,
-        problem: Any,
+        problem: P,
         operands: Operands,
         wrt: frozenset[str] | None,
         frame: Frame,
         constants: Constants | None = None,
-    ) -> "Call":
+    ) -> "Call[P]":
         given = {operand.name: bare(operands.get(operand.name)) for operand in operator.operands}
         layouts = {name: frame.layout(x) for name, x in given.items() if x is not None}
         return Call(operator, problem, layouts, wrt, frame, team(frame.threads()), constants)
 
 
-class Bound(ABC):
-    """A built-in kernel for one spec and target. Its constructor chooses tiles. Threads may share it."""
+class Bound(ABC, Generic[P_contra]):
+    """A built-in kernel for one class of problem, with one spec and target.
+
+    Its constructor chooses tiles. Threads may share it.
+    """
 
     name: ClassVar[str]
 
@@ -72,7 +78,7 @@ class Bound(ABC):
     def __init__(self, spec: Any, target: Any) -> None: ...
 
     @abstractmethod
-    def reshape(self, call: Call) -> Run: ...
+    def reshape(self, call: Call[P_contra]) -> Run: ...
 
 
 class Bindable(Builtin):
@@ -88,7 +94,7 @@ class Bindable(Builtin):
         self._frame = frame
         self._bound: registry.Cache[Bound] = registry.cache()
 
-    def score_spec(self, spec: Any, target: Any) -> float | Declined:
+    def score_spec(self, spec: Hashable, target: Any) -> float | Declined:
         return self._load().score(spec, target)
 
     def reshape(self, call: Call) -> Run:
@@ -97,15 +103,15 @@ class Bindable(Builtin):
             bound = registry.remember(self._bound, key, self._load()(*key))
         return bound.reshape(call)
 
-    def run(self, problem: Any, state: None, /, wrt: frozenset[str] | None = None, **operands: Any) -> Any:
+    def run(self, problem: Problem, state: None, /, wrt: frozenset[str] | None = None, **operands: Any) -> Any:
         """Create, reshape and run in one go, for a user's kernel that delegates to this one."""
         operands = held(self.operator, operands)
         return self.reshape(Call.of(self.operator, problem, operands, wrt, self._frame(operands)))(operands)
 
 
-def serve(operator: Operator, kind: type[Bound], dtypes: Iterable[str] | None = None) -> None:
+def serve(operator: Operator[P], kind: type[Bound[P]], dtypes: Iterable[str] | None = None) -> None:
     """Register a class of bound CPU kernels."""
-    kernel = Bindable(operator, kind.name, lambda: kind, lambda operands: ARRAYS)
+    kernel = Bindable(operator, kind.name, lambda: cast(type[Bound], kind), lambda operands: ARRAYS)
     registry.register_kernel(operator.name, kernel, layout=operator.layout, dtypes=dtypes)
 
 
@@ -129,7 +135,7 @@ class Unbound:
         self._problem = call.problem
         self._normalises = self._foreign and any(name in call.layouts for name in NORM)
         if self._normalises:  # a user's kernel knows only the bias, the residual and ReLU, which come in another order
-            self._problem = dataclasses.replace(call.problem, relu=False)
+            self._problem = changed(call.problem, relu=False)
         self.kernel = kernel
         self.call = call
         if call.constants is not None:
@@ -148,7 +154,8 @@ class Unbound:
             arguments["wrt"] = call.wrt
         result = self._run(arguments)
         if afterwards:
-            result[...] = finish(result, call.problem.relu, call.problem.eps, **afterwards)
+            problem = cast(FusedProblem, call.problem)
+            result[...] = finish(result, problem.relu, problem.eps, **afterwards)
         return result
 
     def _run(self, arguments: Operands) -> Any:
@@ -157,7 +164,7 @@ class Unbound:
         return run_once(self.kernel, self._problem, arguments)
 
 
-def run_once(kernel: Kernel, problem: Any, operands: Operands) -> Any:
+def run_once(kernel: Kernel, problem: Problem, operands: Operands) -> Any:
     """Prepare a kernel, run it and release its state."""
     state = kernel.prepare(problem, Constants())
     try:

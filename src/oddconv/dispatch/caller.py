@@ -19,7 +19,7 @@ from oddconv.dispatch.kernel import Constants, Withdrawn
 from oddconv.dispatch.options import current, thread_count
 from oddconv.dispatch.registry import Choice, Key
 from oddconv.ops.indices import Indices, bare
-from oddconv.ops.operator import Operand, Operator, Role
+from oddconv.ops.operator import Operand, Operator, Problem, Role
 
 _INDEX_TYPES = ("int32", "int64")
 _SLOW_WORK = 10**8
@@ -91,7 +91,7 @@ class Caller:
         """A kernel's function, as one that takes and gives the framework's arrays."""
         return run
 
-    def problem(self, operands: Operands, attributes: Mapping[str, Any], frame: Frame, traced: bool = False) -> Any:
+    def problem(self, operands: Operands, attributes: Mapping[str, Any], frame: Frame, traced: bool = False) -> Problem:
         """Validate a call."""
         arrays = {name: bare(operands.get(name)) for name in self._operands}
         floats = {name: x for name, x in arrays.items() if self._operands[name].role is not Role.INDEX}

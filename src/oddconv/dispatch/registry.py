@@ -42,7 +42,7 @@ class Choice(NamedTuple):
     """The kernel that gets a problem, and what every candidate said."""
 
     key: Key
-    problem: Any
+    problem: Problem
     kernel: Kernel
     candidates: tuple[Candidate, ...]
     by_spec: bool  # whether it holds for all sizes, as it does unless a user's kernel was asked

@@ -13,7 +13,7 @@ from oddconv.dispatch.frame import ARRAYS
 from oddconv.dispatch.kernel import Declined, Kernel
 from oddconv.dispatch.options import requesting
 from oddconv.ops.indices import bare
-from oddconv.ops.operator import Operator, Role, definitions
+from oddconv.ops.operator import Operator, Problem, Role, definitions
 
 
 class Case(NamedTuple):
@@ -38,15 +38,15 @@ class Case(NamedTuple):
         problem = Case(operator.forward, operands, attributes).problem
         names = [name for name in operator.forward.named(Role.DIFFERENTIABLE) if operands.get(name) is not None]
         for name in operator.forward.named(Role.ADDEND):
-            operands[name] = np.zeros(problem.out_shape[1], problem.dtype)
+            operands[name] = np.zeros(operator.outputs[0].known_shape(problem)[1], problem.dtype)
             names.append(name)
         for name, output in operator.output_grads.items():
-            operands[name] = draw.floats(*output.shape(problem))  # type: ignore[arg-type]
+            operands[name] = draw.floats(*output.known_shape(problem))
         some = names if every_gradient else draw.pick(names, draw.rng.choice(names, 2).tolist())
         return Case(operator, operands, attributes, frozenset(some))
 
     @property
-    def problem(self) -> Any:
+    def problem(self) -> Problem:
         return Caller(self.operator).problem(self.operands, self.attributes, ARRAYS)
 
     def suits(self, kernel: Kernel) -> bool:

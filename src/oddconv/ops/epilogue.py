@@ -6,14 +6,27 @@ Any of them may be left out. All but the residual have a value for each channel,
 one shift. A batch norm's statistics come as they are, since they can be written to between any two calls.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 from oddconv.base.checks import Array, Shape
 from oddconv.base.drawing import Draw
-from oddconv.ops.operator import Operand, Role
+from oddconv.ops.operator import Operand, Problem, Role
 
 BIAS = Operand("bias", Role.ADDEND, optional=True)
 NORM = ("mean", "variance", "scale", "shift")
+
+
+class FusedProblem(Problem, Protocol):
+    """The problem of an operator that has an epilogue."""
+
+    @property
+    def out_shape(self) -> Shape: ...
+
+    @property
+    def relu(self) -> bool: ...
+
+    @property
+    def eps(self) -> float: ...
 
 
 def fused(rows: str | None = None) -> tuple[Operand, ...]:

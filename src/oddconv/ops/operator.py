@@ -6,11 +6,13 @@ tests are all derived from a definition. Making one is all it takes for them to 
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, cast
+
+from typing_extensions import TypeVar
 
 from oddconv import ops
 from oddconv.base.checks import Shape, expect_shape
@@ -29,10 +31,20 @@ class Problem(Protocol):
         """Roughly the number of multiply-adds."""
 
     @property
-    def spec(self) -> Any:
+    def spec(self) -> Hashable:
         """The problem without its sizes. A built-in kernel is chosen and created from this alone."""
 
     def __hash__(self) -> int: ...
+
+
+# One operator's own class of problem. `Operator`, `Call` and `Program` with no argument stand for any operator's.
+P_co = TypeVar("P_co", bound=Problem, default=Problem, covariant=True)
+P = TypeVar("P", bound=Problem, default=Problem)
+
+
+def changed(problem: P, **fields: object) -> P:
+    """A copy of a definition's problem, which is a dataclass, with other values in some fields."""
+    return replace(problem, **fields)  # type: ignore[type-var]
 
 
 class Role(Enum):
@@ -71,9 +83,13 @@ class Output(NamedTuple):
     dtype: str | None = None
     rows: str | None = None
 
+    def known_shape(self, problem: Problem) -> Shape:
+        """The shape of an output that has no size of None."""
+        return cast(Shape, self.shape(problem))
+
 
 @dataclass(frozen=True, eq=False)
-class Operator:
+class Operator(Generic[P_co]):
     """An operator's definition: its operands and outputs, their validation, a reference and test samples.
 
     A kernel returns its output, or a tuple of several. A gradient's kernel returns a dict of those in `wrt`.
@@ -87,19 +103,19 @@ class Operator:
     kernels: str  # the package, under `kernels.cpu` and under `kernels.gpu`
     operands: tuple[Operand, ...]
     attributes: Mapping[str, str]
-    describe: Callable[..., Any]
+    describe: Callable[..., P_co]
     reference: Callable[..., Any]
     sample: Callable[[Draw], Sample]  # an awkward case
     usual: Callable[[Draw, int], Iterable[Sample]]  # the cases that real models have, at a channel count
     gradients: Callable[..., Any] | None = None  # the reference for them
     # What a FLOP counter counts if the operator has a gradient: the multiply-adds of the forward pass. It takes the
     # problem, and a function from the name of an index operand to how many of its entries name a row.
-    multiply_adds: Callable[[Any, Callable[[str], int]], int] = lambda problem, pairs: problem.work
+    multiply_adds: Callable[[P_co, Callable[[str], int]], int] = lambda problem, pairs: problem.work
     outputs: tuple[Output, ...] = (Output("out"),)
     layout: str = "dense"
     reads_device: bool = False  # whether a GPU kernel makes the host wait for values, which no CUDA graph can hold
-    outline: Callable[..., Any] | None = None  # `describe` for tracing, if that cannot take symbols for sizes
-    forward: "Operator | None" = None  # whose gradient this is
+    outline: Callable[..., P_co] | None = None  # `describe` for tracing, if that cannot take symbols for sizes
+    forward: "Operator[P_co] | None" = None  # whose gradient this is
 
     def __post_init__(self) -> None:
         _defined[self.name] = self
@@ -107,7 +123,7 @@ class Operator:
             self.gradient  # noqa: B018 (defines it)
 
     @cached_property
-    def gradient(self) -> "Operator":
+    def gradient(self) -> "Operator[P_co]":
         """The operator `<name>_grad`. It takes `grad` for the first float output, and `<output>_grad` for others."""
         if self.gradients is None:
             raise TypeError(f"{self.name} has no gradient")
@@ -153,7 +169,7 @@ class Operator:
         dtype: str,
         channels_last: bool = False,
         traced: bool = False,
-    ) -> Any:
+    ) -> P_co:
         """Validate a call whose operands have these shapes. One that is left out is None or absent."""
         for operand in self.operands:
             if not operand.optional and shapes.get(operand.name) is None:
@@ -164,13 +180,14 @@ class Operator:
         describe = self.outline if traced and self.outline else self.describe
         problem = describe(**given, **{**order, **attributes}, dtype=dtype)
         for name in self.named(Role.FUSED):
+            out_shape = self.outputs[0].known_shape(problem)
             if name == "residual":
-                expect_shape(name, shapes.get(name), problem.out_shape, "that of the result")
+                expect_shape(name, shapes.get(name), out_shape, "that of the result")
             else:
-                expect_shape(name, shapes.get(name), problem.out_shape[1:2], "one value per output channel")
+                expect_shape(name, shapes.get(name), out_shape[1:2], "one value per output channel")
         if self.forward is not None:
             for name, output in self.output_grads.items():
-                expect_shape(name, shapes[name], output.shape(problem), "that of the result")  # type: ignore[arg-type]
+                expect_shape(name, shapes[name], output.known_shape(problem), "that of the result")
         return problem
 
 

@@ -19,7 +19,7 @@ from oddconv.ops.cells import CELLS, CellsProblem
 from oddconv.ops.indices import Indices
 
 
-class Listed(Bound):
+class Listed(Bound[CellsProblem]):
     name = "listed"
 
     def __init__(self, spec: CellsProblem, target: None) -> None:
@@ -49,7 +49,7 @@ class Listed(Bound):
             reach.sites(key_variant(max(math.prod(extent), longest), p.rank), coords.array), {Bounds: bounds}
         )
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[CellsProblem]) -> Run:
         def run(operands: Operands) -> Indices:
             return self._sites(call.native(operands["coords"]), call.team)
 

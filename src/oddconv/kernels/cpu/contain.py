@@ -14,7 +14,7 @@ from oddconv.kernels.cpu.compiler.native import Flags, Floats, Variant, lowest_b
 from oddconv.kernels.cpu.runtime.launch import Launch
 from oddconv.kernels.cpu.simd.rectangles import in_float64
 from oddconv.kernels.cpu.simd.vector import bits, load_part, splat
-from oddconv.ops.boxes import CONTAIN, is_solid
+from oddconv.ops.boxes import CONTAIN, BoxProblem, is_solid
 
 _POINTS = 1024  # in a task
 
@@ -46,13 +46,13 @@ def _contain(v: Variant, job: _Job, index: int) -> None:
                 job.inside[row * count + first + lowest_bit(left)], left = 1, left & left - 1
 
 
-class Turned(Bound):
+class Turned(Bound[BoxProblem]):
     name = "turned"
 
     def __init__(self, spec: str, target: None) -> None:
         self._v = in_float64()
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[BoxProblem]) -> Run:
         p = call.problem
 
         def run(operands: Operands) -> Array:

@@ -17,7 +17,7 @@ from oddconv.ops.neighbours import NEIGHBOURS, NeighboursProblem
 from oddconv.ops.table import Rulebook, with_structure
 
 
-class Merge(Bound):
+class Merge(Bound[NeighboursProblem]):
     name = "merge"
 
     def __init__(self, spec: NeighboursProblem, target: None) -> None:
@@ -25,7 +25,7 @@ class Merge(Bound):
         self._mirrored = spec.is_mirrored
         self._passes = passes(self._offsets)
 
-    def _table(self, coords: Indices, targets: Indices, call: Call) -> Rulebook:
+    def _table(self, coords: Indices, targets: Indices, call: Call[NeighboursProblem]) -> Rulebook:
         team = call.team
         taps, rank = self._offsets.shape
         if not (len(coords.array) and len(targets.array)):
@@ -40,7 +40,7 @@ class Merge(Bound):
         table = match(v, sources.distinct(), queries, self._passes, self._offsets @ np.array(steps[1:]), call)
         return with_structure(table, distinct=not queries.repeats, mirrored=self._mirrored)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[NeighboursProblem]) -> Run:
         def run(operands: Operands) -> Rulebook:
             coords = call.native(operands["coords"])
             return self._table(coords, call.native(operands.get("targets")) or coords, call)

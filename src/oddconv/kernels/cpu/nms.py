@@ -13,7 +13,7 @@ from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
 from oddconv.kernels.cpu.compiler.native import Flags, Variant, lowest_bit
 from oddconv.kernels.cpu.runtime.launch import Launch
 from oddconv.kernels.cpu.simd.rectangles import Rectangles, in_float64, nearby, rectangles, shared_area
-from oddconv.ops.boxes import NMS
+from oddconv.ops.boxes import NMS, BoxProblem
 
 _ROWS = 256  # in a task
 
@@ -42,13 +42,13 @@ def _suppress(v: Variant, job: _Job, index: int) -> None:
                     job.kept[j], r.x[j] = 0, np.nan
 
 
-class Greedy(Bound):
+class Greedy(Bound[BoxProblem]):
     name = "greedy"
 
     def __init__(self, spec: str, target: None) -> None:
         self._v = in_float64()
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[BoxProblem]) -> Run:
         p = call.problem
         alone = call.team._replace(size=1)
 

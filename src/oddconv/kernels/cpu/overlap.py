@@ -14,7 +14,7 @@ from oddconv.kernels.cpu.compiler.native import Float32s, Floats, Variant, addre
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.runtime.launch import Launch
 from oddconv.kernels.cpu.simd.rectangles import Rectangles, in_float64, nearby, rectangles, shared_area
-from oddconv.ops.boxes import OVERLAP
+from oddconv.ops.boxes import OVERLAP, BoxProblem
 
 _ROWS = 16  # in a task
 
@@ -47,13 +47,13 @@ def _overlap(v: Variant, job: _Job, index: int) -> None:
                 _store(job, i * job.b.count + j, shared_area(job.a, i, job.b, j))
 
 
-class Clamped(Bound):
+class Clamped(Bound[BoxProblem]):
     name = "clamped"
 
     def __init__(self, spec: str, target: None) -> None:
         self._v = in_float64()
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[BoxProblem]) -> Run:
         p = call.problem
         wide = call.problem.dtype == "float64"
 

@@ -115,14 +115,14 @@ def _spread(v: Variant, job: _Spread, tile: int, scratch: _Scratch) -> None:
     copy_matrix(v, sums, step, 1, job.features_grad + first * channels, channels, min(TILE, t.rows - first), channels)
 
 
-class Tiled(Bound):
+class Tiled(Bound[SparsePoolProblem]):
     name = "tiled"
 
     def __init__(self, spec: SparsePoolProblem, target: None) -> None:
         self._v = plain(host(), spec.dtype)
         self._step = round_up(spec.channels, self._v.lanes)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[SparsePoolProblem]) -> Run:
         p = call.problem
         v = self._v
         step = self._step

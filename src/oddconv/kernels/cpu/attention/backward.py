@@ -120,13 +120,13 @@ def _spread(v: Variant, job: _Spread, index: int, scratch: _Scratch) -> None:
                             store_part(v, target, fma(grad, weight, load_part(v, target, left)), left)
 
 
-class Blended(Bound):
+class Blended(Bound[AttentionProblem]):
     name = "blended"
 
     def __init__(self, spec: AttentionProblem, target: None) -> None:
         self._v = samples.variant(spec)._replace(vectors=1)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[AttentionProblem]) -> Run:
         p = call.problem
         v = self._v
         program = Program(call, self._v)

@@ -83,13 +83,13 @@ def _attend(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
                 c += v.lanes
 
 
-class Blended(Bound):
+class Blended(Bound[AttentionProblem]):
     name = "blended"
 
     def __init__(self, spec: AttentionProblem, target: None) -> None:
         self._v = samples.variant(spec)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[AttentionProblem]) -> Run:
         p = call.problem
         program = Program(call, self._v)
         job = _Job(

@@ -64,13 +64,13 @@ def variant(spec: AttentionProblem) -> Variant:
     return v._replace(lanes=lanes, vectors=2 if spec.channels >= 2 * lanes else 1)
 
 
-def rows(program: Program, name: str) -> Rows:
+def rows(program: Program[AttentionProblem], name: str) -> Rows:
     """Describe the operand `name` as [image, row, contiguous rest]."""
     view = program.operand(name, 3, unit_step=True, halves=True)
     return Rows(data=view, image_step=view.steps[0], step=view.steps[1])
 
 
-def source(program: Program) -> Source:
+def source(program: Program[AttentionProblem]) -> Source:
     """Describe the locations and the weights. Each call must pass the level table as `levels`."""
     p = program.call.problem
     return Source(
@@ -86,7 +86,7 @@ def source(program: Program) -> Source:
     )
 
 
-def levels_of(call: Call, operands: Operands) -> Array:
+def levels_of(call: Call[AttentionProblem], operands: Operands) -> Array:
     """The level table [levels, 3] of one call: height, width and first pixel."""
     return np.array(level_table(operands["shapes"].tolist(), call.problem.pixels), np.int64)
 

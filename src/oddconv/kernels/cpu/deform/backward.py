@@ -28,7 +28,8 @@ from oddconv.kernels.cpu.runtime.views import Slot, View
 from oddconv.kernels.cpu.simd.packing import in_either_order, pack, pixels, reorder
 from oddconv.kernels.cpu.simd.sums import add_parts, sum_channels
 from oddconv.kernels.cpu.simd.tile import plain, round_up, row_step, tiled
-from oddconv.ops.deform import DEFORM
+from oddconv.ops.aggregate import AggregateProblem
+from oddconv.ops.deform import DEFORM, DeformProblem
 from oddconv.ops.images import ImageSpec
 
 _BLOCK = 64  # channels
@@ -42,7 +43,7 @@ def _work(p: Sampling, g: sampling.Geometry) -> int:
     return 2 * (p.work + sampling.work(p, g))
 
 
-class Tiled(Bound):
+class Tiled(Bound[DeformProblem | AggregateProblem]):
     name = "tiled"
     depthwise = False
 
@@ -112,7 +113,7 @@ class Tiled(Bound):
         )
         return c, z, bands
 
-    def _weights(self, program: Program) -> View:
+    def _weights(self, program: Program[DeformProblem | AggregateProblem]) -> View:
         v = self._v
         taps = self._geometry.taps
         if v.depthwise:
@@ -121,7 +122,9 @@ class Tiled(Bound):
         pack(program, program.operand("weight", 3, halves=True).split(0, self._groups).transpose(0, 3, 1, 2), packed)
         return packed
 
-    def _position_parts(self, program: Program, c: Blocks, name: str) -> tuple[View | None, View | None]:
+    def _position_parts(
+        self, program: Program[DeformProblem | AggregateProblem], c: Blocks, name: str
+    ) -> tuple[View | None, View | None]:
         """Where the blocks write their parts of the offsets' or the mask's gradient, and where the sum belongs."""
         if name not in program.call.wanted:
             return None, None
@@ -138,7 +141,9 @@ class Tiled(Bound):
             add_parts(program, replace(parts, shape=(0, *parts.shape)), parts)  # which clears them
         return parts, out
 
-    def _record(self, program: Program, c: Blocks, z: Tiling, bands: int, weight_parts: Slot) -> None:
+    def _record(
+        self, program: Program[DeformProblem | AggregateProblem], c: Blocks, z: Tiling, bands: int, weight_parts: Slot
+    ) -> None:
         """Record the launches. Each call must pass the fields of `Windows`, and `tasks`."""
         p = program.call.problem
         v = self._v
@@ -188,7 +193,7 @@ class Tiled(Bound):
         if weight is not None:
             self._finish_weight(program, weight, weight_parts)
 
-    def _finish_weight(self, program: Program, parts: View, count: Slot) -> None:
+    def _finish_weight(self, program: Program[DeformProblem | AggregateProblem], parts: View, count: Slot) -> None:
         """Sum the partial gradients [groups, inputs and taps, padded outputs] into the weight's own layout."""
         if parts.shape[0] > 1 or not program.call.problem.batch:
             add_parts(program, parts, parts, count)
@@ -197,7 +202,7 @@ class Tiled(Bound):
         out = program.output("weight", program.call.layouts["weight"].shape)
         reorder(program, sums.transpose(0, 2, 1), View.dense(out.start, (groups, self._out_channels, rows), out.dtype))
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[DeformProblem | AggregateProblem]) -> Run:
         program = Program(call, self._v)
         c, z, most = self._tiling(call.problem)
         if "bias" in call.wanted:

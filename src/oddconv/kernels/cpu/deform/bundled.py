@@ -37,9 +37,9 @@ def _diagonal(p: DeformProblem, merged_weight: Array) -> Array:
     return view
 
 
-class Bundled(Bound):
+class Bundled(Bound[DeformProblem]):
     name = "bundled"
-    plain: type[Bound] = forward.Tiled
+    plain: type[Bound[DeformProblem]] = forward.Tiled
 
     @staticmethod
     def score(spec: ImageSpec, target: None) -> float | Declined:
@@ -60,7 +60,7 @@ class Bundled(Bound):
         blocks[...] = weight.reshape(blocks.shape)
         return merged
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[DeformProblem]) -> Run:
         frame = call.frame
         constants = None
         if call.constants is not None and "weight" in call.constants:

@@ -23,6 +23,7 @@ from oddconv.kernels.cpu.simd.epilogue import Epilogue, epilogue, store_sums
 from oddconv.kernels.cpu.simd.matrix import at, clear
 from oddconv.kernels.cpu.simd.packing import by_tap
 from oddconv.kernels.cpu.simd.tile import plain, round_up, row_step
+from oddconv.ops.aggregate import AggregateProblem
 from oddconv.ops.deform import DEFORM, DeformProblem
 from oddconv.ops.images import ImageSpec
 
@@ -62,7 +63,7 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
     store_sums(v, job.epilogue, place, sums, job.sums_step, count, job.channels)
 
 
-def tap_weights(program: Program, taps: int) -> View:
+def tap_weights(program: Program[DeformProblem | AggregateProblem], taps: int) -> View:
     """The weights as [taps, channels rounded up to whole vectors]. Aggregation's are ones."""
     shape = (taps, round_up(program.call.problem.channels, program.v.lanes))
     if "weight" not in program.call.layouts:
@@ -72,7 +73,7 @@ def tap_weights(program: Program, taps: int) -> View:
     )
 
 
-class Depthwise(Bound):
+class Depthwise(Bound[DeformProblem | AggregateProblem]):
     name = "depthwise"
 
     @staticmethod
@@ -91,7 +92,7 @@ class Depthwise(Bound):
         self._tile = min(max(machine.l1_bytes // 2 // (g.offset_channels * v.itemsize) // 16, 1), 4) * 16
         self._sums_step = row_step(v, p.channels + v.lanes)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[DeformProblem | AggregateProblem]) -> Run:
         p = call.problem
         v = self._v
         g = self._geometry

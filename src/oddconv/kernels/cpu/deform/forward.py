@@ -103,7 +103,7 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
     store_sums(v, job.epilogue, place, sums, z.sums_step, count, columns)
 
 
-class Tiled(Bound):
+class Tiled(Bound[DeformProblem]):
     name = "tiled"
 
     @staticmethod
@@ -150,11 +150,11 @@ class Tiled(Bound):
         tiles = -(-round_up(tiles * rest, threads) // rest)
         return z._replace(tile=round_up(-(-outputs // tiles), v.rows), part=part)
 
-    def _pack(self, program: Program, packed: View) -> None:
+    def _pack(self, program: Program[DeformProblem], packed: View) -> None:
         weight = program.operand("weight", 3, halves=True)
         pack(program, weight.split(0, self._largest.groups).transpose(0, 3, 2, 1), packed)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[DeformProblem]) -> Run:
         p = call.problem
         g = self._geometry
         v = for_factors(self._v, call.layouts["x"].dtype, self._largest.channels)

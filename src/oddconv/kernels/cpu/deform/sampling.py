@@ -135,7 +135,7 @@ def offsets(p: Sampling, offset: View) -> tuple[Pixels, int]:
     return Pixels(data=offset, image_step=image_step, pixel_step=pixel_step, channel_step=point_step), axis_step
 
 
-def positions(program: Program, g: Geometry) -> Sampler:
+def positions(program: Program[DeformProblem | AggregateProblem], g: Geometry) -> Sampler:
     """A `Sampler` of the operands `offset` and `mask`. It has no image, which `locate` does not need."""
     p = program.call.problem
     if len(program.call.layouts["offset"].shape) == p.window.rank + 3:
@@ -153,7 +153,7 @@ def positions(program: Program, g: Geometry) -> Sampler:
     )
 
 
-def sampler(program: Program, g: Geometry) -> Sampler:
+def sampler(program: Program[DeformProblem | AggregateProblem], g: Geometry) -> Sampler:
     """A `Sampler` of the operands `offset`, `mask` and `x`. x is copied unless it is channels-last."""
     image = program.operand("x", 3, channels_last=True, halves=True)
     if image.steps[1] != 1:

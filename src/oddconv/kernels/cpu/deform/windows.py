@@ -24,6 +24,8 @@ from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.matrix import Pixels, at, clear, copy_matrix
 from oddconv.kernels.cpu.simd.packing import COPY_WORK, pixels
 from oddconv.kernels.cpu.simd.vector import load, load_part, splat_int, store, where
+from oddconv.ops.aggregate import AggregateProblem
+from oddconv.ops.deform import DeformProblem
 
 FIRST, END, LOW, HIGH, START = range(5)  # a band's outputs, its window's pixels, and the pixels of all windows before
 COLUMNS = 5
@@ -100,7 +102,9 @@ def _table(outputs: int, low: Array, high: Array) -> Array:
     return np.stack(np.broadcast_arrays(edges[:-1], edges[1:], low, low + lengths, starts), -1).astype(np.int64)
 
 
-def banding(call: Call, v: Variant, g: Geometry, z: Blocks, most: int) -> Callable[[Operands], Array]:
+def banding(
+    call: Call[DeformProblem | AggregateProblem], v: Variant, g: Geometry, z: Blocks, most: int
+) -> Callable[[Operands], Array]:
     """A function that gives a call's bands: `most` for each image, which is a power of two, or fewer."""
     p = call.problem
     outputs = math.prod(p.out_size)
@@ -136,7 +140,7 @@ def pixels_in(bands: Array) -> int:
     return int(bands[-1, -1, START] + bands[-1, -1, HIGH] - bands[-1, -1, LOW]) if len(bands) else 0
 
 
-def late_windows(program: Program) -> Windows:
+def late_windows(program: Program[DeformProblem | AggregateProblem]) -> Windows:
     """`Windows` whose fields each call passes by name: `bands`, `count`, `sums` and `pixels`."""
     return Windows._make(map(program.late, Windows._fields))
 
@@ -178,7 +182,7 @@ def _add(v: Variant, job: _Add, index: int, scratch: _Sums) -> None:
         copy_matrix(v, sums, 1, z.block, out, job.out.channel_step, channels, count)
 
 
-def add_windows(program: Program, z: Blocks, out: View) -> None:
+def add_windows(program: Program[DeformProblem | AggregateProblem], z: Blocks, out: View) -> None:
     """Record the launch that sums all windows into `out` [N, C, pixels], in either memory order."""
     batch, _, size = out.shape
     program.launch(

@@ -25,7 +25,7 @@ from oddconv.ops.table import Rulebook
 class _Grid:
     """The numbering of the padded fine grid, wide enough for sources within `size` and outputs within `out_size`."""
 
-    def __init__(self, p: RulebookProblem, size: Shape, out_size: Shape, call: Call) -> None:
+    def __init__(self, p: RulebookProblem, size: Shape, out_size: Shape, call: Call[RulebookProblem]) -> None:
         self._call = call
         team = call.team
         w = p.window
@@ -75,13 +75,13 @@ def _widened(p: RulebookProblem, sites: Indices | None, size: Shape) -> Shape:
     return tuple(max(n, int(most) + 1) for n, most in zip(size, sites.array[:, 1:].max(0, initial=0), strict=True))
 
 
-class Merge(Bound):
+class Merge(Bound[RulebookProblem]):
     name = "merge"
 
     def __init__(self, spec: object, target: None) -> None:
         """Every size here follows from the sites."""
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[RulebookProblem]) -> Run:
         p = call.problem
         declared = _Grid(p, p.size, p.out_size, call)
 

@@ -4,7 +4,7 @@ import array
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from oddconv.kernels.cpu.compiler.tasks import COUNT, HEADER, JOB, SCRATCH, THRE
 from oddconv.kernels.cpu.runtime import buffers, threads
 from oddconv.kernels.cpu.runtime.launch import Fields, Launch, Task
 from oddconv.kernels.cpu.runtime.views import Slot, View
+from oddconv.ops.operator import P_co
 
 # Places in the block: the temporaries' address, and the arguments and result of `_run_if_small`.
 _WORKSPACE, _LAUNCHES, _LAUNCH_COUNT, _MOST_WORK, _DONE = range(HEADER, HEADER + 5)
@@ -58,7 +59,7 @@ class _Output(NamedTuple):
     few: int  # the row count, or 1, from which it is too large to leave to the framework's allocator
 
 
-class Program:
+class Program(Generic[P_co]):
     """A kernel's launches for one layout of its operands: recorded once, then called like a function.
 
     `operand`, `output`, `temporary` and `late` declare the arrays and numbers, and return stand-ins to put in a job.
@@ -67,7 +68,7 @@ class Program:
     Floats are of the variant's dtype by default. Threads may share a program: each call has its own memory.
     """
 
-    def __init__(self, call: Call, v: Variant) -> None:
+    def __init__(self, call: Call[P_co], v: Variant) -> None:
         self.call = call
         self.v = v
         self._address = call.frame.address
@@ -171,7 +172,7 @@ class Program:
         self._kept.append(values)
         return View.dense(Slot(ZERO, address_of(values)), values.shape, values.dtype.name)
 
-    def derived(self, name: str, tag: Hashable, shape: Shape, fill: Callable[["Program", View], None]) -> View:
+    def derived(self, name: str, tag: Hashable, shape: Shape, fill: Callable[["Program[P_co]", View], None]) -> View:
         """An array that `fill` computes from one operand: once if that is a constant, and otherwise in every call."""
         constants = self.call.constants
         if constants is None or name not in constants:

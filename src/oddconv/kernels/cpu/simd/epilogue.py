@@ -5,7 +5,7 @@ folded into one scale and one shift [channels].
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from oddconv.kernels.cpu.compiler.native import Floats, Variant, address
 from oddconv.kernels.cpu.compiler.translate import routine
@@ -14,7 +14,7 @@ from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.matrix import Pixels, at, copy_matrix
 from oddconv.kernels.cpu.simd.packing import in_order, pixels
 from oddconv.kernels.cpu.simd.vector import fma, load, load_first, load_part, rectify, splat, store, store_part
-from oddconv.ops.epilogue import NORM
+from oddconv.ops.epilogue import NORM, FusedProblem
 
 
 class Epilogue(NamedTuple):
@@ -58,7 +58,7 @@ def scale_and_shift(program: Program) -> tuple[View | None, View | None]:
     given = {name: program.optional(name, 1, unit_step=True) for name in ("bias", *NORM)}
     if all(given[name] is None for name in NORM):
         return None, given["bias"]
-    p = program.call.problem
+    p = cast(FusedProblem, program.call.problem)
     factors = program.temporary(p.out_shape[1:2])
     offsets = program.temporary(p.out_shape[1:2])
     job = _Fold(**given, eps=float(p.eps), channels=p.out_shape[1], factors=factors, offsets=offsets)

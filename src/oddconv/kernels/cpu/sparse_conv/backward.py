@@ -107,7 +107,7 @@ class Tiled(Gradients):
         self._v = tiled(host(), spec.dtype, self._out_channels)
         self._cached = host().l1_bytes // 2
 
-    def _features_grad(self, call: Call) -> Step:
+    def _features_grad(self, call: Call[SparseConvProblem]) -> Step:
         product = self._product
         program = product.program(call, lambda once: by_group(once).transpose(0, 1, 3, 2), backwards=True)
 
@@ -124,7 +124,7 @@ class Tiled(Gradients):
 
         return run
 
-    def _weight_grad(self, call: Call) -> Step:
+    def _weight_grad(self, call: Call[SparseConvProblem]) -> Step:
         p = call.problem
         v = self._v
         program = Program(call, self._v)

@@ -142,7 +142,7 @@ def _pack(program: Program, packed: View) -> None:
     by_tap(program, View(weight.start, weight.shape[::-2], weight.steps[::-2], weight.dtype), packed)
 
 
-def sums_program(call: Call, v: Variant, backwards: bool) -> Program:
+def sums_program(call: Call[SparseConvProblem], v: Variant, backwards: bool) -> Program:
     """Record the launch, for the output or, if `backwards`, for the features' gradient.
 
     Each call must pass the table, `tasks` and `work`, and if `backwards` the pairs and `mirrored`.
@@ -174,14 +174,14 @@ def channelwise_score(spec: SparseConvProblem, target: None) -> float | Declined
     return Score.SPECIALISED
 
 
-class Channelwise(Bound):
+class Channelwise(Bound[SparseConvProblem]):
     name = "channelwise"
     score = staticmethod(channelwise_score)
 
     def __init__(self, spec: SparseConvProblem, target: None) -> None:
         self._v = blocked(spec)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[SparseConvProblem]) -> Run:
         program = sums_program(call, self._v, backwards=False)
         work = row_work(call.problem)
 

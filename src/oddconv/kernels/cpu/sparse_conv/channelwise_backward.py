@@ -82,7 +82,7 @@ class Channelwise(Gradients):
         self._v = blocked(spec)
         self._row_work = row_work(spec)
 
-    def _features_grad(self, call: Call) -> Step:
+    def _features_grad(self, call: Call[SparseConvProblem]) -> Step:
         program = sums_program(call, self._v, backwards=True)
 
         def run(operands: Operands, rows: int) -> dict[str, Array]:
@@ -91,7 +91,7 @@ class Channelwise(Gradients):
 
         return run
 
-    def _weight_grad(self, call: Call) -> Step:
+    def _weight_grad(self, call: Call[SparseConvProblem]) -> Step:
         p = call.problem
         v = self._v
         program = Program(call, self._v)

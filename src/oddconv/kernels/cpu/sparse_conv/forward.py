@@ -172,7 +172,9 @@ class Product:
         tile = min(self._longest, round_up(rows // tiles + 1, TILE))
         return tile, parts, -(-rows // tile) * self._groups * parts
 
-    def program(self, call: Call, weight: Callable[[Program], View], backwards: bool) -> Program:
+    def program(
+        self, call: Call[SparseConvProblem], weight: Callable[[Program[SparseConvProblem]], View], backwards: bool
+    ) -> Program:
         """Record the launch, for the output or, if `backwards`, for the features' gradient.
 
         `weight` gives a view [groups, taps, channels, out_channels]. Each call must pass the table, `tile`, `parts`,
@@ -211,18 +213,18 @@ class Product:
         return program
 
 
-def by_group(program: Program) -> View:
+def by_group(program: Program[SparseConvProblem]) -> View:
     """The weight as [groups, taps, C / groups, M / groups]."""
     return program.operand("weight", 3, halves=True).split(2, program.call.problem.groups).transpose(2, 0, 1, 3)
 
 
-class Tiled(Bound):
+class Tiled(Bound[SparseConvProblem]):
     name = "tiled"
 
     def __init__(self, spec: SparseConvProblem, target: None) -> None:
         self._product = Product(spec, spec.channels // spec.groups, spec.out_channels // spec.groups)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[SparseConvProblem]) -> Run:
         product = self._product
         frame = call.frame
         threads = call.team.size

@@ -254,7 +254,7 @@ def _links(p: TransposedProblem, padded: int, backward: bool) -> tuple[_Links, _
     return along(0, other[1] * channels, w.kernel[1] * padded), along(1, channels, padded)
 
 
-def _image(program: Program) -> View | Slot:
+def _image(program: Program[TransposedProblem]) -> View | Slot:
     """x, channels-last, with each channel once for each of its outputs. `_repeated` makes any copy for that."""
     return (
         program.late("x")
@@ -263,7 +263,7 @@ def _image(program: Program) -> View | Slot:
     )
 
 
-def _repeated(call: Call, operands: Operands, v: Variant) -> dict[str, Array]:
+def _repeated(call: Call[TransposedProblem], operands: Operands, v: Variant) -> dict[str, Array]:
     """The late operand `x` with each channel repeated `multiplier` times; nothing if that is 1."""
     if call.problem.multiplier == 1:
         return {}
@@ -271,13 +271,13 @@ def _repeated(call: Call, operands: Operands, v: Variant) -> dict[str, Array]:
     return {"x": np.ascontiguousarray(x, v.dtype).repeat(call.problem.multiplier, 3)}
 
 
-class Gather(Bound):
+class Gather(Bound[TransposedProblem]):
     name = "channels_last"
 
     def __init__(self, spec: ImageSpec, target: None) -> None:
         self._v = _variant(spec, host().registers // 8)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[TransposedProblem]) -> Run:
         p = call.problem
         v = self._v
         program = Program(call, self._v)
@@ -309,13 +309,13 @@ class Gather(Bound):
         return lambda operands: program(operands, **_repeated(call, operands, v))["out"]
 
 
-class GatherGrad(Bound):
+class GatherGrad(Bound[TransposedProblem]):
     name = "channels_last"
 
     def __init__(self, spec: ImageSpec, target: None) -> None:
         self._v = _variant(spec, host().registers // 16)
 
-    def _record(self, program: Program) -> None:
+    def _record(self, program: Program[TransposedProblem]) -> None:
         """The gradient of x is that of the repeated x."""
         p = program.call.problem
         wanted = program.call.wanted
@@ -354,7 +354,7 @@ class GatherGrad(Bound):
             out = program.output("weight", program.call.layouts["weight"].shape)
             reorder(program, by_tap, View.dense(out.start, by_tap.shape, v.dtype))
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[TransposedProblem]) -> Run:
         p = call.problem
         program = Program(call, self._v)
         if "bias" in call.wanted:

@@ -258,7 +258,7 @@ def _layout(p: TransposedProblem, machine: Machine) -> tuple[Variant, _Tiling, _
     return v, z, _Scratch(buffer=(rows + band) * step, weights=len(taps), spare=spare)
 
 
-class Phased(Bound):
+class Phased(Bound[TransposedProblem]):
     """The forward kernel for NCHW.
 
     Its bands, and whether a window is worth unrolling, follow from the image's size.
@@ -277,7 +277,7 @@ class Phased(Bound):
     def __init__(self, spec: ImageSpec, target: None) -> None:
         self._machine = host()
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[TransposedProblem]) -> Run:
         p = call.problem
         v, z, scratch = _layout(p, self._machine)
         program = Program(call, v)

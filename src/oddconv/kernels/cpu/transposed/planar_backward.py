@@ -217,14 +217,14 @@ def _layout(p: TransposedProblem, v: Variant) -> _Tiling:
     )
 
 
-class PhasedGrad(Bound):
+class PhasedGrad(Bound[TransposedProblem]):
     name = "phased"
     score = staticmethod(Phased.score)
 
     def __init__(self, spec: ImageSpec, target: None) -> None:
         self._v = plain(host(), spec.layer.dtype, phases=spec.layer.window.stride[1], rows=host().registers // 4)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[TransposedProblem]) -> Run:
         p = call.problem
         v = self._v
         program = Program(call, self._v)

@@ -7,6 +7,7 @@ from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.packing import by_tap, in_order
 from oddconv.kernels.cpu.simd.tile import round_up
+from oddconv.ops.transposed import TransposedProblem
 
 
 class _Scale(NamedTuple):
@@ -23,7 +24,7 @@ def _scale(v: Variant, job: _Scale, index: int) -> None:
             job.scaled[i] = job.weights[i] * job.scale[channel]
 
 
-def by_channel(program: Program, scale: View | None) -> View:
+def by_channel(program: Program[TransposedProblem], scale: View | None) -> View:
     """The weights as [output channels, taps], times `scale` if there is one."""
     channels = program.call.problem.out_shape[1]
     taps = program.call.problem.window.taps
@@ -36,7 +37,7 @@ def by_channel(program: Program, scale: View | None) -> View:
     return scaled
 
 
-def channels_innermost(program: Program, scale: View | None) -> View:
+def channels_innermost(program: Program[TransposedProblem], scale: View | None) -> View:
     """The weights as [taps, output channels rounded up to whole vectors], times `scale` if there is one."""
     p = program.call.problem
     shape = (p.window.taps, round_up(p.out_shape[1], program.v.lanes))

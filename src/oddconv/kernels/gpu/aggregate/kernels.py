@@ -25,6 +25,7 @@ from oddconv.kernels.gpu.sampling.kernels import (
     tile_rows,
 )
 from oddconv.kernels.gpu.tensors import allocator, reader, stored_dtype
+from oddconv.ops.aggregate import AggregateProblem
 from oddconv.ops.images import ImageSpec
 
 
@@ -53,12 +54,12 @@ def _forward(
     tl.store(out + base + at, tl.reshape(sums, (L.pixels, L.together * L.lanes)), stored)
 
 
-class Forward(OnImages):
+class Forward(OnImages[AggregateProblem]):
     def __init__(self, spec: ImageSpec, target: Target) -> None:
         self._layer = layer_of(spec.layer, groups=1, pixels=32, depth=64)
         self._kernel = _forward.configure(L=self._layer, CHANNELS_LAST=spec.layer.channels_last)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[AggregateProblem]) -> Run:
         p = call.problem
         layer = self._layer
         positions = Positions(call)
@@ -77,11 +78,11 @@ class Forward(OnImages):
         return run
 
 
-class Backward(OnImages):
+class Backward(OnImages[AggregateProblem]):
     def __init__(self, spec: ImageSpec, target: Target) -> None:
         self._sampling = SampleGrads(spec.layer, groups=1, outputs=0)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[AggregateProblem]) -> Run:
         gradients = self._sampling.reshape(call)
         grad = reader(call, "grad", channels_last=True)
         x = reader(call, "x", channels_last=True)

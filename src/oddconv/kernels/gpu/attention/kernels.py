@@ -134,12 +134,12 @@ def _layer_of(p: AttentionProblem) -> _LayerConstants:
     )
 
 
-class Forward(Bound):
+class Forward(Bound[AttentionProblem]):
     def __init__(self, spec: AttentionProblem, target: Target) -> None:
         self._layer = _layer_of(spec)
         self._kernel = _forward.configure(L=self._layer)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[AttentionProblem]) -> Run:
         p = call.problem
         layer = self._layer
         rows = call.problem.batch * call.problem.queries * call.problem.heads
@@ -155,12 +155,12 @@ class Forward(Bound):
         return run
 
 
-class Backward(Bound):
+class Backward(Bound[AttentionProblem]):
     def __init__(self, spec: AttentionProblem, target: Target) -> None:
         self._layer = _layer_of(spec)
         self._kernel = _backward.configure(L=self._layer)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[AttentionProblem]) -> Run:
         p = call.problem
         wanted = call.wanted
         rows = call.problem.batch * call.problem.queries * call.problem.heads

@@ -1,7 +1,6 @@
 """The check of a call that has launched variants with no verdict."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from oddconv.kernels.gpu.checking.variants import NotCompiled, Variant
 from oddconv.kernels.gpu.device import is_capturing
 from oddconv.kernels.gpu.failures import WrongResult
 from oddconv.ops.indices import Indices, bare
+from oddconv.ops.operator import changed
 from oddconv.version import __version__
 
 
@@ -29,7 +29,7 @@ def checked(result: Any, call: Call, operands: Operands, reshape: Callable[[Call
     given = {name: operands[name] for name in names if operands.get(name) is not None}
     # One function serves any number of rows, so `call` has the counts of the first call that it served.
     counts = call.operator.row_counts({name: bare(x).shape for name, x in given.items()})
-    call = call._replace(problem=replace(call.problem, **counts))
+    call = call._replace(problem=changed(call.problem, **counts))
     try:
         if is_capturing(call.frame.target.device):
             forget_derived(operands)

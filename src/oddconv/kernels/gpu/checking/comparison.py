@@ -5,7 +5,6 @@ autocast can spoil both sides.
 """
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +14,7 @@ from oddconv.dispatch.binding import Call, Operands, run_once
 from oddconv.dispatch.kernel import Kernel
 from oddconv.kernels.gpu.precision import dense_allows_tf32, sparse_allows_tf32
 from oddconv.ops.indices import Indices, bare
+from oddconv.ops.operator import changed
 from oddconv.ops.table import Rulebook
 
 # Of a result's largest value: four roundings in the half types and TF32, and in float32 enough for long sums.
@@ -30,7 +30,7 @@ class Comparison(NamedTuple):
 def compare(result: Any, fallback: Kernel, call: Call, operands: Operands, drawn: bool) -> Comparison:
     """Hold the `result` of a call against the fallback's. `drawn` says that all operands are of about unit size."""
     problem = call.problem
-    wide = replace(problem, dtype="float64") if problem.dtype in _TOLERANCES else problem
+    wide = changed(problem, dtype="float64") if problem.dtype in _TOLERANCES else problem
     arguments = {name: _on_host(x) for name, x in operands.items()}
     if call.wrt is not None:
         arguments["wrt"] = call.wrt

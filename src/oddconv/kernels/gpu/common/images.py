@@ -7,9 +7,10 @@ from oddconv.dispatch.binding import Bound
 from oddconv.dispatch.kernel import Declined, Score
 from oddconv.kernels.gpu.device import Target
 from oddconv.ops.images import ImageSpec
+from oddconv.ops.operator import P
 
 
-class OnImages(Bound):
+class OnImages(Bound[P]):
     @staticmethod
     def score(spec: ImageSpec, target: Target) -> float | Declined:
         if spec.layer.window.rank != 2:

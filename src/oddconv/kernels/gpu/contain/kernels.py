@@ -11,6 +11,7 @@ from oddconv.dispatch.binding import Bound, Call, Operands, Run
 from oddconv.kernels.gpu.device import Target
 from oddconv.kernels.gpu.launching import Size, Tile, blocks, kernel, split
 from oddconv.kernels.gpu.tensors import allocator, reader
+from oddconv.ops.boxes import BoxProblem
 
 _BLOCK = 1024
 
@@ -29,11 +30,11 @@ def _inside(boxes: Tile, points: Tile, out: Tile, count: Size, margin: Tile, BLO
     tl.store(out + row.to(tl.int64) * count + point, within & (tl.abs(z) <= half_dz), point < count)
 
 
-class Forward(Bound):
+class Forward(Bound[BoxProblem]):
     def __init__(self, spec: str, target: Target) -> None:
         """One kernel serves every size."""
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[BoxProblem]) -> Run:
         p = call.problem
         boxes = reader(call, "boxes")
         points = reader(call, "points")

@@ -36,6 +36,7 @@ from oddconv.kernels.gpu.sampling.kernels import (
     tile_rows,
 )
 from oddconv.kernels.gpu.tensors import allocator, reader, stored_dtype
+from oddconv.ops.deform import DeformProblem
 from oddconv.ops.images import ImageSpec
 
 _PROGRAMS = 512  # enough to fill the largest GPU; the same everywhere, so that sums keep their order
@@ -113,7 +114,7 @@ def _weight_grad(
     )
 
 
-class _Products(OnImages):
+class _Products(OnImages[DeformProblem]):
     """The tile sizes and weight packing that the forward and backward passes share.
 
     Wide blocks of outputs matter: every block samples the image again.
@@ -127,7 +128,7 @@ class _Products(OnImages):
         self.block = tile(self.shape.outputs, 16, 256 if half else 128)
         self.output_blocks, self.warps = blocks(self.shape.outputs, self.block), 8 if self.block >= 128 else 4
 
-    def packer(self, call: Call) -> Callable[[Tensor], Tensor]:
+    def packer(self, call: Call[DeformProblem]) -> Callable[[Tensor], Tensor]:
         """Copies the weight into dense [taps, bundles, inputs, outputs], in the product's dtype."""
         p = call.problem
         taps, bundles, inputs, outputs = self.shape
@@ -160,7 +161,7 @@ class Forward(_Products):
             RELU=spec.layer.relu,
         )
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[DeformProblem]) -> Run:
         p = call.problem
         positions = Positions(call)
         packed = self.packer(call)
@@ -197,7 +198,7 @@ class Backward(_Products):
         self._kernel = _weight_grad.configure(warps=self.warps, L=self.layer, OUTPUTS=outputs, BLOCK=self.block)
         self._sampling = SampleGrads(spec.layer, self.shape.groups, outputs)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[DeformProblem]) -> Run:
         p = call.problem
         wanted = call.wanted
         packed = self.packer(call)
@@ -219,7 +220,7 @@ class Backward(_Products):
 
         return run
 
-    def _weight_gradient(self, call: Call) -> Callable[[Operands, Tensor, Tensor], Tensor]:
+    def _weight_gradient(self, call: Call[DeformProblem]) -> Callable[[Operands, Tensor, Tensor], Tensor]:
         p = call.problem
         layer = self.layer
         positions = Positions(call)

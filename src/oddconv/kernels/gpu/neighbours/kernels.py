@@ -43,7 +43,7 @@ def _search(
     tl.store(table + tap.to(tl.int64) * outputs + output, tl.where(found, source, -1), live)
 
 
-class Forward(Bound):
+class Forward(Bound[NeighboursProblem]):
     def __init__(self, spec: NeighboursProblem, target: Target) -> None:
         self._taps = spec.taps
         self._mirrored = spec.is_mirrored
@@ -76,7 +76,7 @@ class Forward(Bound):
         )
         return with_structure(table, out_index.distinct, self._mirrored)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[NeighboursProblem]) -> Run:
         def run(operands: Operands) -> Rulebook:
             with torch.inference_mode(False):  # so that training can use the results too
                 return self._table(operands)

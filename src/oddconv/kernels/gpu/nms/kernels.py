@@ -15,6 +15,7 @@ from oddconv.kernels.gpu.launching import Long, Size, Tile, blocks, kernel, spli
 from oddconv.kernels.gpu.nms.fallback import survivors
 from oddconv.kernels.gpu.overlap.kernels import rectangles, shared_areas
 from oddconv.kernels.gpu.tensors import allocator, reader
+from oddconv.ops.boxes import BoxProblem
 
 _ROWS = 4
 _WORD = 32
@@ -36,11 +37,11 @@ def _clashes(
     tl.store(words + at, tl.sum(clash.to(tl.int32) << lane, 1), first_rows < count)
 
 
-class Forward(Bound):
+class Forward(Bound[BoxProblem]):
     def __init__(self, spec: str, target: Target) -> None:
         self._kernel = _clashes.configure(ROWS=_ROWS, WORD=_WORD)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[BoxProblem]) -> Run:
         count = call.problem.rows
         boxes = reader(call, "boxes")
         bits = np.float64(call.problem.threshold).view(np.int64)

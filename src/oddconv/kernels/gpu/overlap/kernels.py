@@ -11,6 +11,7 @@ from oddconv.dispatch.binding import Bound, Call, Operands, Run
 from oddconv.kernels.gpu.device import Target
 from oddconv.kernels.gpu.launching import Long, Size, Tile, Tiles, blocks, device_function, kernel
 from oddconv.kernels.gpu.tensors import allocator, reader, stored_dtype
+from oddconv.ops.boxes import BoxProblem
 
 _PAIRS = 128  # one for each thread
 
@@ -75,11 +76,11 @@ def _areas(a: Tile, b: Tile, out: Tile, pairs: Long, columns: Size, PAIRED: tl.c
     tl.store(out + pair, areas.to(tl.float32), pair < pairs)
 
 
-class Forward(Bound):
+class Forward(Bound[BoxProblem]):
     def __init__(self, spec: str, target: Target) -> None:
         """One kernel serves every size."""
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[BoxProblem]) -> Run:
         p = call.problem
         a = reader(call, "a")
         b = reader(call, "b")

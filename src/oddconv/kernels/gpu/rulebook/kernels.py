@@ -74,7 +74,7 @@ def _search(
         tl.store(table + row.to(tl.int64) * outputs + output, source, live)
 
 
-class Forward(Bound):
+class Forward(Bound[RulebookProblem]):
     def __init__(self, spec: tuple[Kind, Window, str], target: Target) -> None:
         kind, window, _ = spec
         upwards = reads_finer(kind)
@@ -91,7 +91,7 @@ class Forward(Bound):
         self._search = Positional(search, steady=("order", "keys", "key_rows", "table"))
         self._steps = sites.Steps(Surveyor(window.rank), Outputs(window, not upwards), self._look_up)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[RulebookProblem]) -> Run:
         p = call.problem
         steps = self._steps
         return lambda operands: sites.build(p, operands["coords"], operands.get("targets"), steps)

@@ -135,7 +135,7 @@ class SampleGrads:
         # Four warps would run out of registers.
         self._kernel = _sample_grads.configure(warps=8, stages=2, L=self._layer, OUTPUTS=outputs, DEPTH=depth)
 
-    def reshape(self, call: Call) -> Gradients:
+    def reshape(self, call: Call[DeformProblem | AggregateProblem]) -> Gradients:
         p = call.problem
         layer = self._layer
         wanted = call.wanted
@@ -180,7 +180,7 @@ class SampleGrads:
 
         return run
 
-    def _by_segment(self, call: Call, name: str) -> Callable[[], Tensor]:
+    def _by_segment(self, call: Call[DeformProblem | AggregateProblem], name: str) -> Callable[[], Tensor]:
         """Room for the gradient of an offset or a mask, in one part for each segment of an offset group."""
         p = call.problem
         layout = call.layouts[name]

@@ -63,7 +63,7 @@ class Steps(TypedDict):
 class Positions:
     """Where a call's kernels sample. Offsets and masks are read where they lie, if their pixels are evenly spaced."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call[DeformProblem | AggregateProblem]) -> None:
         self.offset, (offset_n, offset_c, offset_p) = _by_pixel(call, "offset")
         self.mask, (mask_n, mask_c, mask_p) = _by_pixel(call, "mask")
         self.steps = Steps(
@@ -72,7 +72,9 @@ class Positions:
         self.sizes = sizes_of(call.problem.size, call.problem.out_size)
 
 
-def _by_pixel(call: Call, name: str) -> tuple[Callable[[Operands], Tensor | None], Shape]:
+def _by_pixel(
+    call: Call[DeformProblem | AggregateProblem], name: str
+) -> tuple[Callable[[Operands], Tensor | None], Shape]:
     """How to get an operand, and its three steps."""
     layout = call.layouts.get(name)
     height, width = call.problem.out_size

@@ -78,7 +78,7 @@ def _sum_pairs(
     tl.store(partials + line.to(tl.int64) * CHANNELS + channel, tl.sum(sums, 0), channel < CHANNELS)
 
 
-class Forward(Bound):
+class Forward(Bound[SparseConvProblem]):
     def __init__(self, spec: SparseConvProblem, target: Target) -> None:
         tiles = RowTiles.of(spec.channels)
         self._spec = spec
@@ -113,7 +113,7 @@ class Forward(Bound):
         )
         return out
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[SparseConvProblem]) -> Run:
         epilogue = per_channel(call)
         return lambda operands: self._sums(
             operands["features"].contiguous(),
@@ -129,7 +129,7 @@ class Backward(Forward):
         super().__init__(spec, target)
         self._sum_pairs = _sum_pairs.configure().fixing(self._sizes)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[SparseConvProblem]) -> Run:
         wanted = call.wanted
         dtype = stored_dtype(self._spec)
 

@@ -149,7 +149,7 @@ def _transposed(filters: _Filters) -> _Filters:
     return weight, (taps, bundles, outputs, inputs)
 
 
-def _filters_of(call: Call, shape: groups.Bundles) -> Callable[[Tensor], _Filters]:
+def _filters_of(call: Call[SparseConvProblem], shape: groups.Bundles) -> Callable[[Tensor], _Filters]:
     """The weight stays where it lies, unless groups are merged or it is large and not in the product's dtype."""
     p = call.problem
     layout = call.layouts["weight"]
@@ -210,11 +210,11 @@ class _Product:
         return out
 
 
-class _TiledForward(Bound):
+class _TiledForward(Bound[SparseConvProblem]):
     def __init__(self, spec: SparseConvProblem, target: Target) -> None:
         self._shape = groups.bundles_of(spec.taps, spec.groups, spec.channels, spec.out_channels)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[SparseConvProblem]) -> Run:
         p = call.problem
         product = _Product(self._shape, stored_dtype(p), p.relu, p.eps)
         filters = _filters_of(call, self._shape)
@@ -231,7 +231,7 @@ class _TiledForward(Bound):
         return run
 
 
-class _TiledBackward(Bound):
+class _TiledBackward(Bound[SparseConvProblem]):
     def __init__(self, spec: SparseConvProblem, target: Target) -> None:
         shape = groups.bundles_of(spec.taps, spec.groups, spec.channels, spec.out_channels)
         dtype = stored_dtype(spec)
@@ -251,7 +251,7 @@ class _TiledBackward(Bound):
             OUTPUT_BLOCK=output_block,
         )
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[SparseConvProblem]) -> Run:
         wanted = call.wanted
         filters = _filters_of(call, self._shape)
         group_count = call.problem.groups
@@ -295,13 +295,13 @@ class _TiledBackward(Bound):
         return partials
 
 
-class Forward(Bound):
-    _chosen: Bound
+class Forward(Bound[SparseConvProblem]):
+    _chosen: Bound[SparseConvProblem]
 
     def __init__(self, spec: SparseConvProblem, target: Target) -> None:
         self._chosen = (channelwise.Forward if spec.is_channelwise else _TiledForward)(spec, target)
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[SparseConvProblem]) -> Run:
         return self._chosen.reshape(call)
 
 

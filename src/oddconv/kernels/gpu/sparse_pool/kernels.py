@@ -72,7 +72,7 @@ def _collect(
     tl.store(features_grad + at, sums, stored)
 
 
-class Forward(Bound):
+class Forward(Bound[SparsePoolProblem]):
     def __init__(self, spec: SparsePoolProblem, target: Target) -> None:
         self._spec = spec
         self._tiles = RowTiles.of(spec.channels)
@@ -105,12 +105,12 @@ class Forward(Bound):
         )
         return out
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[SparsePoolProblem]) -> Run:
         return lambda operands: self._pool(operands, shares=False)
 
 
 class Backward(Forward):
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[SparsePoolProblem]) -> Run:
         collect = self._configured(_collect)
 
         def run(operands: Operands) -> dict[str, Tensor]:

@@ -22,6 +22,7 @@ from oddconv.kernels.gpu.device import Target
 from oddconv.kernels.gpu.launching import Size, Tile, blocks, kernel, split, tile
 from oddconv.kernels.gpu.tensors import allocator, reader, stored_dtype
 from oddconv.ops.images import ImageSpec
+from oddconv.ops.transposed import TransposedProblem
 
 
 @kernel(*PER_CHANNEL)
@@ -106,7 +107,7 @@ def _backward(
         tl.store(x_grad + base + at, sums, live)
 
 
-class Forward(OnImages):
+class Forward(OnImages[TransposedProblem]):
     def __init__(self, spec: ImageSpec, target: Target) -> None:
         p = spec.layer
         self._inner = p.channels * p.multiplier if p.channels_last else 1
@@ -125,7 +126,7 @@ class Forward(OnImages):
             RELU=p.relu,
         )
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[TransposedProblem]) -> Run:
         p = call.problem
         batch, channels, height, width = p.out_shape
         stride = p.window.stride[0]
@@ -154,7 +155,7 @@ class Forward(OnImages):
         return run
 
 
-class Backward(OnImages):
+class Backward(OnImages[TransposedProblem]):
     def __init__(self, spec: ImageSpec, target: Target) -> None:
         p = spec.layer
         self._lanes = tile(p.channels, 1, 32) if p.channels_last else 1
@@ -171,7 +172,7 @@ class Backward(OnImages):
             LANES=self._lanes,
         )
 
-    def reshape(self, call: Call) -> Run:
+    def reshape(self, call: Call[TransposedProblem]) -> Run:
         p = call.problem
         wanted = call.wanted
         tiles = p.batch * blocks(math.prod(p.size), self._pixels)

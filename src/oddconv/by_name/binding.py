@@ -52,6 +52,7 @@ def _bound_inputs(row: Signature, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _bound_attrs(row: Signature, attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes under the row's names. An unknown, repeated or missing one is an error."""
     bound: dict[str, Any] = {}
     for given, value in attrs.items():
         name = _RENAMED.get(given, given)

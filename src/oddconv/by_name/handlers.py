@@ -23,11 +23,12 @@ HANDLERS: dict[str, Callable[..., Outputs]] = {}
 
 
 def _handles(op: str) -> Callable[[Callable[..., Outputs]], None]:
+    """A decorator that registers a handler for an operator and for its `_grad`."""
     return lambda handler: HANDLERS.update({op: handler, f"{op}_grad": handler})
 
 
 def _padding(paddings: Ints, rank: int) -> Shape:
-    """Paddle lists (before, after) axis by axis; we list every beginning, then every end."""
+    """Reorder Paddle's (before, after) for each axis into ours: every beginning, then every end."""
     pads = integers("paddings", paddings)
     return pads[::2] + pads[1::2] if len(pads) == 2 * rank else pads
 

@@ -1,4 +1,4 @@
-"""The settings of a sparse layer with which PaddlePaddle does not compute what they say. They are refused."""
+"""Refusing the sparse layer settings for which PaddlePaddle's result differs from what the settings say."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from oddconv.sparse.tensor import CooTensor
 
 
 def check_submanifold(kernel: Sequence[int], dilations: Sequence[int]) -> None:
-    """Paddle always pads by half the kernel, and then compares the cell numbers of two grids that may differ."""
+    """Refuse an even or dilated submanifold kernel, for which Paddle's fixed padding changes the grid."""
     if any(taps % 2 == 0 or (taps > 1 and dilation > 1) for taps, dilation in zip(kernel, dilations, strict=True)):
         raise ValueError(
             f"a submanifold convolution with the kernel {list(kernel)} and dilations={list(dilations)} is not "
@@ -22,7 +22,7 @@ def check_submanifold(kernel: Sequence[int], dilations: Sequence[int]) -> None:
 
 
 def shared_key(key: str, kernel: Sequence[int]) -> ValueError:
-    """A submanifold layer of Paddle's takes the pairs that are stored under its key, even if they are not its own."""
+    """The error for a `key` that is reused with another kernel or other sites, where Paddle would take stale pairs."""
     return ValueError(
         f"key={key!r:.60} is also that of an earlier layer with another kernel or other sites, whose pairs Paddle "
         f"would use for this kernel {list(kernel)}; give each of them a key of its own"
@@ -30,7 +30,7 @@ def shared_key(key: str, kernel: Sequence[int]) -> ValueError:
 
 
 def keyed(x: CooTensor, kernel: Shape, key: str) -> CooTensor:
-    """`x` with a note that a submanifold layer has used `key` on its sites, which later tensors inherit."""
+    """Record on `x` that a submanifold layer has used `key`, and refuse a conflicting use. Later tensors inherit it."""
     note = f"{key} (submanifold)"  # the key itself is kept for a strided layer
     geometry = Geometry.of("submanifold", Window.of(len(kernel), kernel, 1, 0, 1), 0)
     earlier = x._partners.get(note)
@@ -44,7 +44,10 @@ def keyed(x: CooTensor, kernel: Shape, key: str) -> CooTensor:
 
 
 def sparse_padding(paddings: Ints, rank: int) -> Shape:
-    """One padding for each axis. Paddle also takes one for each end, but reads the first half as one for each axis."""
+    """One padding for each axis. A list with one for each end is refused if Paddle would misread it.
+
+    Paddle accepts such a list, but reads only its first half, as one for each axis.
+    """
     pads = integers("paddings", paddings)
     if len(pads) != 2 * rank:
         return pads

@@ -4,11 +4,12 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import oddconv
+from oddconv.base.checks import Array
 from oddconv.cli.flags import InputOptions, ModelPath, SampleInputs, Threads, with_input_flags
 from oddconv.cli.inputs import read_inputs
 from oddconv.cli.terminal import describe, print_table
@@ -50,7 +51,7 @@ def bench(
 
 
 def _median(run: Callable[[], object], runs: int) -> float:
-    """The first run compiles and allocates, and is not counted."""
+    """The median time of `runs` calls, in seconds, after one untimed call that compiles and allocates."""
     times = []
     for _ in range(runs + 1):
         start = time.perf_counter()
@@ -59,7 +60,8 @@ def _median(run: Callable[[], object], runs: int) -> float:
     return statistics.median(times[1:])
 
 
-def _plain(model: Path, feeds: dict[str, Any], runs: int, ours: float) -> str:
+def _plain(model: Path, feeds: dict[str, Array], runs: int, ours: float) -> str:
+    """The report's line for plain onnxruntime on the same file: its time, or why it cannot run it."""
     from oddconv.models.importers.reading import locate
     from oddconv.models.onnx_tools.runtime import Session
 

@@ -66,7 +66,7 @@ def _work(batch: str, task: Task, job: Job) -> Outcome:
 
 @functools.lru_cache(maxsize=1)
 def _loaded(batch: str, path: Path, threads: int) -> "Model":
-    """`batch` only keys the cache: a worker may outlive a version of the file."""
+    """The worker's cached model. `batch` is only part of the key, so that a new batch reloads a changed file."""
     with oddconv.options(threads=threads):
         return oddconv.load(path)
 

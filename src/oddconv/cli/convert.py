@@ -1,11 +1,12 @@
 """`oddconv convert`: any model that we open, as an ONNX file for other runtimes."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import oddconv
+from oddconv.base.checks import Array
 from oddconv.cli.flags import InputOptions, ModelPath, with_input_flags
 from oddconv.cli.inputs import parse_source, read_inputs
 from oddconv.cli.terminal import say
@@ -59,7 +60,7 @@ def convert(
     print(f"wrote {output} ({len(content):,} bytes). {verdict}")
 
 
-def _samples_beside(model: "Model", path: Path) -> dict[str, Any]:
+def _samples_beside(model: "Model", path: Path) -> dict[str, Array]:
     """The arrays of `inputs.npz`, unless they belong to some other model."""
     file = path.with_name("inputs.npz")
     if not file.is_file():

@@ -73,7 +73,7 @@ def _versions(packages: Iterable[str]) -> str:
 
 
 def _threads() -> str:
-    """PyTorch sizes its team by the machine's cores, whatever the container's quota."""
+    """The report's line on thread counts. It warns if PyTorch's count exceeds the container's quota."""
     if importlib.util.find_spec("torch") is None:
         return str(thread_count())
     import torch
@@ -119,6 +119,7 @@ def _checked(device: str, widths: list[int]) -> Iterator[list[str]]:
 
 
 def _verdict(case: Case, kernel: str, device: str) -> str:
+    """Run one case on one kernel, and return "ok" or the failure's text."""
     try:
         result = case.run(kernel) if device == "cpu" else _on_gpu(case, kernel)
     except Exception as error:  # a compiler may fail in any way, and the other kernels still get their turn
@@ -135,7 +136,7 @@ def _agrees(result: Array, expected: Array) -> bool:
 
 
 def _gave_way(case: Case) -> str | None:
-    """The result for a Triton kernel that could not be built, which is no failure, or that gave a wrong result."""
+    """The verdict on a Triton kernel that was replaced by the fallback, or None. Only a wrong result is a failure."""
     from oddconv.kernels.gpu import device, failures
 
     verdict = failures.verdict(device.current(), case.operator.name, case.problem.spec)

@@ -73,6 +73,7 @@ def with_input_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def spelling(field: str) -> str:
+    """The flag for a field of `InputOptions`: `voxel_size` is `--voxel-size`."""
     return "--" + field.replace("_", "-")
 
 

@@ -41,6 +41,8 @@ class Source(NamedTuple):
 
 @dataclasses.dataclass
 class Feed:
+    """The arrays for one run of a model, and what was learnt while reading them."""
+
     arrays: dict[str, Array] = dataclasses.field(default_factory=dict)  # for `Model.run`
     extras: dict[str, Array] = dataclasses.field(default_factory=dict)  # what ties the outputs to a cloud's points
     notes: list[str] = dataclasses.field(default_factory=list)  # what was made of each file
@@ -56,6 +58,7 @@ def read_inputs(model: "Model", arguments: Sequence[str], options: InputOptions)
 
 
 def parse_source(model: "Model", argument: str) -> Source:
+    """Parse one `FILE` or `NAME=FILE` argument."""
     for info in model.inputs:
         if argument.startswith(f"{info.name}="):
             return Source(Path(argument[len(info.name) + 1 :]).expanduser(), info.name)
@@ -66,7 +69,7 @@ def parse_source(model: "Model", argument: str) -> Source:
 
 
 def read_sources(model: "Model", sources: Sequence[Source], options: InputOptions) -> Feed:
-    """Files that name their inputs go first. Each of the others takes the first free input that suits it."""
+    """Read files into a model's inputs. Those that name their input go first; each other takes the first that fits."""
     feed = Feed()
     infos = {info.name: info for info in model.inputs}
     for source in sorted(sources, key=lambda source: (source.name is None, not _has_named_arrays(model, source))):
@@ -91,7 +94,7 @@ def read_sources(model: "Model", sources: Sequence[Source], options: InputOption
 
 
 def suffixes_for(model: "Model") -> set[str]:
-    """The kinds of file that a model could take."""
+    """The file suffixes that could hold an input of this model."""
     clouds = sparse_inputs(model) or any(map(_takes_points, model.inputs))
     images = any(_channel_axis(info) for info in model.inputs)
     return {*_NUMPY_SUFFIXES, *(FORMAT_OPTIONS if clouds else ()), *(IMAGE_SUFFIXES if images else ())}
@@ -134,6 +137,7 @@ def describe_cloud(cloud: Cloud) -> str:
 
 
 def _kind(model: "Model", source: Source) -> _Kind:
+    """How to read a file: as plain arrays, an image, a cloud's points, or a cloud to be voxelised."""
     suffix = source.path.suffix.lower()
     if suffix in IMAGE_SUFFIXES:
         return "image"
@@ -155,6 +159,7 @@ def _has_named_arrays(model: "Model", source: Source) -> bool:
 
 
 def _arrays(source: Source, model: "Model", free: Sequence["TensorInfo"]) -> dict[str, Array]:
+    """The arrays of an `.npy` or `.npz` file, by the name of the model input that each is for."""
     with reading(source.path, "NumPy arrays") as file:
         loaded = load_arrays(file)
     if isinstance(loaded, np.ndarray):
@@ -173,7 +178,7 @@ def _arrays(source: Source, model: "Model", free: Sequence["TensorInfo"]) -> dic
 
 
 def _placed(array: Array, info: "TensorInfo", model: "Model", options: InputOptions) -> Array:
-    """An array as it is, unless it could be points. Those must survive the input's type, and may be shifted."""
+    """Apply `--origin` and the rounding check to an array that could hold points. Any other is returned as it is."""
     if not _takes_points(info) or array.ndim not in (2, 3) or array.dtype.kind not in "iuf":
         return array
     axis = -2 if _channels_first(info) else -1
@@ -188,7 +193,7 @@ def _placed(array: Array, info: "TensorInfo", model: "Model", options: InputOpti
 
 
 def _channel_axis(info: "TensorInfo") -> int | None:
-    """-3 or -1 if the input could be an image."""
+    """The channel axis, -3 or -1, of an input that could be an image. None if it could not."""
     if info.shape is None:
         return -3
     if len(info.shape) not in (3, 4):
@@ -198,6 +203,7 @@ def _channel_axis(info: "TensorInfo") -> int | None:
 
 
 def _image(path: Path, free: Sequence["TensorInfo"], options: InputOptions, feed: Feed) -> dict[str, Array]:
+    """Read an image for the first free input that could take one, in that input's size and layout."""
     info = next((info for info in free if _channel_axis(info)), None)
     if info is None:
         raise ValueError(f"no input is left for the image {path}: {_left(free)}")
@@ -207,7 +213,8 @@ def _image(path: Path, free: Sequence["TensorInfo"], options: InputOptions, feed
     if options.resize is not None:
         if not (sides := re.fullmatch(r"(\d+)(?:[xX, ](\d+))?", options.resize)):
             raise ValueError(f"--resize needs HEIGHTxWIDTH, as in 480x640, got {options.resize!r}")
-        height, width = int(sides[1]), int(sides[2] or sides[1])
+        height = int(sides[1])
+        width = int(sides[2] or sides[1])
     integral = info.dtype is not None and info.dtype.kind in "iu"
     pixel_max = (255 if integral else 1) if options.pixel_max is None else options.pixel_max
     mean = numbers("mean", options.mean or "0", 1, 3)
@@ -282,6 +289,7 @@ def _points(path: Path, free: Sequence["TensorInfo"], options: InputOptions, fee
 
 
 def _voxels(path: Path, model: "Model", options: InputOptions, feed: Feed) -> dict[str, Array]:
+    """Voxelise a cloud into a sparse model's features and indices."""
     pair = sparse_inputs(model)
     assert pair and pair[0].shape and pair[1].shape
     features, indices = pair

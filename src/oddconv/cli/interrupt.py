@@ -20,6 +20,7 @@ _GRACE_SECONDS = 1.5
 
 @contextlib.contextmanager
 def prompt_interrupts() -> Iterator[None]:
+    """Within this block, Ctrl-C ends the process after at most `_GRACE_SECONDS`, even inside native code."""
     if threading.current_thread() is not threading.main_thread():  # only that one gets signals
         yield
         return

@@ -1,4 +1,4 @@
-"""One file of a batch: whether it is already done, and doing it."""
+"""One input file of a batch run: whether its output is up to date, and running the model on it."""
 
 import contextlib
 import os
@@ -31,18 +31,23 @@ class Task(NamedTuple):
 
 
 class Job(NamedTuple):
+    """One input file and the `.npz` file to write for it."""
+
     source: Path
     target: Path
-    former: Path | None  # the output's other name, which it has beside other neighbours; None if that is in use
+    former: Path | None  # the other of `a.npz` and `a.bin.npz`, which an earlier run may have used; None if taken
 
 
 class Outcome(NamedTuple):
+    """The result of a job. `error` is None if it succeeded."""
+
     job: Job
     error: str | None = None
     warnings: tuple[str, ...] = ()
 
 
 def recipe_of(model_digests: list[str], shared: Iterable[Source], options: InputOptions) -> str:
+    """A text that identifies the model, the shared files and the flags. It is hashed into each output's stamp."""
     files = sorted((source.name, source.path.name, file_digest(source.path)) for source in shared)
     flags = sorted((name, value) for name, value in vars(options).items() if value is not None)
     return ascii((model_digests, files, flags))
@@ -59,6 +64,7 @@ def stamp_if_done(task: Task, job: Job) -> Stamp | None:
 
 
 def run_job(model: "Model", task: Task, job: Job) -> Outcome:
+    """Read one input, run the model and write the output. An error is returned in the outcome, not raised."""
     with warnings.catch_warnings(record=True) as caught, oddconv.options(threads=task.threads):
         try:
             stamp = stamp_for(task.recipe, job.source, job.target)  # first: a file that changes meanwhile is redone
@@ -75,6 +81,7 @@ def run_job(model: "Model", task: Task, job: Job) -> Outcome:
 
 
 def _check_replaceable(task: Task, target: Path, due: Stamp) -> None:
+    """Raise ValueError if `target` exists and is not this input's own earlier output, unless overwriting."""
     if not task.overwrite and os.path.lexists(target) and (owner := _other_owner(task, stamp_of(target), due)):
         raise ValueError(f"{target} exists, and {owner}; choose another folder with -o, or replace it with --overwrite")
 
@@ -95,7 +102,7 @@ def _other_owner(task: Task, found: Stamp | None, due: Stamp) -> str | None:
 
 
 def remove_former(task: Task, job: Job) -> None:
-    """Remove what a batch made of this input under the output's other name."""
+    """Delete the output that an earlier batch made of this input under the name `job.former`."""
     if job.former and (found := stamp_of(job.former)):
         with contextlib.suppress(FileNotFoundError):
             if not _other_owner(task, found, stamp_for(task.recipe, job.source, job.former)):

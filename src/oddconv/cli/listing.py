@@ -12,6 +12,8 @@ from oddconv.cli.stamps import stamp_of
 
 @dataclasses.dataclass
 class Listing:
+    """The files found under a batch's input paths, sorted by what will happen to them."""
+
     places: dict[Path, Path] = dataclasses.field(default_factory=dict)  # each input's place under the output folder
     bad: dict[Path, str] = dataclasses.field(default_factory=dict)  # what is no readable file, and why
     passed_over: list[Path] = dataclasses.field(default_factory=list)  # inputs, but for lying in the output folder
@@ -19,6 +21,7 @@ class Listing:
 
 
 def find_files(paths: Sequence[Path], suffixes: Collection[str], output: Path) -> Listing:
+    """List the files in `paths`. Folders are searched recursively for `suffixes`, leaving out the folder `output`."""
     listing = Listing()
     real_output = _real(output)
     for path in paths:
@@ -43,14 +46,14 @@ def find_files(paths: Sequence[Path], suffixes: Collection[str], output: Path) -
 
 
 def _real(path: Path) -> Path:
-    """Unlike `Path.resolve`, this bears a loop of links."""
+    """The path with its links resolved. Unlike `Path.resolve`, this does not raise on a loop of links."""
     return Path(os.path.realpath(path))
 
 
 def _walk(top: Path, output: Path) -> Iterator[tuple[Path, bool]]:
-    """In order, each entry that is neither hidden nor a folder that opens, and whether the way to it enters `output`.
+    """Yield each file or unreadable folder under `top`, in sorted order, and whether it lies inside `output`.
 
-    No folder is entered twice, even through a link.
+    Hidden entries are skipped, and no folder is entered twice, even through a link.
     """
     seen = set()
     waiting = [(top, False)]
@@ -68,6 +71,7 @@ def _walk(top: Path, output: Path) -> Iterator[tuple[Path, bool]]:
 
 
 def _fault(path: Path) -> str:
+    """Why a path that is not a regular file cannot be an input."""
     try:
         os.listdir(path)
     except NotADirectoryError:
@@ -78,7 +82,10 @@ def _fault(path: Path) -> str:
 
 
 def make_jobs(listing: Listing, output: Path, shared: Iterable[Path]) -> list[Job]:
-    """`a.bin` becomes `a.npz`, or `a.bin.npz` if another input has the same stem. `shared` are read by every job."""
+    """Name each input's output: `a.bin` becomes `a.npz`, or `a.bin.npz` if another input has the same stem.
+
+    `shared` are the files that every job reads. No output may replace them, an input or another output.
+    """
     stems = collections.Counter(str(place.with_suffix("")).lower() for place in listing.places.values())
     inputs = set(map(_real, (*listing.places, *listing.bad, *listing.passed_over, *shared)))
     jobs: dict[Path, Job] = {}

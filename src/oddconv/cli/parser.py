@@ -15,6 +15,7 @@ UsageError: Any = typer.BadParameter.__base__
 
 
 def parser_of(app: typer.Typer) -> Any:
+    """The Click command that parses the app's arguments."""
     root: Any = typer.main.get_command(app)
     if tuple(map(int, typer.__version__.split(".")[:2])) >= (0, 18):
         return root
@@ -34,7 +35,7 @@ def parser_of(app: typer.Typer) -> Any:
 
 
 def without_unions(function: Any) -> Any:
-    """Typer before 0.12.4 cannot read `int | None`. A default of None says as much."""
+    """Rewrite a command's `T | None` annotations as `T`, since Typer before 0.12.4 cannot read them."""
     parameters = []
     for parameter in inspect.signature(function).parameters.values():
         match get_args(parameter.annotation):

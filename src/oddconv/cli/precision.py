@@ -1,4 +1,4 @@
-"""Which values may be rounded to the type of a model's input."""
+"""Casting data to the dtype of a model's input, and refusing casts that would lose needed precision."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -49,7 +49,7 @@ def check_rounding(
 
 
 def cast(array: Array, info: "TensorInfo") -> Array:
-    """Floats may be rounded to the input's type. No other change of a value is allowed."""
+    """Cast an array to the input's dtype. Floats may be rounded; any other change of a value is an error."""
     if info.dtype is None or array.dtype == info.dtype or not {array.dtype.kind, info.dtype.kind} <= set("biuf"):
         return array
     with np.errstate(all="ignore"):

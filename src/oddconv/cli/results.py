@@ -14,7 +14,7 @@ from oddconv.io.files import whole_file
 def save_results(
     path: Path, arrays: Mapping[str, Array], inputs: Iterable[Path] = (), stamp: Stamp | None = None
 ) -> None:
-    """Unlike `numpy.savez`, this takes any name as a key."""
+    """Write `arrays` atomically as an `.npz` file that replaces none of `inputs`. Unlike `savez`, any key will do."""
     with whole_file(path, inputs) as temporary, zipfile.ZipFile(temporary, "w") as archive:
         archive.comment = stamp.encode() if stamp else b""
         for name, value in arrays.items():

@@ -1,8 +1,8 @@
-"""The stamp by which a batch knows its own outputs, and what each was made from. A stored format.
+"""The stamp in each output of a batch: a stored format that records what it was made from, so a rerun can skip it.
 
-Version 3 is `oddconv DIGEST FOLDER/NAME`: NAME is the input file's, and FOLDER a digest of the way to its folder.
-Version 2 has no `FOLDER/`. Version 1 has no NAME either, and a digest of sizes and times. That equals no digest of
-contents, so such an output counts as a batch's own, and as out of date.
+Version 3 is `oddconv DIGEST FOLDER/NAME`: NAME is the input file's, and FOLDER a digest of the relative path to its
+folder. Version 2 has no `FOLDER/`. Version 1 has no NAME either, and a digest of sizes and times. That equals no digest
+of contents, so such an output counts as a batch's own, and as out of date.
 """
 
 import hashlib
@@ -13,13 +13,15 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-# The stamp ends the archive, as its comment. This zip extra field, on the first member, outlasts a cut.
+# The stamp is the archive's comment, at its very end. This extra field of the first member survives truncation.
 MARK = struct.pack("<2sH7s", b"oc", 7, b"oddconv")
 _STAMP = re.compile(rb"oddconv ([0-9a-f]{64})(?: (?:([0-9a-f]+)/)?(.+))?", re.DOTALL)
 _MEMBER = struct.Struct("<4s22xH2x")  # a zip member's signature, and the length of its name
 
 
 class Stamp(NamedTuple):
+    """What a batch's output was made from. It is stored as the comment of the `.npz` archive."""
+
     digest: str  # of the model's files, the flags and the input files; empty if the output was cut short
     name: str  # of the input file; empty if unknown
     folder: str = ""  # tells the input's folder from others; empty if unknown
@@ -51,7 +53,7 @@ def _way(start: Path, end: Path) -> str:
 
 
 def stamp_of(path: Path) -> Stamp | None:
-    """None unless a batch wrote this file."""
+    """Read a file's stamp. None if no batch wrote it; an empty stamp if one did, but the file is truncated."""
     if not os.path.isfile(path):  # opening a pipe would hang
         return None
     try:
@@ -65,6 +67,7 @@ def stamp_of(path: Path) -> Stamp | None:
 
 
 def _is_marked(path: Path) -> bool:
+    """Whether the first member of a zip file carries `MARK`."""
     try:
         with path.open("rb") as stream:
             signature, name_length = _MEMBER.unpack(stream.read(_MEMBER.size))

@@ -10,6 +10,7 @@ USER_ERRORS = (ValueError, TypeError, OSError, ImportError, MemoryError)
 
 
 def say(message: str) -> None:
+    """Print a line to standard error."""
     print(message, file=sys.stderr, flush=True)
 
 

@@ -29,18 +29,19 @@ def named_columns(table: Array, fields: Sequence[str] | None = None) -> dict[str
 
 
 def unnamed_columns(table: Array, fields: Sequence[str] | None) -> dict[str, Array]:
+    """The columns of a plain table, under the names `fields` or else the usual ones."""
     return dict(zip(default_fields(table.shape[1], fields), table.T, strict=True))
 
 
 def spread(name: str, values: Array) -> dict[str, Array]:
-    """The columns of a field `h` [n, width]: itself, or else `h__0000`, `h__0001` and so on."""
+    """Split a field [n, width] into columns. A wide field `h` gives `h__0000`, `h__0001` and so on."""
     if values.shape[1] == 1:
         return {name: values[:, 0]}
     return {f"{name}__{place:04d}": column for place, column in enumerate(values.T)}
 
 
 def check_upright(rows: int, columns: int) -> None:
-    """Refuse an unnamed table that is too wide for its length to be surely points."""
+    """Refuse an unnamed table with so many columns for its rows that it may be transposed, or a height map."""
     if rows and columns > max(9, rows / 8):
         raise ValueError(
             f"points need a row each, but the shape ({rows}, {columns}) looks transposed, or like a grid of heights; "
@@ -87,7 +88,7 @@ class Cloud:
 
 
 def cloud_in_place(table: Array, fields: Mapping[str, int]) -> Cloud:
-    """The cloud of these columns of a table. It takes over the table's memory, so that no second copy is needed."""
+    """Make a cloud from the columns `fields` of a table, dropping non-finite points. The table is overwritten."""
     places = list(fields.values())
     points = table.reshape(-1)[: len(table) * len(places)].reshape(len(table), len(places))
     kept = np.empty(len(table), bool)

@@ -115,6 +115,7 @@ def write_ply(path: Path, columns: Mapping[str, Array]) -> None:
 
 
 def _numpy(path: Path, fields: Sequence[str] | None) -> dict[str, Array]:
+    """The columns of an `.npy` table, or of an `.npz` file with a table of points or an array for each column."""
     arrays = load_arrays(path)
     if isinstance(arrays, np.ndarray):
         return named_columns(arrays, fields)

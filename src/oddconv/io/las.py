@@ -21,6 +21,7 @@ _ENDLESS_CHUNK = struct.pack("<I", 2**32 - 2)  # one more would mean chunks of v
 
 
 def read_las(path: Path) -> dict[str, Array]:
+    """The columns of a LAS or LAZ file by name, with x, y and z scaled to float64."""
     laspy = optional("laspy", "clouds", "reading LAS and LAZ")
     _check_start(path)
     with laspy.open(path, read_evlrs=False) as reader:
@@ -42,7 +43,7 @@ def read_las(path: Path) -> dict[str, Array]:
 
 
 def _check_start(path: Path) -> None:
-    """laspy makes as many records as the header claims, which for a damaged one takes hours and all memory."""
+    """Check the header's record count before laspy does, which would take hours and all memory on a damaged one."""
     with path.open("rb") as stream:
         signature, size, offset, records = _START.unpack(stream.read(_START.size))
     if signature != b"LASF":
@@ -52,7 +53,7 @@ def _check_start(path: Path) -> None:
 
 
 def _join_into_one_chunk(records: Any) -> bool:
-    """Early LASzip wrote one stream of points and no chunk size, on which lazrs panics. True for such a file."""
+    """Patch an early LASzip file, on whose missing chunk size lazrs panics, to be one chunk. True if it was patched."""
     record = records[records.index("LasZipVlr")]
     data = record.record_data
     if _LASZIP.unpack_from(data)[0] != _POINTWISE:

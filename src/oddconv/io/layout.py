@@ -32,6 +32,8 @@ NAME_THE_COLUMNS = "add a header that names x, y and z, or name the columns with
 
 
 class Layout(NamedTuple):
+    """How a text file's table is laid out."""
+
     start: int  # the lines above the rows
     separator: str
     names: list[str]  # empty if neither a header nor the user gives any
@@ -40,6 +42,7 @@ class Layout(NamedTuple):
 
 
 def split(line: str, separator: str) -> list[str]:
+    """Split a line into stripped cells, honouring quotes. The separator " " means any run of whitespace."""
     line = line.replace("\N{MINUS SIGN}", "-")
     if '"' not in line:
         return line.split() if separator == " " else [cell.strip() for cell in line.split(separator)]
@@ -48,7 +51,7 @@ def split(line: str, separator: str) -> list[str]:
 
 
 def is_comment(cells: Sequence[str], width: int, coordinates: Sequence[int]) -> bool:
-    """A line that starts like a comment is still a row if it fits the table."""
+    """Whether a line is a comment: it starts with a marker, and does not otherwise fit the table as a row."""
     if not cells[0].startswith(MARKERS) or is_missing(cells[0]):
         return False
     if len(cells) < width or any(cells[width:]):
@@ -58,11 +61,12 @@ def is_comment(cells: Sequence[str], width: int, coordinates: Sequence[int]) -> 
 
 
 def stated_count(cells: Sequence[str]) -> int | None:
+    """The point count on a line that holds one integer and nothing else, as in `.pts` files. Otherwise None."""
     return int(cells[0]) if len(cells) == 1 and cells[0].isdecimal() else None
 
 
 def find_layout(lines: Iterable[str], fields: Sequence[str] | None) -> Layout:
-    """`fields` takes the place of any header."""
+    """Read lines up to the first row of points, and return the layout. `fields`, if given, replaces any header."""
     above: list[str] = []
     headers: list[int] = []
     for line in lines:
@@ -103,7 +107,7 @@ def _numeric_separator(line: str) -> str | None:
 
 
 def _readings(line: str, separator: str) -> Iterator[list[str]]:
-    """The ways to cut a line into names, the likeliest first. A header may not be split as its rows are."""
+    """Yield the ways to split a header into names, likeliest first. Its separator may differ from the rows'."""
     whole = re.sub(r"^ *[#/%]+", "", line.rstrip("\n"))
     for text in dict.fromkeys((whole, _LABEL.sub("", whole))):
         for mark in dict.fromkeys(separator + _SEPARATORS):
@@ -137,7 +141,7 @@ def _under_header(above: Sequence[str], headers: Sequence[int], line: str) -> La
 
 
 def _below(above: Sequence[str], header: int, layout: Layout) -> Layout:
-    """The rows start under the header, after any line of units, any rule and any count."""
+    """Set where the rows start: under the header, after any line of units, of dashes, or with the point count."""
     start = header + 1
     promised = None
     for index, line in enumerate(above[start:], start):

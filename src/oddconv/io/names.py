@@ -34,7 +34,10 @@ def plain_name(name: str) -> str:
 
 
 def _candidates(names: Sequence[str], field: str) -> list[int]:
-    """The columns with the best claim to be this field. By rank: its name, a spelling of it, a word, a letter."""
+    """The indices of the columns that best match `field`.
+
+    An exact name wins, then one that differs in case or unit, then a synonym, then a one-letter synonym.
+    """
     plain = [plain_name(name) for name in names]
     synonyms = dict(_SYNONYMS)
     if "j" in plain:  # i, j and k are a direction
@@ -49,13 +52,13 @@ def _candidates(names: Sequence[str], field: str) -> list[int]:
 
 
 def coordinate_places(names: Sequence[str]) -> list[int]:
-    """Where x, y and z are among the names of columns. Empty unless all three are there. Of equals, the first."""
+    """The indices of x, y and z among column names, or an empty list unless all are there. A tie goes to the first."""
     found = [_candidates(names, axis) for axis in XYZ]
     return [places[0] for places in found] if all(found) else []
 
 
 def field_places(names: Sequence[str]) -> dict[str, int]:
-    """Our name for each column, with its place. x, y and z come first, and the others keep their order."""
+    """Each column's index, by its normalised name. x, y and z come first, and the others keep their order."""
     if not coordinate_places(names):
         raise ValueError(f"it needs numeric fields named x, y and z, but has {', '.join(names) or 'none'}")
     claimed = {}
@@ -79,14 +82,14 @@ def field_places(names: Sequence[str]) -> dict[str, int]:
 
 
 def find_field(fields: Sequence[str], name: str) -> int | None:
-    """The place of the field that a user means by `name`."""
+    """The index of the field that a user means by `name`, allowing for case, units and synonyms."""
     plain = plain_name(name)
     spellings = name, plain, _FEATURE_SYNONYMS.get(plain)
     return next((fields.index(spelt) for spelt in spellings if spelt in fields), None)
 
 
 def kept_places(names: Sequence[str], numeric: Collection[int]) -> list[int]:
-    """The columns that become fields, given those that hold numbers.
+    """The indices of the columns that become fields, given those of the `numeric` ones.
 
     A label is left out only where that moves no feature: before the last coordinate, or after the last number.
     """

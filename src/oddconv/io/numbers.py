@@ -1,4 +1,4 @@
-"""Numbers as programs and people spell them."""
+"""Parsing numbers in text files: decimal commas, thousands separators, and the spellings of NaN and missing values."""
 
 import math
 import re
@@ -25,11 +25,12 @@ def is_missing(cell: str) -> bool:
 
 
 def respell_nan(line: str) -> str:
+    """Replace the C libraries' spellings of NaN and infinity, such as `1.#QNAN`, with "nan" and "inf"."""
     return _NAN_WORD.sub(lambda found: "inf" if "inf" in found[0].lower() else "nan", line)
 
 
 def parse_number(cell: str, decimal: str) -> float:
-    """NaN for a missing value."""
+    """Parse a cell whose decimal mark is `decimal`. A missing value is NaN."""
     try:
         if ("," if decimal == "." else ".") not in cell and "_" not in cell:
             return float(cell.replace(",", "."))
@@ -50,7 +51,7 @@ def respell(cell: str, decimal: str) -> str:
 
 
 class DecimalMark:
-    """Finds a file's decimal mark from its numbers. A comma, if some number can only be read so."""
+    """Detects a file's decimal mark: `see` each number, then `decide`. It is a comma only if some number needs that."""
 
     def __init__(self) -> None:
         self._settled = ""  # by a number with both marks, or with one of them twice
@@ -69,6 +70,7 @@ class DecimalMark:
             self._doubtful.setdefault(",", (cell, line))
 
     def decide(self) -> str:
+        """The decimal mark. Raises ValueError if a number such as 1,234 is left ambiguous."""
         if self._settled:
             return self._settled
         decimal, other, name = (",", ".", "point") if self._comma else (".", ",", "comma")

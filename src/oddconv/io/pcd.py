@@ -31,6 +31,7 @@ class _Field(NamedTuple):
 
 
 def read_pcd(path: Path, decimal: str | None) -> dict[str, Array]:
+    """The columns of a PCD file by name. A packed colour becomes red, green and blue."""
     lines, offset = records.read_header(path, "DATA")
     header = {key: words for key, *words in lines}
     fields = _fields(header)
@@ -54,7 +55,7 @@ def read_pcd(path: Path, decimal: str | None) -> dict[str, Array]:
 
 
 def _fields(header: dict[str, list[str]]) -> list[_Field]:
-    """As in PCL, a field is one float32 unless the header says otherwise."""
+    """The fields that the header declares. As in PCL, each is one float32 unless it says otherwise."""
     names = header.get("fields") or header.get("columns")
     if not names:
         raise ValueError("its header has no FIELDS line")
@@ -93,7 +94,7 @@ def _binary(body: memoryview, fields: Sequence[_Field], count: int) -> dict[_Fie
 
 
 def _compressed(body: memoryview, fields: Sequence[_Field], count: int) -> dict[_Field, Array]:
-    """Field follows field, and within one a point's values stay together. PCL stores no padding; others do."""
+    """Decode a `binary_compressed` body, which is stored field by field. PCL omits padding fields; others keep them."""
     lzf = optional("lzf", "clouds", "reading compressed PCD")
     stored, size = _SIZES.unpack_from(body)
     fitting = [f for f in (fields, _unpadded(fields)) if size == count * sum(g.dtype.itemsize * g.width for g in f)]
@@ -113,7 +114,7 @@ def _compressed(body: memoryview, fields: Sequence[_Field], count: int) -> dict[
 
 
 def _ascii(path: Path, offset: int, fields: Sequence[_Field], count: int, decimal: str | None) -> dict[_Field, Array]:
-    """A colour comes as the number that its bytes make."""
+    """Parse an `ascii` body. A packed colour is returned as the integer that its four bytes make."""
     first = next(records.text_lines(path, offset, decimal), "").split()
     if len(first) != sum(field.width for field in fields):  # some writers print the padding, and others do not
         fields = _unpadded(fields)
@@ -141,7 +142,7 @@ def _ascii(path: Path, offset: int, fields: Sequence[_Field], count: int, decima
 
 
 def _channels(packed: Array) -> dict[str, Array]:
-    """A colour that was printed as NaN is lost, and stays NaN."""
+    """Unpack 0xRRGGBB colours into red, green and blue. A colour that was printed as NaN stays NaN."""
     with np.errstate(invalid="ignore"):
         shifts = {"red": 16, "green": 8, "blue": 0}
         return {name: (packed // 2**shift % 256).astype(np.float32) for name, shift in shifts.items()}

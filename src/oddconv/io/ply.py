@@ -1,4 +1,4 @@
-"""The vertices of a PLY file. Their lists are left out, and whatever follows them is never read."""
+"""Reading the vertices of a PLY file. List properties are skipped, and later elements are never read."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -33,6 +33,7 @@ class _Element(NamedTuple):
 
 
 def read_ply(path: Path, decimal: str | None) -> dict[str, Array]:
+    """The scalar properties of a PLY file's vertices, by name."""
     lines, offset = records.read_header(path, "end_header")
     encoding = next((" ".join(words[1:2]).lower() for words in lines if words[0] == "format"), "")
     if encoding not in _BYTE_ORDERS:
@@ -55,7 +56,7 @@ def read_ply(path: Path, decimal: str | None) -> dict[str, Array]:
 
 
 def _up_to_vertices(lines: Sequence[list[str]], order: str) -> list[_Element]:
-    """Any line but an element or a property is a comment."""
+    """The header's elements, up to and including the vertices. Any line but an element or a property is ignored."""
     elements: list[_Element] = []
     for key, *words in lines:
         if key in ("element", "end_header") and elements and elements[-1].name in ("vertex", "vertices"):

@@ -42,14 +42,17 @@ def _is_scattered(coordinate: Array) -> bool:
 
 
 def _could_be_float32(values: Array) -> bool:
-    """Other types' bytes come out tiny or huge, and round float64 numbers as a zero in every other place."""
+    """Whether values read as float32 look like measurements.
+
+    The bytes of other types come out tiny or huge, and round float64 numbers give a zero in every other place.
+    """
     sizes = np.abs(values[np.isfinite(values)])
     absurd = (sizes > 1e10) | ((sizes > 0) & (sizes < 1e-25))
     return bool(absurd.sum() <= len(sizes) / 1000 and values[::2].any() >= values.any())
 
 
 def _column_count(values: Array, nuscenes: bool) -> int:
-    """The shortest step after which the values are most alike again. No divisor of it may come close."""
+    """Guess the row length: the shortest lag at which the values' autocorrelation peaks. Raise if it is ambiguous."""
     sample = values[:_SAMPLE]
     alike = _likeness(sample)
     noise = 5 / len(sample) ** 0.5
@@ -71,7 +74,7 @@ def _column_count(values: Array, nuscenes: bool) -> int:
 
 
 def _likeness(values: Array) -> Array:
-    """For each step, the correlation of values so far apart; 0 for the step 0.
+    """The autocorrelation of `values` at each lag, with 0 at the lag 0.
 
     It is that of the values' ranks and of their magnitudes' ranks, so that no outlier or unit dominates.
     """

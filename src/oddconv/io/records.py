@@ -15,7 +15,10 @@ _HALF_A_MILLIMETRE = 5e-4
 
 
 def read_header(path: Path, last: str) -> tuple[list[list[str]], int]:
-    """The words of each line up to the one that starts with `last`, the first in lower case; and the body's offset."""
+    """Read a text header, through the line that starts with `last`.
+
+    Returns the words of each line, the first in lower case, and the byte offset of the body.
+    """
     lines = []
     offset = 0
     with path.open(encoding="latin-1", newline="") as stream:  # a character for each byte
@@ -35,7 +38,7 @@ def whole_number(word: str, what: str) -> int:
 
 
 def decimal_mark(path: Path, offset: int, given: str | None) -> str | None:
-    """The decimal mark of a body that a program printed under its user's locale. None if it needs no respelling."""
+    """The decimal mark of a text body, `given` or else detected. None if its numbers need no respelling."""
     with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
         if given != "," and content.find(b",", offset) < 0:
             return None
@@ -57,7 +60,7 @@ def _body(path: Path, offset: int) -> TextIO:
 
 
 def text_lines(path: Path, offset: int, decimal: str | None) -> Iterator[str]:
-    """The lines of a body that are not blank, with their numbers as NumPy reads them."""
+    """Yield the non-blank lines of a text body, with their numbers respelt so that NumPy can parse them."""
     with _body(path, offset) as lines:
         for line in lines:
             if line.strip(" \t\n\0"):
@@ -68,7 +71,7 @@ def text_lines(path: Path, offset: int, decimal: str | None) -> Iterator[str]:
 def text_table(
     lines: Iterable[str], count: int, converters: Mapping[int | str, Callable[[str], float]] | None = None
 ) -> Array:
-    """The lines, of which there must be `count`, as float64."""
+    """Parse exactly `count` lines into a float64 table [count, columns]."""
     rows = iter(lines)
     first = next(rows, None)
     if first is None:
@@ -83,9 +86,10 @@ def text_table(
 
 
 def as_declared(values: Array, dtype: np.dtype[Any]) -> Array:
-    """A column of text in the precision that its binary form would get. Floats, so that no value wraps round.
+    """Round a column parsed from text to its declared dtype's precision. It stays a float, so nothing wraps round.
 
-    Survey coordinates are often declared as float32 and printed with more digits than that holds. They keep them.
+    Survey coordinates are often declared as float32 but printed with more digits. If rounding would move any value by
+    over half a millimetre, the column stays float64.
     """
     with np.errstate(over="ignore", invalid="ignore"):
         declared = values.astype(np.result_type(np.float32, dtype), copy=False)

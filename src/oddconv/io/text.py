@@ -25,6 +25,7 @@ _SUMMARIES = ("total", "total:", "totals", "grand total", "sum", "mean", "averag
 
 
 def read_text(path: Path, decimal: str | None, fields: Sequence[str] | None) -> Cloud:
+    """Read a delimited text file. NumPy parses a plain table, and a slower parser of ours takes any other."""
     layout = find_layout(_lines(path), fields)
     table = None if decimal == "," else _plain_table(path, layout)
     if table is None:
@@ -62,7 +63,7 @@ def _check_count(promised: int | None, found: int) -> None:
 
 
 def _other_reading(table: Array, separator: str) -> str | None:
-    """Why a table without a header may not be rows that start with x, y and z."""
+    """The reason why a headerless table is ambiguous, or None if its first columns are surely x, y and z."""
     top = table[:1000]
     width = table.shape[1]
     whole = (top == top.round()) | np.isnan(top)
@@ -81,7 +82,7 @@ def _other_reading(table: Array, separator: str) -> str | None:
 
 
 def _rows(path: Path, layout: Layout) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line number and cells. Where a line states the count, later ones may too, as between scans."""
+    """Yield each row's line number and cells, skipping blanks, comments and lines that state a point count."""
     coordinates = coordinate_places(layout.names) or range(3)
     promised = layout.promised
     found = 0
@@ -104,7 +105,7 @@ def _rows(path: Path, layout: Layout) -> Iterator[tuple[int, list[str]]]:
 
 
 class _Survey:
-    """What a pass over the rows finds, before any is parsed."""
+    """A first pass over the rows, which finds the decimal mark, the row lengths and what each column holds."""
 
     def __init__(self, path: Path, layout: Layout) -> None:
         self.rows = 0
@@ -140,7 +141,7 @@ def _ragged(number: int, length: int, width: int) -> ValueError:
 
 
 def _spelt_table(path: Path, layout: Layout, decimal: str | None) -> tuple[Array, list[str]]:
-    """The numeric columns and their names, for rows with labels, gaps, comments or numbers in a local spelling."""
+    """The slow parser, for labels, gaps, comments and locale-specific numbers. Returns the table and column names."""
     survey = _Survey(path, layout)
     columns = _named_columns(layout.names, survey) if layout.names else _unnamed_columns(survey)
     width = len(layout.names) or max(columns) + 1
@@ -165,17 +166,18 @@ def _spelt_table(path: Path, layout: Layout, decimal: str | None) -> tuple[Array
 
 
 def _measures(names: Sequence[str]) -> set[int]:
+    """The indices of the columns that must be numeric, such as the coordinates and the colours."""
     return {place for field, place in field_places(names).items() if field in _MEASURES}
 
 
 def _named_columns(names: Sequence[str], survey: _Survey) -> dict[int, str]:
-    """A column is a label if it holds words and no number. One that is merely empty is a field of NaN."""
+    """The columns to keep, as names by index. One with words and no number is a label; an empty one is all NaN."""
     labels = survey.words - survey.numeric - _measures(names)
     return {place: names[place] for place in kept_places(names, set(range(len(names))) - labels)}
 
 
 def _unnamed_columns(survey: _Survey) -> dict[int, str]:
-    """Empty columns at either edge, which spreadsheets add, are left out."""
+    """The columns to keep, with the usual names. Empty ones at either edge, which spreadsheets add, are dropped."""
     used = survey.numeric | survey.filled | survey.words
     places = range(min(used), max(used) + 1)
     if len(places) < 3:

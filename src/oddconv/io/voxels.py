@@ -17,6 +17,8 @@ _VERSION = 2
 
 
 class VoxelInputs(NamedTuple):
+    """A voxelised cloud, as a sparse model takes it."""
+
     features: Array  # [n, C], in the cloud's precision
     indices: Array  # [n, 4]: the batch, then the position in the settings' order
     voxel_of_point: Array  # for each point of the file, its row, or -1
@@ -110,7 +112,7 @@ class VoxelSettings:
 
 
 def select_features(rows: Array, fields: Sequence[str], names: Sequence[str] | None, channels: int | None) -> Array:
-    """The columns called `names`, for rows that are points or the means of voxels."""
+    """Build the features [n, C] called `names`, by default the first `channels` fields, from points or voxel means."""
     names = _first_fields(fields, channels) if names is None else names
     if len(names) != (channels or len(names)):
         raise ValueError(f"the model takes {channels} features, but --features has {len(names)}: {','.join(names)}")
@@ -124,7 +126,7 @@ def select_features(rows: Array, fields: Sequence[str], names: Sequence[str] | N
 
 
 def _first_fields(fields: Sequence[str], channels: int | None) -> Sequence[str]:
-    """The features of a model that names none, unless the cloud has the usual ones in other places."""
+    """The default features: the first `channels` fields. Raises if the usual features are there in another order."""
     if len(fields) < (channels or 0):
         raise ValueError(
             f"the model takes {channels} features, but the cloud has only {', '.join(fields)}; "
@@ -141,6 +143,7 @@ def _first_fields(fields: Sequence[str], channels: int | None) -> Sequence[str]:
 
 
 def _feature(rows: Array, fields: Sequence[str], name: str) -> Array:
+    """One feature column: a field, the constant "0" or "1", or "height:SIDE"."""
     if (place := find_field(fields, name)) is not None:
         return rows[:, place]
     if name in ("0", "1"):

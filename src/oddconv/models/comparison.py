@@ -110,7 +110,7 @@ def _computes_in_halves(graph: ir.Graph) -> bool:
 def _compare_with_cuts(
     source: ir.Model, converted: ir.Model, feeds: Mapping[str, Any], tolerance: float
 ) -> Differences | None:
-    """None if no node chooses. Both models are changed."""
+    """Compare the models with both cut ahead of every choosing node, or return None if there is none. Edits both."""
     count = len(source.graph.outputs)
     cuts = _cuts(source.graph, converted.graph)
     if not cuts or count != len(converted.graph.outputs):
@@ -174,6 +174,7 @@ def _paired_reads(node: ir.Node, twin: ir.Node) -> list[tuple[ir.Value, ir.Value
 
 
 def _expose(graph: ir.Graph, value: ir.Value, like: ir.Value, index: int) -> None:
+    """Add `value` to the graph's outputs, with the type and shape of `like`."""
     output = ir.Value(name=f"oddconv.reached.{index}", type=like.type, shape=like.shape)
     graph.append(ir.Node("", "Identity", [value], outputs=[output], name=output.name))
     graph.outputs.append(output)

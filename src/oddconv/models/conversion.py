@@ -66,7 +66,8 @@ def _restore_outputs(graph: ir.Graph, declared: list[tuple[str, ir.TypeProtocol 
     for index, (name, type_, shape) in enumerate(declared):
         value = graph.outputs[index] = named[name]
         if not value.is_graph_input():
-            value.type, value.shape = value.type or type_, value.shape if shape is None else shape
+            value.type = value.type or type_
+            value.shape = value.shape if shape is None else shape
 
 
 def _tidy(model: ir.Model) -> None:

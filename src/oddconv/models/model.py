@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from oddconv.base.checks import Array
 from oddconv.models import lowering, schema
 from oddconv.models.graph.epilogue import fold_epilogues
 from oddconv.models.graph.offsets import fold_offset_packing
@@ -154,7 +155,7 @@ class Model:
         return ValueError(f"{told}; the model takes {'; '.join(map(str, self.inputs)) or 'none'}")
 
 
-def _check_input(info: TensorInfo, array: Any) -> None:
+def _check_input(info: TensorInfo, array: Array) -> None:
     if array.dtype != info.dtype and not (info.dtype == np.dtype(object) and array.dtype.kind == "U"):
         raise TypeError(f"the input {info.name!r} must be {info.dtype}, got {array.dtype}; use .astype('{info.dtype}')")
     if info.shape is not None and (

@@ -45,7 +45,7 @@ def sample_inputs(model: "Model") -> dict[str, Array]:
 
 
 def _sites(rng: np.random.Generator, extent: tuple[int, ...] | None, declared: object) -> Array:
-    """A quarter of the cells are filled, as along the surfaces of a real scan."""
+    """Random sorted sites [n, 4] that fill about a quarter of a corner of the grid. `declared` may fix n."""
     wanted = declared if isinstance(declared, int) else _SITES
     grid = [min(n, math.ceil((4 * wanted) ** (1 / 3))) for n in extent[1:]] if extent else [_SIDE] * 3
     count = wanted if isinstance(declared, int) else min(wanted, -(-math.prod(grid) // 4))

@@ -71,7 +71,9 @@ def simulate_scan(
     beam, column = np.nonzero(((distance < REACH) & (rng.random(distance.shape) > lost)).T)
     ground = ground[column, beam]
     d = distance[column, beam] + rng.normal(0, 0.012, len(beam)) + rng.normal(0, 0.015, beams)[beam]
-    x, y, z = d * np.cos(azimuth[column]), d * np.sin(azimuth[column]), d * rise[beam]
+    x = d * np.cos(azimuth[column])
+    y = d * np.sin(azimuth[column])
+    z = d * rise[beam]
     grass = ground & (street.off_road(x, y) > 2)
     z += grass * rng.exponential(rng.uniform(0, 0.04), len(z))
     shade = np.clip(reflectance[column, beam] + rng.normal(0, 0.05, len(z)), 0, 1)
@@ -79,19 +81,20 @@ def simulate_scan(
 
 
 def _meet_ground(street: Street, azimuth: Array, rise: Array, sensor_height: float) -> Array:
-    """Walk outwards: a ray lands where the ground first appears as high as the ray points."""
+    """Each ray's horizontal distance to the ground, or infinity, found by marching outwards along each azimuth."""
     steps = np.geomspace(0.2, REACH, 400)
     height = street.height(np.outer(np.cos(azimuth), steps), np.outer(np.sin(azimuth), steps))
     appears = (height - sensor_height) / steps
     after = np.stack([np.searchsorted(horizon, rise) for horizon in np.maximum.accumulate(appears, 1)])
     step = np.clip(after, 1, len(steps) - 1)
-    low, high = np.take_along_axis(appears, step - 1, 1), np.take_along_axis(appears, step, 1)
+    low = np.take_along_axis(appears, step - 1, 1)
+    high = np.take_along_axis(appears, step, 1)
     share = (rise - low) / np.maximum(high - low, 1e-12)
     return np.where(after == step, steps[step - 1] + share * np.diff(steps)[step - 1], np.inf)
 
 
 def _facing(solid: Solid, azimuth: Array) -> Array:
-    """The azimuths that pass through a circle around the solid."""
+    """The indices of the azimuths that pass through the solid's bounding circle."""
     x, y, _ = solid.centre
     radius = np.hypot(*solid.size[:2]) / 2
     along = x * np.cos(azimuth) + y * np.sin(azimuth)

@@ -17,6 +17,8 @@ REACH = 80.0  # metres
 
 
 class Solid(NamedTuple):
+    """An object in the street. `size` is its full extent on each axis, in metres, before it is turned by `yaw`."""
+
     form: Form
     centre: Triple
     size: Triple
@@ -25,6 +27,8 @@ class Solid(NamedTuple):
 
 
 class Street:
+    """A street drawn at random from `rng`: a road with kerbs, pavements and a side road, on rolling ground."""
+
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng = rng
         self._kerbs = rng.uniform(2.5, 9.0, 2)  # distances from the origin: right, left
@@ -54,6 +58,7 @@ class Street:
         return np.asarray(z + self._kerb_height * (away > 0) + bank)
 
     def solids(self) -> Iterator[Solid]:
+        """Yield the street's vehicles, poles, people, walls, buildings and plants."""
         rng = self._rng
         for side, kerb, pavement in zip((-1, 1), self._kerbs, self._pavements, strict=True):
             edge = kerb + pavement
@@ -91,7 +96,8 @@ class Street:
     ) -> Solid:
         """A solid `above` the ground. One that rests on it reaches below, so that a slope opens no gap."""
         ground = float(self.height(np.array(x), np.array(y)))
-        bottom, top = ground + (above or -1), ground + above + size[2]
+        bottom = ground + (above or -1)
+        top = ground + above + size[2]
         return Solid(form, (x, y, (bottom + top) / 2), (size[0], size[1], top - bottom), yaw, depth)
 
     def _vehicle(self, x: float, y: float, yaw: float) -> Iterator[Solid]:

@@ -41,6 +41,7 @@ _CONVS = [
 
 
 def time_backbone(cloud: Cloud) -> None:
+    """Voxelise a cloud as SECOND does, run the backbone on it, and print each layer's time."""
     fourth = "intensity" if "intensity" in cloud.fields else "0"
     voxels = VoxelSettings(_VOXEL_SIZE, _BOUNDS, features=("x", "y", "z", fourth), max_points=5).apply(cloud)
     if not len(voxels.indices):
@@ -58,10 +59,11 @@ def time_backbone(cloud: Cloud) -> None:
 
 
 def _forward(voxels: VoxelInputs, weights: list[Array]) -> Iterator[LayerTiming]:
-    """A layer is a convolution, batch norm and ReLU. The first to need a rulebook pays for it."""
+    """Run and time each layer: a convolution, batch norm and ReLU. The first to need a rulebook builds it."""
     x = sparse.coo_tensor(voxels.indices.T, voxels.features.astype(np.float32), _SHAPE)
     for conv, weight in zip(_CONVS, weights, strict=True):
-        one, zero = np.ones(conv.channels, np.float32), np.zeros(conv.channels, np.float32)
+        one = np.ones(conv.channels, np.float32)
+        zero = np.zeros(conv.channels, np.float32)
         start = time.perf_counter()
         with recording() as choices:
             x = sparse.conv3d(x, weight, stride=conv.stride, padding=conv.padding, subm=conv.stride == 1)

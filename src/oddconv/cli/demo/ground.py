@@ -16,6 +16,7 @@ MODEL = Path(__file__).with_name("ground.onnx")
 
 
 def label_ground(cloud: Cloud, labels_path: Path, picture_path: Path) -> None:
+    """Label each point as ground or obstacle, print the layers' times, and write the labelled cloud and its picture."""
     model = oddconv.load(MODEL)
     features, indices, voxel_of_point = VoxelSettings.from_metadata(model.metadata).apply(cloud)
     if model.grid and (indices[:, 1:] >= model.grid[1:]).any():

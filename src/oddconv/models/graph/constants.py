@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
 from oddconv.base.checks import Array
 from oddconv.models.onnx_tools import graphs
+
+Integers: TypeAlias = Array | tuple[int, ...]  # an input, or in an older opset an attribute
 
 _SMALL = 1024  # a folded result may be this large, or as large as its inputs together
 
@@ -17,7 +19,9 @@ def _reshape(data: Array, shape: Array, allowzero: int = 0) -> Array:
     return data.reshape([data.shape[i] if n == 0 and not allowzero else n for i, n in enumerate(shape.tolist())])
 
 
-def _slice(data: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Array:
+def _slice(
+    data: Array, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Integers | None = None
+) -> Array:
     index = [slice(None)] * data.ndim
     for i, (start, end) in enumerate(zip(starts, ends, strict=True)):
         axis = i if axes is None else axes[i]
@@ -30,8 +34,8 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b  # integers round towards zero
 
 
-def _axes(axes: Any) -> Any:
-    return None if axes is None else tuple(np.ravel(axes).tolist())
+def _axes(axes: Integers) -> tuple[int, ...]:
+    return tuple(np.ravel(axes).tolist())
 
 
 # Inputs go by position and attributes by name, which also serves the opsets in which axes were attributes.
@@ -44,7 +48,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Mul": lambda a, b: a * b,
     "Reshape": _reshape,
     "Slice": _slice,
-    "Squeeze": lambda data, axes=None: np.squeeze(data, _axes(axes)),
+    "Squeeze": lambda data, axes=None: np.squeeze(data, None if axes is None else _axes(axes)),
     "Sub": lambda a, b: a - b,
     "Transpose": lambda data, perm=None: np.transpose(data, perm),
     "Unsqueeze": lambda data, axes: np.expand_dims(data, _axes(axes)),

@@ -29,6 +29,7 @@ def _only_reader(node: ir.Node) -> ir.Node | None:
 
 
 def _absorb(node: ir.Node, reader: ir.Node) -> bool:
+    """Fold `reader` into the convolution's attributes or operands, and say whether that was possible."""
     if graphs.is_standard(reader, "Relu"):
         node.attributes["relu"] = ir.AttrInt64("relu", 1)
         return True
@@ -79,7 +80,10 @@ def _batch_norm(reader: ir.Node, given: list[Array], channels: int) -> tuple[Arr
 
 
 def _fold_affine(node: ir.Node, scale: Array, shift: Array) -> bool:
-    """New weights are at least float32, so that folding rounds a float16 model no further."""
+    """Fold a per-channel scale and shift into a constant weight and bias, and say whether that was possible.
+
+    The new ones are at least float32, so that folding adds no rounding to a float16 model.
+    """
     given = graphs.operands(node)
     b = Builder(graphs.owner(node), node)
     weight = graphs.constant(given["weight"])

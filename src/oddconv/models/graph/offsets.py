@@ -39,6 +39,7 @@ def fold_offset_packing(graph: ir.Graph) -> None:
 
 
 def _joined(parts: list[_Traced | None], rank: int) -> _Traced | None:
+    """The traced offsets and mask as one list of channels, or None unless both come from the same tensor."""
     found = [part for part in parts if part is not None and part.channels.ndim == rank + 2]
     if len(found) != len(parts) or any(part.source is not found[0].source for part in found):
         return None
@@ -54,6 +55,7 @@ def _order(layout: str, points: int, rank: int) -> Array:
 
 
 def _read_packed(node: ir.Node, whole: _Traced, rank: int) -> None:
+    """Make the node read the source tensor directly, if its channel order is one of the packed layouts."""
     points, rest = divmod(whole.channels.size, rank + 1)
     if rest or graphs.size(whole.source, 1) != whole.channels.size:
         return
@@ -69,12 +71,14 @@ def _read_packed(node: ir.Node, whole: _Traced, rank: int) -> None:
 
 
 class _Tracer:
+    """Follows values back through nodes that only move channels, and through a sigmoid, to their source."""
+
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._done: dict[ir.Value, _Traced | None] = {}
 
     def trace(self, value: ir.Value | None, depth: int) -> _Traced | None:
-        """A value that no replayable node gives is its own source."""
+        """A value's source and channels, at most `depth` nodes back. One that cannot be followed is its own source."""
         if value is None:
             return None
         if value not in self._done:

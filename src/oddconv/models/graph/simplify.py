@@ -54,7 +54,7 @@ def _walk(graph: ir.Graph, model: ir.Model) -> None:
 
 
 def _settle_cast(node: ir.Node) -> None:
-    """A translation runs before dtypes are inferred, and may write into an opset that has no `CastLike`."""
+    """Turn a `CastLike` that a dialect's translation wrote into a `Cast`, since the model's opset may lack it."""
     if graphs.is_written_cast(node) and (like := node.inputs[1]) is not None and like.dtype is not None:
         node.op_type = "Cast"
         node.attributes["to"] = ir.AttrInt64("to", int(like.dtype))
@@ -62,6 +62,7 @@ def _settle_cast(node: ir.Node) -> None:
 
 
 def _shorten(node: ir.Node, seen: dict[Hashable, ir.Node]) -> None:
+    """Fold a node into a constant, drop it if it does nothing, or merge it with an equal node in `seen`."""
     if (result := constants.evaluate(node)) is not None:
         graphs.replace(node, [_constant_for(node.outputs[0], result)])
     elif _does_nothing(node):
@@ -97,6 +98,7 @@ def _does_nothing(node: ir.Node) -> bool:
 
 
 def _signature(node: ir.Node) -> Hashable:
+    """A key that is equal for nodes that compute the same thing."""
     attrs: Hashable = tuple(sorted((name, str(value)) for name, value in graphs.attributes(node).items()))
     if graphs.is_ours(node, schema.RULEBOOK):
         given = graphs.typed_attributes(node, schema.RULEBOOK)
@@ -115,7 +117,10 @@ def _identities(values: Sequence[ir.Value | None]) -> Hashable:
 
 
 def _bypass_known_sites(node: ir.Node) -> None:
-    """Point readers of a rulebook's sites and extent at values that say the same, so later layers can share."""
+    """Replace a rulebook's output sites and extent with its inputs or a constant, where they are equal.
+
+    Later rulebooks on the same sites then have the same inputs, and can be merged.
+    """
     given = graphs.operands(node)
     attrs = graphs.typed_attributes(node, schema.RULEBOOK)
     _, coords, extent = node.outputs

@@ -51,6 +51,7 @@ def import_model(path: str | os.PathLike[str]) -> Imported:
 
 
 def _tidy(model: ir.Model) -> None:
+    """Normalise a freshly read graph: its inputs, domains, node order, constants and names."""
     graph = model.graph
     for value in [value for value in graph.inputs if value.is_initializer()]:
         graph.inputs.remove(value)

@@ -47,7 +47,7 @@ def read(path: Path) -> ir.Model:
 
 
 def locate(folder: Path) -> Path:
-    """A file itself, or the one model in a folder. JSON counts only beside its weights, or where it is alone."""
+    """Resolve a folder to its one model file. A `.json` counts only beside its weights, or if nothing else does."""
     if not folder.is_dir():
         return folder
     paths = sorted(path for path in folder.iterdir() if path.suffix.lower() in (".onnx", *_PADDLE_SUFFIXES))
@@ -142,7 +142,7 @@ def _check_structure(proto: onnx.ModelProto) -> None:
 
 
 def _at_one_opset(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """A local function may name another opset than the model. If any of its ops differs there, it is converted."""
+    """Bring local functions to the model's opset. They are converted only if one of their ops differs there."""
     opsets = {entry.domain: entry.version for entry in proto.opset_import}
     differing = []
     for function in proto.functions:
@@ -169,6 +169,7 @@ def _since(op_type: str, domain: str, opset: int) -> int | None:
 
 
 def _tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every stored tensor: initialisers and attributes, in subgraphs and functions too."""
     every_node = [*_nested(proto.graph.node), *(node for f in proto.functions for node in _nested(f.node))]
     for graph in (proto.graph, *(graph for node in every_node for graph in _subgraphs(node))):
         if graph.sparse_initializer:
@@ -186,6 +187,7 @@ def _declared_bytes(tensor: onnx.TensorProto) -> int:
 
 
 def _check_inline(tensor: onnx.TensorProto) -> None:
+    """Raise ValueError unless a tensor holds as much data as its shape declares."""
     if tensor.HasField("raw_data"):
         held = len(tensor.raw_data)
         needed = _declared_bytes(tensor)

@@ -1,4 +1,4 @@
-"""Rewriting the layers that count every row of a site as layers that read one row for each tap.
+"""Lowering sparse layers whose input may have duplicate coordinates, all of whose rows count (`schema.EVERY_ROW`).
 
 Row r of n gets a partner, row n + r. That holds the sum or the maximum of the site's rows if r is the first of them,
 and a new table names the partners. docs/onnx-nodes.md says which taps read them.
@@ -69,6 +69,7 @@ def _partners(b: Builder, rulebook: ir.Node) -> _Partners:
 
 
 def _extended(b: Builder, features: ir.Value, firsts: ir.Value, reduction: str) -> ir.Value:
+    """The features [n, C] followed by their partner rows [n, C], which merge each site's rows by `reduction`."""
     shape = b.Shape(features)
     start = features if reduction == "max" else b.Expand(b.like(0, features), shape)
     merged = b.ScatterElements(start, b.Expand(firsts, shape), features, reduction=reduction)

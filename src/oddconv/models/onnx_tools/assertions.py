@@ -1,4 +1,4 @@
-"""A check that a graph makes in each run. Its nodes fit any opset from 11."""
+"""Run-time assertions inside an ONNX graph. Their nodes are valid in every opset from 11."""
 
 import onnx_ir as ir
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime sessions that follow `oddconv.options`, rest between runs, and survive a fork."""
+"""ONNX Runtime sessions that follow `oddconv.options`, do not spin between runs, and survive a fork."""
 
 import ctypes
 import functools
@@ -39,6 +39,7 @@ class Session:
         _alive.add(self)
 
     def open(self) -> Any:
+        """The `InferenceSession` for the current thread count and affinity, created on first use."""
         key = (thread_count(), current().affinity)
         if (session := self._sessions.get(key)) is not None:
             return session
@@ -146,7 +147,7 @@ def kernels() -> dict[tuple[str, str], list[RuntimeKernel]]:
 
 
 def _read_kernels() -> dict[tuple[str, str], list[RuntimeKernel]]:
-    """No public function lists them, so the module and the fields here are private."""
+    """Read the list of kernels from ONNX Runtime's private module, since no public function gives it."""
     from onnxruntime.capi import _pybind_state
 
     found: dict[tuple[str, str], list[RuntimeKernel]] = {}

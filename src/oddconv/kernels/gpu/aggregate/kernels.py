@@ -35,8 +35,10 @@ def _forward(
     offset: Tile, offset_n: Long, offset_c: Long, offset_p: Long, mask: Tile, mask_n: Long, mask_c: Long, mask_p: Long,
     height: Size, width: Size, out_height: Size, out_width: Size, L: tl.constexpr, CHANNELS_LAST: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Sum the masked bilinear samples of every point, for one tile of pixels and channels."""
     frame = (height, width, out_height, out_width)
-    offsets, masks = (offset, offset_n, offset_c, offset_p), (mask, mask_n, mask_c, mask_p)
+    offsets = (offset, offset_n, offset_c, offset_p)
+    masks = (mask, mask_n, mask_c, mask_p)
     block, rest = split(tl.program_id(0), L.blocks)
     segment_set, rest = split(rest, L.sets)
     image, first = locate_tile(rest, frame, L)

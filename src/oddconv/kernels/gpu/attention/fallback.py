@@ -28,6 +28,7 @@ class _Corner(NamedTuple):
 
 
 def _corners(p: AttentionProblem, shapes: Tensor, locations: Tensor) -> Iterator[_Corner]:
+    """Each of the four bilinear corners of each level's samples, in turn."""
     sizes = shapes.long()
     areas = sizes[:, 0] * sizes[:, 1]
     starts = areas.cumsum(0) - areas
@@ -56,7 +57,7 @@ def _corners(p: AttentionProblem, shapes: Tensor, locations: Tensor) -> Iterator
 
 
 def _gathered(rows: Tensor, corner: _Corner, point: int) -> Tensor:
-    """[N, Q, heads, D]. One point at a time keeps the temporaries as small as the result."""
+    """The values [N, Q, heads, D] at one corner of one point. A point at a time keeps the temporaries small."""
     return rows[corner.row[..., point]].masked_fill_(corner.outside[..., point, None], 0)
 
 

@@ -37,20 +37,22 @@ class _LayerConstants(NamedTuple):
 
 @device_function
 def _position(locations: Tile, sample: Tile, live: Tile, height: Tile, width: Tile) -> Tiles:
-    """The upper left corner, the fractions, and whether any corner can be inside."""
+    """Load a sample's location as (left, top, x fraction, y fraction, whether any corner can be inside)."""
     x = tl.load(locations + 2 * sample, live, 0.0).to(tl.float32) * width - 0.5
     y = tl.load(locations + 2 * sample + 1, live, 0.0).to(tl.float32) * height - 0.5
     near = live & (x >= -1) & (x < width) & (y >= -1) & (y < height)
-    x, y = tl.where(near, x, 0.0), tl.where(near, y, 0.0)
+    x = tl.where(near, x, 0.0)
+    y = tl.where(near, y, 0.0)
     return tl.floor(x).to(tl.int32), tl.floor(y).to(tl.int32), x - tl.floor(x), y - tl.floor(y), near
 
 
 @device_function
 def _corner(position: Tiles, level: Tiles, pixels: Tile, CORNER: tl.constexpr) -> Tiles:
-    """Its pixel, whether that exists, and its share along each axis."""
+    """One of a sample's four corners: (pixel index, whether it is inside, bilinear weight along x, and along y)."""
     left, top, across, down, near = position
     height, width, start = level
-    column, row = left + CORNER % 2, top + CORNER // 2
+    column = left + CORNER % 2
+    row = top + CORNER // 2
     pixel = start + row * width + column
     inside = near & (column >= 0) & (column < width) & (row >= 0) & (row < height) & (pixel >= 0) & (pixel < pixels)
     return pixel, inside, across if CORNER % 2 else 1 - across, down if CORNER // 2 else 1 - down
@@ -58,7 +60,7 @@ def _corner(position: Tiles, level: Tiles, pixels: Tile, CORNER: tl.constexpr) -
 
 @device_function
 def _heads(row: Tile, queries: Tile, pixels: Tile, L: tl.constexpr) -> Tile:
-    """Where each row's head starts in the values, at pixel 0."""
+    """The offset in `value` of each row's image and head, at pixel 0."""
     return (row // L.heads // queries * pixels * L.heads + row % L.heads) * L.channels
 
 
@@ -67,13 +69,18 @@ def _forward(
     value: Tile, shapes: Tile, locations: Tile, weights: Tile, out: Tile, rows: Long, queries: Size, pixels: Size,
     L: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Sum the weighted bilinear samples of every level and point, for one tile of rows and channels."""
     block, index = split(tl.program_id(0), (L.channels + L.lanes - 1) // L.lanes)
-    row, channel = index.to(tl.int64) * L.rows + tl.arange(0, L.rows), block * L.lanes + tl.arange(0, L.lanes)
-    live, exists = row < rows, (channel < L.channels)[None, :]
+    row = index.to(tl.int64) * L.rows + tl.arange(0, L.rows)
+    channel = block * L.lanes + tl.arange(0, L.lanes)
+    live = row < rows
+    exists = (channel < L.channels)[None, :]
     heads = _heads(row, queries, pixels, L)
-    sums, start = tl.zeros((L.rows, L.lanes), tl.float32), tl.zeros((), tl.int32)
+    sums = tl.zeros((L.rows, L.lanes), tl.float32)
+    start = tl.zeros((), tl.int32)
     for level in range(L.levels):
-        height, width = tl.load(shapes + 2 * level).to(tl.int32), tl.load(shapes + 2 * level + 1).to(tl.int32)
+        height = tl.load(shapes + 2 * level).to(tl.int32)
+        width = tl.load(shapes + 2 * level + 1).to(tl.int32)
         for point in range(L.points):
             sample = (row * L.levels + level) * L.points + point
             position = _position(locations, sample, live, height, width)
@@ -93,16 +100,21 @@ def _backward(
     value_sums: Tile, fixed_scale: Tile, locations_grad: Tile, weights_grad: Tile,
     rows: Long, queries: Size, pixels: Size, L: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The gradients for one tile of rows. `value_sums` or `locations_grad` is None if that part is not wanted."""
     row = tl.program_id(0).to(tl.int64) * L.rows + tl.arange(0, L.rows)
-    live, start = row < rows, tl.zeros((), tl.int32)
+    live = row < rows
+    start = tl.zeros((), tl.int32)
     heads = _heads(row, queries, pixels, L)
     for level in range(L.levels):
-        height, width = tl.load(shapes + 2 * level).to(tl.int32), tl.load(shapes + 2 * level + 1).to(tl.int32)
+        height = tl.load(shapes + 2 * level).to(tl.int32)
+        width = tl.load(shapes + 2 * level + 1).to(tl.int32)
         for point in range(L.points):
             sample = (row * L.levels + level) * L.points + point
             position = _position(locations, sample, live, height, width)
             scale = tl.load(weights + sample, live, 0.0).to(tl.float32)
-            blend, slope_x, slope_y = tl.zeros_like(scale), tl.zeros_like(scale), tl.zeros_like(scale)
+            blend = tl.zeros_like(scale)
+            slope_x = tl.zeros_like(scale)
+            slope_y = tl.zeros_like(scale)
             for first in range(0, L.channels, L.lanes):
                 channel = (first + tl.arange(0, L.lanes))[None, :]
                 exists = channel < L.channels

@@ -1,4 +1,7 @@
-"""`ops.epilogue` in a Triton kernel. Each kernel adds the residual itself, as it lies like the kernel's output."""
+"""The fused epilogue (`ops.epilogue`) in Triton: bias, batch norm and ReLU.
+
+Each kernel adds the residual itself, since that has the layout of the kernel's output.
+"""
 
 from collections.abc import Callable
 
@@ -14,6 +17,7 @@ NO_EPILOGUE = dict.fromkeys(PER_CHANNEL)  # for a kernel to be configured with; 
 
 
 def per_channel(call: Call) -> Callable[[Operands], dict[str, Tensor]]:
+    """A function that picks a call's bias and batch norm vectors from its operands, made contiguous."""
     given = [name for name in PER_CHANNEL if name in call.layouts]
     return lambda operands: {name: operands[name].contiguous() for name in given}
 

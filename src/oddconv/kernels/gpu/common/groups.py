@@ -1,4 +1,4 @@
-"""Narrow groups, merged until they fill a tensor-core tile.
+"""Merging narrow convolution groups into wider *bundles*, so that they fill a tensor-core tile.
 
 Weights are [taps, groups, inputs, outputs]. Neighbouring groups become one with a block-diagonal weight.
 The zeros cost little: such layers are bound by their gathers.
@@ -29,6 +29,7 @@ def bundles_of(taps: int, groups: int, channels: int, out_channels: int) -> Bund
 
 
 def bundled(weight: Tensor) -> Tensor:
+    """Merge the groups of a weight [taps, groups, inputs, outputs] into block-diagonal bundles."""
     taps, groups, inputs, outputs = weight.shape
     size = bundle_size(groups, inputs, outputs, _WIDTH)
     if size == 1:

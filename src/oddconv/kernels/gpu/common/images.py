@@ -1,4 +1,4 @@
-"""Which problems on images the Triton kernels take, and the sizes that they are not compiled for."""
+"""What the Triton kernels on images share: the problems that they accept, and their run-time size arguments."""
 
 from typing import TypedDict
 
@@ -11,6 +11,8 @@ from oddconv.ops.operator import P
 
 
 class OnImages(Bound[P]):
+    """The base of the image kernels. It declines what they cannot run, which then goes to the fallback."""
+
     @staticmethod
     def score(spec: ImageSpec, target: Target) -> float | Declined:
         if spec.layer.window.rank != 2:
@@ -23,6 +25,8 @@ class OnImages(Bound[P]):
 
 
 class Sizes(TypedDict):
+    """The image sizes, which are launch arguments, so that a new size compiles nothing."""
+
     height: int
     width: int
     out_height: int

@@ -13,6 +13,8 @@ from oddconv.kernels.gpu.launching import Tile, blocks, device_function
 
 
 class Axis(NamedTuple):
+    """A window along one axis. `tries` is how many taps must be tested to find all those that reach a cell."""
+
     kernel: int
     stride: int
     padding: int

@@ -13,7 +13,8 @@ from oddconv.ops.boxes import BoxProblem
 def _inside(boxes: Tensor, points: Tensor, margin: float) -> Tensor:
     x, y, z = (points - boxes[..., :3]).unbind(2)
     half_dx, half_dy, half_dz = (boxes[..., 3:6] / 2).unbind(2)
-    cos, sin = boxes[..., 6].cos(), boxes[..., 6].sin()
+    cos = boxes[..., 6].cos()
+    sin = boxes[..., 6].sin()
     within = ((x * cos + y * sin).abs() < half_dx + margin) & ((y * cos - x * sin).abs() < half_dy + margin)
     return within & (z.abs() <= half_dz) & is_solid(boxes)
 

@@ -35,6 +35,7 @@ def _grouped(p: DeformProblem, x: Tensor, weight: Tensor) -> tuple[Tensor, Tenso
 
 
 def _regrouped(rows: Tensor, groups: int) -> Tensor:
+    """[N, G, C / G, P] as [N, groups, C / groups, P]."""
     return torch.unflatten(rows.flatten(1, 2), 1, (groups, -1))
 
 

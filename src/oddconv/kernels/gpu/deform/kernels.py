@@ -51,8 +51,10 @@ def _forward(
     L: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr,
     PRECISION: tl.constexpr, CHANNELS_LAST: tl.constexpr, RELU: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Sample and multiply for one tile of pixels and one block of output channels, and apply the epilogue."""
     frame = (height, width, out_height, out_width)
-    offsets, masks = (offset, offset_n, offset_c, offset_p), (mask, mask_n, mask_c, mask_p)
+    offsets = (offset, offset_n, offset_c, offset_p)
+    masks = (mask, mask_n, mask_c, mask_p)
     output_block, rest = split(tl.program_id(0), (OUTPUTS + BLOCK - 1) // BLOCK)
     group, rest = split(rest, L.groups)
     image, first = locate_tile(rest, frame, L)
@@ -71,7 +73,8 @@ def _forward(
             samples = tl.reshape(samples, (L.pixels, L.together * L.lanes))
             sums = add_product(sums, samples, filters, PRECISION)
 
-    pixel, channel = first + tl.arange(0, L.pixels), group * OUTPUTS + output
+    pixel = first + tl.arange(0, L.pixels)
+    channel = group * OUTPUTS + output
     base, at = output_at(image, pixel[:, None], channel[None, :], frame, L.groups * OUTPUTS, CHANNELS_LAST)
     stored = (pixel < out_height * out_width)[:, None] & (output < OUTPUTS)[None, :]
     sums = normalised(sums, (channel, output < OUTPUTS), bias, mean, variance, scale, shift, eps)
@@ -87,8 +90,10 @@ def _weight_grad(
     height: Size, width: Size, out_height: Size, out_width: Size,
     L: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
+    """One block of one tap's weight gradient, `samples.T @ grad`, over every `parts`-th tile of pixels."""
     frame = (height, width, out_height, out_width)
-    offsets, masks = (offset, offset_n, offset_c, offset_p), (mask, mask_n, mask_c, mask_p)
+    offsets = (offset, offset_n, offset_c, offset_p)
+    masks = (mask, mask_n, mask_c, mask_p)
     output_block, rest = split(tl.program_id(0), (OUTPUTS + BLOCK - 1) // BLOCK)
     block, rest = split(rest, L.blocks)
     segment_set, rest = split(rest, L.sets)
@@ -126,15 +131,16 @@ class _Products(OnImages[DeformProblem]):
         half = stored_dtype(p).itemsize == 2
         self.layer = layer_of(p, self.shape.groups, pixels=64, depth=64 if half else 32)
         self.block = tile(self.shape.outputs, 16, 256 if half else 128)
-        self.output_blocks, self.warps = blocks(self.shape.outputs, self.block), 8 if self.block >= 128 else 4
+        self.output_blocks = blocks(self.shape.outputs, self.block)
+        self.warps = 8 if self.block >= 128 else 4
 
     def packer(self, call: Call[DeformProblem]) -> Callable[[Tensor], Tensor]:
-        """Copies the weight into dense [taps, bundles, inputs, outputs], in the product's dtype."""
+        """A function that copies the weight to contiguous [taps, bundles, inputs, outputs], in the product's dtype."""
         p = call.problem
         taps, bundles, inputs, outputs = self.shape
         dtype = stored_dtype(p)
         place = call.frame.target.device
-        if p.groups == 1:  # a tensor of the weight's own shape lies so, which saves making views
+        if p.groups == 1:  # strides alone give the packed layout, which saves making views
             shape = call.layouts["weight"].shape
             matrix = inputs * outputs
             strides = (1, outputs, shape[3] * matrix, matrix)

@@ -25,13 +25,14 @@ def _search(
     targets: Tile, order: Tile, offsets: Tile, box: Tile, keys: Tile, key_rows: Tile, table: Tile,
     taps: Size, outputs: Size, inputs: Size, halvings: Size, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """offsets is [taps, COLUMNS]."""
+    """Fill one tap's entries for a block of targets. `offsets` is [taps, COLUMNS], and `box` is `BoxIndex.box`."""
     tap, block = split(tl.program_id(0), taps)
     output = block * BLOCK + tl.arange(0, BLOCK)
     live = output < outputs
     if order is not None:
         output = tl.load(order + output, live, 0).to(tl.int32)
-    wanted, inside = tl.zeros((BLOCK,), tl.int64), live
+    wanted = tl.zeros((BLOCK,), tl.int64)
+    inside = live
     for axis in tl.static_range(COLUMNS):
         position = tl.load(targets + output.to(tl.int64) * COLUMNS + axis, live, 0).to(tl.int64)
         moved = position + tl.load(offsets + tap * COLUMNS + axis) - tl.load(box + axis)

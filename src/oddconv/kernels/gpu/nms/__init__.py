@@ -1,1 +1,1 @@
-"""Greedy suppression of rotated rectangles. The device finds which pairs clash, and the host goes through them."""
+"""Rotated non-maximum suppression. The device finds the pairs that overlap, and the host makes the greedy pass."""

@@ -23,7 +23,8 @@ def survivors(clashes: Iterable[Array], count: int, device: torch.device) -> Ten
     dropped = 0
     for row, others in enumerate(clashes):
         if not dropped >> row & 1:
-            kept[row], dropped = True, dropped | int.from_bytes(others.tobytes(), "little")
+            kept[row] = True
+            dropped = dropped | int.from_bytes(others.tobytes(), "little")
     return torch.from_numpy(kept).to(device)
 
 

@@ -25,13 +25,19 @@ _WORD = 32
 def _clashes(
     boxes: Tile, words: Tile, count: Size, threshold_bits: Long, ROWS: tl.constexpr, WORD: tl.constexpr
 ) -> None:
-    """The threshold comes as its bits, since Triton would round a float to 32 of them."""
+    """Set a bit for each later box whose IoU is over the threshold.
+
+    The threshold is passed as the bits of a float64, since Triton would round a float argument to float32.
+    """
     word, block = split(tl.program_id(0), (count + WORD - 1) // WORD)
-    first_rows, lane = block * ROWS + tl.arange(0, ROWS), tl.arange(0, WORD)[None, :]
+    first_rows = block * ROWS + tl.arange(0, ROWS)
+    lane = tl.arange(0, WORD)[None, :]
     row, column = tl.broadcast(first_rows[:, None], word * WORD + lane)
     later = (row < column) & (column < count)
-    a, b = rectangles(boxes, row, later), rectangles(boxes, column, later)
-    shared, threshold = shared_areas(a, b), threshold_bits.to(tl.int64).to(tl.float64, bitcast=True)
+    a = rectangles(boxes, row, later)
+    b = rectangles(boxes, column, later)
+    shared = shared_areas(a, b)
+    threshold = threshold_bits.to(tl.int64).to(tl.float64, bitcast=True)
     clash = (shared > 0) & (shared > threshold * (4 * (a[2] * a[3] + b[2] * b[3]) - shared))
     at = first_rows.to(tl.int64) * ((count + WORD - 1) // WORD) + word
     tl.store(words + at, tl.sum(clash.to(tl.int32) << lane, 1), first_rows < count)

@@ -15,23 +15,27 @@ _PAIRS = 1 << 20  # at a time
 
 
 def widest(x: Tensor) -> Tensor:
+    """`x` in float64, or in float32 on MPS, which has no float64."""
     return x.float() if x.device.type == "mps" else x.double()
 
 
 def is_solid(boxes: Tensor) -> Tensor:
+    """Whether each rectangle [..., 5] or box [..., 7] is finite and has positive sides."""
     return boxes.isfinite().all(-1) & (boxes[..., boxes.shape[-1] // 2 : -1] > 0).all(-1)
 
 
 def in_blocks(boxes: Tensor, columns: int) -> Iterator[Tensor]:
-    """Blocks [rows, 1, numbers], to be broadcast against `columns` others."""
+    """Split boxes into blocks [rows, 1, 5 or 7], small enough to be broadcast against `columns` others."""
     yield from widest(boxes)[:, None].split(max(_PAIRS // max(columns, 1), 1))
 
 
 def _along_edge(x: Tensor, y: Tensor, dx: Tensor, dy: Tensor, half_dx: Tensor, half_dy: Tensor) -> Tensor:
+    """One edge's term in the intersection's area: the line integral of clamp(x) d clamp(y) along it."""
     low, high = (end.clamp(-half_dy, half_dy) for end in (y.minimum(y + dy), y.maximum(y + dy)))
-    first = torch.where(dx != 0, y + (-half_dx - x) / dx * dy, low)
-    second = torch.where(dx != 0, y + (half_dx - x) / dx * dy, high)
-    first, second = first.minimum(second).clamp(low, high), first.maximum(second).clamp(low, high)
+    one = torch.where(dx != 0, y + (-half_dx - x) / dx * dy, low)
+    other = torch.where(dx != 0, y + (half_dx - x) / dx * dy, high)
+    first = one.minimum(other).clamp(low, high)
+    second = one.maximum(other).clamp(low, high)
     area = torch.zeros_like(low)
     for begin, end in ((low, first), (first, second), (second, high)):
         middle = (x + ((begin + end) / 2 - y) / dy * dx).clamp(-half_dx, half_dx)
@@ -47,8 +51,12 @@ def shared_areas(a: Tensor, b: Tensor) -> Tensor:
     heading = b[..., 4]
     turn = a[..., 4] - b[..., 4]
     x, y = x * heading.cos() + y * heading.sin(), y * heading.cos() - x * heading.sin()
-    cos, sin = turn.cos(), turn.sin()
-    ux, uy, wx, wy = own_dx * cos, own_dx * sin, -own_dy * sin, own_dy * cos
+    cos = turn.cos()
+    sin = turn.sin()
+    ux = own_dx * cos
+    uy = own_dx * sin
+    wx = -own_dy * sin
+    wy = own_dy * cos
     meet = (x.abs() < half_dx + ux.abs() + wx.abs()) & (y.abs() < half_dy + uy.abs() + wy.abs())
     meet &= (x * cos + y * sin).abs() < own_dx + half_dx * cos.abs() + half_dy * sin.abs()
     meet &= (y * cos - x * sin).abs() < own_dy + half_dx * sin.abs() + half_dy * cos.abs()

@@ -18,8 +18,9 @@ _PAIRS = 128  # one for each thread
 
 @device_function
 def rectangles(boxes: Tile, row: Tile, live: Tile) -> Tiles:
-    """The centres, the half sides, the headings, and whether each is not empty."""
-    x, y = tl.load(boxes + 5 * row, live, 0.0).to(tl.float64), tl.load(boxes + 5 * row + 1, live, 0.0).to(tl.float64)
+    """Load rectangles in float64, as (x, y, half dx, half dy, heading, whether it is finite and has an area)."""
+    x = tl.load(boxes + 5 * row, live, 0.0).to(tl.float64)
+    y = tl.load(boxes + 5 * row + 1, live, 0.0).to(tl.float64)
     dx = tl.load(boxes + 5 * row + 2, live, 0.0).to(tl.float64)
     dy = tl.load(boxes + 5 * row + 3, live, 0.0).to(tl.float64)
     heading = tl.load(boxes + 5 * row + 4, live, 0.0).to(tl.float64)
@@ -33,15 +34,25 @@ def _clamp(value: Tile, low: Tile, high: Tile) -> Tile:
 
 @device_function
 def _piece(begin: Tile, end: Tile, x: Tile, y: Tile, slope: Tile, half_dx: Tile) -> Tile:
+    """The integral of x, clamped to the rectangle's width, over y from `begin` to `end` along a line through (x, y)."""
     return tl.where(end > begin, (end - begin) * _clamp(x + ((begin + end) / 2 - y) * slope, -half_dx, half_dx), 0.0)
 
 
 @device_function
 def _along_edge(x: Tile, y: Tile, dx: Tile, dy: Tile, half_dx: Tile, half_dy: Tile) -> Tile:
-    low, high = _clamp(tl.minimum(y, y + dy), -half_dy, half_dy), _clamp(tl.maximum(y, y + dy), -half_dy, half_dy)
-    rise, slope = dy / dx, dx / dy
-    one, other = tl.where(dx != 0, y + (-half_dx - x) * rise, low), tl.where(dx != 0, y + (half_dx - x) * rise, high)
-    first, second = _clamp(tl.minimum(one, other), low, high), _clamp(tl.maximum(one, other), low, high)
+    """One edge's term in the intersection's area: the line integral of clamp(x) d clamp(y) along it.
+
+    The edge runs from (x, y) by (dx, dy). The rectangle is axis-aligned and centred on the origin. The edge is cut
+    where it crosses the rectangle's left and right sides, so that each of the three pieces is linear.
+    """
+    low = _clamp(tl.minimum(y, y + dy), -half_dy, half_dy)
+    high = _clamp(tl.maximum(y, y + dy), -half_dy, half_dy)
+    rise = dy / dx
+    slope = dx / dy
+    one = tl.where(dx != 0, y + (-half_dx - x) * rise, low)
+    other = tl.where(dx != 0, y + (half_dx - x) * rise, high)
+    first = _clamp(tl.minimum(one, other), low, high)
+    second = _clamp(tl.maximum(one, other), low, high)
     area = _piece(low, first, x, y, slope, half_dx) + _piece(first, second, x, y, slope, half_dx)
     area += _piece(second, high, x, y, slope, half_dx)
     return tl.where(dy > 0, area, -area)
@@ -49,15 +60,26 @@ def _along_edge(x: Tile, y: Tile, dx: Tile, dy: Tile, half_dx: Tile, half_dy: Ti
 
 @device_function
 def shared_areas(a: Tiles, b: Tiles) -> Tile:
-    """The intersection areas of two results of `rectangles`, of one shape."""
+    """The intersection areas of two tiles of rectangles, each as `rectangles` returns it.
+
+    `a` is moved into the frame of `b`. Pairs that pass the separating axis test are integrated along the edges of `a`.
+    """
     own_x, own_y, own_dx, own_dy, own_heading, own_solid = a
     other_x, other_y, half_dx, half_dy, heading, solid = b
-    east, north, reach = own_x - other_x, own_y - other_y, own_dx + own_dy + half_dx + half_dy
-    near, area = own_solid & solid & (east * east + north * north < reach * reach), tl.zeros_like(east)
+    east = own_x - other_x
+    north = own_y - other_y
+    reach = own_dx + own_dy + half_dx + half_dy
+    near = own_solid & solid & (east * east + north * north < reach * reach)
+    area = tl.zeros_like(east)
     if tl.max(near.to(tl.int32)) > 0:
-        x, y = east * tl.cos(heading) + north * tl.sin(heading), north * tl.cos(heading) - east * tl.sin(heading)
-        cos, sin = tl.cos(own_heading - heading), tl.sin(own_heading - heading)
-        ux, uy, wx, wy = own_dx * cos, own_dx * sin, -own_dy * sin, own_dy * cos
+        x = east * tl.cos(heading) + north * tl.sin(heading)
+        y = north * tl.cos(heading) - east * tl.sin(heading)
+        cos = tl.cos(own_heading - heading)
+        sin = tl.sin(own_heading - heading)
+        ux = own_dx * cos
+        uy = own_dx * sin
+        wx = -own_dy * sin
+        wy = own_dy * cos
         meet = near & (tl.abs(x) < half_dx + tl.abs(ux) + tl.abs(wx)) & (tl.abs(y) < half_dy + tl.abs(uy) + tl.abs(wy))
         meet &= tl.abs(x * cos + y * sin) < own_dx + half_dx * tl.abs(cos) + half_dy * tl.abs(sin)
         meet &= tl.abs(y * cos - x * sin) < own_dy + half_dx * tl.abs(sin) + half_dy * tl.abs(cos)
@@ -71,7 +93,8 @@ def shared_areas(a: Tiles, b: Tiles) -> Tile:
 @kernel("a", "b")
 def _areas(a: Tile, b: Tile, out: Tile, pairs: Long, columns: Size, PAIRED: tl.constexpr, BLOCK: tl.constexpr) -> None:
     pair = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    row, column = pair if PAIRED else pair // columns, pair % columns
+    row = pair if PAIRED else pair // columns
+    column = pair % columns
     areas = shared_areas(rectangles(a, row, pair < pairs), rectangles(b, column, pair < pairs))
     tl.store(out + pair, areas.to(tl.float32), pair < pairs)
 

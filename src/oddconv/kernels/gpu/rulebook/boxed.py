@@ -17,6 +17,8 @@ from oddconv.ops.indices import Indices
 
 
 class BoxIndex(NamedTuple):
+    """A set of sites as sorted keys within their bounding box, ready for binary search."""
+
     keys: Tensor  # [n], sorted: `(coords - low) @ steps`
     rows: Tensor | None  # [n]: the row of each key, the first duplicate first. None if the rows are sorted
     bounds: Bounds
@@ -30,6 +32,7 @@ def box_of(bounds: Bounds, device: torch.device) -> Tensor:
 
 
 def index_name(sites: Indices) -> Hashable:
+    """The key under which the sites cache their `BoxIndex` for the current stream."""
     return BoxIndex, stream_of(sites)
 
 

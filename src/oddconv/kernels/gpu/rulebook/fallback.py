@@ -45,6 +45,7 @@ def _survey(coords: Tensor, batch: int, size: Shape) -> sites.Survey:
 
 
 def _reach(p: RulebookProblem, coords: Tensor) -> tuple[Tensor, Tensor]:
+    """The sorted keys and the coordinates of a strided or transposed layer's output sites."""
     reached = _linked_keys(p, coords, not p.reads_finer, p.out_size)
     keys = torch.unique(torch.cat([reached.flatten(), reached.new_full((1,), NO_SITE)]))[:-1]
     rest = keys
@@ -56,6 +57,7 @@ def _reach(p: RulebookProblem, coords: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _look_up(p: RulebookProblem, index: Index, outputs: Tensor, order: Tensor | None) -> Tensor:
+    """The table [taps, outputs]: the input row that each tap of each output reads, or -1."""
     wanted = _linked_keys(p, outputs, p.reads_finer, index.extent).contiguous()
     if p.rows == 0:
         return torch.full_like(wanted, -1, dtype=torch.int32)

@@ -25,7 +25,10 @@ from oddconv.ops.rulebook import Kind, RulebookProblem, centre_tap, reads_finer
 
 @device_function
 def count_smaller(wanted: Tile, below: Tile, keys: Tile, inputs: Tile, halvings: Tile) -> Tile:
-    """How many of the sorted keys are below each wanted one. At least `below` are, and under `2**halvings` more."""
+    """Binary search: how many of the sorted `keys` are smaller than each of `wanted`.
+
+    The answer must be known to lie in [below, below + 2**halvings).
+    """
     real = wanted != NO_SITE
     for halving in range(halvings):
         jump = 1 << (halvings - 1 - halving)
@@ -41,7 +44,10 @@ def _search(
     e0: Long, e1: Long, e2: Long, e3: Long,
     AXES: tl.constexpr, LINES: tl.constexpr, UPWARDS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`order` and `key_rows` are read only if `has_order` and `has_rows`, so that one variant serves all sites."""
+    """Fill the table's entries for one line of taps and one block of outputs.
+
+    `order` and `key_rows` are read only if `has_order` and `has_rows`, so that one compiled variant serves all sites.
+    """
     LAST: tl.constexpr = len(AXES) - 1
     LENGTH: tl.constexpr = AXES[LAST].kernel
     extent = (e0, e1, e2, e3)

@@ -1,9 +1,9 @@
-"""Between sites and their keys, in kernels. A key is a cell's place in a row-major grid of (batch, *extent).
-
-`e0` to `e3` are a grid's sizes; those past its rank are unused.
+"""Converting between sites and their keys, in Triton. A key is a cell's flat index in the grid (batch, *extent).
 
 `Surveyor` takes coords [n, 1 + rank] -> sorted keys [n], int64, their rows [n], and whether any site is invalid,
 repeated or past the grid's end.
+
+`e0` to `e3` are a grid's sizes; those past its rank are unused. `UPWARDS` means from the coarser grid to the finer.
 """
 
 import functools
@@ -76,7 +76,11 @@ def _encode_sites(
     coords: Tile, keys: Tile, findings: Tile, rows: Size, batch: Long, e0: Long, e1: Long, e2: Long, e3: Long,
     RANK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`findings` start as zeros: whether a site repeats, whether one is invalid, and how far past each end one is."""
+    """Compute the keys of a block of sites, and validate the sites.
+
+    `findings` starts as zeros, and holds: whether a site repeats, whether one is invalid, and for each axis how far the
+    sites reach past its end.
+    """
     extent = (e0, e1, e2, e3)
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = row < rows
@@ -95,7 +99,7 @@ def _encode_sites(
 
 @kernel()
 def _find_repeats(keys: Tile, findings: Tile, rows: Size, BLOCK: tl.constexpr) -> None:
-    """The keys are sorted."""
+    """Set `findings[0]` if two neighbours among the sorted keys are equal."""
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     live = row + 1 < rows
     repeats = tl.load(keys + row, live, 0) == tl.load(keys + row + 1, live, 1)

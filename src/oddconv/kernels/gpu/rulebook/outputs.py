@@ -33,7 +33,10 @@ def _mark_cells(
     coords: Tile, bitmap: Tile, rows: Size, cells: Size, pages: Size, e0: Long, e1: Long, e2: Long, e3: Long,
     AXES: tl.constexpr, STEPS: tl.constexpr, UPWARDS: tl.constexpr, WORDS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The bitmap starts as zeros. Of all who mark a cell, exactly one finds it unmarked, and counts it."""
+    """Set the bit of each output cell that a block of inputs reaches through one tap, and count the new bits.
+
+    The bitmap starts as zeros. Of all threads that mark a cell, exactly one finds it unmarked, and counts it.
+    """
     RANK: tl.constexpr = len(AXES)
     step, block = split(tl.program_id(0), STEPS)
     row = block * BLOCK + tl.arange(0, BLOCK)
@@ -52,7 +55,7 @@ def _mark_cells(
 
 @device_function
 def _count_bits(word: Tile) -> Tile:
-    """Of unsigned words. Each of Triton's back ends has its own name for the instruction, and the interpreter none."""
+    """Population count of uint32 words. Triton's back ends each name it differently, and the interpreter lacks it."""
     word -= (word >> 1) & 0x55555555
     word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
     word = (word + (word >> 4)) & 0x0F0F0F0F
@@ -65,6 +68,7 @@ def _list_page(
     bitmap: Tile, counts: Tile, page: Tile, keys: Tile, coords: Tile, extent: Tiles,
     RANK: tl.constexpr, WORDS: tl.constexpr, AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Write the keys and coordinates of one page's marked cells, after those of all earlier pages."""
     if tl.load(counts + page) > 0:  # most pages of a scan's grid are empty
         earlier = tl.zeros((AT_ONCE,), tl.int32)
         for first_page in range(0, page, AT_ONCE):
@@ -88,7 +92,10 @@ def _list_cells(
     bitmap: Tile, keys: Tile, coords: Tile, pages: Size, e0: Long, e1: Long, e2: Long, e3: Long,
     RANK: tl.constexpr, WORDS: tl.constexpr, AT_ONCE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each program adds up the counts before its page for itself, which takes less than a launch to scan them."""
+    """List the marked cells, one page for each program.
+
+    Each program sums the earlier pages' counts itself, which is quicker than launching a prefix sum.
+    """
     counts = bitmap + pages * WORDS
     _list_page(bitmap, counts, tl.program_id(0), keys, coords, (e0, e1, e2, e3), RANK, WORDS, AT_ONCE)
 
@@ -98,7 +105,7 @@ def _reach_keys(
     coords: Tile, keys: Tile, rows: Size, e0: Long, e1: Long, e2: Long, e3: Long,
     AXES: tl.constexpr, STEPS: tl.constexpr, UPWARDS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """keys is [steps, rows + 1]: the spare column makes sure that NO_SITE is among them."""
+    """Write the key that each tap reaches from each input. `keys` is [steps, rows + 1]; the last column is NO_SITE."""
     RANK: tl.constexpr = len(AXES)
     step, block = split(tl.program_id(0), STEPS)
     row = block * BLOCK + tl.arange(0, BLOCK)

@@ -1,4 +1,4 @@
-"""A table's outputs in tiles whose rows have much the same taps, so that a product can skip the others.
+"""Grouping a table's outputs into tiles whose rows use much the same taps, so that a product can skip the rest.
 
 Outputs are sorted within chunks, by one program each, so no sort spans the device. A schedule has a record of int32
 for each tile:
@@ -27,7 +27,7 @@ _CHUNK_BITS = 12
 def fields(
     records: Tile, index: Tile, TAPS: tl.constexpr, TILE: tl.constexpr, RECORD: tl.constexpr
 ) -> tuple[Tile, Tile, Tile, Tile]:
-    """Where a tile's outputs, sources, taps and count are."""
+    """Pointers to the four fields of a tile's record: outputs, sources, taps and count."""
     record = records + index.to(tl.int64) * RECORD
     return record, record + TILE, record + (1 + TAPS) * TILE, record + ((1 + TAPS) * TILE + TAPS)
 
@@ -46,7 +46,7 @@ def _merge_runs(keys: Tile, LEVEL: tl.constexpr, BITS: tl.constexpr) -> Tile:
 
 @device_function
 def _sorted(keys: Tile, count: Tile, BITS: tl.constexpr) -> Tile:
-    """The keys after the first `count` must be the largest. Unlike `tl.sort`, it skips the levels beyond those."""
+    """Bitonic sort of the first `count` keys; the rest must be larger. Unlike `tl.sort`, it skips unneeded levels."""
     for level in tl.static_range(1, BITS + 1):
         if count > (1 << (level - 1)):
             keys = _merge_runs(keys, level, BITS)
@@ -55,9 +55,10 @@ def _sorted(keys: Tile, count: Tile, BITS: tl.constexpr) -> Tile:
 
 @device_function
 def _likeness(table: Tile, output: Tile, outputs: Tile, rows: Tile, TAPS: tl.constexpr) -> Tile:
-    """15 bits to sort by: which thirds of the taps an output has, then which ninths, then which remainders of three.
+    """A 15-bit sort key that brings together outputs with similar sets of taps.
 
-    For a 3x3x3 window those are planes, lines and columns. Coarse likeness first makes better tiles than a bit a tap.
+    Its bits say which thirds of the taps an output has, then which ninths, then which remainders modulo three. For a
+    3x3x3 window those are planes, lines and columns. Coarse bits first make better tiles than one bit for each tap.
     """
     mask = tl.zeros_like(output)
     for tap in tl.range(TAPS, loop_unroll_factor=3):
@@ -73,16 +74,18 @@ def _schedule(
     table: Tile, records: Tile, outputs: Size, rows: Size,
     TAPS: tl.constexpr, TILE: tl.constexpr, RECORD: tl.constexpr, BITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program has a chunk of `2**BITS` outputs."""
+    """Sort one chunk of `2**BITS` outputs by `_likeness`, and write the records of its tiles."""
     CHUNK: tl.constexpr = 1 << BITS
     TILES: tl.constexpr = CHUNK // TILE
-    first, place = tl.program_id(0) * CHUNK, tl.arange(0, CHUNK)
+    first = tl.program_id(0) * CHUNK
+    place = tl.arange(0, CHUNK)
     likeness = tl.where(first + place < outputs, _likeness(table, first + place, outputs, rows, TAPS), 1 << 15)
     keys = _sorted(likeness * CHUNK + place, outputs - first, BITS)
     output = tl.reshape(first + (keys & (CHUNK - 1)), (TILES, TILE))
     live = output < outputs
 
-    index, row = tl.program_id(0) * TILES + tl.arange(0, TILES), tl.arange(0, TILE)[None, :]
+    index = tl.program_id(0) * TILES + tl.arange(0, TILES)
+    row = tl.arange(0, TILE)[None, :]
     order, sources, taps, listed = fields(records, index, TAPS, TILE, RECORD)
     tl.store(order[:, None] + row, output, live)
     count = tl.zeros((TILES,), tl.int32)
@@ -96,7 +99,7 @@ def _schedule(
 
 
 class Scheduler:
-    """Gives the schedule of a table with so many taps. It is made once, and without waiting for the device."""
+    """Builds the schedule of a table with `taps` taps, with no synchronisation, and caches it on the rulebook."""
 
     def __init__(self, taps: int) -> None:
         self.record = (1 + taps) * TILE + blocks(taps + 1, 16) * 16  # padded, so that each is aligned
@@ -104,7 +107,7 @@ class Scheduler:
         self._schedule = Positional(configured, steady=("records",))
 
     def __call__(self, rulebook: Rulebook, rows: int) -> Tensor:
-        """[tiles, record], for a table that reads so many rows."""
+        """The schedule [tiles, record] of a table whose input has `rows` rows."""
         return rulebook.derived((Scheduler, rows, stream_of(rulebook)), lambda: self._new(dense(rulebook), rows))
 
     def _new(self, table: Tensor, rows: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Rulebooks on the device: the steps that do not depend on who launches the kernels.
+"""The host's side of building a rulebook on a GPU, shared by the Triton kernels and the PyTorch fallback.
 
 A set of sites is indexed by its sorted 64-bit keys. The host waits for the device once for each new set: for
 a caller's coordinates to learn whether they are valid, and for a strided layer's to learn how many there are.
@@ -19,6 +19,8 @@ NO_SITE = 2**63 - 1  # the key of a tap that leads nowhere; it sorts last
 
 
 class Index(NamedTuple):
+    """A set of sites as sorted keys, ready for binary search."""
+
     keys: Tensor  # [n], sorted: each site's place in a row-major grid of (batch, *extent)
     rows: Tensor | None  # [n]: the row of each key, the first duplicate first. None if the rows are sorted
     extent: Shape
@@ -27,7 +29,7 @@ class Index(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """What one wait for the device tells of a caller's sites."""
+    """The sorted keys of a caller's sites and the results of validating them, read with one synchronisation."""
 
     keys: Tensor  # [n], sorted, in the declared grid
     rows: Tensor
@@ -39,7 +41,7 @@ class Survey(NamedTuple):
 class Steps(NamedTuple):
     """The three stages of building a rulebook, which Triton and the fallback each implement."""
 
-    survey: Callable[[Tensor, int, Shape], Survey]  # coords, of which there is a row; the batch size; the grid
+    survey: Callable[[Tensor, int, Shape], Survey]  # coords (at least one row), batch size, grid -> survey
     reach: Callable[[RulebookProblem, Tensor], tuple[Tensor, Tensor]]  # coords -> the outputs' sorted keys and coords
     look_up: Callable[[RulebookProblem, Index, Tensor, Tensor | None], Tensor]  # outputs, their order -> table
 
@@ -87,6 +89,7 @@ def stream_of(sites: Indices) -> int | None:
 
 
 def _checked_index(p: RulebookProblem, sites: Indices, size: Shape, stream: int | None, steps: Steps) -> Index:
+    """The sites' index, cached on them. Duplicate and out-of-grid sites are refused unless `p.lenient`."""
     index = sites.derived((Index, p.batch, size, stream), lambda: _new_index(p, sites.array, size, steps))
     if not p.lenient and (index.past_the_end or not index.distinct):
         check_sites(sites.array.cpu().numpy(), p.batch, size)

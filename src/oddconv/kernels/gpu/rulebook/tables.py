@@ -35,6 +35,7 @@ class Reverse(NamedTuple):
 
 @device_function
 def entries(table: Tile, tap: Tile, output: Tile, live: Tile, outputs: Tile, rows: Tile) -> Tile:
+    """Load table[tap, output] from a table [taps, outputs]. Anything outside [0, rows) becomes -1."""
     source = tl.load(table + tl.cast(tap, tl.int64) * outputs + output, live, -1)
     return tl.where((source >= 0) & (source < rows), source, -1)
 
@@ -43,6 +44,7 @@ def entries(table: Tile, tap: Tile, output: Tile, live: Tile, outputs: Tile, row
 def _list_pairs(
     table: Tile, counts: Tile, pairs: Tile, outputs: Size, rows: Size, TAPS: tl.constexpr, CHUNK: tl.constexpr
 ) -> None:
+    """Compact one tap's entries for one chunk of outputs into (source, output) pairs."""
     tap, chunk = split(tl.program_id(0), TAPS)
     output = chunk * CHUNK + tl.arange(0, CHUNK)
     source = entries(table, tap, output, output < outputs, outputs, rows)
@@ -64,14 +66,19 @@ def _invert(
     TAPS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """With `order`, each tap's entries are sorted, `order` holds their outputs, and equal ones are chained."""
+    """Scatter a block of one tap's outputs into the reverse table.
+
+    If `order` is given, each tap's entries are sorted, `order` holds their outputs, and outputs that read the same row
+    are chained through `successors`.
+    """
     tap, block = split(tl.program_id(0), TAPS)
     output = block * BLOCK + tl.arange(0, BLOCK)
     live = output < outputs
     source = entries(table, tap, output, live, outputs, rows)
     first = source >= 0
     if order is not None:
-        place, start = output, tap.to(tl.int64) * outputs
+        place = output
+        start = tap.to(tl.int64) * outputs
         first &= entries(table, tap, place - 1, live & (place > 0), outputs, rows) != source
         more = (source >= 0) & (entries(table, tap, place + 1, place + 1 < outputs, outputs, rows) == source)
         output = tl.load(order + start + place, live, 0).to(tl.int32)
@@ -80,7 +87,7 @@ def _invert(
 
 
 def dense(rulebook: Rulebook) -> Tensor:
-    """The table in int32, with no gaps."""
+    """The table as a contiguous int32 tensor."""
     table: Tensor = rulebook.array
     return (table if table.dtype == torch.int32 else table.clamp(-1, 2**31 - 1).int()).contiguous()
 
@@ -128,7 +135,8 @@ def _new_reverse(table: Tensor, rows: int, injective: bool) -> Reverse:
     taps, outputs = table.shape
     order = successors = None
     if not injective:
-        (table, order), successors = table.sort(stable=True, dim=1), table.new_empty(table.shape)
+        successors = table.new_empty(table.shape)
+        table, order = table.sort(stable=True, dim=1)
     firsts = table.new_full((taps, rows), -1)
     _invert.configure(TAPS=taps, BLOCK=_BLOCK).enqueue(
         taps * blocks(outputs, _BLOCK),

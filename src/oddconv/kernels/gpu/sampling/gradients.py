@@ -76,6 +76,7 @@ def _sample_grads(
     height: Size, width: Size, out_height: Size, out_width: Size,
     L: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The gradients for one point of one tile. `x_sums` or `offset_grad` is None if that part is not wanted."""
     frame = (height, width, out_height, out_width)
     point, rest = split(tl.program_id(0), L.points)
     segment_set, rest = split(rest, L.sets)
@@ -83,11 +84,14 @@ def _sample_grads(
     image, first = locate_tile(rest, frame, L)
     rows = tile_rows(first, group, segment_set, frame, L)
     pixel, segment, live = rows
-    offsets, masks = (offset, offset_n, offset_c, offset_p), (mask, mask_n, mask_c, mask_p)
+    offsets = (offset, offset_n, offset_c, offset_p)
+    masks = (mask, mask_n, mask_c, mask_p)
     corners = find_corners(rows, image, point, offsets, masks, frame, L)
     scale = corners[3]
 
-    value, slope_y, slope_x = tl.zeros_like(scale), tl.zeros_like(scale), tl.zeros_like(scale)
+    value = tl.zeros_like(scale)
+    slope_y = tl.zeros_like(scale)
+    slope_x = tl.zeros_like(scale)
     for block in range(L.blocks):
         if weight is None:
             lane = block * L.lanes + tl.arange(0, L.lanes)[None, :]
@@ -181,7 +185,7 @@ class SampleGrads:
         return run
 
     def _by_segment(self, call: Call[DeformProblem | AggregateProblem], name: str) -> Callable[[], Tensor]:
-        """Room for the gradient of an offset or a mask, in one part for each segment of an offset group."""
+        """An allocator for the gradient of the offsets or the mask, with a part for each segment of an offset group."""
         p = call.problem
         layout = call.layouts[name]
         parts = p.channels // p.offset_groups // self._layer.segment
@@ -190,7 +194,10 @@ class SampleGrads:
 
 
 def fixed_point_scale(grad: Tensor, mask: Tensor | None, weight: Tensor | None, terms: int) -> Tensor:
-    """A power of two that keeps any sum of `terms` shares below 2**62; NaN if a share may not be finite."""
+    """The scale for deterministic sums in int64: a power of two that keeps a sum of `terms` terms below 2**62.
+
+    It is NaN if a term may not be finite.
+    """
     bound = torch.linalg.vector_norm(grad, math.inf).double() * terms
     if mask is not None:
         bound *= torch.linalg.vector_norm(mask, math.inf)

@@ -61,7 +61,7 @@ class Steps(TypedDict):
 
 
 class Positions:
-    """Where a call's kernels sample. Offsets and masks are read where they lie, if their pixels are evenly spaced."""
+    """Readers and strides for a call's offsets and mask, which are not copied if their pixels are evenly spaced."""
 
     def __init__(self, call: Call[DeformProblem | AggregateProblem]) -> None:
         self.offset, (offset_n, offset_c, offset_p) = _by_pixel(call, "offset")
@@ -75,7 +75,7 @@ class Positions:
 def _by_pixel(
     call: Call[DeformProblem | AggregateProblem], name: str
 ) -> tuple[Callable[[Operands], Tensor | None], Shape]:
-    """How to get an operand, and its three steps."""
+    """A reader for the operand `name`, and its strides over images, channels and flattened pixels."""
     layout = call.layouts.get(name)
     height, width = call.problem.out_size
     if layout is None:
@@ -132,7 +132,8 @@ def locate_tile(index: Tile, frame: Tiles, L: tl.constexpr) -> tuple[Tile, Tile]
 def tile_rows(first: Tile, group: Tile, segment_set: Tile, frame: Tiles, L: tl.constexpr) -> tuple[Tile, Tile, Tile]:
     """For each row of a tile: its output pixel, its segment among all channels, and whether both exist."""
     row = tl.arange(0, L.pixels * L.together)
-    pixel, segment = first + row // L.together, segment_set * L.together + row % L.together
+    pixel = first + row // L.together
+    segment = segment_set * L.together + row % L.together
     return pixel, group * L.segments + segment, (pixel < frame[2] * frame[3]) & (segment < L.segments)
 
 
@@ -141,8 +142,10 @@ def tile_channels(segment_set: Tile, block: Tile, L: tl.constexpr) -> tuple[Tile
     """For each column of a tile seen as [pixels, together * lanes]: its channel in the group, and whether it exists."""
     column = tl.arange(0, L.together * L.lanes)
     if L.together == 1 or L.lanes != L.segment:
-        segment, lane = segment_set * L.together + column // L.lanes, block * L.lanes + column % L.lanes
-        channel, exists = segment * L.segment + lane, (segment < L.segments) & (lane < L.segment)
+        segment = segment_set * L.together + column // L.lanes
+        lane = block * L.lanes + column % L.lanes
+        channel = segment * L.segment + lane
+        exists = (segment < L.segments) & (lane < L.segment)
     else:  # the same numbers, in a form that the compiler sees to be contiguous
         channel = segment_set * L.together * L.lanes + column
         exists = channel < L.segments * L.segment
@@ -151,6 +154,7 @@ def tile_channels(segment_set: Tile, block: Tile, L: tl.constexpr) -> tuple[Tile
 
 @device_function
 def _read(values: Tiles, image: Tile, channel: Tile, pixel: Tile, live: Tile) -> Tile:
+    """Load offsets or masks as float32. `values` is (pointer, image stride, channel stride, pixel stride)."""
     at = image * values[1] + channel.to(tl.int64) * values[2] + pixel.to(tl.int64) * values[3]
     return tl.load(values[0] + at, live, 0.0).to(tl.float32)
 
@@ -163,26 +167,37 @@ def find_corners(
     pixel, segment, live = rows
     height, width, _, out_width = frame
     channel = segment // (L.channels // L.offset_groups // L.segment) * L.points + point
-    first, second = _read(offsets, image, 2 * channel, pixel, live), _read(offsets, image, 2 * channel + 1, pixel, live)
+    first = _read(offsets, image, 2 * channel, pixel, live)
+    second = _read(offsets, image, 2 * channel + 1, pixel, live)
     scale = tl.full(first.shape, 1.0, tl.float32) if masks[0] is None else _read(masks, image, channel, pixel, live)
-    y, x = pixel // out_width * L.y.stride - L.y.padding, pixel % out_width * L.x.stride - L.x.padding
+    y = pixel // out_width * L.y.stride - L.y.padding
+    x = pixel % out_width * L.x.stride - L.x.padding
     if L.centred:
         tap = point + tl.cast(point >= L.points // 2, tl.int32) if L.remove_center else point
-        middle_y, middle_x = (L.y.kernel - 1) * L.y.dilation // 2, (L.x.kernel - 1) * L.x.dilation // 2
-        y, dy = y + middle_y, (second + (tap % L.y.kernel * L.y.dilation - middle_y)) * L.offset_scale
-        x, dx = x + middle_x, (first + (tap // L.y.kernel * L.x.dilation - middle_x)) * L.offset_scale
+        middle_y = (L.y.kernel - 1) * L.y.dilation // 2
+        middle_x = (L.x.kernel - 1) * L.x.dilation // 2
+        y = y + middle_y
+        dy = (second + (tap % L.y.kernel * L.y.dilation - middle_y)) * L.offset_scale
+        x = x + middle_x
+        dx = (first + (tap // L.y.kernel * L.x.dilation - middle_x)) * L.offset_scale
     else:
-        y, dy = y + point // L.x.kernel * L.y.dilation, first
-        x, dx = x + point % L.x.kernel * L.x.dilation, second
+        y = y + point // L.x.kernel * L.y.dilation
+        dy = first
+        x = x + point % L.x.kernel * L.x.dilation
+        dx = second
     # The range is tested on the floats, which also fails a NaN. Splitting the offset rather than the position
     # keeps the whole fraction however large the image is.
     near = live & (tl.abs(dy) < _FAR) & (tl.abs(dx) < _FAR)
-    dy, dx = tl.where(near, dy, 0.0), tl.where(near, dx, 0.0)
-    y, x = y + tl.floor(dy).to(tl.int32), x + tl.floor(dx).to(tl.int32)
+    dy = tl.where(near, dy, 0.0)
+    dx = tl.where(near, dx, 0.0)
+    y = y + tl.floor(dy).to(tl.int32)
+    x = x + tl.floor(dx).to(tl.int32)
     if L.open:
         near &= ((y != -1) | (dy != tl.floor(dy))) & ((x != -1) | (dx != tl.floor(dx)))
-    top, bottom = near & (y >= 0) & (y < height), near & (y >= -1) & (y < height - 1)
-    left, right = (x >= 0) & (x < width), (x >= -1) & (x < width - 1)
+    top = near & (y >= 0) & (y < height)
+    bottom = near & (y >= -1) & (y < height - 1)
+    left = (x >= 0) & (x < width)
+    right = (x >= -1) & (x < width - 1)
     element = (y * width + x) * L.channels + segment * L.segment
     return (
         element,
@@ -220,6 +235,7 @@ def blend(image: Tile, corners: Tiles, block: Tile, width: Tile, L: tl.constexpr
 
 @device_function
 def image_of(x: Tile, image: Tile, frame: Tiles, L: tl.constexpr) -> Tile:
+    """A pointer to one image of the batch `x`."""
     return x + image * frame[0] * frame[1] * L.channels
 
 
@@ -227,6 +243,6 @@ def image_of(x: Tile, image: Tile, frame: Tiles, L: tl.constexpr) -> Tile:
 def output_at(
     image: Tile, pixel: Tile, channel: Tile, frame: Tiles, CHANNELS: tl.constexpr, LAST: tl.constexpr
 ) -> tuple[Tile, Tile]:
-    """In a tensor of the output's size: where an image starts (64 bits), and where the elements lie within it."""
+    """Offsets into a tensor of the output's size: that of the image (64 bits), and those of its elements within it."""
     pixels = frame[2] * frame[3]
     return image * pixels * CHANNELS, pixel * CHANNELS + channel if LAST else channel * pixels + pixel

@@ -28,7 +28,7 @@ _PROGRAMS = 2048  # several for each multiprocessor
 
 @device_function
 def _scaled(features: Tile, source: Tile, channel: Tile, factors: Tile, CHANNELS: tl.constexpr) -> Tile:
-    """Zeros for the row -1, even where a factor is not finite."""
+    """The gathered rows `source` times `factors`. The row -1 gives zeros, even where a factor is not finite."""
     at, present = cells(source, source >= 0, channel, CHANNELS)
     return tl.where(present, tl.load(features + at, present, 0.0).to(tl.float32) * factors, 0.0)
 
@@ -41,6 +41,7 @@ def _scale_rows(
     TAPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
     FLIP: tl.constexpr, RELU: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Sum each tap's rows times that tap's weights for one tile, and apply the epilogue."""
     output, channel = own_tile(CHANNELS, ROWS, LANES)
     sums = tl.zeros((ROWS, LANES), tl.float32)
     for tap in range(TAPS):
@@ -65,7 +66,7 @@ def _sum_pairs(
     features: Tile, grad: Tile, table: Tile, partials: Tile, rows: Size, out_rows: Size, parts: Size,
     TAPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """partials is [parts, TAPS, CHANNELS]."""
+    """One part of one tap's weight gradient: the sum of features times grad. `partials` is [parts, TAPS, CHANNELS]."""
     block, line = split(tl.program_id(0), (CHANNELS + LANES - 1) // LANES)
     tap, part = split(line, TAPS)
     channel = block * LANES + tl.arange(0, LANES)

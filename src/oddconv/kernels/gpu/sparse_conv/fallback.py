@@ -15,7 +15,10 @@ from oddconv.ops.table import Rulebook
 
 
 def _product_dtype(p: SparseConvProblem, features: Tensor) -> torch.dtype:
-    """PyTorch's switch for TF32 is global, so where it is on and spconv's is off, only float64 keeps the precision."""
+    """The dtype to multiply in: the accumulation dtype, or float64 where that is the only way to avoid TF32.
+
+    PyTorch's switch for TF32 is global, so it may be on while spconv's is off.
+    """
     refuses_tf32 = p.dtype == "float32" and not p.is_channelwise and dense_allows_tf32() and not sparse_allows_tf32()
     return torch.float64 if refuses_tf32 and features.device.type in ("cuda", "cpu") else summed_dtype(p)
 

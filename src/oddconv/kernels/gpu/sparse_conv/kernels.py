@@ -61,6 +61,7 @@ def _multiply(
     sums: Tile, features: Tile, source: Tile, weight: Tile, tap: Tile, group: Tile, channel: Tile, output: Tile,
     W: tl.constexpr, STRIDES: tl.constexpr, PRECISION: tl.constexpr,
 ) -> Tile:  # fmt: skip
+    """Add to `sums` the gathered rows `source` times one block of a tap's weight."""
     rows = _gather(features, source, group, channel, W.groups, W.inputs)
     weight += tap.to(tl.int64) * STRIDES[0] + group.to(tl.int64) * STRIDES[1]
     at = channel.to(tl.int64)[:, None] * STRIDES[2] + output.to(tl.int64)[None, :] * STRIDES[3]
@@ -76,19 +77,28 @@ def _convolve(
     W: tl.constexpr, STRIDES: tl.constexpr, TILE: tl.constexpr, RECORD: tl.constexpr, DEPTH: tl.constexpr,
     BLOCK: tl.constexpr, PRECISION: tl.constexpr, FLIP: tl.constexpr, RELU: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Compute one scheduled tile of output rows for one block of channels, and apply the epilogue.
+
+    `FLIP` reads the weight's taps in reverse, and `successors` chains further source rows. Both serve the backward
+    pass: see `tables.way_back`.
+    """
     TAPS: tl.constexpr = W.taps
     OUTPUTS: tl.constexpr = W.outputs
     STEPS: tl.constexpr = (W.inputs + DEPTH - 1) // DEPTH
     block, rest = split(tl.program_id(0), (OUTPUTS + BLOCK - 1) // BLOCK)
     group, index = split(rest, W.groups)
-    row, lane, output = tl.arange(0, TILE), tl.arange(0, DEPTH), block * BLOCK + tl.arange(0, BLOCK)
+    row = tl.arange(0, TILE)
+    lane = tl.arange(0, DEPTH)
+    output = block * BLOCK + tl.arange(0, BLOCK)
     order, sources, taps, listed = fields(records, index, TAPS, TILE, RECORD)
     count = tl.load(listed)
 
     sums = tl.zeros((TILE, BLOCK), tl.float32)
     for step in range(count * STEPS):  # one flat loop, which the compiler can pipeline
-        slot, channel = step // STEPS, step % STEPS * DEPTH + lane
-        tap, source = tl.load(taps + slot), tl.load(sources + slot * TILE + row)
+        slot = step // STEPS
+        channel = step % STEPS * DEPTH + lane
+        tap = tl.load(taps + slot)
+        source = tl.load(sources + slot * TILE + row)
         tap = TAPS - 1 - tap if FLIP else tap
         sums = _multiply(sums, features, source, weight, tap, group, channel, output, W, STRIDES, PRECISION)
     if successors is not None:
@@ -103,7 +113,8 @@ def _convolve(
                     sums = _multiply(sums, features, source, weight, tap, group, channel, output, W, STRIDES, PRECISION)
                 source = tl.load(chain + source, source >= 0, -1)
 
-    column, exists = group * OUTPUTS + output, output < OUTPUTS
+    column = group * OUTPUTS + output
+    exists = output < OUTPUTS
     sums = normalised(sums, (column, exists), bias, mean, variance, scale, shift, eps)
     live = index * TILE + row < out_rows
     at = tl.load(order + row, live, 0).to(tl.int64)[:, None] * (W.groups * OUTPUTS) + column[None, :]
@@ -118,6 +129,7 @@ def _weight_grad(
     W: tl.constexpr, CHUNK: tl.constexpr, DEPTH: tl.constexpr,
     INPUT_BLOCK: tl.constexpr, OUTPUT_BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
+    """One block of one tap's weight gradient, `features.T @ grad`, over every `parts`-th chunk of its pairs."""
     INPUTS: tl.constexpr = W.inputs
     OUTPUTS: tl.constexpr = W.outputs
     output_block, rest = split(tl.program_id(0), (OUTPUTS + OUTPUT_BLOCK - 1) // OUTPUT_BLOCK)
@@ -130,7 +142,8 @@ def _weight_grad(
     sums = tl.zeros((INPUT_BLOCK, OUTPUT_BLOCK), tl.float32)
     for chunk in range(part, chunks, parts):
         listed = tl.cast(chunk, tl.int64) * W.taps + tap
-        count, sources = tl.load(counts + listed), pairs + listed * (2 * CHUNK)
+        count = tl.load(counts + listed)
+        sources = pairs + listed * (2 * CHUNK)
         for first in range(0, count, DEPTH):
             pair = first + tl.arange(0, DEPTH)
             rows = _gather(features, tl.load(sources + pair, pair < count, -1), group, channel, W.groups, INPUTS)
@@ -150,7 +163,10 @@ def _transposed(filters: _Filters) -> _Filters:
 
 
 def _filters_of(call: Call[SparseConvProblem], shape: groups.Bundles) -> Callable[[Tensor], _Filters]:
-    """The weight stays where it lies, unless groups are merged or it is large and not in the product's dtype."""
+    """A function that gives the weight and its strides as the kernel reads them.
+
+    It copies the weight only if groups are merged, or if the weight is large and not in the product's dtype.
+    """
     p = call.problem
     layout = call.layouts["weight"]
     keeps_dtype = layout.dtype == p.dtype or shape.inputs * shape.outputs <= _CAST_IN_KERNEL
@@ -168,7 +184,7 @@ def _filters_of(call: Call[SparseConvProblem], shape: groups.Bundles) -> Callabl
 
 
 class _Product:
-    """Rows times a weight of `shape`, through a table. The features and each of the extras must keep their dtypes."""
+    """Launches `_convolve` for a weight of `shape`. The operands' dtypes must be the same in every call."""
 
     def __init__(self, shape: groups.Bundles, dtype: torch.dtype, rectify: bool = False, eps: float = 0.0) -> None:
         depth = tile(shape.inputs, 16, 128 // dtype.itemsize)
@@ -193,7 +209,7 @@ class _Product:
     def __call__(
         self, features: Tensor, filters: _Filters, table: Rulebook, extras: dict[str, Tensor], flip: bool = False
     ) -> Tensor:
-        """`extras` has those of `_OPTIONAL` that are given, in that order."""
+        """Return the output rows. `extras` has the operands of `_OPTIONAL` that are given, in that order."""
         weight, strides = filters
         precision = input_precision(self._dtype, sparse_allows_tf32)
         key = (strides, precision, flip, *extras)
@@ -296,6 +312,8 @@ class _TiledBackward(Bound[SparseConvProblem]):
 
 
 class Forward(Bound[SparseConvProblem]):
+    """Uses the channelwise kernels for a depthwise layer, and the implicit GEMM for any other."""
+
     _chosen: Bound[SparseConvProblem]
 
     def __init__(self, spec: SparseConvProblem, target: Target) -> None:

@@ -30,17 +30,21 @@ def _reduce(
     MAXIMUM: tl.constexpr, AVERAGE: tl.constexpr,
     TAPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Pool one tile of outputs. If `shares` is given, store each output's winning tap or count there instead."""
     output, channel = own_tile(CHANNELS, ROWS, LANES)
-    pooled, share = tl.zeros((ROWS, LANES), tl.float32), tl.full((ROWS, LANES), -1 if MAXIMUM else 0, tl.int32)
+    pooled = tl.zeros((ROWS, LANES), tl.float32)
+    share = tl.full((ROWS, LANES), -1 if MAXIMUM else 0, tl.int32)
     for tap in range(TAPS):
         source = entries(table, tap, output, output < out_rows, out_rows, rows)
         at, present = cells(source, source >= 0, channel, CHANNELS)
         values = tl.load(features + at, present, 0.0).to(tl.float32)
         if MAXIMUM:  # a tie goes to the first tap, and a NaN beats any number
             better = present & ((share < 0) | (values > pooled) | ((values != values) & (pooled == pooled)))
-            pooled, share = tl.where(better, values, pooled), tl.where(better, tap, share)
+            pooled = tl.where(better, values, pooled)
+            share = tl.where(better, tap, share)
         else:
-            pooled, share = pooled + values, share + present.to(tl.int32)
+            pooled = pooled + values
+            share = share + present.to(tl.int32)
     at, stored = cells(output, output < out_rows, channel, CHANNELS)
     if shares is not None:
         tl.store(shares + at, share, stored)
@@ -54,13 +58,15 @@ def _collect(
     MAXIMUM: tl.constexpr, AVERAGE: tl.constexpr,
     TAPS: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Sum, for one tile of input rows, the gradients of the outputs that read them, through the reverse table."""
     row, channel = own_tile(CHANNELS, ROWS, LANES)
     sums = tl.zeros((ROWS, LANES), tl.float32)
     for tap in range(TAPS):
         reader = entries(reverse, tap, row, row < rows, rows, out_rows)
         while tl.max(reader, 0) >= 0:
             at, present = cells(reader, reader >= 0, channel, CHANNELS)
-            grads, share = tl.load(grad + at, present, 0.0).to(tl.float32), tl.load(shares + at, present, 1)
+            grads = tl.load(grad + at, present, 0.0).to(tl.float32)
+            share = tl.load(shares + at, present, 1)
             if MAXIMUM:
                 grads = tl.where(share == tap, grads, 0.0)
             sums += tl.div_rn(grads, share.to(tl.float32)) if AVERAGE else grads
@@ -90,7 +96,7 @@ class Forward(Bound[SparsePoolProblem]):
         )
 
     def _pool(self, operands: Operands, shares: bool) -> Tensor:
-        """The result, or else each output's share."""
+        """The pooled rows or, with `shares`, each output's winning tap or count of neighbours."""
         features = operands["features"].contiguous()
         table = tables.dense(operands["table"])
         out = (table if shares else features).new_empty(table.shape[1], self._spec.channels)

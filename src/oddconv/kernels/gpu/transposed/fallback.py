@@ -21,7 +21,7 @@ def _margins(p: TransposedProblem, sign: int) -> list[int]:
 
 
 def _repadded(image: Tensor, margins: list[int]) -> Tensor:
-    """Grow first and crop after: one side may crop more than there is before the other has grown."""
+    """Pad by the positive margins, then crop by the negative ones, which may exceed the unpadded size."""
     grown = torch.constant_pad_nd(image, [max(margin, 0) for margin in margins])
     return torch.constant_pad_nd(grown, [min(margin, 0) for margin in margins])
 
@@ -37,7 +37,7 @@ def forward(p: TransposedProblem, x: Tensor, weight: Tensor, **epilogue: Tensor 
 def backward(
     p: TransposedProblem, grad: Tensor, x: Tensor, weight: Tensor, *, wrt: frozenset[str]
 ) -> dict[str, Tensor]:
-    """The adjoint is an ordinary strided convolution, in which x plays the output's gradient."""
+    """The gradients in `wrt`. The adjoint is an ordinary strided convolution, whose output has the shape of x."""
     w = p.window
     dtype = summed_dtype(p)
     grads = {}

@@ -33,12 +33,15 @@ def _forward(
     Y: tl.constexpr, X: tl.constexpr, CHANNELS: tl.constexpr, MULTIPLIER: tl.constexpr,
     CHANNELS_LAST: tl.constexpr, ROWS: tl.constexpr, RUN: tl.constexpr, RELU: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Gather the taps that reach one tile of outputs, ROWS rows by RUN elements, and apply the epilogue."""
     INNER: tl.constexpr = CHANNELS * MULTIPLIER if CHANNELS_LAST else 1
     run, rest = split(tl.program_id(0), tl.cdiv(out_width * INNER, RUN))
     phase, rest = split(rest, Y.stride)
     band, plane = split(rest, tl.cdiv(out_height, ROWS * Y.stride))
-    row, lane = (band * ROWS + tl.arange(0, ROWS)) * Y.stride + phase, run * RUN + tl.arange(0, RUN)
-    column, in_row = lane // INNER, lane < out_width * INNER
+    row = (band * ROWS + tl.arange(0, ROWS)) * Y.stride + phase
+    lane = run * RUN + tl.arange(0, RUN)
+    column = lane // INNER
+    in_row = lane < out_width * INNER
     if CHANNELS_LAST:
         channel = lane % INNER
         x += plane.to(tl.int64) * height * width * CHANNELS
@@ -48,7 +51,8 @@ def _forward(
 
     sums = tl.zeros((ROWS, RUN), tl.float32)
     for attempt in tl.range(Y.tries * X.tries, loop_unroll_factor=4):
-        tap_y, tap_x = tried_tap(phase, attempt // X.tries, Y), tried_tap(column, attempt % X.tries, X)
+        tap_y = tried_tap(phase, attempt // X.tries, Y)
+        tap_x = tried_tap(column, attempt % X.tries, X)
         source_y, found_y = coarse_cell(row, tap_y, height, Y)
         source_x, found_x = coarse_cell(column, tap_x, width, X)
         at = (source_y * width)[:, None] + source_x[None, :]
@@ -60,7 +64,8 @@ def _forward(
 
     sums = normalised(sums, (channel, in_row), bias, mean, variance, scale, shift, eps)
     base = plane.to(tl.int64) * out_height * out_width * INNER
-    at, stored = (row * out_width * INNER)[:, None] + lane[None, :], (row < out_height)[:, None] & in_row[None, :]
+    at = (row * out_width * INNER)[:, None] + lane[None, :]
+    stored = (row < out_height)[:, None] & in_row[None, :]
     if residual is not None:
         sums += tl.load(residual + base + at, stored, 0.0).to(tl.float32)
     tl.store(out + base + at, relu(sums) if RELU else sums, stored)
@@ -73,10 +78,12 @@ def _backward(
     Y: tl.constexpr, X: tl.constexpr, CHANNELS: tl.constexpr, MULTIPLIER: tl.constexpr,
     CHANNELS_LAST: tl.constexpr, PIXELS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The gradient of x for one tile of input pixels and channels, and that tile's part of the weight's gradient."""
     TAPS: tl.constexpr = Y.kernel * X.kernel
     block, part = split(tl.program_id(0), (CHANNELS + LANES - 1) // LANES)
     index, image = split(part, tl.cdiv(height * width, PIXELS))
-    pixel, channel = index * PIXELS + tl.arange(0, PIXELS), block * LANES + tl.arange(0, LANES)
+    pixel = index * PIXELS + tl.arange(0, PIXELS)
+    channel = block * LANES + tl.arange(0, LANES)
     live = (pixel < height * width)[:, None] & (channel < CHANNELS)[None, :]
     base = image.to(tl.int64) * height * width * CHANNELS
     grad += image.to(tl.int64) * out_height * out_width * (CHANNELS * MULTIPLIER)
@@ -93,7 +100,8 @@ def _backward(
         tap, copy = split(step, TAPS)
         row, found_y = fine_cell(pixel // width, tap // X.kernel, out_height, Y)
         column, found_x = fine_cell(pixel % width, tap % X.kernel, out_width, X)
-        target, output = row * out_width + column, channel * MULTIPLIER + (copy if MULTIPLIER > 1 else 0)
+        target = row * out_width + column
+        output = channel * MULTIPLIER + (copy if MULTIPLIER > 1 else 0)
         if CHANNELS_LAST:
             grad_at = target[:, None] * (CHANNELS * MULTIPLIER) + output[None, :]
         else:

@@ -1,4 +1,4 @@
-"""Translating other makers' ONNX nodes into standard ONNX and ours: a table of small functions."""
+"""Translating vendors' custom ONNX nodes into standard ONNX and ours. A *dialect* is one vendor's set of nodes."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence

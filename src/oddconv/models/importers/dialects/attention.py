@@ -17,6 +17,7 @@ _JOINING = ("Add", "Sub", "Mul", "GridSample")
 
 
 def mmdeploy(b: Builder, node: ir.Node) -> ir.Value:
+    """mmdeploy's `MMCVMultiScaleDeformableAttention`. `level_start_index` is redundant, so it is only checked."""
     value, shapes, starts, locations, weights = inputs(
         node, "value", "spatial_shapes", "level_start_index", "sampling_locations", "attention_weights"
     )
@@ -32,6 +33,7 @@ def mmdeploy(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def _checked_in_each_run(b: Builder, shapes: ir.Value, starts: ir.Value) -> ir.Value:
+    """Pass on `shapes`, with a run-time assertion that `starts` is the running sum of the levels' areas."""
     shapes = b.Cast(shapes, to=_INT64)
     pixels = b.Mul(b.Gather(shapes, 0, axis=1), b.Gather(shapes, 1, axis=1))
     right = b.Equal(b.Cast(starts, to=_INT64), b.Sub(b.CumSum(pixels, 0), pixels))
@@ -39,14 +41,14 @@ def _checked_in_each_run(b: Builder, shapes: ir.Value, starts: ir.Value) -> ir.V
 
 
 def tensorrt(b: Builder, node: ir.Node) -> ir.Value:
-    """Its result keeps the heads apart."""
+    """TensorRT's `MultiscaleDeformableAttnPlugin_TRT`: mmdeploy's node, with a result [N, Q, heads, D]."""
     out = mmdeploy(b, node)
     heads_and_channels = b.Slice(b.Shape(node.inputs[0]), [2], [4])
     return b.Reshape(out, b.Concat(np.array([0, 0]), heads_and_channels, axis=0))
 
 
 def _walk(value: ir.Value | None) -> Iterator[ir.Node | None]:
-    """The nodes that compute a value's data, level by level, as far back as the first that is of no expected kind."""
+    """Yield the nodes upstream of a value, passing through the kinds that our export writes and no others."""
     if value is None or graphs.constant(value) is not None:
         return
     yield (node := value.producer())
@@ -58,7 +60,11 @@ def _walk(value: ir.Value | None) -> Iterator[ir.Node | None]:
 
 
 def exported(b: Builder, node: ir.Node) -> ir.Value | None:
-    """From the marked last node of our export. One that an optimiser has reworked is left alone."""
+    """Recognise the standard nodes that we export for deformable attention, and replace them with our node.
+
+    `node` is the last of them, which carries `schema.ATTENTION_MARK`. If an optimiser has changed the pattern, it is
+    left alone.
+    """
     found = list(dict.fromkeys(_walk(node.inputs[0])))
     ends = [each for each in found if not graphs.is_standard(each, "Where", *_BETWEEN, *_JOINING)]
     entries = {graphs.attributes(end).get("perm"): end.inputs[0] for end in ends if end and end.op_type == "Transpose"}

@@ -1,4 +1,8 @@
-"""Autoware's sparse graphs. An index node's tables only feed its layers, so each of them becomes our one table."""
+"""Autoware's sparse convolution nodes, which mirror spconv's functions.
+
+An index node gives several tables (pairs, masks, an order) that only the convolution nodes read. Each of them is
+replaced by our one neighbour table.
+"""
 
 from collections.abc import Sequence
 
@@ -12,10 +16,12 @@ _HOW_TO_RUN = ("algo", "is_train", "fp32_accum")
 
 
 def implicit_gemm_pairs(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
+    """`GetIndicePairsImplicitGemm`, whose outputs are the coordinates, three tables and the count of sites."""
     return _pairs(b, node, tables=3)
 
 
 def native_pairs(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
+    """`GetIndicePairs`, whose outputs are the coordinates, two tables and the count of sites."""
     return _pairs(b, node, tables=2)
 
 
@@ -43,6 +49,7 @@ def _pairs(b: Builder, node: ir.Node, tables: int) -> Sequence[ir.Value]:
 
 
 def implicit_gemm(b: Builder, node: ir.Node) -> ir.Value:
+    """`ImplicitGemm`: a sparse convolution with a weight [M, *kernel, C], and an optional bias and activation."""
     if len(node.inputs) == 7:
         raise ValueError("its seven-input form is int8, which is not supported; export the model in float")
     f = Fields(node)
@@ -57,6 +64,7 @@ def implicit_gemm(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def indice_conv(b: Builder, node: ir.Node) -> ir.Value:
+    """`IndiceConv`: a sparse convolution with a weight [M, *kernel, C], and no bias."""
     Fields(node).without_effect(*_HOW_TO_RUN, "is_subm")
     features, weight, table, _, _ = inputs(node, "features", "W", "pairs", "counts", "m")
     return b.ours(schema.SPARSE_CONV, features, sparse_weight(b, weight), table)[0]

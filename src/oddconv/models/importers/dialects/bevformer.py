@@ -35,7 +35,10 @@ def _shaped(b: Builder, value: ir.Value, *parts: ir.Value | list[int]) -> ir.Val
 
 
 def attention(b: Builder, node: ir.Node) -> ir.Value:
-    """Offsets are in pixels, from reference points [N, Q, 1, 2 * G] that a level's points take in turn."""
+    """`MultiScaleDeformableAttnTRT`: deformable attention that also computes its locations and its softmax.
+
+    Offsets are in pixels, from reference points [N, Q, 1, 2 * G] that a level's points take in turn.
+    """
     value, shapes, centres, offsets, logits = inputs(
         node, "value", "spatial_shapes", "reference_points", "sampling_offsets", "attention_weights"
     )
@@ -62,7 +65,10 @@ def attention(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def _is_softmax(value: ir.Value | None) -> bool:
-    """Until November 2023 the plug-in of the same name had no softmax, and the graph had one ahead of it."""
+    """Whether a value comes from a `Softmax`, through nodes that only reshape or convert it.
+
+    Until November 2023 the attention plug-in had no softmax of its own, and the graph had one ahead of it.
+    """
     producer = None if value is None else value.producer()
     if producer is not None and graphs.is_standard(producer, *_KEEPING_VALUES):
         return _is_softmax(producer.inputs[0])
@@ -70,7 +76,7 @@ def _is_softmax(value: ir.Value | None) -> bool:
 
 
 def grid_sampler(b: Builder, node: ir.Node) -> ir.Value:
-    """The grid has its channels first."""
+    """`GridSampler2DTRT` and `GridSampler3DTRT`: `grid_sample`, with a channels-first grid from -10 to 10."""
     x, grid = inputs(node, "input", "grid")
     order = [0, 2, 3, 4, 1] if "3D" in node.op_type else [0, 2, 3, 1]
     grid = b.Transpose(b.Div(_float(b, grid), _GRID_UNIT), perm=order)
@@ -78,7 +84,7 @@ def grid_sampler(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def rotate(b: Builder, node: ir.Node) -> ir.Value:
-    """An image [C, H, W], turned anticlockwise by an angle in degrees about a centre (x, y) in pixels."""
+    """`RotateTRT`: turn an image [C, H, W] anticlockwise, by an angle in degrees, about a centre (x, y) in pixels."""
     image, angle, centre = inputs(node, "img", "angle", "center")
     if image.dtype is not None and not image.dtype.is_floating_point():
         raise TypeError(f"img must hold floats, got {str(image.dtype).lower()}")
@@ -99,11 +105,13 @@ def rotate(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def inverse(b: Builder, node: ir.Node) -> ir.Value:
+    """`InverseTRT`: the inverse of each matrix in a batch."""
     (x,) = inputs(node, "x")
     return b.CastLike(b.node("Inverse", [_float(b, x)], domain=graphs.EXTENSIONS)[0], x)
 
 
 def dot_product_attention(b: Builder, node: ir.Node) -> ir.Value:
+    """`QKVTRT`: scaled dot-product attention on tensors [batch, length, channels]."""
     given = inputs(node, "query", "key", "value")
     query, key, value = (_float(b, each) for each in given)
     query = b.Div(query, b.Sqrt(_float(b, _lengths(b, query, 2))))
@@ -112,7 +120,10 @@ def dot_product_attention(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def bev_pool(b: Builder, node: ir.Node) -> ir.Value:
-    """[1, H, W, C]. Each interval of points sums depth times features into the cell of its first point."""
+    """`BEVPoolV2TRT`: pool camera features into a bird's-eye grid [1, H, W, C].
+
+    Each interval of points sums depth times features into the cell of its first point.
+    """
     f = Fields(node)
     height = f.integer("out_height")
     width = f.integer("out_width")
@@ -132,7 +143,7 @@ def bev_pool(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def _points_of_intervals(b: Builder, starts: ir.Value, counts: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """Every point of every interval, and for each of them its interval's first."""
+    """Expand intervals (start, count) into their points' indices, and give the start of each point's interval."""
     filled = b.Reshape(b.NonZero(b.Greater(counts, 0)), [-1])
     starts = b.Gather(starts, filled)
     bounds = b.CumSum(b.Concat([0], b.Gather(counts, filled), axis=0), 0)

@@ -1,4 +1,4 @@
-"""The vendors' spellings of deformable convolution. Pairs are (height, width) unless a function says otherwise."""
+"""The vendors' deformable convolution nodes. Pairs are (height, width) unless a function says otherwise."""
 
 import json
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ from oddconv.models.onnx_tools.builder import Builder
 
 
 def _accept_repeats(f: Fields) -> None:
-    """Exporters add attributes that only repeat what the inputs show: the weight's shape, and if there is a bias."""
+    """Accept the redundant attributes that exporters add: the weight's shape, and whether there is a bias."""
     f.without_effect("kernel_shape", "kernel_size", "kernel_sizes", "in_channels", "out_channels")
     f.only("bias", 0, 1)
 
 
 def cann_or_openvino(b: Builder, node: ir.Node) -> ir.Value:
-    """Both makers write `DeformableConv2D` into the empty domain.
+    """`DeformableConv2D` in the empty domain, which both CANN and OpenVINO write, with different inputs.
 
     CANN has the weight second and one or two pads; OpenVINO has it third, and four pads or none.
     """
@@ -35,7 +35,7 @@ def cann_or_openvino(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def _fits(weight: ir.Value | None, offset: ir.Value | None, planes: int) -> bool:
-    """False only where the known shapes rule this reading out."""
+    """Whether these can be the weight and the offsets, with `planes` channels for each tap. Unknown shapes can."""
     channels = graphs.size(offset, 1)
     height = graphs.size(weight, 2)
     width = graphs.size(weight, 3)
@@ -43,12 +43,14 @@ def _fits(weight: ir.Value | None, offset: ir.Value | None, planes: int) -> bool
 
 
 def cann(b: Builder, node: ir.Node) -> ir.Value:
+    """CANN's `DeformableConv2D`, for Huawei's Ascend. `_ascend` describes its inputs."""
     f = Fields(node)
     window = {"strides": f.per_axis("strides"), "pads": f.per_axis("pads") * 2, "dilations": f.per_axis("dilations", 1)}
     return _ascend(b, node, **window)
 
 
 def torch_npu(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
+    """torch_npu's `NPUDeformableConv2d`: Ascend's inputs, with paddings as (top, bottom, left, right)."""
     f = Fields(node)
     top, bottom, left, right = f.ints("paddings", lengths=[4])
     strides = f.ints("strides", lengths=[4])
@@ -61,6 +63,7 @@ def torch_npu(b: Builder, node: ir.Node) -> Sequence[ir.Value]:
 
 
 def _ascend(b: Builder, node: ir.Node, **window: Any) -> ir.Value:
+    """Ascend's inputs (x, W, offsets, bias), where `offsets` has all x offsets, then all y offsets, then the mask."""
     f = Fields(node)
     _accept_repeats(f)
     f.without_effect("data_format")  # the parser forces NCHW
@@ -71,6 +74,7 @@ def _ascend(b: Builder, node: ir.Node, **window: Any) -> ir.Value:
 
 
 def openvino(b: Builder, node: ir.Node) -> ir.Value:
+    """OpenVINO's `DeformableConv2D`: inputs (x, offset, W, mask), no bias, and the border rule "edge"."""
     f = Fields(node)
     _accept_repeats(f)
     x, offset, weight, mask = inputs(node, "x", "offset", "W", "mask?")
@@ -103,21 +107,24 @@ def _plain(f: Fields, group: str | None, offset_group: str, padding: int = 0) ->
 
 
 def _modulated(b: Builder, node: ir.Node, attrs: dict[str, Any]) -> ir.Value:
+    """A DCNv2 node whose inputs are (x, offset, mask, W, bias)."""
     x, offset, mask, weight, bias = inputs(node, "x", "offset", "mask", "W", "B?")
     return b.ours(schema.DEFORM_CONV, x, weight, offset, bias, mask, **attrs)[0]
 
 
 def mmcv(b: Builder, node: ir.Node) -> ir.Value:
+    """mmcv's `MMCVDeformConv2d`: DCNv1, with neither mask nor bias."""
     x, offset, weight = inputs(node, "x", "offset", "W")
     return b.ours(schema.DEFORM_CONV, x, weight, offset, **_plain(Fields(node), "groups", "deform_groups"))[0]
 
 
 def mmcv_modulated(b: Builder, node: ir.Node) -> ir.Value:
+    """mmcv's `MMCVModulatedDeformConv2d`: DCNv2."""
     return _modulated(b, node, _plain(Fields(node), "groups", "deform_groups"))
 
 
 def tensorrt(b: Builder, node: ir.Node) -> ir.Value:
-    """Every attribute is required, and pairs come width first."""
+    """TensorRT's `ModulatedDeformConv2d` plug-in. Every attribute is required, and pairs come width first."""
     f = Fields(node)
     _accept_repeats(f)
     strides, pads, dilations = (f.per_axis(name)[::-1] for name in ("stride", "padding", "dilation"))
@@ -126,20 +133,24 @@ def tensorrt(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def dcnv2(b: Builder, node: ir.Node) -> ir.Value:
+    """The `DCNv2` plug-in node, whose padding defaults to 1."""
     return _modulated(b, node, _plain(Fields(node), "groups", "deformable_group", padding=1))
 
 
 def dcnv2_2(b: Builder, node: ir.Node) -> ir.Value:
+    """The `DCNv2_2` plug-in node, which has no weight groups."""
     return _modulated(b, node, _plain(Fields(node), None, "deformable_groups"))
 
 
 def dcnv2_packed(b: Builder, node: ir.Node, f: Fields | None = None) -> ir.Value:
+    """The `DCNv2_TRT` plug-in node, whose second input has the offset pairs and then the mask's logits."""
     x, packed, weight, bias = inputs(node, "x", "packed", "W", "B?")
     attrs = _plain(f or Fields(node), None, "deformable_groups")
     return b.ours(schema.DEFORM_CONV, x, weight, packed, bias, offset_layout="pairs_mask", mask_sigmoid=1, **attrs)[0]
 
 
 def dcnv2_plugin(b: Builder, node: ir.Node) -> ir.Value | None:
+    """A generic `Plugin` node named "DCNv2": `dcnv2_packed`, with its attributes as JSON in `info`."""
     f = Fields(node)
     if f.get("name", "") != "DCNv2":
         return None
@@ -157,6 +168,7 @@ def dcnv2_plugin(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def dcnv3(b: Builder, node: ir.Node) -> ir.Value:
+    """InternImage's `TRTDCNv3`, whose x, offset and mask are all channels-last."""
     f = Fields(node)
     f.only("remove_center", 0)
     x, offset, mask = inputs(node, "x", "offset", "mask")

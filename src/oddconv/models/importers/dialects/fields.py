@@ -17,7 +17,7 @@ _NEVER_WITH_EFFECT = ("name", "version", "namespace", "plugin_version", "plugin_
 
 
 def inputs(node: ir.Node, *names: str) -> list[Any]:
-    """A value for each name. One that ends in "?" is optional: None if left out or an empty constant."""
+    """The node's inputs, one for each name. One that ends in "?" is optional: None if absent or an empty constant."""
     values = graphs.padded_inputs(node, len(names))
     missing = any(value is None for name, value in zip(names, values, strict=True) if not name.endswith("?"))
     if missing or any(value is not None for value in node.inputs[len(names) :]):
@@ -56,12 +56,12 @@ class Fields:
         return self.ints(name, default, lengths=[1])[0]
 
     def per_axis(self, name: str, default: Any = REQUIRED, rank: int = 2) -> Shape:
-        """A lone integer stands for every axis."""
+        """An attribute with one integer for each of `rank` axes. A lone integer is repeated."""
         values = self.ints(name, default, lengths=sorted({1, rank}))
         return values * (rank // len(values))
 
     def only(self, name: str, *supported: Any) -> Any:
-        """Refuse any other value. The first is the default."""
+        """An attribute that must have one of the `supported` values, of which the first is the default."""
         value = self.get(name, supported[0])
         if value not in supported:
             raise ValueError(f"{name}={value!r} is not supported, only {' or '.join(map(repr, supported))}")
@@ -72,7 +72,7 @@ class Fields:
         self._read.update(names)
 
     def refuse_unread(self) -> None:
-        """Call it when the translation is done."""
+        """Raise ValueError if the node has an attribute that its translation did not read."""
         if unread := sorted(set(self._values) - self._read - set(_NEVER_WITH_EFFECT)):
             raise ValueError(
                 f"its dialect does not define the attributes {unread}, which may change its result. Remove them if "
@@ -81,7 +81,7 @@ class Fields:
 
 
 def sparse_weight(b: Builder, weight: ir.Value) -> ir.Value:
-    """spconv's [M, *kernel, C] as [taps, C, M]."""
+    """Rearrange a weight from spconv's [M, *kernel, C] to our [taps, C, M]."""
     shape = b.Shape(weight)
     flat = b.Concat(b.Gather(shape, [0]), np.array([-1]), b.Gather(shape, [-1]), axis=0)
     return b.Transpose(b.Reshape(weight, flat), perm=[1, 2, 0])

@@ -1,9 +1,10 @@
-"""NVIDIA's sparse graphs, in which sites travel unseen beside the features.
+"""NVIDIA's sparse convolution graphs, whose edges carry only features and leave the coordinates implicit.
 
 The coordinates become a graph input named "indices". Layers compute in float32, and results return to the
 declared dtype. Attributes that serve int8 or size buffers have no effect on a float run.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +23,11 @@ _SIZES = ("ndim", "in_channels", "out_channels", "input_shape", "output_shape", 
 
 @dataclass
 class _Sites:
-    """What the layers seen so far have established."""
+    """The translation's state for one graph: the coordinates that go with each sparse value.
+
+    `partners` has the input coordinates, extent and window of each strided layer, by its `rulebook` name, for the
+    inverse layers.
+    """
 
     indices: ir.Value
     dtype: int
@@ -31,7 +36,7 @@ class _Sites:
 
 
 def _sites(b: Builder, rank: int) -> _Sites:
-    """On the first sparse node, add the indices and free the features' row count."""
+    """The graph's state. The first call adds the input "indices", and makes the features' row count dynamic."""
     if "nvidia" not in b.graph.meta:
         if len(b.graph.inputs) != 1 or len(graphs.dims(b.graph.inputs[0]) or (0, 0)) != 2:
             raise ValueError("an NVIDIA sparse graph must have one input, the features [n, C]")
@@ -45,7 +50,7 @@ def _sites(b: Builder, rank: int) -> _Sites:
 
 
 def _coords(sites: _Sites, features: ir.Value) -> ir.Value:
-    """Nodes other than convolutions keep the sites of their sparse operand."""
+    """The coordinates of `features`: those of the nearest convolution, or input, upstream of them."""
     pending = [features]
     seen = set()
     while pending:
@@ -59,6 +64,7 @@ def _coords(sites: _Sites, features: ir.Value) -> ir.Value:
 
 
 def convolution(b: Builder, node: ir.Node) -> ir.Value:
+    """`SparseConvolution`: features [n, C], a weight [M, *kernel, C] as in spconv, a bias and an activation."""
     f = Fields(node)
     f.only("groups", 1)
     f.only("transposed", 0)
@@ -76,8 +82,11 @@ def convolution(b: Builder, node: ir.Node) -> ir.Value:
     return b.Sigmoid(y) if activation == "Sigmoid" else y
 
 
-def _rulebook(b: Builder, f: Fields, sites: _Sites, coords: ir.Value) -> Any:
-    """Layers of equal geometry on equal sites come to share one, whatever their `rulebook` names."""
+def _rulebook(b: Builder, f: Fields, sites: _Sites, coords: ir.Value) -> Sequence[ir.Value]:
+    """Write a layer's `Rulebook` node, and return its outputs.
+
+    Layers of equal geometry on equal sites later come to share one, whatever their `rulebook` attributes say.
+    """
     extent = [1, *f.ints("input_spatial_shape")]
     name = f.get("rulebook", "")
     rank = len(extent) - 1
@@ -96,6 +105,7 @@ def _rulebook(b: Builder, f: Fields, sites: _Sites, coords: ir.Value) -> Any:
 
 
 def scatter_dense(b: Builder, node: ir.Node) -> ir.Value:
+    """`ScatterDense`: sparse features to a dense [1, C, *grid], reshaped to `output_shape` if that is given."""
     f = Fields(node)
     f.only("format", "xyz", "zyx")
     f.only("output_layout", "NCHW", "")
@@ -108,6 +118,7 @@ def scatter_dense(b: Builder, node: ir.Node) -> ir.Value:
 
 
 def add(b: Builder, node: ir.Node) -> ir.Value | None:
+    """`QuantAdd`, or an `Add` after a sparse layer: a float32 sum, without the int8 attributes."""
     if node.op_type == "Add" and "nvidia" not in b.graph.meta:
         return None
     Fields(node).without_effect(*_FOR_INT8)
@@ -115,20 +126,23 @@ def add(b: Builder, node: ir.Node) -> ir.Value | None:
 
 
 def relu(b: Builder, node: ir.Node) -> ir.Value | None:
+    """A `Relu` after a sparse layer, without the int8 attributes that make it invalid ONNX."""
     Fields(node).without_effect(*_FOR_INT8)
     return b.Relu(*inputs(node, "x")) if node.attributes and "nvidia" in b.graph.meta else None
 
 
 def reshape(b: Builder, node: ir.Node) -> ir.Value | None:
+    """A `Reshape` whose target shape is the attribute `dims`, and not an input."""
     return b.Reshape(*inputs(node, "x"), Fields(node).ints("dims")) if "dims" in node.attributes else None
 
 
 def transpose(b: Builder, node: ir.Node) -> ir.Value | None:
+    """A `Transpose` whose permutation is called `dims`."""
     return b.Transpose(*inputs(node, "x"), perm=Fields(node).ints("dims")) if "dims" in node.attributes else None
 
 
 def finish(graph: ir.Graph) -> None:
-    """Return the outputs of a translated graph to their dtype, and forget the example's row count."""
+    """Cast a translated graph's outputs back to their declared dtype, and drop their declared shapes."""
     sites = graph.meta.pop("nvidia", None)
     for output in graph.outputs if sites else ():
         identity = output.producer()

@@ -15,6 +15,7 @@ _BORDERS = ("zeros", "border", "reflection")
 
 
 def grid_sampler(b: Builder, node: ir.Node) -> ir.Value:
+    """mmcv's `grid_sampler`: input [N, C, H, W] and grid [N, oH, oW, 2], as PyTorch's `grid_sample` takes them."""
     x, grid = inputs(node, "input", "grid")
     return sample(b, x, grid, **settings(Fields(node)))
 
@@ -29,4 +30,5 @@ def settings(fields: Fields) -> dict[str, str | int]:
 
 
 def sample(b: Builder, x: ir.Value, grid: ir.Value, **attributes: str | int) -> ir.Value:
+    """Write ONNX Runtime's extension `GridSample`, which is valid in every opset."""
     return b.node("GridSample", [x, grid], attributes, domain=graphs.EXTENSIONS)[0]

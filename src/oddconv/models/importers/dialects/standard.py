@@ -9,13 +9,14 @@ from oddconv.models.onnx_tools.builder import Builder
 
 
 def deform_conv(b: Builder, node: ir.Node) -> ir.Value:
+    """ONNX's `DeformConv`, whose inputs and attributes ours shares."""
     operands = inputs(node, "X", "W", "offset", "B?", "mask?")
     names = ("kernel_shape", "strides", "pads", "dilations", "group", "offset_group")
     return b.ours(schema.DEFORM_CONV, *operands, **_copied(node, names))[0]
 
 
 def conv_transpose(b: Builder, node: ir.Node) -> ir.Value | None:
-    """Only the depthwise kind, in one or two axes."""
+    """ONNX's `ConvTranspose`, if it is depthwise and has one or two spatial axes. Any other is left alone."""
     x, weight, bias = inputs(node, "X", "W", "B?")
     group = graphs.attributes(node).get("group", 1)
     shape = graphs.dims(weight) or ()

@@ -1,4 +1,4 @@
-"""One op as its converter sees it. Whatever the converter does not ask for is refused afterwards."""
+"""`OpCall`, through which a converter reads its op. An input or attribute that it does not read is an error."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -40,6 +40,7 @@ class OpCall:
         self._asked.update(names)
 
     def check_all_used(self) -> None:
+        """Raise ValueError if the op has an input or attribute that the converter neither read nor ignored."""
         for slot in sorted(self._inputs.keys() - self._asked):
             raise ValueError(f"input {slot} is not supported")
         refuse_unknown(self.op.attrs, self._asked)
@@ -74,6 +75,7 @@ class OpCall:
         return self.tensors(*slots)[0]
 
     def index(self, *slots: str) -> ir.Value:
+        """A tensor input, cast to int64."""
         return self.b.cast(self.tensor(*slots), DataType.INT64)
 
     def optional(self, *slots: str) -> ir.Value | None:
@@ -92,10 +94,11 @@ class OpCall:
     # Arguments that may be computed while the model runs
 
     def vector(self, *names: str, default: list[int] | None = None) -> ir.Value:
-        """An int64 vector."""
+        """An argument as an int64 vector in the graph, whether it is given as tensors or as an attribute."""
         return self.b.vector(self.tensors(*names, required=False) or [self.integers(*names, default=default)])
 
     def scalar(self, dtype: DataType, *names: str, default: float | None = None) -> ir.Value:
+        """An argument as a scalar in the graph, whether it is given as a tensor or as an attribute."""
         tensor = self.optional(*names)
         if tensor is None:
             return self.b.const(as_dtype(self.number(*names, default=default), dtype))
@@ -104,6 +107,7 @@ class OpCall:
     # Arguments that must be known on import
 
     def attribute(self, *names: str, default: Any = None) -> Any:
+        """An argument's value at import: an attribute, or the elements of a constant input as a list."""
         if tensors := self.tensors(*names, required=False):
             arrays = [array for array in map(constant, tensors) if array is not None and array.size <= SMALL]
             if len(arrays) < len(tensors):
@@ -114,13 +118,17 @@ class OpCall:
             raise ValueError(f"{names[-1]} is missing")
         return value
 
-    def numbers(self, *names: str, default: Any = None) -> list[float]:
+    def numbers(self, *names: str, default: float | Sequence[float] | None = None) -> list[float]:
         return self._list(names, default, _is_number, "numbers")
 
     def integers(
-        self, *names: str, default: Any = None, lengths: Sequence[int] = (), least: int = -(2**63)
+        self,
+        *names: str,
+        default: int | Sequence[int] | None = None,
+        lengths: Sequence[int] = (),
+        least: int = -(2**63),
     ) -> list[int]:
-        """With `lengths`, the list must have one of them."""
+        """A list of integers, each at least `least`. If `lengths` is given, its length must be one of them."""
         values = [int(value) for value in self._list(names, default, _is_integer, "integers")]
         if lengths and len(values) not in lengths:
             raise ValueError(f"{names[-1]}={values!r:.60} should hold {' or '.join(map(str, lengths))} integers")
@@ -138,7 +146,7 @@ class OpCall:
         return bool(self.integer(*names, default=default))
 
     def choice(self, options: Sequence[str], *names: str) -> str:
-        """The first option is the default."""
+        """A string attribute that must be one of `options`, of which the first is the default."""
         value = self.attribute(*names, default=options[0])
         if value not in options:
             raise ValueError(f"{names[-1]}={value!r:.60} is not supported; only {', '.join(options)}")
@@ -163,7 +171,7 @@ class OpCall:
 
     @property
     def declared(self) -> VarType:
-        """What the file says of the first result."""
+        """The type that the file declares for the op's first result."""
         return self.scope.declared(self.results[0][0])
 
     @property
@@ -172,11 +180,11 @@ class OpCall:
         return self.declared.dims[0] if self.declared.kind == "list" else len(self.results[0])
 
     def keep_one_axis(self, value: ir.Value) -> ir.Value:
-        """Until 2.5 Paddle had no scalars: a result that loses every axis is declared with one, of length 1."""
+        """Reshape a scalar result to [1] if the file declares that, as Paddle did until it gained scalars in 2.5."""
         return self.b.Reshape(value, [-1]) if self.legacy and self.declared.dims == (1,) else value
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, float) or _is_integer(value)
 
 

@@ -1,7 +1,6 @@
 """The attributes that any op may carry, and that are known to change no result."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 # They describe the source code, concern training, or choose a device or a library.
 _AT_ANY_VALUE = frozenset(
@@ -25,7 +24,7 @@ _WHEN_OFF: dict[str, tuple[object, ...]] = {
 }
 
 
-def refuse_unknown(attrs: Mapping[str, Any], known: Collection[str], of: str = "") -> None:
+def refuse_unknown(attrs: Mapping[str, object], known: Collection[str], of: str = "") -> None:
     """Raise for the first attribute that is neither `known` nor without effect. `of` names the op."""
     for name, value in attrs.items():
         if name not in known and name not in _AT_ANY_VALUE and value not in _WHEN_OFF.get(name, ()):

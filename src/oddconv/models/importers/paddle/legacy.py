@@ -50,7 +50,7 @@ def read_program(data: bytes) -> PaddleProgram:
 
 
 def _take_block(blocks: dict[int, Any], index: int, depth: int) -> list[PaddleOp]:
-    """Taking each block out of `blocks` keeps a file from running one inside itself."""
+    """Remove a block from `blocks` and return its ops. The removal keeps a file from nesting a block in itself."""
     check_nesting(depth)
     if index not in blocks:
         raise ValueError(f"block {index} is missing, or is run from two places")
@@ -86,6 +86,7 @@ def _slots(slots: Any) -> dict[str, list[str]]:
 
 
 def _plain(value: Any) -> Any:
+    """A protobuf field's value as a Python string, number or list."""
     if isinstance(value, bytes):
         return _text(value)
     if isinstance(value, int | float):

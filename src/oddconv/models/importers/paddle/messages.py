@@ -51,6 +51,7 @@ def _pool() -> descriptor_pool.DescriptorPool:
 
 
 def parse(message_name: str, data: bytes) -> Any:
+    """Decode `data` as the message of that name in `_MESSAGES`."""
     try:
         return message_factory.GetMessageClass(_pool().FindMessageTypeByName(message_name)).FromString(data)
     except DecodeError as error:

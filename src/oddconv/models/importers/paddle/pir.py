@@ -44,6 +44,12 @@ def read_program(data: bytes) -> PaddleProgram:
 
 
 class _Reader:
+    """Turns PIR's JSON into a `PaddleProgram`.
+
+    In that JSON, "#" is an op's or a type's kind, "I", "O" and "A" are an op's inputs, outputs and attributes, "%" is a
+    value's id, "TT" its type, and "D" the data of a type or an attribute.
+    """
+
     def __init__(self, version: int) -> None:
         self._program = PaddleProgram("PIR", (3, max(version - 1, 0)))  # 3.0 writes version 1
         self._variables: dict[int, str] = {}  # by value id
@@ -86,7 +92,7 @@ class _Reader:
         return ops, yielded
 
     def _while(self, entry: Any, operands: list[str], depth: int) -> list[PaddleOp]:
-        """Each result and its block argument become one variable, set before the loop and after every pass."""
+        """A `while` op in the legacy form. A result and its block argument become one variable, copied to each pass."""
         block = entry["regions"][0]["blocks"][0]
         results = [self._define(item) for item in entry["O"]]
         self._variables.update(zip((argument["#"] for argument in block["args"]), results, strict=False))
@@ -96,6 +102,7 @@ class _Reader:
         return [_copy(operands, state), PaddleOp("while", {"Condition": state[:1]}, {"Out": state}, blocks=[body])]
 
     def _if(self, entry: Any, condition: list[str], depth: int) -> PaddleOp:
+        """An `if` op, as a `conditional_block` with two blocks that each end by copying to its results."""
         branches = [self._block(block, depth + 1) for region in entry["regions"] for block in region["blocks"]]
         results = [self._define(item) for item in entry["O"]]
         blocks = [[*ops, _copy(yielded, results)] for ops, yielded in branches]
@@ -121,7 +128,8 @@ def _numbered(slots: list[list[str]]) -> dict[str, list[str]]:
 
 
 def _var_type(declared: Any) -> VarType:
-    tag, parts = declared["#"], declared.get("D")
+    tag = declared["#"]
+    parts = declared.get("D")
     if tag == "0.t_dtensor":
         if not all(type(size) is int and abs(size) < 2**63 for size in parts[1]):
             raise TypeError(f"dims {parts[1]!r:.80}")

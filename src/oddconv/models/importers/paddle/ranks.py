@@ -15,6 +15,8 @@ _KEY = "paddle.open_ranks"
 
 @dataclass(eq=False)
 class OpenRank:
+    """The result of a `squeeze` whose rank is uncertain, and whether any converter has relied on the declared one."""
+
     actual: ir.Value
     checked: ir.Value  # the same, but of the declared rank or else an error
     relied_on: bool = False
@@ -24,7 +26,7 @@ class OpenRank:
 
 
 def inherit(value: ir.Value, sources: Iterable[ir.Value]) -> None:
-    """The rank of a result is as open as those of its sources."""
+    """Make a result's rank depend on every uncertain rank that its sources depend on."""
     value.meta.setdefault(_KEY, {rank for source in sources for rank in source.meta.get(_KEY, ())})
 
 
@@ -35,12 +37,13 @@ def closed(value: ir.Value) -> ir.Value:
 
 
 def rely_on(value: ir.Value) -> None:
+    """Record that a converter has used the declared rank of `value`."""
     for rank in value.meta.get(_KEY, ()):
         rank.relied_on = True
 
 
 def settle(ranks: Iterable[OpenRank]) -> None:
-    """To be called once every op is converted."""
+    """Put the checked result in place of each one whose declared rank was relied on. Call it after the last op."""
     for rank in ranks:
         if rank.relied_on:
             rank.actual.replace_all_uses_with(rank.checked)

@@ -34,7 +34,7 @@ class BlockScope:
         return self.program.types.get(name, VarType())
 
     def has(self, name: str) -> bool:
-        """A legacy tensor array exists, empty, before anything is written to it."""
+        """Whether a variable exists. A legacy tensor array does, empty, before anything is written to it."""
         return name in self.variables or (self.program.format == "legacy" and self.declared(name).kind == "array")
 
     def read(self, name: str) -> Item:

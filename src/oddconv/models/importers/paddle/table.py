@@ -22,9 +22,13 @@ CONVERTERS: dict[str, Converter] = {}
 
 
 def converts(types: str, operands: str = "X", outputs: str = "Out") -> Callable[[Function], Function]:
-    """Register a function for each of `types`: "both", "legacy/pir", "legacy/" or "/pir".
+    """A decorator that registers a function as the converter of some Paddle ops.
 
-    A PIR type is of Paddle's own dialect, "1.", unless it names another.
+    Args:
+        types: Op types, separated by spaces. "a" is an op of both formats, "a/b" is legacy `a` and PIR `b`, and "a/"
+            and "/b" are of one format only. A PIR type is in Paddle's own dialect, "1.", unless it names another.
+        operands: Names for the PIR op's operands, in order, so that the function reads both formats alike.
+        outputs: The legacy output slots, in the order in which the function returns them.
     """
 
     def register(function: Function) -> Function:

@@ -35,6 +35,7 @@ def _run(scope: BlockScope, ops: list[PaddleOp]) -> None:
 
 
 def _convert(scope: BlockScope, op: PaddleOp, converter: Converter) -> None:
+    """Call an op's converter, and write its results to the op's output variables."""
     if "0" in op.outputs:
         slots = list(op.outputs.values())
     else:
@@ -72,6 +73,7 @@ def _tensors(items: Iterable[object]) -> list[ir.Value]:
 
 
 def _stand_in(scope: BlockScope, names: list[str]) -> None:
+    """Give a failed op's outputs placeholder values, so that later ops can still be checked."""
     for name in names:
         declared = scope.declared(name)
         if declared.kind == "dense" and declared.dtype is not None:
@@ -134,7 +136,10 @@ def _output(scope: BlockScope, name: str, variable: str) -> ir.Value:
 
 
 def _distinct(name: str, taken: set[str]) -> str:
-    """A variable may be fetched twice, or be both an input and an output; an ONNX name may not."""
+    """`name` with underscores appended until it is not in `taken`, to which it is added.
+
+    A Paddle variable may be fetched twice, or be both an input and an output; an ONNX name may not.
+    """
     free = name
     while not free or free in taken:
         free += "_"
@@ -143,5 +148,6 @@ def _distinct(name: str, taken: set[str]) -> str:
 
 
 def _title(op: PaddleOp) -> str:
+    """An op's type as error messages spell it, without PIR's dialect number."""
     dialect, _, name = op.type.partition(".")
     return _DIALECTS[dialect] + name if name and dialect in _DIALECTS else op.type

@@ -1,4 +1,4 @@
-"""What a Paddle variable becomes, and a builder that knows the dtype of everything it writes."""
+"""The ONNX values that stand for Paddle's variables, and a graph builder that tracks their dtypes."""
 
 import functools
 import itertools
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx.defs
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 from onnx_ir import DataType
 
 from oddconv.base.checks import Array
@@ -80,7 +81,7 @@ def axis_of(value: ir.Value, axis: int) -> int:
     return axis % rank
 
 
-def as_dtype(numbers: Any, dtype: DataType) -> Array:
+def as_dtype(numbers: ArrayLike, dtype: DataType) -> Array:
     """Convert as C++ does, except that a float beyond a signed integer type saturates."""
     array = np.asarray(numbers)
     if array.dtype.kind == "f" and dtype.is_integer():
@@ -102,7 +103,7 @@ def _dtype_rule(op_type: str, output: int) -> int | DataType | None:
 
 
 class TypedBuilder(Builder):
-    """Gives every value a dtype and a name of its own, and writes the idioms that converters share."""
+    """A `Builder` that gives every value a dtype and a unique name, with helpers that the converters share."""
 
     def __init__(self, graph: ir.Graph, serials: Iterator[int] | None = None) -> None:
         super().__init__(graph)
@@ -153,7 +154,7 @@ class TypedBuilder(Builder):
         return value if value.dtype == DataType.DOUBLE else self.cast(value, DataType.FLOAT)
 
     def round(self, value: ir.Value, to_even: bool) -> ir.Value:
-        """Halves go to the even neighbour, or else away from zero."""
+        """Round to the nearest integer. Halves go to the even neighbour if `to_even`, and otherwise away from zero."""
         even = self.Round(value)
         half = self.like(0.5, value)
         if to_even:
@@ -162,7 +163,7 @@ class TypedBuilder(Builder):
         return self.Where(tied, self.Add(value, self.Mul(self.Sign(value), half)), even)
 
     def reshape(self, value: ir.Value, shape: list[int]) -> ir.Value:
-        """For shapes without a 0. Small constants stay constants."""
+        """Reshape to a `shape` that has no 0. A small constant stays a constant."""
         if (array := constant(value)) is not None and 0 < array.size <= SMALL:
             return self.const(array.reshape(shape))
         return self.Reshape(value, shape)
@@ -179,12 +180,12 @@ class TypedBuilder(Builder):
         """The length of one axis, as an int64 scalar."""
         return self.Gather(self.Shape(value), axis)
 
-    def positions(self, count: Any) -> ir.Value:
-        """0, 1, ... up to `count`."""
+    def positions(self, count: ir.Value | int) -> ir.Value:
+        """`arange(count)`, in int64."""
         return self.Range(0, count, 1)
 
     def true_positions(self, mask: ir.Value) -> ir.Value:
-        """Where a vector is true."""
+        """The indices at which a boolean vector is true."""
         return self.Squeeze(self.NonZero(mask), [0])
 
     def transpose(self, value: ir.Value, perm: Sequence[int]) -> ir.Value:
@@ -194,11 +195,11 @@ class TypedBuilder(Builder):
         return declare(self.Transpose(value, perm=list(perm)), tuple(dims[axis] for axis in perm))
 
     def top(self, value: ir.Value, count: ir.Value, axis: int = -1, largest: bool = True) -> Sequence[ir.Value]:
-        """The first `count` in sorted order, and their positions. Equal values keep their order."""
+        """`TopK`: the `count` largest or smallest values, sorted, and their indices. Equal values keep their order."""
         return self.node("TopK", [value, self.vector([count])], {"axis": axis, "largest": largest}, outputs=2)
 
     def blank(self, like: ir.Value) -> ir.Value:
-        """Stands for a variable of that type which nothing has written yet."""
+        """An empty tensor or array with the type of `like`, for a variable that nothing has written yet."""
         return self.empty_array(dtype_of(like)) if is_array(like) else self.like([], like)
 
     def empty_array(self, dtype: DataType) -> ir.Value:
@@ -209,7 +210,7 @@ class TypedBuilder(Builder):
     def branch(
         self, condition: ir.Value, *branches: Callable[["TypedBuilder"], Sequence[ir.Value | None]]
     ) -> Sequence[ir.Value]:
-        """If. Each of the two branches gives a value for each result, or None to leave it unwritten."""
+        """Write an `If`. Each of the two `branches` returns a value for each result, or None to leave it unwritten."""
         inner = [self._subgraph([]) for _ in branches]
         results = [build(b) for build, b in zip(branches, inner, strict=True)]
         for choices in zip(*results, strict=True):
@@ -227,7 +228,10 @@ class TypedBuilder(Builder):
         initial: Sequence[ir.Value | None],
         body: Callable[["TypedBuilder", ir.Value, list[ir.Value]], tuple[ir.Value | None, Sequence[ir.Value]]],
     ) -> Sequence[ir.Value]:
-        """Loop. `body(b, pass number, state)` gives whether to go on (None for always), and the next state."""
+        """Write a `Loop` that runs at most `count` times, and return its final state.
+
+        `body(b, iteration, state)` returns whether to go on (None for always), and the next state.
+        """
         step = ir.Value(name=self._name(), type=ir.TensorType(DataType.INT64), shape=ir.Shape([]))
         going = ir.Value(name=self._name(), type=ir.TensorType(DataType.BOOL), shape=ir.Shape([]))
         state = [ir.Value(name=self._name(), type=None if first is None else first.type) for first in initial]
@@ -248,6 +252,7 @@ class TypedBuilder(Builder):
         return inner
 
     def _conform(self, value: ir.Value | None, model: ir.Value) -> ir.Value:
+        """Cast `value` to the dtype of `model`, or make a blank of that type if it is None."""
         if value is None:
             return self.blank(model)
         if value.type != model.type and (is_array(value) or is_array(model)):
@@ -264,6 +269,6 @@ class TypedBuilder(Builder):
 
 
 def typed(value: ir.Value, dtype: DataType) -> ir.Value:
-    """Give its dtype to the result of a node whose schema leaves that open."""
+    """Set the dtype of a node's result, where ONNX's schema does not determine it."""
     value.type = ir.TensorType(dtype)
     return value

@@ -25,7 +25,7 @@ def _node(op_type: str, b: TypedBuilder, x: ir.Value) -> ir.Value:
 
 
 def _in_float64(formula: Formula) -> Formula:
-    """For a formula that would cancel the digits of a small float32."""
+    """Evaluate a formula in float64, since in float32 it would cancel the digits of a small input."""
     return lambda b, x: b.cast(formula(b, b.cast(x, DataType.DOUBLE)), dtype_of(x))
 
 
@@ -60,7 +60,7 @@ def _of_any_number(formula: Formula, op: OpCall) -> ir.Value:
 
 
 def _of_floats(formula: Formula, op: OpCall) -> ir.Value:
-    """An integer input gives float32, although the file declares the result an integer."""
+    """Apply a float function. An integer input gives float32, although the file declares an integer result."""
     return formula(op.b, op.b.floating(op.tensor("X")))
 
 
@@ -76,7 +76,7 @@ for _function, _table in ((_of_any_number, _OF_ANY_NUMBER), (_of_floats, _OF_FLO
 
 @converts("round")
 def round_(op: OpCall) -> ir.Value:
-    """Halves go away from zero up to Paddle 3.0, and to the even neighbour since."""
+    """`round`. Halves go away from zero up to Paddle 3.0, and to the even neighbour since."""
     b = op.b
     x = op.tensor("X")
     decimals = op.integer("decimals", default=0)
@@ -136,7 +136,7 @@ def celu(op: OpCall) -> ir.Value:
 
 @converts("hard_shrink/hardshrink")
 def hard_shrink(op: OpCall) -> ir.Value:
-    """The threshold itself is kept since Paddle 3.1."""
+    """`hardshrink`: zero where |x| is under the threshold. A value exactly at it is kept since Paddle 3.1."""
     b = op.b
     x = op.tensor("X")
     kept = (b.GreaterOrEqual if op.since(3, 1) else b.Greater)(b.Abs(x), op.scalar(dtype_of(x), "threshold"))
@@ -197,7 +197,7 @@ def hard_swish(op: OpCall) -> ir.Value:
 
 
 def _softplus(b: TypedBuilder, x: ir.Value, threshold: float) -> ir.Value:
-    """x itself above the threshold. From 20 up, the two differ by less than float32 resolves."""
+    """Softplus, or x itself above `threshold`. From 20 up, the two differ by less than float32 resolves."""
     return b.Softplus(x) if threshold >= 20 else b.Where(b.Greater(x, b.like(threshold, x)), x, b.Softplus(x))
 
 
@@ -225,7 +225,7 @@ def softmax(op: OpCall) -> ir.Value:
 
 @converts("log_softmax")
 def log_softmax(op: OpCall) -> ir.Value:
-    """Paddle's CPU kernel counts no value as more than 64 below the largest."""
+    """`log_softmax`. As in Paddle's CPU kernel, inputs are clamped to at most 64 below the largest."""
     b = op.b
     axis = op.integer("axis")
     x, restore = along_an_axis(b, op.tensor("X"))
@@ -235,6 +235,7 @@ def log_softmax(op: OpCall) -> ir.Value:
 
 @converts("dropout", "X Seed p")
 def dropout(op: OpCall) -> ir.Value:
+    """`dropout` at inference: x unchanged, or times 1 - p in the mode "downgrade_in_infer"."""
     b = op.b
     x = op.tensor("X")
     op.ignore("Seed", "seed", "fix_seed")

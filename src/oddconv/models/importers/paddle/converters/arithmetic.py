@@ -30,13 +30,13 @@ def _operands(op: OpCall) -> tuple[ir.Value, ir.Value]:
 
 
 def _truncated_remainder(b: TypedBuilder, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """Of floats: the remainder with the dividend's sign, and whether that is against the divisor's."""
+    """C's `fmod` of floats, which has the dividend's sign, and whether that sign is opposite to the divisor's."""
     rest = b.Mod(x, y, fmod=1)
     return rest, b.Less(b.Mul(b.Sign(rest), y), b.like(0, x))
 
 
 def _remainder(b: TypedBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
-    """With the divisor's sign, which ONNX offers for integers only."""
+    """The remainder with the divisor's sign, as in Python. ONNX has that for integers only."""
     if not dtype_of(x).is_floating_point():
         return b.Mod(x, y)
     rest, against = _truncated_remainder(b, x, y)
@@ -44,7 +44,7 @@ def _remainder(b: TypedBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
 
 
 def floor_divide(b: TypedBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
-    """As Python does it, so 1 // 0.1 is 9. Floats divided by zero give infinities."""
+    """Floor division as in Python, so 1 // 0.1 is 9. A float divided by zero gives an infinity."""
     if not dtype_of(x).is_floating_point():
         rest = b.Sub(x, b.Mul(quotient := b.Div(x, y), y))
         return b.Sub(quotient, b.cast(b.Not(b.Equal(rest, b.Mod(x, y))), dtype_of(x)))
@@ -54,7 +54,7 @@ def floor_divide(b: TypedBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
 
 
 def _power(b: TypedBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
-    """An integer 0 to a negative power is 0."""
+    """x to the power y. An integer 0 to a negative power is 0."""
     if dtype_of(x).is_floating_point():
         return b.Pow(x, y)
     pole = b.And(b.Equal(x, b.like(0, x)), b.Less(y, b.like(0, y)))
@@ -112,7 +112,7 @@ for _types, _formula in _BINARY.items():
 
 @converts("equal", "X Y")
 def equal(op: OpCall) -> ir.Value:
-    """Floats are equal within 1e-8 up to Paddle 3.0, and within 1e-15 since."""
+    """`equal`. Paddle counts floats as equal within 1e-8 up to 3.0, and within 1e-15 since."""
     b = op.b
     x, y = _operands(op)
     if x.dtype not in (DataType.FLOAT, DataType.DOUBLE):
@@ -127,7 +127,7 @@ def not_equal(op: OpCall) -> ir.Value:
 
 @converts("atan2", "X1 X2")
 def atan2(op: OpCall) -> ir.Value:
-    """Integers give float64. A zero counts with its sign."""
+    """`atan2`, which ONNX lacks. The sign of a zero counts, and integers give float64."""
     b = op.b
     dtype = dtype_of(op.tensor("X1"))
     rise, run = (b.cast(op.tensor(slot), DataType.FLOAT) for slot in ("X1", "X2"))
@@ -142,7 +142,7 @@ def atan2(op: OpCall) -> ir.Value:
 
 @converts("elementwise_div/divide", "X Y")
 def divide(op: OpCall) -> ir.Value:
-    """Integers give a float where the file declares one."""
+    """`divide`. Integers are divided as floats if the file declares a float result."""
     x, y = _operands(op)
     declared = op.declared.dtype
     if declared is not None and declared.is_floating_point() and not dtype_of(x).is_floating_point():
@@ -181,6 +181,7 @@ def add_all(op: OpCall) -> ir.Value:
 
 @converts("scale", "X scale")
 def scale(op: OpCall) -> ir.Value:
+    """`scale`: x * scale + bias, or (x + bias) * scale without `bias_after_scale`."""
     b = op.b
     x = op.tensor("X")
     steps = [("Mul", op.scalar(dtype_of(x), "ScaleTensor", "scale"), 1), ("Add", op.scalar(dtype_of(x), "bias"), 0)]

@@ -1,4 +1,4 @@
-"""From a head's numbers to boxes: YOLO's, and deltas against prior boxes."""
+"""Decoding a detection head's output into boxes: YOLO's, and deltas against prior boxes."""
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +11,11 @@ from oddconv.models.importers.paddle.values import LAST, TypedBuilder, dims_of, 
 
 @converts("yolo_box", "X ImgSize", "Boxes Scores")
 def yolo_box(op: OpCall) -> tuple[ir.Value, ir.Value]:
-    """Each anchor has channels x, y, w, h, objectness and the classes. `iou_aware` puts one more each in front."""
+    """`yolo_box`: decode a YOLO head into boxes [N, n, 4] in image pixels, and scores [N, n, classes].
+
+    Each anchor has the channels x, y, w, h, objectness and the classes. With `iou_aware`, one IoU channel for each
+    anchor comes before them all.
+    """
     b = op.b
     x = op.tensor("X")
     dims_of(x, 4)
@@ -78,7 +82,7 @@ def decode(
 
 @converts("box_coder", "PriorBox PriorBoxVar TargetBox", "OutputBox")
 def box_coder(op: OpCall) -> ir.Value:
-    """Encodes targets [N, 4] against every prior [M, 4], or decodes deltas [N, M, 4]. Both give [N, M, 4].
+    """`box_coder`: encode targets [N, 4] against every prior [M, 4], or decode deltas [N, M, 4]. Both give [N, M, 4].
 
     In decoding, `axis`=1 gives each row its own prior, instead of each column.
     """

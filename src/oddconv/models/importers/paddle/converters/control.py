@@ -22,22 +22,26 @@ def assign(op: OpCall) -> Item:
 
 @converts("/0.shadow_output", outputs="")
 def shadow_output(op: OpCall) -> Result:
+    """PIR's `builtin.shadow_output`, which only names a value."""
     op.ignore("X", "output_name")
     return ()
 
 
 @converts("/0.combine")
 def combine(op: OpCall) -> list[ir.Value]:
+    """PIR's `builtin.combine`: pack tensors into a list."""
     return [op.tensor(slot) for slot in ("X", *list(op.op.inputs)[1:])] if op.op.inputs else []
 
 
 @converts("/0.split")
 def separate(op: OpCall) -> Result:
+    """PIR's `builtin.split`: unpack a list into its tensors."""
     return tuple(op.tensors("X"))
 
 
 @converts("/0.slice")
 def pick(op: OpCall) -> ir.Value:
+    """PIR's `builtin.slice`: one tensor of a list."""
     tensors = op.tensors("X")
     index = op.integer("index", least=0)
     if index >= len(tensors):
@@ -47,6 +51,7 @@ def pick(op: OpCall) -> ir.Value:
 
 @converts(f"{COPY}/", outputs="")
 def copy(op: OpCall) -> Result:
+    """The parallel assignment that `pir` inserts for a block's arguments and results."""
     items = op.items("X")
     names = op.op.outputs.get("Out", [])
     if len(items) != len(names):
@@ -71,6 +76,7 @@ def _escaping(op: OpCall, blocks: Sequence[int]) -> list[str]:
 
 
 def _current(scope: BlockScope, name: str) -> ir.Value | None:
+    """A variable's present value, to be passed into or out of a block. None if it is not yet written."""
     if not scope.has(name):
         return None
     if not isinstance(item := scope.read(name), ir.Value):
@@ -93,6 +99,7 @@ def _write(op: OpCall, names: list[str], values: Sequence[ir.Value]) -> Result:
 
 @converts("while/", outputs="")
 def while_(op: OpCall) -> Result:
+    """`while`, as an ONNX `Loop` whose state is the variables that outlive the block."""
     op.ignore("X", "sub_block", "skip_eager_deletion_vars")
     condition = op.tensor("Condition")
     names = _escaping(op, [1])
@@ -115,7 +122,7 @@ def while_(op: OpCall) -> Result:
 
 @converts("conditional_block/", outputs="")
 def conditional_block(op: OpCall) -> Result:
-    """A legacy file has one of these for each branch. PIR's `if` is read as one with two blocks."""
+    """`conditional_block`, as an ONNX `If`. A legacy file has one for each branch; PIR's `if` is one of two blocks."""
     op.ignore("Input", "sub_block", "skip_eager_deletion_vars")
     if not op.flag("is_scalar_condition", default=True):
         raise ValueError("is_scalar_condition=False is not supported")
@@ -135,6 +142,7 @@ def conditional_block(op: OpCall) -> Result:
 
 @converts("select_input/")
 def select_input(op: OpCall) -> ir.Value:
+    """`select_input`: the second input if `Mask` is true, else the first. It merges a legacy file's two branches."""
     op.ignore("X")
     choices = [_current(op.scope, name) for name in op.op.inputs.get("X", [])]
     if len(choices) != 2:
@@ -166,7 +174,7 @@ def array_read(op: OpCall) -> ir.Value:
 
 @converts("write_to_array/array_write_", "Array X I")
 def array_write(op: OpCall) -> ir.Value:
-    """Replaces an element, or adds one at the end. The op's output is the array that it changes."""
+    """`array_write`: replace an element, or append one. The op's output variable is the array that it changes."""
     b = op.b
     index = op.scalar(DataType.INT64, "I")
     op.ignore("Array")

@@ -34,7 +34,7 @@ def convolution(op: OpCall) -> ir.Value:
 
 @converts("conv2d_transpose depthwise_conv2d_transpose conv3d_transpose", "Input Filter output_size", "Output")
 def transposed(op: OpCall) -> ir.Value:
-    """SAME takes the padding that a forward convolution of the *input* would have."""
+    """`conv2d_transpose` and its kin. SAME takes the padding that a forward convolution of the *input* would have."""
     b = op.b
     weight = op.tensor("Filter")
     x, restore = channels_first(op, op.tensor("Input"), 4, 5)
@@ -91,6 +91,7 @@ def _cropped_at_run_time(
 
 @converts("deformable_conv deformable_conv_v1/", " ".join(signature("deformable_conv").inputs), "Output")
 def deformable(op: OpCall) -> ir.Value:
+    """`deformable_conv`: DCNv2, or DCNv1 without a mask. The op has no bias."""
     op.ignore("im2col_step")  # it sizes a buffer that our kernels do not have
     x, offset, weight = (op.tensor(slot) for slot in ("Input", "Offset", "Filter"))
     pads = op.integers("paddings", lengths=[2], least=0)

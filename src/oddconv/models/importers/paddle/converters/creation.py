@@ -13,6 +13,7 @@ from oddconv.models.importers.paddle.values import SMALL, TypedBuilder, as_dtype
 
 
 def _filled(b: TypedBuilder, shape: ir.Value, value: ir.Value) -> ir.Value:
+    """A tensor of `shape` filled with `value`. It is a constant if it is small and both are known."""
     sizes = constant(shape)
     number = constant(value)
     if sizes is not None:
@@ -25,7 +26,7 @@ def _filled(b: TypedBuilder, shape: ir.Value, value: ir.Value) -> ir.Value:
 
 
 def fill_value(op: OpCall, dtype: DataType) -> ir.Value:
-    """A legacy file also spells its float32 `value` out in full, as text."""
+    """The op's fill value. A legacy file's `value` is only a float32, so its exact `str_value` is preferred."""
     op.ignore("value")
     text = op.attribute("str_value", default="")
     if op.optional("ValueTensor") is not None or not text:
@@ -81,7 +82,7 @@ def arange(op: OpCall) -> ir.Value:
 
 @converts("linspace", "Start Stop Num")
 def linspace(op: OpCall) -> ir.Value:
-    """Each half is counted from its own end, so both ends are exact."""
+    """`linspace`. As in Paddle, each half is counted from its own end, so both ends are exact."""
     b = op.b
     dtype = op.dtype("dtype")
     start, stop = (b.cast(op.scalar(dtype, name), DataType.DOUBLE) for name in ("Start", "Stop"))
@@ -106,7 +107,7 @@ def eye(op: OpCall) -> ir.Value:
 
 @converts("one_hot_v2/one_hot", "X depth")
 def one_hot(op: OpCall) -> ir.Value:
-    """An index outside the classes is an error, unless it is allowed to give zeros."""
+    """`one_hot`. An index outside the classes is an error or, with `allow_out_of_range`, gives zeros."""
     b = op.b
     index = op.index("X")
     classes = b.positions(op.scalar(DataType.INT64, "depth_tensor", "depth"))

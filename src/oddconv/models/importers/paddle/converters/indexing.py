@@ -12,6 +12,7 @@ from oddconv.models.importers.paddle.values import LAST, TypedBuilder, constant,
 
 
 def _sliced(op: OpCall, x: ir.Value, steps: ir.Value | None = None) -> ir.Value:
+    """Slice `x` by the op's axes, starts and ends. Axes that were indexed by an integer are still there."""
     b = op.b
     axes = op.integers("axes")
     starts = op.vector("StartsTensor", "StartsTensorList", "starts")
@@ -28,6 +29,7 @@ def _sliced(op: OpCall, x: ir.Value, steps: ir.Value | None = None) -> ir.Value:
 
 
 def _backward_ends(op: OpCall, sizes: ir.Value, starts: ir.Value, ends: ir.Value) -> ir.Value:
+    """The ends that make ONNX's `Slice` with a negative step agree with the Paddle that wrote the file."""
     b = op.b
     if op.since(3, 0):  # as in Python, a start ahead of the first gives nothing; ONNX would take the first
         return b.Where(b.Less(starts, b.Neg(sizes)), b.const(0), ends)
@@ -37,6 +39,7 @@ def _backward_ends(op: OpCall, sizes: ir.Value, starts: ir.Value, ends: ir.Value
 
 
 def _decreased(op: OpCall, x: ir.Value) -> ir.Value:
+    """Remove the axes that were indexed by an integer, which Paddle lists in `decrease_axis`."""
     axes = op.integers("decrease_axis", default=[])
     return op.keep_one_axis(op.b.Squeeze(x, axes)) if axes else x
 
@@ -86,7 +89,7 @@ def set_value_with_tensor(op: OpCall) -> ir.Value:
 
 @converts("gather index_select", "X Index axis")
 def gather(op: OpCall) -> ir.Value:
-    """An index of shape [n, 1] counts as [n]."""
+    """`gather` and `index_select`. An index of shape [n, 1] counts as [n]."""
     index = op.index("Index")
     op.ignore("overwrite")  # concerns the gradient
     if len(dims_of(index, 0, 1, 2)) == 2:
@@ -101,7 +104,7 @@ def gather_nd(op: OpCall) -> ir.Value:
 
 @converts("lookup_table_v2/embedding", "Ids W")
 def embedding(op: OpCall) -> ir.Value:
-    """The row `padding_idx` reads as zeros."""
+    """`embedding`. The row `padding_idx` reads as zeros."""
     b = op.b
     table = op.tensor("W")
     ids = op.index("Ids")
@@ -157,7 +160,7 @@ def argsort(op: OpCall) -> tuple[ir.Value, ...]:
 
 @converts("unique", outputs="Out Indices Index Counts")
 def unique(op: OpCall) -> tuple[ir.Value, ...]:
-    """The sorted values, where each first occurs, which one each input is, and their counts."""
+    """`unique`: the sorted distinct values, the index of each one's first occurrence, the inverse, and the counts."""
     op.ignore("return_index", "return_inverse", "return_counts")
     if not op.flag("is_sorted", default=True):
         raise ValueError("is_sorted=False is not supported")

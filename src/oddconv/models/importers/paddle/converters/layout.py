@@ -1,4 +1,4 @@
-"""What the ops over axes and images share: scalars, where the channels are, and how a window is padded."""
+"""Helpers that many converters share: axes of scalars, channel order, and padding."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ _CHANNELS_LAST = ("NHWC", "NLC", "NWC", "NDHWC")
 
 
 def along_an_axis(b: TypedBuilder, x: ir.Value) -> tuple[ir.Value, Callable[[ir.Value], ir.Value]]:
-    """Paddle lets a scalar have an axis 0 or -1. Gives x with that axis, and the function that removes it again."""
+    """Give a scalar one axis, since Paddle's ops accept axis 0 or -1 on it. Returns x and a function that undoes it."""
     if declared_dims(x) != ():
         return x, lambda y: y
     dims_of(x, 0)
@@ -24,7 +24,7 @@ def channels_last(op: OpCall) -> bool:
 
 
 def channels_first(op: OpCall, x: ir.Value, *ranks: int) -> tuple[ir.Value, Callable[[ir.Value], ir.Value]]:
-    """x as ONNX wants it, and the function that puts a result back in the op's own layout."""
+    """Transpose x to channels-first if needed. Returns it, and a function that restores the op's layout."""
     rank = len(dims_of(x, *ranks))
     if not channels_last(op) or rank < 3:
         return x, lambda y: y
@@ -34,7 +34,7 @@ def channels_first(op: OpCall, x: ir.Value, *ranks: int) -> tuple[ir.Value, Call
 
 
 def explicit_pads(op: OpCall, rank: int) -> list[int] | None:
-    """Every beginning, then every end, as in ONNX. None stands for SAME."""
+    """The op's padding in ONNX's order (all beginnings, then all ends), or None if it is SAME."""
     pads = op.integers("paddings", lengths=[rank, 2 * rank], least=0)
     algorithm = op.choice(("EXPLICIT", "VALID", "SAME"), "padding_algorithm")
     if algorithm == "EXPLICIT":

@@ -22,7 +22,10 @@ Suppress = Callable[[TypedBuilder, ir.Value, ir.Value], tuple[ir.Value, ir.Value
 
 @converts("matrix_nms", "BBoxes Scores", "Out Index RoisNum")
 def matrix_nms(op: OpCall) -> tuple[ir.Value, ...]:
-    """Every better box lowers a score, by their overlap set against the overlap which that box itself suffers."""
+    """`matrix_nms`, as in SOLOv2: decay each score by its IoU with better boxes, then apply a threshold.
+
+    A better box's effect is discounted by its own largest IoU with a still better one.
+    """
     gaussian = op.flag("use_gaussian")
     sigma = op.number("gaussian_sigma", default=2)
     floor = op.number("post_threshold", default=0)
@@ -45,9 +48,10 @@ def matrix_nms(op: OpCall) -> tuple[ir.Value, ...]:
 
 @converts("multiclass_nms3", "BBoxes Scores RoisNum", "Out Index NmsRoisNum")
 def multiclass_nms(op: OpCall) -> tuple[ir.Value, ...]:
-    """A box stays unless a better one that stays overlaps it too much.
+    """`multiclass_nms3`: greedy NMS in each class. A box is kept unless a better kept box overlaps it too much.
 
-    Applying that rule to all boxes at once settles at least one more in each round, and usually all in a few.
+    That rule is applied to all boxes at once until nothing changes. Each round settles at least one more box, and a few
+    rounds usually settle all.
     """
     limits = overlap_limits(op.number("nms_threshold"), op.number("nms_eta", default=1))
 
@@ -69,7 +73,7 @@ def multiclass_nms(op: OpCall) -> tuple[ir.Value, ...]:
 
 
 def overlap_limits(threshold: float, eta: float) -> list[float]:
-    """The most overlap allowed, by how many boxes already stay. The last entry holds from there on."""
+    """Adaptive NMS's IoU thresholds, indexed by the number of boxes kept so far. The last holds from there on."""
     if not 0 <= threshold <= 1 or not eta >= 0:
         raise ValueError(f"the overlap threshold {threshold} should lie between 0 and 1, and eta={eta} be at least 0")
     limits = [np.float32(threshold)]
@@ -104,7 +108,7 @@ def _overlaps(b: TypedBuilder, boxes: ir.Value, normalized: bool) -> ir.Value:
 
 
 def _detections(op: OpCall, suppress: Suppress, by_class: bool) -> tuple[ir.Value, ...]:
-    """Rows of (class, score, box), each row's box among all boxes, and how many rows each image has.
+    """Run `suppress` on each image and class. Returns rows (class, score, box), their boxes' indices, and counts.
 
     The classes share the boxes [N, M, 4], with scores [N, classes, M]. After a second stage each has its own instead:
     boxes [regions, classes, 4] and scores [regions, classes], with the number of each image's regions in RoisNum.

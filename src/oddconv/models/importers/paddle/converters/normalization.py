@@ -13,13 +13,14 @@ _WITH_CHANNELS = range(2, 6)
 
 
 def _or_filled(b: TypedBuilder, given: ir.Value | None, number: int, x: ir.Value) -> ir.Value:
+    """`given` or, if it is None, a vector of `number` for each channel of x."""
     return b.Expand(b.like(number, x), b.Shape(x, start=1, end=2)) if given is None else given
 
 
 def normalize_batch(op: OpCall, x: ir.Value, rank: int, slots: Sequence[str]) -> tuple[ir.Value, ...]:
-    """The result, the new running mean and variance, and the batch's mean and inverse deviation if they apply.
+    """Batch normalisation of x, whose channels come second. `slots` names the scale, bias, mean and variance.
 
-    `slots` names the scale, bias, mean and variance. x has its channels second.
+    Returns the result, the new running mean and variance and, in training mode, the batch's mean and inverse deviation.
     """
     b = op.b
     epsilon = float(op.number("epsilon"))
@@ -50,6 +51,7 @@ def batch_norm(op: OpCall) -> ir.Value:
 
 
 def _per_channel(op: OpCall, y: ir.Value, rank: int) -> ir.Value:
+    """Apply the op's optional `Scale` and `Bias` along the channels of `y`."""
     for op_type, slot in (("Mul", "Scale"), ("Add", "Bias")):
         if (vector := op.optional(slot)) is not None:
             (y,) = op.b.node(op_type, [y, op.b.reshape(vector, [-1] + [1] * (rank - 2))])
@@ -84,7 +86,7 @@ def instance_norm(op: OpCall) -> ir.Value:
 
 @converts("layer_norm", "X Scale Bias", "Y")
 def layer_norm(op: OpCall) -> ir.Value:
-    """Paddle stores the scale and bias flat."""
+    """`layer_norm`. Paddle stores the scale and bias flattened, so they are reshaped."""
     b = op.b
     x = op.tensor("X")
     axis = op.integer("begin_norm_axis")

@@ -15,7 +15,7 @@ from oddconv.models.onnx_tools import graphs
 
 @converts("pool2d pool3d max_pool2d_with_index max_pool3d_with_index", "X kernel_size", "Out Mask")
 def pool(op: OpCall) -> tuple[ir.Value, ir.Value | None]:
-    """The result and, for the maximum over windows, its position within its image."""
+    """`pool2d`, `pool3d` and their `with_index` forms: the result and, for those, each maximum's index in its image."""
     b = op.b
     mask = None
     x, restore = channels_first(op, op.tensor("X"), 4, 5)
@@ -37,6 +37,7 @@ def pool(op: OpCall) -> tuple[ir.Value, ir.Value | None]:
 
 
 def _window(op: OpCall, x: ir.Value, rank: int) -> dict[str, Any]:
+    """The attributes of ONNX's `MaxPool` or `AveragePool` for the op's window."""
     kernel = op.integers("ksize", "kernel_size", lengths=[rank], least=1)
     sizes = dims_of(x)[2:]
     strides = op.integers("strides", lengths=[rank], least=1)
@@ -66,7 +67,7 @@ def _average(op: OpCall, x: ir.Value, window: dict[str, Any]) -> ir.Value:
 def _check_windows(
     sizes: tuple[int, ...], kernel: list[int], strides: list[int], pads: list[int], ceil_mode: bool
 ) -> None:
-    """Paddle pools a window that holds nothing but padding into garbage, where ONNX leaves it out."""
+    """Refuse a window that can lie wholly in the padding. Paddle gives garbage there, and ONNX leaves it out."""
     for size, taps, stride, before, after in zip(sizes, kernel, strides, pads, pads[len(sizes) :], strict=False):
         slack = (stride - 1 if size < 0 else (taps - size - before - after) % stride) if ceil_mode else 0
         if max(before, after + slack) >= taps:
@@ -74,7 +75,7 @@ def _check_windows(
 
 
 def _adaptive(op: OpCall, x: ir.Value, rank: int, largest: bool) -> ir.Value:
-    """The kernel's size is that of the result."""
+    """Adaptive or global pooling. The op's kernel size is then the size of the result."""
     b = op.b
     op.ignore("ksize", "kernel_size", "strides", "paddings", "padding_algorithm", "ceil_mode", "exclusive")
     cells = b.const([1] * rank) if op.flag("global_pooling") else op.vector("ksize", "kernel_size")
@@ -89,7 +90,7 @@ def _adaptive(op: OpCall, x: ir.Value, rank: int, largest: bool) -> ir.Value:
 
 
 def _adapt_axis(b: TypedBuilder, x: ir.Value, axis: int, cells: ir.Value, largest: bool) -> ir.Value:
-    """Cell i of n covers floor(i size / n) up to ceil((i + 1) size / n). `axis` counts from the end."""
+    """Pool one axis, counted from the end, into n `cells`: cell i is floor(i size / n) to ceil((i + 1) size / n)."""
     size = b.size(x, axis)
     trailing = [1] * (-1 - axis)
     scaled = b.Mul(b.Unsqueeze(b.positions(cells), [1]), size)

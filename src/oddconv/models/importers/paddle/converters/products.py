@@ -40,7 +40,7 @@ def matrix_by_vector(op: OpCall) -> ir.Value:
 
 @converts("dot", "X Y")
 def dot(op: OpCall) -> ir.Value:
-    """Of two vectors, or of two matrices row by row."""
+    """`dot`: the inner product of two vectors, or of two matrices row by row."""
     return op.keep_one_axis(op.b.ReduceSum(op.b.Mul(op.tensor("X"), op.tensor("Y")), [-1], keepdims=0))
 
 

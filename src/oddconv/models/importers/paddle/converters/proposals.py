@@ -1,4 +1,4 @@
-"""The first stage of a two-stage detector: proposing regions, and dealing them to a pyramid's levels and back."""
+"""The region proposal ops of a two-stage detector: generating proposals, and routing them to and from FPN levels."""
 
 import math
 
@@ -23,7 +23,7 @@ _MOST_LEVELS = 100
     "RpnRois RpnRoiProbs RpnRoisNum",
 )
 def generate_proposals(op: OpCall) -> Result:
-    """Move the best anchors, cut them to the image, drop the small ones, and suppress the rest.
+    """`generate_proposals`: decode the best anchors, clip them to the image, drop the small ones, and apply NMS.
 
     An image with no box left gets one of zeros. The first version of the op is given each image's scale too.
     """
@@ -78,7 +78,7 @@ def _by_anchor(b: TypedBuilder, x: ir.Value, row: list[int]) -> ir.Value:
 
 
 def _suppress(b: TypedBuilder, boxes: ir.Value, limits: list[float], most: ir.Value, whole_pixels: bool) -> ir.Value:
-    """The positions of up to `most` boxes that stay. `boxes` come best first, and each has an area.
+    """Greedy NMS: the indices of up to `most` kept boxes. `boxes` are sorted best first, and each has an area.
 
     There may be many thousands, so no matrix of their overlaps is made.
     """
@@ -92,7 +92,7 @@ def _suppress(b: TypedBuilder, boxes: ir.Value, limits: list[float], most: ir.Va
     areas = regions.area(b, b.Sub(highs, lows), pixel)
 
     def keep_first(b: TypedBuilder, step: ir.Value, state: list[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
-        """The limit only falls, so a box whose worst overlap is above it can go for good."""
+        """Keep the best waiting box, and drop those over the IoU limit. The limit only falls, so none returns."""
         kept, waiting, worst = state
         first = b.Slice(waiting, [0], [1])
         waiting = b.Slice(waiting, [1], [LAST])
@@ -115,9 +115,10 @@ def _suppress(b: TypedBuilder, boxes: ir.Value, limits: list[float], most: ir.Va
 
 @converts("distribute_fpn_proposals", "FpnRois RoisNum", "MultiFpnRois MultiLevelRoIsNum RestoreIndex")
 def distribute_fpn_proposals(op: OpCall) -> Result:
-    """Each level's boxes, how many of them each image has, and where each box lies once the levels are joined.
+    """`distribute_fpn_proposals`: assign each box to a pyramid level by its size.
 
-    A box of side `refer_scale` goes to `refer_level`, and one of twice that side to the next.
+    A box of side `refer_scale` goes to `refer_level`, and one of twice that side to the next. Returns each level's
+    boxes, their counts by image, and each box's index once the levels are concatenated.
     """
     b = op.b
     boxes = op.tensor("FpnRois")
@@ -166,7 +167,7 @@ def _level_starts(levels: range, refer_level: int, dtype: DataType) -> list[floa
 
 @converts("collect_fpn_proposals", "MultiLevelRois MultiLevelScores MultiLevelRoIsNum", "FpnRois RoisNum")
 def collect_fpn_proposals(op: OpCall) -> Result:
-    """The best boxes of the whole batch, image by image, and how many each image has."""
+    """`collect_fpn_proposals`: the batch's best boxes from all levels, grouped by image, and each image's count."""
     b = op.b
     levels = op.tensors("MultiLevelRois")
     scores = op.tensors("MultiLevelScores")

@@ -27,9 +27,10 @@ _CELLS = {
 
 @converts("rnn", "Input PreState WeightList SequenceLength DropoutState", "Out DropoutState State")
 def rnn(op: OpCall) -> Result:
-    """The input is [steps, N, C], and each state [layers * directions, N, hidden].
+    """`rnn`, as one ONNX `LSTM`, `GRU` or `RNN` node for each layer.
 
-    The list has the input and hidden weights of each layer and direction in turn, and then their biases likewise.
+    The input is [steps, N, C], and each state [layers * directions, N, hidden]. `WeightList` has the input and hidden
+    weights of each layer and direction in turn, and then their biases likewise.
     """
     b = op.b
     x = op.tensor("Input")

@@ -13,7 +13,7 @@ from oddconv.models.importers.paddle.values import TypedBuilder, axis_of, declar
 
 
 def _reduce(op: OpCall, op_type: str, x: ir.Value) -> ir.Value:
-    """No axes means all of them."""
+    """Apply an ONNX reduction along the op's axes. An empty list of axes means all of them."""
     axes = op.vector("AxisTensor", "AxisTensorList", "dim", "axis", default=[])
     keep = op.flag("keep_dim", "keepdim")
     everything = op.flag("reduce_all", "asvector")
@@ -23,6 +23,7 @@ def _reduce(op: OpCall, op_type: str, x: ir.Value) -> ir.Value:
 
 
 def _arithmetic(op_type: str, op: OpCall) -> ir.Value:
+    """A numeric reduction, in Paddle's result dtype: bool and int32 are summed in int64."""
     b = op.b
     x = op.tensor("X")
     op.ignore("in_dtype")
@@ -40,7 +41,7 @@ def _arithmetic(op_type: str, op: OpCall) -> ir.Value:
 
 
 def _exact_product(op: OpCall, x: ir.Value) -> ir.Value:
-    """By a loop along each axis."""
+    """An exact int64 product, by a loop along each reduced axis."""
     listed = op.integers("AxisTensor", "AxisTensorList", "dim", "axis", default=[])
     keep = op.flag("keep_dim", "keepdim")
     everything = op.flag("reduce_all")
@@ -60,7 +61,7 @@ def _multiplied(b: TypedBuilder, x: ir.Value, axis: int) -> ir.Value:
 
 
 def _logical(every: bool, op: OpCall) -> ir.Value:
-    """By counting, which also works on an empty tensor."""
+    """`all` if `every`, else `any`. It counts elements, which also works on an empty tensor."""
     b = op.b
     op.ignore("in_dtype", "out_dtype")
     truths = b.cast(op.tensor("X"), DataType.BOOL)
@@ -69,6 +70,7 @@ def _logical(every: bool, op: OpCall) -> ir.Value:
 
 
 def _position(op_type: str, op: OpCall) -> ir.Value:
+    """`argmax` or `argmin`, along an axis or over the flattened tensor."""
     b = op.b
     x = op.tensor("X")
     axis = op.integer("axis")

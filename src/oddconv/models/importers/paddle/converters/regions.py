@@ -1,4 +1,4 @@
-"""What the ops on lists of boxes share. The boxes come image by image, and a vector says how many each image has."""
+"""Helpers for the ops on lists of boxes. The boxes are grouped by image, and a vector has each image's count."""
 
 import onnx_ir as ir
 from onnx_ir import DataType
@@ -30,7 +30,7 @@ def ascending(b: TypedBuilder, vector: ir.Value) -> ir.Value:
 
 
 def append(b: TypedBuilder, state: list[ir.Value], parts: list[ir.Value]) -> list[ir.Value]:
-    """Each of a loop's results so far, followed by its new rows."""
+    """Concatenate each of `parts` onto the matching tensor of a loop's state."""
     return [b.Concat(so_far, part, axis=0) for so_far, part in zip(state, parts, strict=True)]
 
 
@@ -41,7 +41,7 @@ def halves(b: TypedBuilder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
 
 
 def area(b: TypedBuilder, sides: ir.Value, pixel: ir.Value) -> ir.Value:
-    """Of boxes whose corners are `sides` [n, 2] apart, with `pixel` added to each side. An inverted box has none."""
+    """The areas of boxes with `sides` [n, 2], each side longer by `pixel`. An inverted box has the area 0."""
     zero = b.like(0, sides)
     lengths = b.Where(b.Less(sides, zero), zero, b.Add(sides, pixel))
     return b.Mul(b.Gather(lengths, 0, axis=1), b.Gather(lengths, 1, axis=1))

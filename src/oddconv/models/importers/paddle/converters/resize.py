@@ -42,6 +42,7 @@ def _target(op: OpCall, rank: int) -> tuple[ir.Value | None, ir.Value | None]:
 
 
 def interpolate(method: str, op: OpCall) -> ir.Value:
+    """The `*_interp` ops, with `method` one of nearest, linear, bilinear, trilinear and bicubic."""
     b = op.b
     x, restore = channels_first(op, op.tensor("X"), *_RANKS[method])
     op.choice([method], "interp_method")
@@ -96,7 +97,7 @@ def _resize(
 
 
 def _take(b: TypedBuilder, x: ir.Value, axis: int, places: ir.Value) -> ir.Value:
-    """Fractions are dropped, and the edges repeat."""
+    """Gather along `axis` at `places`, which are truncated to integers and clamped to the axis."""
     return b.Gather(x, b.Clip(b.cast(places, DataType.INT64), 0, b.Sub(b.size(x, axis), 1)), axis=axis)
 
 

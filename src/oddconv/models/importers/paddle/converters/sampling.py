@@ -22,7 +22,7 @@ class _Tap(NamedTuple):
 
 @converts("grid_sampler/grid_sample", "X Grid", "Output")
 def grid_sample(op: OpCall) -> ir.Value:
-    """A position midway between two pixels takes the later one up to Paddle 3.1, and the even one since."""
+    """`grid_sample`. In nearest mode a tie goes to the later pixel up to Paddle 3.1, and to the even one since."""
     b = op.b
     x = op.tensor("X")
     grid = op.tensor("Grid")
@@ -46,7 +46,7 @@ def grid_sample(op: OpCall) -> ir.Value:
 
 
 def _pixels(b: TypedBuilder, position: ir.Value, size: ir.Value, border: str, corners: bool) -> ir.Value:
-    """From -1..1 to pixels, brought inside the image unless the border is zeros."""
+    """Convert positions in -1..1 to pixels, and clamp or reflect them into the image unless `border` is "zeros"."""
     zero, half, one = (b.like(number, size) for number in (0, 0.5, 1))
     last = b.Sub(size, one)
     span, margin = (last, zero) if corners else (size, half)
@@ -99,7 +99,7 @@ def affine_grid(op: OpCall) -> ir.Value:
 
 @converts("roi_align", "X ROIs RoisNum")
 def roi_align(op: OpCall) -> ir.Value:
-    """The boxes come image by image, and RoisNum says how many each image has."""
+    """`roi_align`. The boxes are grouped by image, and `RoisNum` says how many each image has."""
     b = op.b
     x = op.tensor("X")
     boxes = op.tensor("ROIs")

@@ -1,4 +1,4 @@
-"""Writing values at the places that an index names. Of several for one place, the last stays."""
+"""Scatter ops. Where an index repeats and values are assigned, the last one wins."""
 
 import functools
 import math
@@ -25,7 +25,7 @@ _REDUCTIONS = {
 
 @converts("scatter", "X Ids Updates")
 def scatter(op: OpCall) -> ir.Value:
-    """Without `overwrite`, a row becomes the sum of its updates."""
+    """`scatter`: replace rows of x. Without `overwrite`, a row becomes the sum of its updates."""
     b = op.b
     x = op.tensor("X")
     updates = op.tensor("Updates")
@@ -47,7 +47,7 @@ def scatter_nd_add(op: OpCall) -> ir.Value:
 
 @converts("put_along_axis", "Input Index Value", "Result")
 def put_along_axis(op: OpCall) -> ir.Value:
-    """Without `include_self`, a place that is written forgets what it held."""
+    """`put_along_axis`. Without `include_self`, the old value of a written element takes no part in the reduction."""
     b = op.b
     x = op.tensor("Input")
     index = op.index("Index")

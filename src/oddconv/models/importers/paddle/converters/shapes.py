@@ -26,7 +26,7 @@ def numel(op: OpCall) -> ir.Value:
 
 @converts("reshape2/reshape", "X shape")
 def reshape(op: OpCall) -> ir.Value:
-    """A 0 keeps that axis, as in ONNX."""
+    """`reshape`. A size of 0 keeps that axis, as in ONNX."""
     return ranks.closed(op.b.Reshape(op.tensor("X"), op.vector("ShapeTensor", "Shape", "shape")))
 
 
@@ -56,7 +56,7 @@ def transpose(op: OpCall) -> ir.Value:
 
 @converts("squeeze2/squeeze", "X axes")
 def squeeze(op: OpCall) -> ir.Value:
-    """Of the listed axes, or else of all, those go whose length is 1 in this run."""
+    """`squeeze`: remove the listed axes, or all, whose length is 1 at run time. `ranks` covers the uncertain rank."""
     b = op.b
     x = op.tensor("X")
     axes = op.integers("axes")
@@ -82,7 +82,7 @@ def squeeze(op: OpCall) -> ir.Value:
 
 @converts("unsqueeze2/unsqueeze", "X axes")
 def unsqueeze(op: OpCall) -> ir.Value:
-    """Each axis is counted in the result so far, not in the final one."""
+    """`unsqueeze`. The axes are inserted one by one, so each counts in the result so far, unlike in ONNX."""
     x = op.tensor("X")
     for axis in op.integers("AxesTensorList", "AxesTensor", "axes"):
         x = op.b.Unsqueeze(x, [axis])
@@ -96,7 +96,7 @@ def concat(op: OpCall) -> ir.Value:
 
 @converts("stack", outputs="Y")
 def stack(op: OpCall) -> ir.Value:
-    """PIR gathers the sizes of a shape this way, so constants stay constants."""
+    """`stack`. Constant scalars give a constant, since PIR builds shapes this way."""
     tensors = op.tensors("X")
     axis = op.integer("axis")
     scalars = [array for array in map(constant, tensors) if array is not None and array.ndim == 0]
@@ -118,7 +118,7 @@ def split_with_num(op: OpCall) -> list[ir.Value]:
 
 @converts("split", "X sections axis")
 def split(op: OpCall) -> list[ir.Value]:
-    """A section of -1 takes what the others leave."""
+    """`split`, into `num` equal parts or into `sections`. A section of -1 takes the remainder."""
     b = op.b
     x = op.tensor("X")
     axis = op.integer("AxisTensor", "axis")
@@ -139,7 +139,7 @@ def unstack(op: OpCall) -> list[ir.Value]:
 
 @converts("expand_v2/expand", "X shape")
 def expand(op: OpCall) -> ir.Value:
-    """A -1 keeps that axis, as a 1 does in ONNX."""
+    """`expand`. A size of -1 keeps that axis, as a 1 does in ONNX."""
     return op.b.Expand(op.tensor("X"), op.b.Abs(op.vector("Shape", "expand_shapes_tensor", "shape")))
 
 
@@ -171,7 +171,7 @@ def repeat_interleave(op: OpCall) -> ir.Value:
 
 @converts("tile", "X repeat_times")
 def tile(op: OpCall) -> ir.Value:
-    """The shorter of the shape and the repeats is led by ones."""
+    """`tile`. The shorter of the shape and the repeats is padded with leading ones."""
     b = op.b
     x = op.tensor("X")
     repeats = op.vector("RepeatTimes", "repeat_times_tensor", "repeat_times")
@@ -223,7 +223,7 @@ def pad(op: OpCall) -> ir.Value:
 
 @converts("pad3d", "X paddings")
 def pad3d(op: OpCall) -> ir.Value:
-    """The paddings run left, right, top, bottom, front, back."""
+    """`pad3d`, whose paddings run left, right, top, bottom, front, back."""
     b = op.b
     x = op.tensor("X")
     modes = {"constant": "constant", "reflect": "reflect", "replicate": "edge"}
@@ -247,7 +247,7 @@ def pixel_shuffle(op: OpCall) -> ir.Value:
 
 
 def _regroup_channels(b: TypedBuilder, x: ir.Value, groups: int) -> ir.Value:
-    """Channels that run (group, member) come to run (member, group)."""
+    """Reorder the channels from (group, member) to (member, group)."""
     return b.Gather(x, b.Reshape(b.Transpose(b.Reshape(b.positions(b.size(x, 1)), [groups, -1])), [-1]), axis=1)
 
 
@@ -272,7 +272,7 @@ def triangle(op: OpCall) -> ir.Value:
 
 @converts("unfold", outputs="Y")
 def unfold(op: OpCall) -> ir.Value:
-    """[N, C kh kw, windows]. The paddings run top, left, bottom, right."""
+    """`unfold`, or im2col, to [N, C * kh * kw, windows]. The paddings run top, left, bottom, right."""
     b = op.b
     x = op.tensor("X")
     kernel, strides, dilations = (

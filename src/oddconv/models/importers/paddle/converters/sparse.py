@@ -24,6 +24,7 @@ def _kernel(op: OpCall, name: str, *slots: str) -> str:
 
 
 def _operand(op: OpCall, name: str) -> Sparse:
+    """The sparse input `x`, checked against the layouts that the op `name` takes."""
     _kernel(op, name, "x")
     return op.sparse("x")
 
@@ -35,6 +36,7 @@ def _on_new_sites(like: Sparse, coords: ir.Value, features: ir.Value, canonical:
 
 
 def _coalesced(b: TypedBuilder, x: Sparse) -> Sparse:
+    """`x` with its rows sorted and its duplicate sites summed."""
     if x.canonical:
         return x
     coords, features = b.ours(schema.COALESCE, x.coords, x.features)
@@ -43,6 +45,7 @@ def _coalesced(b: TypedBuilder, x: Sparse) -> Sparse:
 
 @converts("sparse_sparse_coo_tensor/sparse_coo_tensor_sp", "values indices", "out")
 def coo_tensor(op: OpCall) -> Sparse:
+    """`sparse_coo_tensor`: from values [n, C] and indices [1 + rank, n], on a grid whose shape is fixed."""
     values = op.tensor("values")
     indices = op.tensor("indices")
     shape = op.integers("shape", "dense_shape")
@@ -90,6 +93,7 @@ def leaky_relu(op: OpCall) -> Sparse:
 
 @converts("sparse_add/add_coo_coo_sp /add_coo_dense_sp", "x y", "out")
 def add(op: OpCall) -> Sparse:
+    """`sparse.add`, of two COO tensors or of one and a dense bias [C]."""
     b = op.b
     kernel = _kernel(op, "sparse_add", "x", "y")
     x = op.sparse("x")
@@ -151,7 +155,10 @@ def _step(op: OpCall, x: Sparse, kernel: list[int], subm: bool) -> tuple[ir.Valu
 
 
 def _keyed(op: OpCall, out: Sparse, kernel: list[int], subm: bool) -> Sparse:
-    """Note a layer's key on its result. Layers of equal geometry on equal sites share a rulebook without one."""
+    """Record a layer's `key` on its result, and refuse a submanifold layer that reuses a key for other pairs.
+
+    The key only serves that check: layers of equal geometry on equal sites share a rulebook without one.
+    """
     if not (key := str(op.attribute("key", default=""))):
         return out
     if subm and out.keys.get(key, kernel) != kernel:
@@ -161,7 +168,7 @@ def _keyed(op: OpCall, out: Sparse, kernel: list[int], subm: bool) -> Sparse:
 
 @converts("sparse_conv3d/conv3d_sp", "x kernel", "out")
 def convolution(op: OpCall) -> Sparse:
-    """Paddle's CPU kernel sums duplicate sites and returns sorted rows, submanifold layers included."""
+    """Sparse `conv3d`. As in Paddle's CPU kernel, duplicate sites are summed and rows sorted, even if submanifold."""
     b = op.b
     weight = op.tensor("kernel")
     x = _coalesced(b, _operand(op, "sparse_conv3d"))

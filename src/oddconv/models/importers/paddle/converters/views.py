@@ -18,7 +18,7 @@ def view_shape(op: OpCall) -> ir.Value:
 
 @converts("view_dtype", " ".join(signature("view_dtype").inputs), "out")
 def view_dtype(op: OpCall) -> ir.Value:
-    """Paddle declares the result with the input's dtype and shape, so those are worked out here."""
+    """`view_dtype`. The file declares the result with the input's dtype and shape, so the true ones are computed."""
     x = op.tensor("input")
     to = op.dtype("dtype")
     (y,) = op.b.ours(schema.VIEW_DTYPE, x, source=int(dtype_of(x)), to=int(to))
@@ -29,7 +29,7 @@ def view_dtype(op: OpCall) -> ir.Value:
 
 @converts("as_strided", "input", "out")
 def as_strided(op: OpCall) -> ir.Value:
-    """`stride` counts elements, and `offset` bytes."""
+    """`as_strided`, as a gather. `stride` counts elements, and `offset` bytes."""
     b = op.b
     x = op.tensor("input")
     dims = op.integers("dims", least=0)

@@ -13,7 +13,9 @@ from oddconv.cli import doctor
 from oddconv.dispatch import registry
 from oddconv.kernels.gpu import failures
 from oddconv.kernels.gpu.checking import check, variants
+from oddconv.ops.sites import Sites, submanifold
 from oddconv.ops.sparse_pool import SPARSE_POOL
+from oddconv.sparse.sites import build
 from oddconv.torch import minkowski, sparse
 from tests.gpu import cases
 from tests.gpu.cases import CASES
@@ -114,6 +116,16 @@ def plant_fault(monkeypatch, kernel, argument):
 
 def kernels_of(function, *arguments):
     return [choice.kernel.name for choice in oddconv.explain(function, *arguments) if choice.key.device == "gpu"]
+
+
+def test_forgetting_keeps_what_the_builder_of_a_rulebook_knew():
+    sites = Sites(np.array([[0, 0, 0, 0], [0, 0, 0, 1]], np.int32), (1, 2, 2, 2))
+    rulebook, _ = sites.follow(submanifold((3, 3, 3), (1, 1, 1)), build)
+    rulebook.derived("schedule", lambda: "unchecked")
+    check.forget_derived({"table": rulebook})
+    assert rulebook.derived("schedule", lambda: "made again") == "made again"
+    assert rulebook.structure.symmetric
+    assert rulebook.has_distinct_sources
 
 
 def test_every_kernel_gets_a_fault():

@@ -21,6 +21,10 @@ _INJECTIVE = Structure(injective=True)
 _SYMMETRIC = Structure(injective=True, symmetric=True)
 
 
+# The entries of a rulebook's `known` that its builder wrote. Unlike the others, no later kernel works them out again.
+BUILDER_FACTS = frozenset({"structure", "distinct sources"})
+
+
 class Rulebook(Indices):
     """A sparse layer's neighbour table [taps, outputs], of input rows or -1, with a cache of its other forms.
 

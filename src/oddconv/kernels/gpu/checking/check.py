@@ -15,6 +15,7 @@ from oddconv.kernels.gpu.device import is_capturing
 from oddconv.kernels.gpu.failures import WrongResult
 from oddconv.ops.indices import Indices, bare
 from oddconv.ops.operator import changed
+from oddconv.ops.table import BUILDER_FACTS
 from oddconv.version import __version__
 
 
@@ -45,10 +46,13 @@ def checked(result: Any, call: Call, operands: Operands, reshape: Callable[[Call
 
 
 def forget_derived(operands: Operands) -> None:
-    """Drop the tables that unchecked kernels may have left with the index arrays for later layers."""
+    """Drop the tables that unchecked kernels may have left with the index arrays for later layers.
+
+    They are made again on demand. What a rulebook's builder said of it stays: that call had a check of its own.
+    """
     for operand in operands.values():
         if isinstance(operand, Indices):
-            for name in operand.known.keys() - {"structure"}:
+            for name in operand.known.keys() - BUILDER_FACTS:
                 del operand.known[name]
 
 

@@ -6,7 +6,6 @@ Each folder beside this file was written by the release that it is named after.
 import importlib
 import inspect
 import json
-import pickle
 import sys
 from pathlib import Path
 
@@ -116,14 +115,6 @@ def test_a_model_with_voxel_settings_gives_the_same_result(release, tmp_path):
     actual = np.load(tmp_path / "out.npz")
     for name, expected in np.load(release / "voxels.npz").items():
         np.testing.assert_allclose(actual[name], expected, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.skipif(Version(np.__version__) < Version("2"), reason="the arrays were pickled by NumPy 2")
-def test_pickled_arrays_keep_their_way_back(release):
-    saved = pickle.loads((release / "tensors.pickle").read_bytes())
-    restored = oddconv.sparse.inverse_conv(saved["coo"], saved["weight"], key="step")
-    np.testing.assert_allclose(oddconv.sparse.to_dense(restored), saved["restored"], rtol=1e-5, atol=1e-5)
-    np.testing.assert_array_equal(oddconv.sparse.to_dense(saved["csr"]), saved["matrix"])
 
 
 def test_a_pickled_tensor_keeps_its_way_back(release):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from oddconv.torch.minkowski import elementwise
 from oddconv.torch.minkowski.base import Same, check_tensor
 from oddconv.torch.minkowski.layer import MinkowskiModuleBase
 from oddconv.torch.minkowski.reductions import widened
@@ -61,7 +62,7 @@ class MinkowskiNonlinearityBase(MinkowskiModuleBase):
 
     def forward(self, input: Same) -> Same:
         check_tensor(self, input)
-        return input._with(self.module(input._features))
+        return input._with(elementwise.apply(self.module, input._features))
 
 
 class MinkowskiReLU(MinkowskiNonlinearityBase):

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from oddconv.torch.minkowski import elementwise
 from oddconv.torch.minkowski.base import Same, check_tensor
 from oddconv.torch.minkowski.layer import MinkowskiModuleBase
 from oddconv.torch.minkowski.reductions import fractional, like_fractions_of, reduce_rows
@@ -42,7 +43,7 @@ class MinkowskiBatchNorm(nn.Module):
 
     def forward(self, input: Same) -> Same:
         check_tensor(self, input)
-        return input._with(self.bn(input._features))
+        return input._with(elementwise.apply(self.bn, input._features))
 
 
 class MinkowskiSyncBatchNorm(MinkowskiBatchNorm):

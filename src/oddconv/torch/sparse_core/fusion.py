@@ -1,6 +1,6 @@
 """When a container may hand a batch norm and a ReLU to the convolution before them, to run as one kernel."""
 
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import nn
@@ -23,12 +23,12 @@ def may_fuse() -> bool:
     return not (private.transformed() or private.all_are_hooked())
 
 
-def is_plain(module: Any, types: tuple[type, ...]) -> bool:
+def is_plain(module: nn.Module, types: tuple[type, ...]) -> bool:
     """Whether a module is of exactly one of these types, with no hook or patch that would miss its call."""
     return type(module) in types and is_stock(module, type(module))
 
 
-def is_fixed_norm(module: Any, channels: int, types: tuple[type, ...] = NORMS) -> bool:
+def is_fixed_norm(module: nn.Module, channels: int, types: tuple[type, ...] = NORMS) -> TypeGuard[nn.BatchNorm1d]:
     """Whether a module is a batch norm of this many channels that only applies its running statistics."""
     if type(module) not in types or module.training or not is_stock(module, type(module)):
         return False

@@ -1,7 +1,7 @@
 """What `SparseTensor` and `TensorField` have in common: features, and a key to their coordinates in a manager."""
 
 import operator
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, TypeAlias, TypeVar
 
@@ -18,6 +18,7 @@ Arithmetic: TypeAlias = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def check_features(features: torch.Tensor, coords: torch.Tensor) -> None:
+    """Refuse features that lack the rows or the device of `coords`, which is any tensor with a row for each site."""
     if not isinstance(features, torch.Tensor):
         raise TypeError(f"features must be a tensor, got {type(features).__name__}")
     if features.dim() != 2:
@@ -31,7 +32,7 @@ def check_features(features: torch.Tensor, coords: torch.Tensor) -> None:
         )
 
 
-class Tensor(ABC):
+class Tensor:  # not an ABC, whose `isinstance` would slow every layer
     """The base of `SparseTensor` and `TensorField`. As in the original, `float`, `double` and `detach` act in place."""
 
     quantization_mode: SparseTensorQuantizationMode
@@ -55,7 +56,7 @@ class Tensor(ABC):
 
     def _with(self: Same, features: torch.Tensor) -> Same:
         """`_like`, with a check of features that a client's code may have made."""
-        check_features(features, self._places()[0].array)
+        check_features(features, self._features)
         return self._like(features)
 
     def _samples(self) -> tuple[Name, torch.Tensor]:
@@ -78,7 +79,8 @@ class Tensor(ABC):
 
     @_F.setter
     def _F(self, features: torch.Tensor) -> None:
-        self._features = self._with(features)._features
+        check_features(features, self._places()[0].array)
+        self._features = features
 
     @property
     def coordinates(self) -> torch.Tensor:

@@ -96,7 +96,8 @@ class Convolving(WindowLayer):
             bias = bias.reshape(-1)
         source = name = x._key.name
         if not self.use_mm:
-            name = self._output(x, targets)
+            if targets is not None or not self._keeps_sites():
+                name = self._output(x, targets)
             if weight.dim() == 2:
                 weight = weight[:, None]
         elif targets is not None:
@@ -104,7 +105,7 @@ class Convolving(WindowLayer):
         if infers and self._binding is None:
             self._binding = Binding()
         # The result exists before its features do, so that a residual's key can be checked against it.
-        out = x._like(features) if self.use_mm else SparseTensor._at(x._manager, name, features)
+        out = x._like(features) if name == source else SparseTensor._at(x._manager, name, features)
         added = None if residual is None else out._aligned(residual, "+=")
         route = Between(x._manager._store, source, name, self, weight.shape[0])
         out._features = convolve(route, features, weight, bias, self._binding if infers else None, norm, relu, added)

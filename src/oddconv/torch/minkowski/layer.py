@@ -68,6 +68,11 @@ class WindowLayer(MinkowskiModuleBase):
                 f"{type(self).__name__} has dimension {self.dimension}, but its input has {x.dimension} axes"
             )
 
+    def _keeps_sites(self) -> bool:
+        """Whether the window leads from any sites to those same sites."""
+        window = self.kernel_generator
+        return max(window.kernel_stride) == 1 and not (self.is_transpose or window.expand_coordinates)
+
     def _output(self, x: SparseTensor, targets: Targets) -> Name:
         """The name of the output's sites: those asked for, or else those that the window leads to."""
         store = x._manager._store

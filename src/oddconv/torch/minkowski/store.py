@@ -263,7 +263,8 @@ class Store:
             offsets = cell_offsets(coarse[0], self[fine].spacing, backwards=transposed)
         else:
             offsets = window.offsets(fine[0], backwards=transposed)
-        return self[name].sites.onto(self[out].sites, offsets, lookups.look_up)
+        sites = self[name].sites
+        return sites.onto(sites if out == name else self[out].sites, offsets, lookups.look_up)
 
 
 def _strays(coords: Tensor, stride: Shape) -> bool:

@@ -33,7 +33,7 @@ def run_layer(
     relu: bool = False,
 ) -> SparseConvTensor:
     """`convolve` from one sparse tensor to another, with its arguments. The caller has checked the input."""
-    step = Step(layer, x)
+    step = Step(layer, x, infers=binding is not None)
     if weight.dim() == 2:
         x._check_rows()
         return x.replace_feature(convolve(step, x.features, weight, bias, binding, norm, relu))
@@ -80,7 +80,8 @@ class SparseConvolution(WindowLayer):
     """
 
     act_type = Activation.None_
-    scale, zero_point = 1.0, 0  # those of a layer that is not quantised
+    scale = 1.0  # that of a layer that is not quantised, as is the next
+    zero_point = 0
     _binding: Binding | None = None
 
     def __init__(

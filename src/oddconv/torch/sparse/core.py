@@ -42,7 +42,7 @@ def _bookkeeping(
 def _carried_along(name: str) -> Any:
     """An attribute that no layer reads. A result shares them all with its input, until one is assigned."""
 
-    def assign(self: "SparseConvTensor", value: Any) -> None:
+    def assign(self: "SparseConvTensor", value: object) -> None:
         self._carried = {**self._carried, name: value}
 
     return property(lambda self: self._carried[name], assign)
@@ -51,7 +51,7 @@ def _carried_along(name: str) -> Any:
 def _switched_off(off: bool | None, refusal: str) -> Any:
     """An attribute that clients copy from tensor to tensor, and that may not be given another value."""
 
-    def assign(self: "SparseConvTensor", value: Any) -> None:
+    def assign(self: "SparseConvTensor", value: object) -> None:
         if value is not None and value is not False:
             raise ValueError(refusal)
 
@@ -215,8 +215,11 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         elif rows != sites:
             raise ValueError(f"features has {rows} rows but indices has {sites}; each site needs one row of features")
 
-    def _current_sites(self, key: Hashable = None) -> Placement:
-        """The sites as the attributes give them now, with the rulebooks that are still valid for them."""
+    def _current_sites(self, key: Hashable = None, infers: bool = False) -> Placement:
+        """The sites as the attributes give them now, with the rulebooks that are still valid for them.
+
+        `key` is the calling layer's `indice_key`, and `infers` says that no compiler is at work.
+        """
         sites = self._sites
         features = self.features
         size = self.spatial_shape
@@ -224,7 +227,7 @@ class SparseConvTensor(metaclass=SpConvTensorMeta):
         if sites is not None and self._is_unseen:
             return sites
         usual = type(size) is list and type(batch) is int and type(features) is Tensor
-        if sites is not None and usual and not is_compiling() and len(shape := features.shape) == 2:
+        if sites is not None and usual and (infers or not is_compiling()) and len(shape := features.shape) == 2:
             if not sites.still_describes(self._indices, size, batch):
                 sites = None
             elif shape[0] == sites.rows:

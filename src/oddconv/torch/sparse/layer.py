@@ -82,7 +82,7 @@ class WindowLayer(SparseModule):
         """The most output sites so far, if `record_voxel_count` is set."""
         return private.buffers(self).get(VOXEL_COUNT)
 
-    def _load_weight_different_layout(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_weight_different_layout(self, state_dict: dict[str, Any], prefix: str, *rest: object) -> None:
         """Let a checkpoint lack the voxel count. The name is that of the hook in spconv's pickled models."""
         if VOXEL_COUNT in private.buffers(self):
             state_dict.setdefault(prefix + VOXEL_COUNT, torch.zeros(1, dtype=torch.int32))
@@ -118,14 +118,16 @@ class Step:
     sites: Placement  # the output's, once `table` or `tiling` has found them
     records: Records  # the output's `indice_dict`, likewise
 
-    def __init__(self, layer: LayerSettings, x: SparseConvTensor) -> None:
+    def __init__(self, layer: LayerSettings, x: SparseConvTensor, infers: bool = False) -> None:
+        """`infers` says that `may_fuse()` holds, so that nobody need ask again whether a graph is being recorded."""
         self.layer = layer
         self.x = x
+        self.infers = infers
         self.may_tile = layer.geometry.kind == "transposed"
 
     def table(self) -> tuple[Rulebook, Duplicates]:
         _, geometry, key, most_voxels = self.layer
-        sites = self.x._current_sites(key)
+        sites = self.x._current_sites(key, self.infers)
         records = self.x.indice_dict
         record = None if key is None else records.get(key)
         self.records = records
@@ -144,31 +146,34 @@ class Step:
             rulebook, self.sites = sites.follow(geometry)
             if key is not None or most_voxels is not None:
                 self.records = _noted(self.layer, records, sites, self.sites)
-        return rulebook, _may_repeat(rulebook, sites, geometry)
+        return rulebook, self._may_repeat(rulebook, sites)
 
     def tiling(self) -> FullWindows | None:
         geometry = self.layer.geometry
         if not spreads(geometry):
             return None
-        sites = self.x._current_sites(self.layer.key)
+        sites = self.x._current_sites(self.layer.key, self.infers)
         made = spread(sites.sites, geometry, build, sites.sites.array.new_tensor)
         self.sites = Placement(made.sites)
         self.records = _noted(self.layer, self.x.indice_dict, sites, self.sites)
-        return FullWindows(made.own, made.rows, _may_repeat(made.own, sites, geometry))
+        return FullWindows(made.own, made.rows, self._may_repeat(made.own, sites))
 
     def out_rows(self) -> int:
         rows: int = self.sites.sites.array.shape[0]
         return rows
 
+    def _may_repeat(self, rulebook: Rulebook, sites: Placement) -> MayRepeat | None:
+        """The input's sites, unless they are known to be distinct.
 
-def _may_repeat(rulebook: Rulebook, sites: Placement, geometry: Geometry) -> MayRepeat | None:
-    """The input's sites, unless they are known to be distinct.
-
-    A graph that is being recorded must also serve inputs that are unlike its example.
-    """
-    if sites.sites.made_by_layer or (not (is_compiling() or private.tracing()) and rulebook.has_distinct_sources):
-        return None
-    return MayRepeat(sites.sites, centre_tap(geometry.kind, geometry.kernel_size))
+        A graph that is being recorded must also serve inputs that are unlike its example.
+        """
+        if sites.sites.made_by_layer:
+            return None
+        is_eager = self.infers or not (is_compiling() or private.tracing())
+        if is_eager and rulebook.has_distinct_sources:
+            return None
+        geometry = self.layer.geometry
+        return MayRepeat(sites.sites, centre_tap(geometry.kind, geometry.kernel_size))
 
 
 def _is_for(record: IndiceData, geometry: Geometry, sites: Placement) -> bool:

@@ -164,7 +164,7 @@ def _only_runs_its_children(module: SparseSequential) -> bool:
     return is_stock(module, SparseSequential) and not private.is_compiled(module)
 
 
-def _is_plain_convolution(module: Any) -> TypeGuard[SparseConvolution]:
+def _is_plain_convolution(module: nn.Module) -> TypeGuard[SparseConvolution]:
     """Whether a module is one of our convolutions, with no hook, patch or activation of its own."""
     if not (isinstance(module, SparseConvolution) and is_stock(module, SparseConvolution)):
         return False

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from oddconv.torch.sparse.core import SparseConvTensor
 from oddconv.torch.sparse_core.norm import DistributedBatchNorm
@@ -40,7 +41,7 @@ class SparseSyncBatchNorm(SparseBatchNorm, DistributedBatchNorm):
     """
 
     @classmethod
-    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: ProcessGroup | None = None) -> nn.Module:
         """Turn every `BatchNorm1d` of a model into this class, in place, and return the model."""
         for norm in module.modules():
             if type(norm) in (nn.BatchNorm1d, SparseBatchNorm):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oddconv.base.checks import Array
 from oddconv.ops.rulebook import centre_tap
 from oddconv.ops.sites import Geometry
 from oddconv.torch.engine import private
@@ -31,7 +32,7 @@ class IndiceData:
     stride: list[int]
     dilation: list[int]
     padding: list[int]
-    voxel_num: Any = None
+    voxel_num: Tensor | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if pickles.is_layer_record(state):
@@ -63,7 +64,7 @@ class ImplicitGemmIndiceData:
     pair_mask_bwd_splits: list[Tensor]
     mask_argsort_fwd_splits: list[Tensor]
     mask_argsort_bwd_splits: list[Tensor]
-    masks: list[Any]
+    masks: list[Array]
     spatial_shape: list[int]
     out_spatial_shape: list[int]
     is_subm: bool
@@ -72,8 +73,8 @@ class ImplicitGemmIndiceData:
     stride: list[int]
     dilation: list[int]
     padding: list[int]
-    in_voxel_num: Any = None
-    out_voxel_num: Any = None
+    in_voxel_num: Tensor | None = None
+    out_voxel_num: Tensor | None = None
 
 
 class LayerRecord(IndiceData):

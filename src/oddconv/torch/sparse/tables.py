@@ -14,7 +14,7 @@ from oddconv.torch.widths import widened
 
 
 class KeepsSize:
-    def input_spatial_size(self, out_size: Any) -> Any:
+    def input_spatial_size(self, out_size: Sequence[int]) -> Sequence[int]:
         return out_size
 
 

@@ -45,7 +45,8 @@ class PointToVoxel:
         max_num_points_per_voxel: int,
         device: torch.device | str = "cpu",
     ) -> None:
-        size, bounds = (np.array([float(v) for v in values], np.float32) for values in (vsize_xyz, coors_range_xyz))
+        size = np.array([float(value) for value in vsize_xyz], np.float32)
+        bounds = np.array([float(value) for value in coors_range_xyz], np.float32)
         self.ndim = len(size)
         self.device = torch.device(device)
         if not 1 <= self.ndim <= 4 or not (np.isfinite(size) & (size > 0)).all():

@@ -225,7 +225,9 @@ class MinkowskiConvolutionTranspose(_OneWay):
 
 
 class MinkowskiGenerativeConvolutionTranspose(MinkowskiConvolutionBase):
-    """A `MinkowskiConvolutionTranspose` that always makes new sites, at every tap of every input site.
+    """Transposed sparse convolution onto new sites: features [m, C] to [n, M], at every tap of every site.
+
+    The arguments are those of `MinkowskiConvolution`, but the tensor stride is divided by `stride`.
 
     >>> import torch
     >>> from oddconv.torch import minkowski as ME
@@ -304,4 +306,12 @@ class MinkowskiChannelwiseConvolution(Convolving):
 
 
 class MinkowskiDepthwiseConvolution(MinkowskiChannelwiseConvolution):
-    """`MinkowskiChannelwiseConvolution`, under the name that it has in ConvNeXt-V2's fork."""
+    """`MinkowskiChannelwiseConvolution`, as ConvNeXt-V2's fork names it: features [n, C] to [m, C].
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiDepthwiseConvolution(4, kernel_size=3, dimension=3).kernel.shape
+    torch.Size([27, 4])
+    """

@@ -106,7 +106,14 @@ class _LocalPooling(MinkowskiPoolingBase):
 
 
 class MinkowskiSumPooling(_LocalPooling):
-    """The sum over each window's stored sites, [n, C] to [m, C]. The arguments are `MinkowskiMaxPooling`'s.
+    """The sum over each window's stored sites: features [n, C] to [m, C], at the sites of `MinkowskiMaxPooling`.
+
+    Args:
+        kernel_size: One size, or one for each axis, as are the next two.
+        stride: The factor by which the tensor stride grows.
+        dilation: The distance between taps, in units of the input's tensor stride.
+        kernel_generator: A window to use in the place of those three.
+        dimension: The number of spatial axes, 1 to 4.
 
     >>> import torch
     >>> from oddconv.torch import minkowski as ME
@@ -120,7 +127,22 @@ class MinkowskiSumPooling(_LocalPooling):
 
 
 class MinkowskiAvgPooling(_LocalPooling):
-    """The mean over each window's stored sites, [n, C] to [m, C]. The arguments are `MinkowskiMaxPooling`'s."""
+    """The mean over each window's stored sites: features [n, C] to [m, C], at the sites of `MinkowskiMaxPooling`.
+
+    Args:
+        kernel_size: One size, or one for each axis, as are the next two.
+        stride: The factor by which the tensor stride grows.
+        dilation: The distance between taps, in units of the input's tensor stride.
+        kernel_generator: A window to use in the place of those three.
+        dimension: The number of spatial axes, 1 to 4.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiAvgPooling(2, stride=2, dimension=3)(x).F[:, 0].tolist()
+    [1.0, 1.0]
+    """
 
     pooling_mode = PoolingMode.LOCAL_AVG_POOLING
 
@@ -150,7 +172,17 @@ class MinkowskiMaxPooling(_LocalPooling):
 
 
 class MinkowskiPoolingTranspose(MinkowskiPoolingBase):
-    """Unpooling: each site adds its features to all its taps, on the sites that a transposed convolution would give.
+    """Unpooling: features [m, C] to [n, C], on the sites that a `MinkowskiConvolutionTranspose` would give.
+
+    Each input site adds its features to all its taps.
+
+    Args:
+        kernel_size: One size, or one for each axis, as are the next two.
+        stride: The factor by which the tensor stride shrinks.
+        dilation: The distance between taps, in units of the output's tensor stride.
+        kernel_generator: A window to use in the place of those three.
+        expand_coordinates: Whether to make new sites, at every tap of every input site.
+        dimension: The number of spatial axes, 1 to 4.
 
     >>> import torch
     >>> from oddconv.torch import minkowski as ME
@@ -218,18 +250,42 @@ class MinkowskiGlobalPooling(MinkowskiModuleBase):
 
 
 class MinkowskiGlobalSumPooling(MinkowskiGlobalPooling):
-    """`MinkowskiGlobalPooling` by the sum: features [n, C] to [samples, C]."""
+    """The sum over each sample's sites: features [n, C] to [samples, C], in ascending order of sample.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiGlobalSumPooling()(x).F.tolist()
+    [[3.0, 3.0, 3.0, 3.0]]
+    """
 
     def __init__(self, mode: PoolingMode = PoolingMode.GLOBAL_SUM_POOLING_PYTORCH_INDEX) -> None:
         super().__init__(mode)
 
 
 class MinkowskiGlobalAvgPooling(MinkowskiGlobalPooling):
-    """`MinkowskiGlobalPooling` by the mean: features [n, C] to [samples, C]."""
+    """The mean over each sample's sites: features [n, C] to [samples, C], in ascending order of sample.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiGlobalAvgPooling()(x).F.tolist()
+    [[1.0, 1.0, 1.0, 1.0]]
+    """
 
 
 class MinkowskiGlobalMaxPooling(MinkowskiGlobalPooling):
-    """`MinkowskiGlobalPooling` by the maximum: features [n, C] to [samples, C]."""
+    """The maximum over each sample's sites: features [n, C] to [samples, C], in ascending order of sample.
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiGlobalMaxPooling()(x).F.tolist()
+    [[1.0, 1.0, 1.0, 1.0]]
+    """
 
     def __init__(self, mode: PoolingMode = PoolingMode.GLOBAL_MAX_POOLING_PYTORCH_INDEX) -> None:
         super().__init__(mode)
@@ -281,19 +337,43 @@ class MinkowskiBroadcastBase(MinkowskiBroadcast):
 
 
 class MinkowskiBroadcastAddition(MinkowskiBroadcastBase):
-    """Adds each sample's pooled features [samples, C] to those of its sites [n, C]."""
+    """Adds each sample's pooled features [samples, C] to those of its sites [n, C].
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiBroadcastAddition()(x, ME.MinkowskiGlobalSumPooling()(x)).F[0].tolist()
+    [4.0, 4.0, 4.0, 4.0]
+    """
 
     operation_type = BroadcastMode.ELEMENTWISE_ADDITON
 
 
 class MinkowskiBroadcastMultiplication(MinkowskiBroadcastBase):
-    """Multiplies the features of each site [n, C] by its sample's pooled ones [samples, C]."""
+    """Multiplies the features of each site [n, C] by its sample's pooled ones [samples, C].
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiBroadcastMultiplication()(x, ME.MinkowskiGlobalSumPooling()(x)).F[0].tolist()
+    [3.0, 3.0, 3.0, 3.0]
+    """
 
     operation_type = BroadcastMode.ELEMENTWISE_MULTIPLICATION
 
 
 class MinkowskiBroadcastConcatenation(MinkowskiBroadcast):
-    """Appends each sample's pooled features [samples, G] to those of its sites, giving [n, C + G]."""
+    """Appends each sample's pooled features [samples, G] to those of its sites, giving [n, C + G].
+
+    >>> import torch
+    >>> from oddconv.torch import minkowski as ME
+    >>> coordinates = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, -2, 2, 2]], dtype=torch.int32)
+    >>> x = ME.SparseTensor(torch.ones(3, 4), coordinates)
+    >>> ME.MinkowskiBroadcastConcatenation()(x, ME.MinkowskiGlobalSumPooling()(x)).F[0].tolist()
+    [1.0, 1.0, 1.0, 1.0, 3.0, 3.0, 3.0, 3.0]
+    """
 
     def _combine(self, features: torch.Tensor, pooled: torch.Tensor, samples: torch.Tensor) -> torch.Tensor:
         return torch.cat([features, gather_rows(pooled, samples)], 1)

@@ -280,13 +280,57 @@ class _SparseInverseConv(SparseConvolution):
 
 
 class SubMConv1d(_SubMConv):
-    """`SubMConv3d` in 1D, for indices [n, 2]."""
+    """Submanifold sparse convolution in 1D: features [n, C] to [n, M], at the input's sites and in its row order.
+
+    Indices are [n, 2]: the batch, then the position.
+
+    Args:
+        in_channels: C.
+        out_channels: M.
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: Has no effect, as in spconv.
+        padding: Has no effect: the kernel is centred on each site.
+        dilation: The distance between taps.
+        groups: Splits the channels. `weight` is [M, *kernel_size, C / groups].
+        bias: Whether to add a learnt `bias` [M].
+
+    The other arguments are described in `SubMConv3d`.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0], [0, 1], [0, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4], batch_size=1)
+    >>> sparse.SubMConv1d(4, 8, 3)(x).features.shape
+    torch.Size([3, 8])
+    """
 
     ndim = 1
 
 
 class SubMConv2d(_SubMConv):
-    """`SubMConv3d` in 2D, for indices [n, 3]."""
+    """Submanifold sparse convolution in 2D: features [n, C] to [n, M], at the input's sites and in its row order.
+
+    Indices are [n, 3]: the batch, then the position.
+
+    Args:
+        in_channels: C.
+        out_channels: M.
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: Has no effect, as in spconv.
+        padding: Has no effect: the kernel is centred on each site.
+        dilation: The distance between taps.
+        groups: Splits the channels. `weight` is [M, *kernel_size, C / groups].
+        bias: Whether to add a learnt `bias` [M].
+
+    The other arguments are described in `SubMConv3d`.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0], [0, 0, 1], [0, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4], batch_size=1)
+    >>> sparse.SubMConv2d(4, 8, 3)(x).features.shape
+    torch.Size([3, 8])
+    """
 
     ndim = 2
 
@@ -319,19 +363,89 @@ class SubMConv3d(_SubMConv):
 
 
 class SubMConv4d(_SubMConv):
-    """`SubMConv3d` in 4D, for indices [n, 5]."""
+    """Submanifold sparse convolution in 4D: features [n, C] to [n, M], at the input's sites and in its row order.
+
+    Indices are [n, 5]: the batch, then the position.
+
+    Args:
+        in_channels: C.
+        out_channels: M.
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: Has no effect, as in spconv.
+        padding: Has no effect: the kernel is centred on each site.
+        dilation: The distance between taps.
+        groups: Splits the channels. `weight` is [M, *kernel_size, C / groups].
+        bias: Whether to add a learnt `bias` [M].
+
+    The other arguments are described in `SubMConv3d`.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0, 0], [0, 0, 0, 0, 1], [0, 2, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4, 4], batch_size=1)
+    >>> sparse.SubMConv4d(4, 8, 3)(x).features.shape
+    torch.Size([3, 8])
+    """
 
     ndim = 4
 
 
 class SparseConv1d(_SparseConv):
-    """`SparseConv3d` in 1D, for indices [n, 2]."""
+    """Sparse convolution in 1D: features [n, C] to [m, M], wherever the kernel covers an input site, in sorted order.
+
+    Indices are [n, 2]: the batch, then the position.
+
+    Args:
+        in_channels: C.
+        out_channels: M.
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step between windows.
+        padding: Empty cells on both sides of each axis.
+        dilation: The distance between taps.
+        groups: Splits the channels. `weight` is [M, *kernel_size, C / groups].
+        bias: Whether to add a learnt `bias` [M].
+        indice_key: A name by which a `SparseInverseConv1d` returns to this layer's input sites.
+
+    The other arguments are described in `SparseConv3d`.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0], [0, 1], [0, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4], batch_size=1)
+    >>> out = sparse.SparseConv1d(4, 8, 2, stride=2)(x)
+    >>> out.indices.tolist(), out.spatial_shape
+    ([[0, 0], [0, 1]], [2])
+    """
 
     ndim = 1
 
 
 class SparseConv2d(_SparseConv):
-    """`SparseConv3d` in 2D, for indices [n, 3]."""
+    """Sparse convolution in 2D: features [n, C] to [m, M], wherever the kernel covers an input site, in sorted order.
+
+    Indices are [n, 3]: the batch, then the position.
+
+    Args:
+        in_channels: C.
+        out_channels: M.
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step between windows.
+        padding: Empty cells on both sides of each axis.
+        dilation: The distance between taps.
+        groups: Splits the channels. `weight` is [M, *kernel_size, C / groups].
+        bias: Whether to add a learnt `bias` [M].
+        indice_key: A name by which a `SparseInverseConv2d` returns to this layer's input sites.
+
+    The other arguments are described in `SparseConv3d`.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0], [0, 0, 1], [0, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4], batch_size=1)
+    >>> out = sparse.SparseConv2d(4, 8, 2, stride=2)(x)
+    >>> out.indices.tolist(), out.spatial_shape
+    ([[0, 0, 0], [0, 1, 1]], [2, 2])
+    """
 
     ndim = 2
 
@@ -366,20 +480,94 @@ class SparseConv3d(_SparseConv):
 
 
 class SparseConv4d(_SparseConv):
-    """`SparseConv3d` in 4D, for indices [n, 5]."""
+    """Sparse convolution in 4D: features [n, C] to [m, M], wherever the kernel covers an input site, in sorted order.
+
+    Indices are [n, 5]: the batch, then the position.
+
+    Args:
+        in_channels: C.
+        out_channels: M.
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step between windows.
+        padding: Empty cells on both sides of each axis.
+        dilation: The distance between taps.
+        groups: Splits the channels. `weight` is [M, *kernel_size, C / groups].
+        bias: Whether to add a learnt `bias` [M].
+        indice_key: A name by which a `SparseInverseConv4d` returns to this layer's input sites.
+
+    The other arguments are described in `SparseConv3d`.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0, 0], [0, 0, 0, 0, 1], [0, 2, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4, 4], batch_size=1)
+    >>> out = sparse.SparseConv4d(4, 8, 2, stride=2)(x)
+    >>> out.indices.tolist(), out.spatial_shape
+    ([[0, 0, 0, 0, 0], [0, 1, 1, 1, 1]], [2, 2, 2, 2])
+    """
 
     ndim = 4
 
 
 class SparseConvTranspose1d(_SparseConv):
-    """`SparseConvTranspose3d` in 1D, for indices [n, 2]."""
+    """Transposed sparse convolution in 1D: features [n, C] to [m, M], at every tap of every site, in sorted order.
+
+    Indices are [n, 2]: the batch, then the position. The output's grid is that of PyTorch's transposed convolutions. To
+    return to an earlier layer's sites, use `SparseInverseConv1d`.
+
+    Args:
+        in_channels: C.
+        out_channels: M.
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step, in the output, between the windows of neighbouring sites.
+        padding: Cells cut from both ends of each axis of the output.
+        dilation: The distance between taps.
+        groups: Splits the channels. `weight` is [M, *kernel_size, C / groups].
+        bias: Whether to add a learnt `bias` [M].
+        output_padding: By keyword only. Cells added at the far end of each axis.
+
+    The other arguments are described in `SparseConv3d`.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0], [0, 1], [0, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4], batch_size=1)
+    >>> out = sparse.SparseConvTranspose1d(4, 8, 2, stride=2)(x)
+    >>> out.features.shape, out.spatial_shape
+    (torch.Size([6, 8]), [8])
+    """
 
     ndim = 1
     transposed = True
 
 
 class SparseConvTranspose2d(_SparseConv):
-    """`SparseConvTranspose3d` in 2D, for indices [n, 3]."""
+    """Transposed sparse convolution in 2D: features [n, C] to [m, M], at every tap of every site, in sorted order.
+
+    Indices are [n, 3]: the batch, then the position. The output's grid is that of PyTorch's transposed convolutions. To
+    return to an earlier layer's sites, use `SparseInverseConv2d`.
+
+    Args:
+        in_channels: C.
+        out_channels: M.
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step, in the output, between the windows of neighbouring sites.
+        padding: Cells cut from both ends of each axis of the output.
+        dilation: The distance between taps.
+        groups: Splits the channels. `weight` is [M, *kernel_size, C / groups].
+        bias: Whether to add a learnt `bias` [M].
+        output_padding: By keyword only. Cells added at the far end of each axis.
+
+    The other arguments are described in `SparseConv3d`.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0], [0, 0, 1], [0, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4], batch_size=1)
+    >>> out = sparse.SparseConvTranspose2d(4, 8, 2, stride=2)(x)
+    >>> out.features.shape, out.spatial_shape
+    (torch.Size([12, 8]), [8, 8])
+    """
 
     ndim = 2
     transposed = True
@@ -388,8 +576,21 @@ class SparseConvTranspose2d(_SparseConv):
 class SparseConvTranspose3d(_SparseConv):
     """Transposed sparse convolution in 3D: features [n, C] to [m, M], at every tap of every site, in sorted order.
 
-    It takes the arguments of `SparseConv3d`, and `output_padding`. The output's grid is that of
-    `torch.nn.ConvTranspose3d`. To return to an earlier layer's sites, use `SparseInverseConv3d`.
+    Indices are [n, 4]: the batch, then the position. The output's grid is that of PyTorch's transposed convolutions. To
+    return to an earlier layer's sites, use `SparseInverseConv3d`.
+
+    Args:
+        in_channels: C.
+        out_channels: M.
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step, in the output, between the windows of neighbouring sites.
+        padding: Cells cut from both ends of each axis of the output.
+        dilation: The distance between taps.
+        groups: Splits the channels. `weight` is [M, *kernel_size, C / groups].
+        bias: Whether to add a learnt `bias` [M].
+        output_padding: By keyword only. Cells added at the far end of each axis.
+
+    The other arguments are described in `SparseConv3d`.
 
     >>> import torch
     >>> from oddconv.torch import sparse
@@ -405,20 +606,81 @@ class SparseConvTranspose3d(_SparseConv):
 
 
 class SparseConvTranspose4d(_SparseConv):
-    """`SparseConvTranspose3d` in 4D, for indices [n, 5]."""
+    """Transposed sparse convolution in 4D: features [n, C] to [m, M], at every tap of every site, in sorted order.
+
+    Indices are [n, 5]: the batch, then the position. The output's grid is that of PyTorch's transposed convolutions. To
+    return to an earlier layer's sites, use `SparseInverseConv4d`.
+
+    Args:
+        in_channels: C.
+        out_channels: M.
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step, in the output, between the windows of neighbouring sites.
+        padding: Cells cut from both ends of each axis of the output.
+        dilation: The distance between taps.
+        groups: Splits the channels. `weight` is [M, *kernel_size, C / groups].
+        bias: Whether to add a learnt `bias` [M].
+        output_padding: By keyword only. Cells added at the far end of each axis.
+
+    The other arguments are described in `SparseConv3d`.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0, 0], [0, 0, 0, 0, 1], [0, 2, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4, 4], batch_size=1)
+    >>> out = sparse.SparseConvTranspose4d(4, 8, 2, stride=2)(x)
+    >>> out.features.shape, out.spatial_shape
+    (torch.Size([48, 8]), [8, 8, 8, 8])
+    """
 
     ndim = 4
     transposed = True
 
 
 class SparseInverseConv1d(_SparseInverseConv):
-    """`SparseInverseConv3d` in 1D, for indices [n, 2]."""
+    """Upsampling in 1D: features [m, C] to [n, M], at the sites and in the row order that an earlier layer received.
+
+    Indices are [n, 2]: the batch, then the position.
+
+    Args:
+        in_channels: C.
+        out_channels: M.
+        kernel_size: That of the earlier layer, whose stride, padding and dilation are used too.
+        indice_key: The key of that strided, transposed or pooling layer.
+        bias: Whether to add a learnt `bias` [M].
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0], [0, 1], [0, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4], batch_size=1)
+    >>> coarse = sparse.SparseConv1d(4, 8, 2, stride=2, indice_key="down")(x)
+    >>> torch.equal(sparse.SparseInverseConv1d(8, 4, 2, indice_key="down")(coarse).indices, indices)
+    True
+    """
 
     ndim = 1
 
 
 class SparseInverseConv2d(_SparseInverseConv):
-    """`SparseInverseConv3d` in 2D, for indices [n, 3]."""
+    """Upsampling in 2D: features [m, C] to [n, M], at the sites and in the row order that an earlier layer received.
+
+    Indices are [n, 3]: the batch, then the position.
+
+    Args:
+        in_channels: C.
+        out_channels: M.
+        kernel_size: That of the earlier layer, whose stride, padding and dilation are used too.
+        indice_key: The key of that strided, transposed or pooling layer.
+        bias: Whether to add a learnt `bias` [M].
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0], [0, 0, 1], [0, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4], batch_size=1)
+    >>> coarse = sparse.SparseConv2d(4, 8, 2, stride=2, indice_key="down")(x)
+    >>> torch.equal(sparse.SparseInverseConv2d(8, 4, 2, indice_key="down")(coarse).indices, indices)
+    True
+    """
 
     ndim = 2
 
@@ -446,7 +708,25 @@ class SparseInverseConv3d(_SparseInverseConv):
 
 
 class SparseInverseConv4d(_SparseInverseConv):
-    """`SparseInverseConv3d` in 4D, for indices [n, 5]."""
+    """Upsampling in 4D: features [m, C] to [n, M], at the sites and in the row order that an earlier layer received.
+
+    Indices are [n, 5]: the batch, then the position.
+
+    Args:
+        in_channels: C.
+        out_channels: M.
+        kernel_size: That of the earlier layer, whose stride, padding and dilation are used too.
+        indice_key: The key of that strided, transposed or pooling layer.
+        bias: Whether to add a learnt `bias` [M].
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0, 0], [0, 0, 0, 0, 1], [0, 2, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4, 4], batch_size=1)
+    >>> coarse = sparse.SparseConv4d(4, 8, 2, stride=2, indice_key="down")(x)
+    >>> torch.equal(sparse.SparseInverseConv4d(8, 4, 2, indice_key="down")(coarse).indices, indices)
+    True
+    """
 
     ndim = 4
 

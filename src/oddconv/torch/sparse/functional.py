@@ -1,6 +1,7 @@
 """Sums of sparse tensors on different sites, and convolutions on pairs."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from oddconv.torch.widths import widened
 def _on_pairs(inverse: bool, subm: bool) -> Callable[..., Tensor]:
     """`ops.indice_conv` without those two arguments. spconv's take the rest by position."""
 
-    def convolve(features: Tensor, filters: Tensor, pairs: Tensor, counts: Tensor, rows: int, *rest: object) -> Tensor:
+    def convolve(features: Tensor, filters: Tensor, pairs: Tensor, counts: Tensor, rows: int, *rest: Any) -> Tensor:
         return ops.indice_conv(features, filters, pairs, counts, rows, inverse, subm, *rest)
 
     return convolve

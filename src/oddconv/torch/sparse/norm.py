@@ -46,5 +46,5 @@ class SparseSyncBatchNorm(SparseBatchNorm, DistributedBatchNorm):
         for norm in module.modules():
             if type(norm) in (nn.BatchNorm1d, SparseBatchNorm):
                 norm.__class__ = cls
-                norm.process_group = process_group
+                vars(norm)["process_group"] = process_group
         return module

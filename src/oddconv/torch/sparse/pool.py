@@ -53,13 +53,35 @@ class _Pool(WindowLayer):
 
 
 class SparseMaxPool(_Pool):
-    """Sparse max pooling over `ndim` axes. See `SparseMaxPool3d`."""
+    """Sparse max pooling over `ndim` axes: features [n, C] to [m, C].
+
+    The window's arguments are those of `SparseMaxPool3d`, but the stride is 1 by default. With `subm`, the output is on
+    the input's sites.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
+    >>> sparse.pool.SparseMaxPool(3, kernel_size=2, stride=2)(x).features.shape
+    torch.Size([2, 4])
+    """
 
     mode = "max"
 
 
 class SparseAvgPool(_Pool):
-    """Sparse average pooling over `ndim` axes. See `SparseAvgPool3d`."""
+    """Sparse average pooling over `ndim` axes: features [n, C] to [m, C].
+
+    The window's arguments are those of `SparseAvgPool3d`, but the stride is 1 by default. With `subm`, the output is on
+    the input's sites.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
+    >>> sparse.pool.SparseAvgPool(3, kernel_size=2, stride=2)(x).features.shape
+    torch.Size([2, 4])
+    """
 
     mode = "average"
 
@@ -81,13 +103,49 @@ class _FixedRank(_Pool):
 
 
 class SparseMaxPool1d(_FixedRank, SparseMaxPool):
-    """`SparseMaxPool3d` in 1D, for indices [n, 2]."""
+    """Sparse max pooling in 1D: features [n, C] to [m, C], at the sites that a `SparseConv1d` would give.
+
+    Indices are [n, 2]: the batch, then the position. Only stored sites take part, so a maximum can be negative.
+
+    Args:
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step between windows; by default the kernel size.
+        padding: Empty cells on both sides of each axis.
+        dilation: The distance between taps.
+        indice_key: A name by which a `SparseInverseConv1d` returns to this layer's input sites.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0], [0, 1], [0, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4], batch_size=1)
+    >>> out = sparse.SparseMaxPool1d(2)(x)
+    >>> out.indices.tolist(), out.features[:, 0].tolist()
+    ([[0, 0], [0, 1]], [1.0, 1.0])
+    """
 
     ndim = 1
 
 
 class SparseMaxPool2d(_FixedRank, SparseMaxPool):
-    """`SparseMaxPool3d` in 2D, for indices [n, 3]."""
+    """Sparse max pooling in 2D: features [n, C] to [m, C], at the sites that a `SparseConv2d` would give.
+
+    Indices are [n, 3]: the batch, then the position. Only stored sites take part, so a maximum can be negative.
+
+    Args:
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step between windows; by default the kernel size.
+        padding: Empty cells on both sides of each axis.
+        dilation: The distance between taps.
+        indice_key: A name by which a `SparseInverseConv2d` returns to this layer's input sites.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0], [0, 0, 1], [0, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4], batch_size=1)
+    >>> out = sparse.SparseMaxPool2d(2)(x)
+    >>> out.indices.tolist(), out.features[:, 0].tolist()
+    ([[0, 0, 0], [0, 1, 1]], [1.0, 1.0])
+    """
 
     ndim = 2
 
@@ -116,39 +174,121 @@ class SparseMaxPool3d(_FixedRank, SparseMaxPool):
 
 
 class SparseMaxPool4d(_FixedRank, SparseMaxPool):
-    """`SparseMaxPool3d` in 4D, for indices [n, 5]."""
+    """Sparse max pooling in 4D: features [n, C] to [m, C], at the sites that a `SparseConv4d` would give.
+
+    Indices are [n, 5]: the batch, then the position. Only stored sites take part, so a maximum can be negative.
+
+    Args:
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step between windows; by default the kernel size.
+        padding: Empty cells on both sides of each axis.
+        dilation: The distance between taps.
+        indice_key: A name by which a `SparseInverseConv4d` returns to this layer's input sites.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0, 0], [0, 0, 0, 0, 1], [0, 2, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4, 4], batch_size=1)
+    >>> out = sparse.SparseMaxPool4d(2)(x)
+    >>> out.indices.tolist(), out.features[:, 0].tolist()
+    ([[0, 0, 0, 0, 0], [0, 1, 1, 1, 1]], [1.0, 1.0])
+    """
 
     ndim = 4
 
 
 class SparseAvgPool1d(_FixedRank, SparseAvgPool):
-    """`SparseAvgPool3d` in 1D, for indices [n, 2]."""
+    """Sparse average pooling in 1D: features [n, C] to [m, C], at the sites that a `SparseConv1d` would give.
+
+    Indices are [n, 2]: the batch, then the position. The mean is over each window's stored sites.
+
+    Args:
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step between windows; by default the kernel size.
+        padding: Empty cells on both sides of each axis.
+        dilation: The distance between taps.
+        indice_key: A name by which a `SparseInverseConv1d` returns to this layer's input sites.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0], [0, 1], [0, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4], batch_size=1)
+    >>> out = sparse.SparseAvgPool1d(2)(x)
+    >>> out.indices.tolist(), out.features[:, 0].tolist()
+    ([[0, 0], [0, 1]], [1.0, 1.0])
+    """
 
     ndim = 1
 
 
 class SparseAvgPool2d(_FixedRank, SparseAvgPool):
-    """`SparseAvgPool3d` in 2D, for indices [n, 3]."""
+    """Sparse average pooling in 2D: features [n, C] to [m, C], at the sites that a `SparseConv2d` would give.
+
+    Indices are [n, 3]: the batch, then the position. The mean is over each window's stored sites.
+
+    Args:
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step between windows; by default the kernel size.
+        padding: Empty cells on both sides of each axis.
+        dilation: The distance between taps.
+        indice_key: A name by which a `SparseInverseConv2d` returns to this layer's input sites.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0], [0, 0, 1], [0, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4], batch_size=1)
+    >>> out = sparse.SparseAvgPool2d(2)(x)
+    >>> out.indices.tolist(), out.features[:, 0].tolist()
+    ([[0, 0, 0], [0, 1, 1]], [1.0, 1.0])
+    """
 
     ndim = 2
 
 
 class SparseAvgPool3d(_FixedRank, SparseAvgPool):
-    """Sparse average pooling in 3D: the mean over each window's stored sites. The arguments are `SparseMaxPool3d`'s.
+    """Sparse average pooling in 3D: features [n, C] to [m, C], at the sites that a `SparseConv3d` would give.
+
+    Indices are [n, 4]: the batch, then the position. The mean is over each window's stored sites.
+
+    Args:
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step between windows; by default the kernel size.
+        padding: Empty cells on both sides of each axis.
+        dilation: The distance between taps.
+        indice_key: A name by which a `SparseInverseConv3d` returns to this layer's input sites.
 
     >>> import torch
     >>> from oddconv.torch import sparse
     >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
     >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
-    >>> sparse.SparseAvgPool3d(2)(x).features[:, 0].tolist()
-    [1.0, 1.0]
+    >>> out = sparse.SparseAvgPool3d(2)(x)
+    >>> out.indices.tolist(), out.features[:, 0].tolist()
+    ([[0, 0, 0, 0], [0, 1, 1, 1]], [1.0, 1.0])
     """
 
     ndim = 3
 
 
 class SparseAvgPool4d(_FixedRank, SparseAvgPool):
-    """`SparseAvgPool3d` in 4D, for indices [n, 5]."""
+    """Sparse average pooling in 4D: features [n, C] to [m, C], at the sites that a `SparseConv4d` would give.
+
+    Indices are [n, 5]: the batch, then the position. The mean is over each window's stored sites.
+
+    Args:
+        kernel_size: One size, or one for each axis, as are the next three.
+        stride: The step between windows; by default the kernel size.
+        padding: Empty cells on both sides of each axis.
+        dilation: The distance between taps.
+        indice_key: A name by which a `SparseInverseConv4d` returns to this layer's input sites.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0, 0], [0, 0, 0, 0, 1], [0, 2, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4, 4], batch_size=1)
+    >>> out = sparse.SparseAvgPool4d(2)(x)
+    >>> out.indices.tolist(), out.features[:, 0].tolist()
+    ([[0, 0, 0, 0, 0], [0, 1, 1, 1, 1]], [1.0, 1.0])
+    """
 
     ndim = 4
 
@@ -196,7 +336,15 @@ class SparseGlobalMaxPool(_FixedGlobalPool):
 
 
 class SparseGlobalAvgPool(_FixedGlobalPool):
-    """The mean over each sample's sites, as a plain tensor [batch_size, C]. A sample with no sites gives zeros."""
+    """The mean over each sample's sites, as a plain tensor [batch_size, C]. A sample with no sites gives zeros.
+
+    >>> import torch
+    >>> from oddconv.torch import sparse
+    >>> indices = torch.tensor([[0, 0, 0, 0], [0, 0, 0, 1], [0, 2, 2, 2]], dtype=torch.int32)
+    >>> x = sparse.SparseConvTensor(torch.ones(3, 4), indices, spatial_shape=[4, 4, 4], batch_size=1)
+    >>> sparse.SparseGlobalAvgPool()(x).tolist()
+    [[1.0, 1.0, 1.0, 1.0]]
+    """
 
     is_mean = True
 

@@ -49,8 +49,7 @@ def overlap(a: ArrayLike, b: ArrayLike, *, paired: bool = False) -> Array:
     >>> oddconv.boxes.overlap([[0, 0, 2, 2, 0]], [[1, 0, 2, 2, 0], [9, 9, 2, 2, 0]]).tolist()
     [[2.0, 0.0]]
     """
-    areas: Array = _overlap(_floats(a=a, b=b), {"paired": bool(paired)})
-    return areas
+    return _overlap(_floats(a=a, b=b), {"paired": bool(paired)})
 
 
 def nms(boxes: ArrayLike, scores: ArrayLike, threshold: float) -> Array:
@@ -91,5 +90,4 @@ def contain(boxes: ArrayLike, points: ArrayLike) -> Array:
     >>> oddconv.boxes.contain([[0, 0, 0, 2, 2, 2, 0]], [[0.5, 0, 0], [3, 0, 0]]).tolist()
     [[True, False]]
     """
-    inside: Array = _contain(_floats(boxes=boxes, points=points), {"margin": 0.0})
-    return inside
+    return _contain(_floats(boxes=boxes, points=points), {"margin": 0.0})

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 Ints: TypeAlias = int | Sequence[int]
+Attribute: TypeAlias = str | bool | int | float | Sequence[float] | None  # an argument of an operator that is no array
+AttributeValues: TypeAlias = Mapping[str, Attribute]
 
 FLOATS = ("float16", "float32", "float64")
 ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
@@ -50,7 +52,7 @@ def expect_shape(name: str, shape: Sequence[int] | None, expected: Sequence[int]
         raise ValueError(f"{name} must have shape {tuple(expected)} ({meaning}), got {tuple(shape)}")
 
 
-def shape_of(operand: Any) -> Shape | None:
+def shape_of(operand: Array | None) -> Shape | None:
     return None if operand is None else tuple(operand.shape)
 
 

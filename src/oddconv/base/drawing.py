@@ -1,10 +1,10 @@
 """Seeded operands, from which each definition builds its sample cases."""
 
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from oddconv.base.checks import Array, Shape
+from oddconv.base.checks import Array, Attribute, Shape
 from oddconv.base.memory import channels_to_end, channels_to_front
 
 T = TypeVar("T")
@@ -14,7 +14,7 @@ class Sample(NamedTuple):
     """The operands and attributes of one test call, by name."""
 
     operands: dict[str, Array | None]
-    attributes: dict[str, Any]
+    attributes: dict[str, Attribute]
 
 
 class Draw:
@@ -51,7 +51,7 @@ class Draw:
         """A row-major copy of an array, to be an operand's memory. A subclass may allocate it otherwise."""
         return array.copy()
 
-    def window(self, rank: int) -> tuple[Shape, Shape, dict[str, Any]]:
+    def window(self, rank: int) -> tuple[Shape, Shape, dict[str, Shape]]:
         """A kernel, an image size that it fits, and a window's other attributes."""
         kernel = self.ints(1, 3, rank)
         dilation = self.ints(1, 2, rank)

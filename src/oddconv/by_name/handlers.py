@@ -15,6 +15,7 @@ from oddconv.by_name.limits import check_submanifold, keyed, sparse_padding
 from oddconv.dense import deform, transposed, views
 from oddconv.kernels.arrays import window
 from oddconv.ops.deform import DEFORM
+from oddconv.ops.indices import bare
 from oddconv.ops.signatures import Signature
 from oddconv.sparse.tensor import SparseTensor
 
@@ -57,7 +58,7 @@ def _deformable(
 ) -> Outputs:
     operands = deform.operands_of(2, x, offset, weight, None, mask)
     attributes = {**window(stride=strides, padding=_padding(paddings, 2), dilation=dilations), "border": "open"}
-    problem = DEFORM.problem({name: shape_of(array) for name, array in operands.items()}, attributes, "float32")
+    problem = DEFORM.problem({name: shape_of(bare(array)) for name, array in operands.items()}, attributes, "float32")
     _expect_groups("groups", groups, problem.groups)
     _expect_groups("deformable_groups", deformable_groups, problem.offset_groups)
     if not grad:

@@ -1,13 +1,13 @@
 """Deformable convolution in one, two and three spatial axes."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from oddconv.base.checks import Array, Ints
-from oddconv.kernels.arrays import Differentiable, arrays, window
+from oddconv.kernels.arrays import Arrays, Differentiable, arrays, window
 from oddconv.ops.deform import DEFORM
 
 deformable = Differentiable(DEFORM)
@@ -25,11 +25,11 @@ class DeformGrads(NamedTuple):
 
 def operands_of(
     rank: int, x: ArrayLike, offset: ArrayLike, weight: ArrayLike, bias: ArrayLike | None, mask: ArrayLike | None
-) -> dict[str, Any]:
-    operands = arrays(x=x, offset=offset, weight=weight, bias=bias, mask=mask)
-    if np.ndim(operands["x"]) != rank + 2:
-        raise ValueError(f"x must have shape (N, C, {', '.join('DHW'[-rank:])}), got {np.shape(operands['x'])}")
-    return operands
+) -> Arrays:
+    x = np.asarray(x)
+    if x.ndim != rank + 2:
+        raise ValueError(f"x must have shape (N, C, {', '.join('DHW'[-rank:])}), got {x.shape}")
+    return arrays(x=x, offset=offset, weight=weight, bias=bias, mask=mask)
 
 
 def deform_conv2d(

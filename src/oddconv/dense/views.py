@@ -1,7 +1,6 @@
 """Views that share memory with their input, for every dtype."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -13,7 +12,7 @@ from oddconv.ops.tensor import check_sole_input
 from oddconv.ops.views import ViewProblem, dtype_view, shape_view, strided_view
 
 
-def _run(op: str, problem: ViewProblem, **operands: Any) -> Array:
+def _run(op: str, problem: ViewProblem, **operands: object) -> Array:
     out: Array = run_row(signature(op), problem, **operands)
     return out
 

@@ -7,9 +7,11 @@ the resulting function up and run it.
 
 import warnings
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Generic
 
-from oddconv.base.checks import ITEMSIZE
+from typing_extensions import TypeVar
+
+from oddconv.base.checks import ITEMSIZE, Array, AttributeValues
 from oddconv.base.memory import check_fits
 from oddconv.dispatch import registry
 from oddconv.dispatch.binding import Bindable, Call, Operands, Run, Unbound, held
@@ -21,23 +23,27 @@ from oddconv.dispatch.registry import Choice, Key
 from oddconv.ops.indices import Indices, bare
 from oddconv.ops.operator import Operand, Operator, Problem, Role
 
+R = TypeVar("R", default=Array)
+
 _INDEX_TYPES = ("int32", "int64")
 _SLOW_WORK = 10**8
 _warned: set[str] = set()
 
 
-class Caller:
+class Caller(Generic[R]):
     """Calls one operator on NumPy arrays. Threads may share it.
+
+    `R` is the result's type: an array, a tuple if there are several outputs, or a dict of gradients.
 
     `constants` are those of the operands that the owner promises never to write to, so that a kernel may pack them.
     """
 
     threads: Callable[[], int] = staticmethod(thread_count)
 
-    def __init__(self, operator: Operator, constants: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, operator: Operator, constants: Mapping[str, Array] | None = None) -> None:
         self.operator = operator
         self._constants = None if constants is None else Constants(constants)
-        self._runs: registry.Cache[Run] = registry.cache()
+        self._runs: registry.Cache[Callable[[Operands], R]] = registry.cache()
         self._latest: Unbound | None = None
         counted = [operand for operand in operator.operands if operand.rows]
         self._counted = bool(counted)
@@ -51,10 +57,10 @@ class Caller:
     def __call__(
         self,
         operands: Operands,
-        attributes: Mapping[str, Any],
+        attributes: AttributeValues,
         wrt: frozenset[str] | None = None,
         fingerprint: Hashable = None,
-    ) -> Any:
+    ) -> R:
         """The attributes' values must be hashable. `fingerprint` is that of the operands, if it is already known."""
         key = (fingerprint or self.fingerprint(operands), self.threads(), current(), wrt, *attributes.items())
         run = self._runs.get(key)
@@ -67,7 +73,7 @@ class Caller:
             registry.forget()
         return self._examine(key, operands, attributes, wrt)
 
-    def remembered(self, operands: Operands, attributes: Mapping[str, Any]) -> Run | None:
+    def remembered(self, operands: Operands, attributes: AttributeValues) -> Run | None:
         """The cached function for a forward call with such operands and attributes, or None."""
         return self._runs.get((self.fingerprint(operands), self.threads(), current(), None, *attributes.items()))
 
@@ -91,7 +97,7 @@ class Caller:
         """A kernel's function, as one that takes and gives the framework's arrays."""
         return run
 
-    def problem(self, operands: Operands, attributes: Mapping[str, Any], frame: Frame, traced: bool = False) -> Problem:
+    def problem(self, operands: Operands, attributes: AttributeValues, frame: Frame, traced: bool = False) -> Problem:
         """Validate a call."""
         arrays = {name: bare(operands.get(name)) for name in self._operands}
         floats = {name: x for name, x in arrays.items() if self._operands[name].role is not Role.INDEX}
@@ -104,8 +110,8 @@ class Caller:
         return self.operator.problem(shapes, attributes, dtype, frame.is_channels_last(first), traced)
 
     def _examine(
-        self, key: tuple[Hashable, ...], operands: Operands, attributes: Mapping[str, Any], wrt: frozenset[str] | None
-    ) -> Any:
+        self, key: tuple[Hashable, ...], operands: Operands, attributes: AttributeValues, wrt: frozenset[str] | None
+    ) -> R:
         """The slow path: validate the call, choose and prepare a kernel, cache its function, and run it."""
         operator = self.operator
         frame = self.frame(operands)

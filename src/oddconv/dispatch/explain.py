@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from oddconv.dispatch.registry import Choice
 
@@ -51,7 +50,7 @@ def report(choice: Choice) -> None:
         watcher.append(choice)
 
 
-def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+def explain(function: Callable[..., object], /, *args: object, **kwargs: object) -> Explanation:
     """Call `function`, and tell for each operator that it ran every candidate's score or why it declined.
 
     The result is a list with one choice for each kernel that ran. It prints as a table, with a star at the winner.

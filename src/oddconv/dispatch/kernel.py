@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
+from oddconv.ops.operator import Problem
+
 
 class Score(IntEnum):
     """The scores of the built-in kernels. Any number will do: the highest wins."""
@@ -97,9 +99,9 @@ class Builtin(Kernel):
     It takes the whole epilogue, and index arrays in their holders, where it may keep what it derives from them.
     """
 
-    def score_spec(self, spec: Any, target: Any) -> float | Declined:
+    def score_spec(self, spec: Hashable, target: Any) -> float | Declined:
         """`target` is None on a CPU, and for whichever GPU is current."""
         return Score.TUNED
 
-    def score(self, problem: Any) -> float | Declined:
+    def score(self, problem: Problem) -> float | Declined:
         return self.score_spec(problem.spec, None)

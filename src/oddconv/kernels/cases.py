@@ -1,11 +1,11 @@
 """A definition's samples as calls that any of its kernels can be given, for `doctor` and the tests."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from oddconv.base.checks import Array
+from oddconv.base.checks import Array, Attribute
 from oddconv.base.drawing import Draw, Sample
 from oddconv.dispatch import registry
 from oddconv.dispatch.caller import Caller
@@ -21,7 +21,7 @@ class Case(NamedTuple):
 
     operator: Operator
     operands: dict[str, Any]
-    attributes: dict[str, Any]
+    attributes: dict[str, Attribute]
     wrt: frozenset[str] | None = None
 
     @staticmethod
@@ -52,7 +52,7 @@ class Case(NamedTuple):
     def suits(self, kernel: Kernel) -> bool:
         return not isinstance(kernel.score(self.problem), Declined)
 
-    def run(self, kernel: str | None, caller: type[Caller] = Caller) -> dict[str, Any]:
+    def run(self, kernel: str | None, caller: Callable[[Operator], Caller[object]] = Caller) -> dict[str, Any]:
         """The outputs, or the wanted gradients, by name."""
         with requesting(self.operator.name, kernel):
             result = caller(self.operator)(self.operands, self.attributes, self.wrt)

@@ -1,7 +1,7 @@
 """Each definition's float64 reference, as the kernel of last resort."""
 
 import threading
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from oddconv.base.checks import Array
 from oddconv.base.memory import empty_image
 from oddconv.dispatch.kernel import Builtin, Score
 from oddconv.dispatch.registry import register_kernel
-from oddconv.ops.indices import bare
-from oddconv.ops.operator import Operator
+from oddconv.ops.indices import Indices, bare
+from oddconv.ops.operator import Operator, Problem
 
 _registered: set[Operator] = set()
 _lock = threading.Lock()
@@ -22,10 +22,12 @@ class _Reference(Builtin):
     def __init__(self, operator: Operator) -> None:
         self._operator = operator
 
-    def score_spec(self, spec: Any, target: None) -> float:
+    def score_spec(self, spec: Hashable, target: None) -> float:
         return Score.REFERENCE
 
-    def run(self, problem: Any, state: None, /, wrt: frozenset[str] = frozenset(), **operands: Any) -> Any:
+    def run(
+        self, problem: Problem, state: None, /, wrt: frozenset[str] = frozenset(), **operands: Array | Indices | None
+    ) -> Array | tuple[Array, ...] | dict[str, Array]:
         operator = self._operator
         result = operator.reference(problem, **{name: _widened(bare(x)) for name, x in operands.items()})
         if operator.forward is not None:
@@ -40,7 +42,7 @@ def _widened(operand: Array | None) -> Array | None:
     return operand.astype(np.float64) if operand is not None and operand.dtype.kind == "f" else operand
 
 
-def _stored(problem: Any, values: Array) -> Array:
+def _stored(problem: Problem, values: Array) -> Array:
     out = empty_image(values.shape, problem.dtype, getattr(problem, "channels_last", False))
     out[...] = values
     return out

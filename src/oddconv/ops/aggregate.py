@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from oddconv.base.checks import Array, Ints, Shape, expect_shape
+from oddconv.base.checks import Array, Attribute, Ints, Shape, expect_shape
 from oddconv.base.drawing import Draw, Sample
 from oddconv.base.window import Window
 from oddconv.ops.images import ImageProblem
@@ -163,7 +163,7 @@ def _sample(draw: Draw) -> Sample:
     taps = math.prod(kernel)
     out = Window.of(2, kernel, **window).output_size(size)
     remove_center = taps in (3, 9) and draw.pick(False, True)
-    settings = {
+    settings: dict[str, Attribute] = {
         "kernel_size": kernel,
         "offset_scale": draw.pick(1.0, 2.0, 0.75),
         "remove_center": remove_center,

@@ -8,7 +8,7 @@ one shift. A batch norm's statistics come as they are, since they can be written
 
 from typing import Any, Protocol
 
-from oddconv.base.checks import Array, Shape
+from oddconv.base.checks import Array, Attribute, Shape
 from oddconv.base.drawing import Draw
 from oddconv.ops.operator import Operand, Problem, Role
 
@@ -63,7 +63,7 @@ def finish(
     return out.clip(min=0) if relu else out
 
 
-def sample_epilogue(draw: Draw, out_shape: Shape) -> tuple[dict[str, Array | None], dict[str, Any]]:
+def sample_epilogue(draw: Draw, out_shape: Shape) -> tuple[dict[str, Array | None], dict[str, Attribute]]:
     """A random epilogue for a test, as its operands and its attributes."""
     channels = out_shape[1]
     operands = {"bias": draw.maybe(draw.floats(channels)), "residual": draw.maybe(draw.floats(*out_shape))}

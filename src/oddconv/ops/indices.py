@@ -16,7 +16,7 @@ class Indices:
         self.array = array
         self.known = {} if known is None else known
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.array,)
 
     def derived(self, name: Hashable, make: Callable[[], T]) -> T:

@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, Protocol, cast
 from typing_extensions import TypeVar
 
 from oddconv import ops
-from oddconv.base.checks import Shape, expect_shape
+from oddconv.base.checks import AttributeValues, Shape, expect_shape
 from oddconv.base.drawing import Draw, Sample
 from oddconv.ops.indices import Indices
 
@@ -146,7 +146,7 @@ class Operator(Generic[P_co]):
     def named(self, *roles: Role) -> list[str]:
         return [operand.name for operand in self.operands if operand.role in roles]
 
-    def by_name(self, result: Any) -> dict[str, Any]:
+    def by_name(self, result: object) -> dict[str, Any]:
         """A kernel's result as its outputs by name, or for a gradient's kernel as the gradients by operand."""
         if isinstance(result, dict):
             return result
@@ -165,7 +165,7 @@ class Operator(Generic[P_co]):
     def problem(
         self,
         shapes: Mapping[str, Shape | None],
-        attributes: Mapping[str, Any],
+        attributes: AttributeValues,
         dtype: str,
         channels_last: bool = False,
         traced: bool = False,

@@ -47,7 +47,7 @@ def centre_tap(kind: Kind, kernel: Shape) -> int:
     return tap if kind == "submanifold" else NO_CENTRE
 
 
-def held_outputs(outputs: tuple[Any, Any]) -> tuple[Indices, Rulebook]:
+def held_outputs(outputs: tuple[object, object]) -> tuple[Indices, Rulebook]:
     """A rulebook kernel's new sites and table as `Indices` and a `Rulebook`, whether or not they came as such."""
     sites, table = outputs
     sites = sites if isinstance(sites, Indices) else Indices(sites)

@@ -7,7 +7,7 @@ keep refers back to them: a network's rulebooks are freed with its last tensor, 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from oddconv.base.checks import Ints, Shape, per_axis
+from oddconv.base.checks import Attribute, Ints, Shape, per_axis
 from oddconv.base.window import Window
 from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import Kind
@@ -86,7 +86,7 @@ class Sites(Indices):
         self.grid = grid
         self._built: dict[Hashable, _Built] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Sites, (self.array, self.grid)
 
     def follow(self, geometry: Geometry, build: Build) -> tuple[Rulebook, "Sites"]:
@@ -119,7 +119,7 @@ class Sites(Indices):
         return built.rulebook
 
 
-def rulebook_attributes(sites: Sites, geometry: Geometry, targets: Sites | None) -> dict[str, Any]:
+def rulebook_attributes(sites: Sites, geometry: Geometry, targets: Sites | None) -> dict[str, Attribute]:
     """The attributes of the rulebook operator for a layer on `sites`, in the operator's order."""
     return {
         "kind": geometry.kind,

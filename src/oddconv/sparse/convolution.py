@@ -1,14 +1,14 @@
 """Sparse convolution in one to four spatial axes: submanifold, strided, transposed and inverse."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from oddconv.base.checks import Array, Ints, float_dtype, wanted
 from oddconv.base.grouping import summing_dtype
-from oddconv.kernels.arrays import Differentiable, arrays
+from oddconv.kernels.arrays import Arrays, Differentiable
 from oddconv.ops.rulebook import Kind
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
 from oddconv.ops.spread import by_group, side_by_side, taps_apart
@@ -29,7 +29,19 @@ class ConvGrads(NamedTuple):
 class _Layer:
     """A validated call of any kind of convolution."""
 
-    def __init__(self, kind: Kind, x: CooTensor, weight: ArrayLike, bias: ArrayLike | None, **settings: Any) -> None:
+    def __init__(
+        self,
+        kind: Kind,
+        x: CooTensor,
+        weight: ArrayLike,
+        bias: ArrayLike | None,
+        *,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        output_padding: Ints = 0,
+        key: str | None = None,
+    ) -> None:
         rank = spatial_rank("sparse_conv3d", x)
         weight = np.asarray(weight)
         if weight.ndim != rank + 2 or not weight.size:
@@ -40,14 +52,27 @@ class _Layer:
         self._x = x
         self._weight_shape = weight.shape
         size = weight.shape[:-2]
-        self._operands = arrays(features=x.values, weight=weight.reshape(-1, *weight.shape[-2:]), bias=bias)
-        float_dtype(x=x.values, weight=weight, bias=self._operands["bias"])
-        self._route = inverse_route(x, size, **settings) if kind == "inverse" else route(x, kind, size, **settings)
-        self._operands["table"] = self._route.table
+        self._weight = weight.reshape(-1, *weight.shape[-2:])
+        self._bias = None if bias is None else np.asarray(bias)
+        float_dtype(x=x.values, weight=weight, bias=self._bias)
+        if kind == "inverse":
+            self._route = inverse_route(x, size, key)
+        else:
+            self._route = route(
+                x, kind, size, stride=stride, padding=padding, dilation=dilation, output_padding=output_padding, key=key
+            )
+        self._operands: Arrays = {
+            "features": x.values,
+            "weight": self._weight,
+            "bias": self._bias,
+            "table": self._route.table,
+        }
 
-    def _spread(self) -> tuple[SparseConvProblem, dict[str, Any]]:
+    def _spread(self) -> tuple[SparseConvProblem, Arrays]:
         """The layer as it was asked for, and the operands of the layer of one tap that stands for it."""
-        features, weight, bias = (self._operands[name] for name in ("features", "weight", "bias"))
+        features = self._x.values
+        weight = self._weight
+        bias = self._bias
         bias_shape = None if bias is None else bias.shape
         p = SparseConvProblem.of(features.shape, weight.shape, (len(weight), 0), bias_shape, dtype=features.dtype.name)
         if bias is not None:
@@ -71,14 +96,14 @@ class _Layer:
         grads = _convolution.backward(by_group(rows, p.groups), operands, {}, names)
         if "weight" in grads:
             grads["weight"] = taps_apart(grads["weight"][0], p.taps, p.groups).swapaxes(0, 1)
-        if "bias" in grads:
+        if self._bias is not None and "bias" in grads:
             by_tap = taps_apart(grads["bias"][None], p.taps, p.groups)[0]
-            grads["bias"] = by_tap.sum(0).astype(self._operands["bias"].dtype)
+            grads["bias"] = by_tap.sum(0).astype(self._bias.dtype)
         return grads
 
     def backward(self, grad: SparseTensor | ArrayLike, wrt: str | Iterable[str] | None) -> ConvGrads:
         rows = grad_rows(grad, self._route.sites, self._weight_shape[-1:])
-        names = wanted(wrt, {"x": self._x, "weight": self._operands["weight"], "bias": self._operands["bias"]})
+        names = wanted(wrt, {"x": self._x, "weight": self._weight, "bias": self._bias})
         grads = self._gradients(rows, ["features" if name == "x" else name for name in names])
         return ConvGrads(
             x=self._x._holding(grads["features"]) if "features" in grads else None,
@@ -183,8 +208,10 @@ def conv_transpose(
     >>> sparse.conv_transpose(x, np.ones((2, 2, 2, 4, 8), "float32"), stride=2)
     CooTensor(shape=(1, 8, 8, 8, 8), nnz=16, dtype=float32)
     """
-    window = {"stride": stride, "padding": padding, "output_padding": output_padding, "dilation": dilation}
-    return _Layer("transposed", x, weight, bias, **window).forward()
+    layer = _Layer(
+        "transposed", x, weight, bias, stride=stride, padding=padding, output_padding=output_padding, dilation=dilation
+    )
+    return layer.forward()
 
 
 def conv_transpose_grad(
@@ -212,8 +239,10 @@ def conv_transpose_grad(
     >>> sparse.conv_transpose_grad(np.ones((16, 8), "float32"), x, weight, stride=2).x.values[:, 0].tolist()
     [64.0, 64.0]
     """
-    window = {"stride": stride, "padding": padding, "output_padding": output_padding, "dilation": dilation}
-    return _Layer("transposed", x, weight, bias, **window).backward(grad, wrt)
+    layer = _Layer(
+        "transposed", x, weight, bias, stride=stride, padding=padding, output_padding=output_padding, dilation=dilation
+    )
+    return layer.backward(grad, wrt)
 
 
 def inverse_conv(x: CooTensor, weight: ArrayLike, bias: ArrayLike | None = None, *, key: str) -> CooTensor:

@@ -63,7 +63,7 @@ def route(
     return Route(table, sites, partners)
 
 
-def inverse_route(x: CooTensor, kernel_size: Ints, key: str) -> Route:
+def inverse_route(x: CooTensor, kernel_size: Ints, key: str | None) -> Route:
     """The route back to the sites that the strided layer named `key` received."""
     if key not in x._partners:
         raise ValueError(

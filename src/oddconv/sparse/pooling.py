@@ -1,12 +1,11 @@
 """Sparse pooling in one to four spatial axes. Only stored sites take part."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from numpy.typing import ArrayLike
 
 from oddconv.base.checks import Ints, float_dtype
-from oddconv.kernels.arrays import Differentiable
+from oddconv.kernels.arrays import Arrays, Differentiable
 from oddconv.ops.sparse_pool import SPARSE_POOL, Mode
 from oddconv.ops.tensor import check_sole_input
 from oddconv.sparse.layer import route, spatial_rank
@@ -18,11 +17,24 @@ _pooling = Differentiable(SPARSE_POOL)
 class _Pool:
     """A validated call of either kind of pooling, which share a kernel."""
 
-    def __init__(self, mode: Mode, x: CooTensor, kernel_size: Ints, stride: Ints | None, **settings: Any) -> None:
+    def __init__(
+        self,
+        mode: Mode,
+        x: CooTensor,
+        kernel_size: Ints,
+        stride: Ints | None,
+        *,
+        padding: Ints,
+        dilation: Ints,
+        key: str | None,
+    ) -> None:
         spatial_rank("sparse_maxpool", x)
         float_dtype(x=x.values)
-        self._route = route(x, "strided", kernel_size, stride=kernel_size if stride is None else stride, **settings)
-        self._x, self._operands, self._mode = x, {"features": x.values, "table": self._route.table}, mode
+        stride = kernel_size if stride is None else stride
+        self._route = route(x, "strided", kernel_size, stride=stride, padding=padding, dilation=dilation, key=key)
+        self._x = x
+        self._operands: Arrays = {"features": x.values, "table": self._route.table}
+        self._mode = mode
 
     def forward(self) -> CooTensor:
         return self._route.tensor(_pooling(self._operands, {"mode": self._mode}))

@@ -12,7 +12,7 @@ from oddconv.ops import rulebook, table
 from oddconv.ops.indices import Indices
 from oddconv.ops.sites import Geometry, Sites, rulebook_attributes
 
-_RULEBOOK = Caller(rulebook.RULEBOOK)
+_RULEBOOK = Caller[tuple[Array | Indices, Array | table.Rulebook]](rulebook.RULEBOOK)
 
 
 def frozen(array: Array) -> Array:

@@ -68,10 +68,10 @@ class SparseTensor:
         dense: Array = self._run("sparse_to_dense", coords=sites.array, features=values)
         return dense
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(f"expected an array, got {self!r}; use its .values or .to_dense()")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._sites, self._values, self._partners)
 
     def __repr__(self) -> str:
@@ -89,7 +89,7 @@ class SparseTensor:
     def _problem(self) -> TensorProblem:
         return TensorProblem(self.shape, self.sparse_dim, self.nnz, dtype_name(self.dtype))
 
-    def _run(self, op: str, /, **operands: Any) -> Any:
+    def _run(self, op: str, /, **operands: object) -> Any:
         """Run the kernel of an operator whose only input is this tensor."""
         return run_row(signature(op, x=self.layout), self._problem, **operands)
 

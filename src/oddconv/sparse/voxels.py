@@ -13,7 +13,7 @@ from oddconv.ops.tensor import check_sole_input
 from oddconv.ops.voxels import VOXELS, cell_positions
 from oddconv.sparse.tensor import CooTensor, SparseTensor, grad_rows, real
 
-_assign = Caller(VOXELS)
+_assign = Caller[tuple[Array, ...]](VOXELS)
 
 
 class Voxels(NamedTuple):

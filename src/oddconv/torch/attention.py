@@ -1,7 +1,7 @@
 """Multi-scale deformable attention on tensors."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
+from oddconv.base.checks import AttributeValues
 from oddconv.dispatch.binding import Operands
 from oddconv.models import schema
 from oddconv.ops.attention import ATTENTION
@@ -31,12 +32,12 @@ class _Attention(Op):
     The check follows the call, since the call refuses malformed operands.
     """
 
-    def run(self, operands: Operands, attributes: Mapping[str, Any], fingerprint: Hashable = None) -> Any:
+    def run(self, operands: Operands, attributes: AttributeValues, fingerprint: Hashable = None) -> Tensor:
         out = super().run(operands, attributes, fingerprint)
         _check_levels(operands)
         return out
 
-    def gradients(self, grad: Tensor, operands: Operands, attributes: Mapping[str, Any]) -> dict[str, Tensor]:
+    def gradients(self, grad: Tensor, operands: Operands, attributes: AttributeValues) -> dict[str, Tensor]:
         grads = super().gradients(grad, operands, attributes)
         if not is_compiling():  # there the forward op has checked them
             _check_levels(operands)

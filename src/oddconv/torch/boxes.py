@@ -5,6 +5,7 @@ from torch import Tensor
 
 from oddconv.base.checks import expect_shape
 from oddconv.ops.boxes import CONTAIN, NMS, OVERLAP, RECTANGLE, rows_of
+from oddconv.torch.engine.bridge import Tensors
 from oddconv.torch.engine.library import Op
 from oddconv.torch.widths import computing_dtype
 
@@ -21,7 +22,7 @@ def _check_real(**operands: Tensor) -> None:
             raise TypeError(f"{name} must be a tensor of real numbers, got {getattr(x, 'dtype', type(x).__name__)}")
 
 
-def _floats(**operands: Tensor) -> dict[str, Tensor]:
+def _floats(**operands: Tensor) -> Tensors:
     """Detached, and in one dtype that holds them all. It is at least float32, since areas outgrow float16."""
     _check_real(**operands)
     dtype = computing_dtype(*operands.values())
@@ -46,14 +47,12 @@ def overlap(a: Tensor, b: Tensor, *, paired: bool = False) -> Tensor:
     >>> oddconv.torch.boxes.overlap(a, b)
     tensor([[2., 0.]])
     """
-    areas: Tensor = _overlap(_floats(a=a, b=b), {"paired": bool(paired)})
-    return areas
+    return _overlap(_floats(a=a, b=b), {"paired": bool(paired)})
 
 
 def survivors(boxes: Tensor, threshold: float) -> Tensor:
     """A mask [n] of the rectangles that non-maximum suppression keeps. `boxes` [n, 5] are sorted by falling score."""
-    kept: Tensor = _nms(_floats(boxes=boxes), {"threshold": float(threshold)})
-    return kept
+    return _nms(_floats(boxes=boxes), {"threshold": float(threshold)})
 
 
 def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
@@ -86,8 +85,7 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
 
 
 def contain_with_margin(boxes: Tensor, points: Tensor, margin: float) -> Tensor:
-    inside: Tensor = _contain(_floats(boxes=boxes, points=points), {"margin": margin})
-    return inside
+    return _contain(_floats(boxes=boxes, points=points), {"margin": margin})
 
 
 def contain(boxes: Tensor, points: Tensor) -> Tensor:

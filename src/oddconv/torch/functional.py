@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from oddconv.base.checks import Ints, integers
+from oddconv.base.checks import AttributeValues, Ints, integers
 from oddconv.ops.aggregate import AGGREGATE
 from oddconv.ops.deform import DEFORM
 from oddconv.ops.sampling import Border
@@ -74,7 +74,7 @@ def aggregate(
     border: Border,
 ) -> Tensor:
     """`deform_aggregate2d` with a choice of border rule."""
-    attributes = {
+    attributes: AttributeValues = {
         "kernel_size": _ints("kernel_size", kernel_size),
         "stride": _ints("stride", stride),
         "padding": _ints("padding", padding),
@@ -82,8 +82,7 @@ def aggregate(
         "offset_scale": float(offset_scale),
         "remove_center": bool(remove_center),
     }
-    out: Tensor = AGGREGATE_OPS[border]({"x": x, "offset": offset, "mask": mask}, attributes)
-    return out
+    return AGGREGATE_OPS[border]({"x": x, "offset": offset, "mask": mask}, attributes)
 
 
 def deform_conv2d(
@@ -255,5 +254,4 @@ def depthwise_conv_transpose2d(
         "output_padding": _ints("output_padding", output_padding),
         "dilation": _ints("dilation", dilation),
     }
-    out: Tensor = _TRANSPOSED({"x": x, "weight": weight, "bias": bias}, attributes)
-    return out
+    return _TRANSPOSED({"x": x, "weight": weight, "bias": bias}, attributes)

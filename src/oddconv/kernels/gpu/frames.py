@@ -1,7 +1,6 @@
 """PyTorch's tensors as operands: their dtypes, their layouts, and the device that a GPU kernel runs on."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +23,7 @@ class TensorFrame(Frame):
     address = staticmethod(Tensor.data_ptr)
     new_empty = staticmethod(Tensor.new_empty)  # type: ignore[assignment]
 
-    def dtype(self, floats: Mapping[str, Any]) -> str:
+    def dtype(self, floats: Mapping[str, Tensor | None]) -> str:
         """The first operand's. The others share it, or are float32 beside a half type."""
         (first, x), *others = floats.items()
         if x is None or x.dtype not in _FLOATS:
@@ -68,7 +67,7 @@ class DeviceFrame(TensorFrame):
         # No bound kernel uses an op that autocast would lower.
         has_autocast = isinstance(run, Unbound) and torch.amp.is_autocast_available(kind)
 
-        def guarded(operands: Operands) -> Any:
+        def guarded(operands: Operands) -> object:
             if kind == "cuda" and index != torch.cuda.current_device():
                 with torch.cuda.device(place):
                     return guarded(operands)

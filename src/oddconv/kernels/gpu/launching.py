@@ -9,7 +9,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import triton
 import triton.language as tl
@@ -27,6 +27,12 @@ Size: TypeAlias = tl.int32
 Long: TypeAlias = tl.int64
 
 _SMALL_STORAGE = 2**31 - 1  # bytes; on ROCm, Triton compiles other code for a tensor in no more than this
+
+
+class Code(Protocol):
+    """What Triton compiles: `code[grid](*arguments)` launches it."""
+
+    def __getitem__(self, grid: tuple[int, int, int]) -> Callable[..., None]: ...
 
 
 class TritonKernel:
@@ -52,10 +58,11 @@ class TritonKernel:
             self._configured[key] = Configured(self, options).fixing(**constants)
         return self._configured[key]
 
-    def launch(self, programs: int, arguments: dict[str, object]) -> Any:
+    def launch(self, programs: int, arguments: dict[str, object]) -> Code | None:
         """Have Triton find or compile the code, and run it. Returns that code, or None in the interpreter."""
         try:
-            return self.jitted.run(grid=(programs,), warmup=False, **arguments)
+            code: Code | None = self.jitted.run(grid=(programs,), warmup=False, **arguments)
+            return code
         except InterpreterError:  # it stands for a fault while running, which no fallback should hide
             raise
         except Exception as error:  # the front end, MLIR, ptxas, the C compiler and the driver each have their own
@@ -91,7 +98,9 @@ class Configured:
     def __init__(self, kernel: TritonKernel, fixed: dict[str, object]) -> None:
         self.kernel = kernel
         self.fixed = fixed
-        self._trusted: registry.Cache[Any] = registry.cache()  # the code, or None where it is Triton's to launch
+        self._trusted: registry.Cache[Code | None] = (
+            registry.cache()
+        )  # the code, or None where it is Triton's to launch
 
     def fixing(self, *groups: Mapping[str, object], **values: object) -> "Configured":
         """A copy with further arguments fixed. `groups` hold arguments that several kernels share."""
@@ -100,7 +109,7 @@ class Configured:
             fixed.update(group)
         return Configured(self.kernel, self.fixed | fixed)
 
-    def enqueue(self, programs: int, *groups: Mapping[str, object], **arguments: object) -> Any:
+    def enqueue(self, programs: int, *groups: Mapping[str, object], **arguments: object) -> Code | None:
         """Run on the current stream, with the remaining arguments. Returns the code if it was launched directly."""
         if programs == 0:
             return None

@@ -2,13 +2,12 @@
 
 import operator
 from collections.abc import Hashable
-from typing import Any
 
 from torch import Tensor
 
 from oddconv.dispatch import registry
 from oddconv.kernels.gpu.device import ALIGNMENT
-from oddconv.kernels.gpu.launching import Configured
+from oddconv.kernels.gpu.launching import Code, Configured
 
 
 class Positional:
@@ -31,7 +30,7 @@ class Positional:
         self._fixed = tuple(configured.fixed.values())
         places = [*self._names, *configured.fixed]
         self._in_order = operator.itemgetter(*map(places.index, parameters))
-        self._code: registry.Cache[Any] = registry.cache()
+        self._code: registry.Cache[Code] = registry.cache()
 
     def __call__(self, programs: int, tensors: tuple[Tensor, ...], sizes: tuple[int, ...]) -> None:
         """Run on the current stream."""

@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-from typing import Any
+from collections.abc import Hashable
 
 from oddconv.dispatch.binding import Bindable, Bound, Call, Operands, Run
 from oddconv.dispatch.kernel import Builtin, Declined, Score, Withdrawn
@@ -11,7 +11,7 @@ from oddconv.kernels.gpu import device, failures
 from oddconv.kernels.gpu.checking import check, variants
 from oddconv.kernels.gpu.frames import DeviceFrame
 from oddconv.ops.indices import bare
-from oddconv.ops.operator import Operator
+from oddconv.ops.operator import Operator, Problem
 
 _TRITON_DTYPES = ("float16", "bfloat16", "float32", "int32", "int64")
 
@@ -22,10 +22,10 @@ class _Fallback(Builtin):
     def __init__(self, operator: Operator, module: str) -> None:
         self._function = getattr(importlib.import_module(module), "backward" if operator.forward else "forward")
 
-    def score_spec(self, spec: Any, target: device.Target | None) -> float:
+    def score_spec(self, spec: Hashable, target: device.Target | None) -> float:
         return Score.FALLBACK
 
-    def run(self, problem: Any, state: None, /, **operands: Any) -> Any:
+    def run(self, problem: Problem, state: None, /, **operands: object) -> object:
         return self._function(problem, **operands)
 
 
@@ -41,7 +41,7 @@ class _Triton(Bindable):
         super().__init__(operator, "triton", load, frame)
         self._fallback = fallback
 
-    def score_spec(self, spec: Any, target: device.Target | None) -> float | Declined:
+    def score_spec(self, spec: Hashable, target: device.Target | None) -> float | Declined:
         target = target or device.target_of(device.current())
         verdict = failures.verdict(target.device, self.operator.name, spec)
         reason = device.obstacle(target) or (verdict and verdict.reason)
@@ -52,7 +52,7 @@ class _Triton(Bindable):
         run = reshape(call)
         this_thread = variants.this_thread
 
-        def run_or_withdraw(operands: Operands) -> Any:
+        def run_or_withdraw(operands: Operands) -> object:
             if device.triton_is_off():
                 raise Withdrawn(device.SWITCHED_OFF)
             try:

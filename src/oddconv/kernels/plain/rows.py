@@ -9,7 +9,7 @@ from oddconv.ops.operator import Problem
 from oddconv.ops.signatures import Signature
 
 
-def run_row(row: Signature, problem: Problem, /, **operands: Any) -> Any:
+def run_row(row: Signature, problem: Problem, /, **operands: object) -> Any:
     choice = choose(Key(row.kernel, "cpu", row.layout), problem)
     report(choice)
     return run_once(choice.kernel, problem, operands)

@@ -1,5 +1,7 @@
 """Views. Each has a `strided` kernel that shares memory, and a `copy` kernel that never does."""
 
+from collections.abc import Hashable
+
 import numpy as np
 
 from oddconv.base.checks import Array
@@ -14,7 +16,7 @@ from oddconv.ops.views import ViewProblem
 class _Strided(FunctionKernel):
     name = "strided"
 
-    def score_spec(self, spec: str, target: None) -> float | Declined:
+    def score_spec(self, spec: Hashable, target: None) -> float | Declined:
         if not current().use_stride_kernel:
             return Declined("the option use_stride_kernel is False; set it to True to share memory")
         return Score.TUNED

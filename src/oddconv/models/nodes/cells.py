@@ -27,7 +27,7 @@ def infer(given: Given, attrs: CellsAttributes) -> Inferred:
 
 
 class CellsStep(NodeStep[CellsAttributes]):
-    _call = Caller(CELLS)
+    _call = Caller[Array | Indices](CELLS)
 
     def run(self, *arrays: Array) -> Sequence[Array]:
         check_rank(arrays[0], len(self.attrs.cell))

@@ -1,10 +1,10 @@
 """The `DeformAggregate` node: DCNv3's masked sum of samples, which has no weights."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from oddconv.base.checks import Array
+from oddconv.base.checks import Array, Attribute
 from oddconv.base.memory import channels_to_end, channels_to_front
 from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
@@ -34,7 +34,7 @@ class DeformAggregateStep(ImageStep[AggregateAttributes]):
 
     def __init__(self, node: ir.Node, attrs: AggregateAttributes) -> None:
         super().__init__(node, attrs)
-        self._attributes: dict[str, Hashable] = {
+        self._attributes: dict[str, Attribute] = {
             **geometry.keywords(geometry.window(attrs, attrs.kernel_shape)),
             **({"channels_last": True} if attrs.channels_last else self._order),
             "kernel_size": tuple(attrs.kernel_shape),
@@ -45,7 +45,7 @@ class DeformAggregateStep(ImageStep[AggregateAttributes]):
     def arranged(self, name: str, array: Array) -> Array:
         return channels_to_front(array) if self.attrs.channels_last and array.ndim == 4 else array
 
-    def attributes(self, operands: dict[str, Array]) -> dict[str, Hashable]:
+    def attributes(self, operands: dict[str, Array]) -> dict[str, Attribute]:
         return self._attributes
 
     def check(self, problem: AggregateProblem) -> None:

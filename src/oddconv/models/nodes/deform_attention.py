@@ -1,11 +1,11 @@
 """The `DeformAttention` node: multi-scale deformable attention. It is lowered to a `GridSample` for each level."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.base.checks import Array
+from oddconv.base.checks import Array, Attribute
 from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
 from oddconv.models.nodes.shared import common
@@ -26,7 +26,7 @@ def infer(given: Given, attrs: Attributes) -> Inferred:
 class DeformAttentionStep(OperatorStep[Attributes]):
     operator = ATTENTION
 
-    def attributes(self, operands: dict[str, Array]) -> dict[str, Hashable]:
+    def attributes(self, operands: dict[str, Array]) -> dict[str, Attribute]:
         return {}
 
 

@@ -5,12 +5,12 @@ written out: the position of every tap, a `Gather` for each corner, and a `MatMu
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.base.checks import Array, Shape
+from oddconv.base.checks import Array, Attribute, Shape
 from oddconv.base.window import Window
 from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
@@ -47,14 +47,14 @@ def infer(given: Given, attrs: DeformConvAttributes) -> Inferred:
 class DeformConvStep(ConvStep[DeformConvAttributes]):
     operator = DEFORM
 
-    def sized(self, x: Shape, weight: Shape) -> tuple[dict[str, Hashable], Shape]:
+    def sized(self, x: Shape, weight: Shape) -> tuple[dict[str, Attribute], Shape]:
         if len(x) != len(weight) or len(x) < 3:
             raise ValueError(f"x must be (N, C, *size) with as many axes as the weight {weight}, got {x}")
         window = geometry.conv_window(self.attrs, weight[2:], x[2:])
         settings = {"border": self.attrs.border, "split_offset": self.attrs.offset_layout == "planes_mask"}
         return geometry.keywords(window) | settings, (x[0], weight[0], *window.output_size(x[2:]))
 
-    def attributes(self, operands: dict[str, Array]) -> dict[str, Hashable]:
+    def attributes(self, operands: dict[str, Array]) -> dict[str, Attribute]:
         attributes = super().attributes(operands)
         if self.attrs.offset_layout != "pairs":
             operands["offset"], operands["mask"] = self._unpacked(operands["offset"], operands["weight"].shape[2:])
@@ -112,7 +112,7 @@ def lower(b: Builder, given: Given, attrs: DeformConvAttributes) -> Sequence[ir.
     return [common.finish(b, y, wide, given["x"], relu=attrs.relu)]
 
 
-def _spelt(window: Window) -> dict[str, Hashable]:
+def _spelt(window: Window) -> dict[str, Attribute]:
     """A window as ONNX's attributes."""
     return {"strides": window.stride, "pads": window.pad_begin + window.pad_end, "dilations": window.dilation}
 

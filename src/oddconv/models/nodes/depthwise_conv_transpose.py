@@ -1,11 +1,11 @@
 """The `DepthwiseConvTranspose` node: a transposed convolution with a group for each input channel."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import onnx_ir as ir
 
-from oddconv.base.checks import Array, Shape
+from oddconv.base.checks import Array, Attribute, Shape
 from oddconv.base.window import Window
 from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
@@ -54,7 +54,7 @@ class DepthwiseConvTransposeStep(ConvStep[TransposedAttributes]):
             raise ValueError(f"x and weight must both have {self._axes} axes, but {name} has the shape {array.shape}")
         return array[:, :, None] if self._axes == array.ndim == 3 else array
 
-    def sized(self, x: Shape, weight: Shape) -> tuple[dict[str, Hashable], Shape]:
+    def sized(self, x: Shape, weight: Shape) -> tuple[dict[str, Attribute], Shape]:
         rank = self._axes - 2
         w, extra = geometry.transposed_window(self.attrs, weight[-rank:], x[-rank:])
         if rank == 1:

@@ -34,7 +34,7 @@ def infer(given: Given, attrs: NeighboursAttributes) -> Inferred:
 
 
 class NeighboursStep(NodeStep[NeighboursAttributes]):
-    _call = Caller(NEIGHBOURS)
+    _call = Caller[Array | Indices](NEIGHBOURS)
 
     def run(self, *arrays: Array) -> Sequence[Array]:
         check_rank(arrays[0], self.attrs.rank)

@@ -1,10 +1,10 @@
 """The `SparseConv` node: gather the rows that a table names, and multiply them by each tap's weight."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from oddconv.base.checks import Array, Shape
+from oddconv.base.checks import Array, Attribute, Shape
 from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
 from oddconv.models.nodes.shared import common
@@ -25,13 +25,13 @@ def infer(given: Given, attrs: SparseConvAttributes) -> Inferred:
 class SparseConvStep(TableStep[SparseConvAttributes]):
     operator = SPARSE_CONV
 
-    def attributes(self, operands: dict[str, Array]) -> dict[str, Hashable]:
+    def attributes(self, operands: dict[str, Array]) -> dict[str, Attribute]:
         return {"relu": bool(self.attrs.relu)}
 
     def check(self, problem: SparseConvProblem) -> None:
         expect_count("group", self.attrs.group, problem.groups)
 
-    def out_shape(self, operands: dict[str, Array], attributes: dict[str, Hashable]) -> Shape:
+    def out_shape(self, operands: dict[str, Array], attributes: dict[str, Attribute]) -> Shape:
         return bare(operands["table"]).shape[1], operands["weight"].shape[-1]
 
 

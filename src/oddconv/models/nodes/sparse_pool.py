@@ -1,11 +1,11 @@
 """The `SparsePool` node: the maximum, average or sum of the rows that a table names."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.base.checks import Array
+from oddconv.base.checks import Array, Attribute
 from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
 from oddconv.models.nodes.shared import common
@@ -29,7 +29,7 @@ class SparsePoolStep(TableStep[SparsePoolAttributes]):
         super().__init__(node, attrs)
         self.merge = np.maximum if attrs.mode == "max" else np.add
 
-    def attributes(self, operands: dict[str, Array]) -> dict[str, Hashable]:
+    def attributes(self, operands: dict[str, Array]) -> dict[str, Attribute]:
         return {"mode": self.attrs.mode}
 
     def _on_repeats(self, repeats: RepeatedRows, given: dict[str, Array]) -> Array:

@@ -6,16 +6,18 @@ second forward pass, and another library's function that calls our kernels.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from oddconv.dispatch import scope
 from oddconv.torch.engine import private
 
+T = TypeVar("T")
 
-def inheriting(function: Callable[..., Any]) -> Callable[..., Any]:
+
+def inheriting(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, run in the scope of the caller of `backward()` if there is one."""
 
-    def inherit(*args: Any) -> Any:
+    def inherit(*args: object) -> T:
         context = private.backward_context()
         theirs = None if context is None else context.copy().run(scope.here)  # two threads cannot enter one context
         if theirs is None:

@@ -5,13 +5,14 @@ CPU kernels read the tensors' own memory, on PyTorch's own threads. All other te
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeVar
 
 import oddconv.kernels  # noqa: F401 (which lists the kernels)
-from oddconv.base.checks import Array
+from oddconv.base.checks import Array, AttributeValues
 from oddconv.dispatch.binding import Call, Operands, Run, Unbound
 from oddconv.dispatch.caller import Caller
 from oddconv.dispatch.frame import Frame
@@ -20,6 +21,9 @@ from oddconv.ops.indices import Indices, bare
 from oddconv.ops.operator import Operator
 from oddconv.torch.engine import memory, private
 from oddconv.torch.engine.fingerprints import Fingerprints
+
+R = TypeVar("R", default=Tensor)  # a result: a tensor, a tuple if there are several outputs, or a dict of gradients
+Tensors: TypeAlias = dict[str, Tensor | Indices | None]  # a call's operands by name; None is one that is left out
 
 
 def on_host(tensor: Tensor) -> bool:
@@ -40,7 +44,7 @@ class _HostFrame(TensorFrame):
     def threads(self) -> int:
         return torch.get_num_threads()
 
-    def dtype(self, floats: Mapping[str, Any]) -> str:
+    def dtype(self, floats: Mapping[str, Tensor | None]) -> str:
         name = super().dtype(floats)
         return "float32" if name == "bfloat16" else name
 
@@ -54,7 +58,7 @@ class _HostFrame(TensorFrame):
 _HOST = _HostFrame()
 
 
-class TensorCaller(Caller):
+class TensorCaller(Caller[R]):
     """Calls one operator on tensors, with no autograd. Float results have the first operand's dtype."""
 
     threads = staticmethod(torch.get_num_threads)
@@ -64,13 +68,13 @@ class TensorCaller(Caller):
         self._fingerprints = Fingerprints(self._static)
         self.fingerprint = self._fingerprints.of  # type: ignore[method-assign]
 
-    def bound(self, operands: Operands, attributes: Mapping[str, Any]) -> tuple[Callable[..., bool], Run] | None:
+    def bound(self, operands: Tensors, attributes: AttributeValues) -> tuple[Callable[..., bool], Run] | None:
         """The cached function for such a call, with a guard that tests whether other tensors may use it; or None."""
         run = self.remembered(operands, attributes)
         guard = run and self._fingerprints.guard(operands)
         return (guard, run) if run and guard else None
 
-    def frame(self, operands: Operands) -> Frame:
+    def frame(self, operands: Tensors) -> Frame:
         (first, x), *others = ((name, bare(x)) for name, x in operands.items() if x is not None)
         for name, other in others:
             if other.device != x.device:
@@ -85,11 +89,11 @@ class TensorCaller(Caller):
         is_bound = not isinstance(run, Unbound)
         run = frame.guarded(run)
 
-        def owned(result: Any) -> Any:
+        def owned(result: Array | Tensor | Indices) -> Tensor | Indices:
             """Autograd forbids writing to an op's result that it knows to be a view."""
             if isinstance(result, Indices):
                 return type(result)(frame.own(result.array), result.known)
-            tensor = frame.own(result)
+            tensor: Tensor = frame.own(result)
             if tensor.dtype != dtype and tensor.is_floating_point():
                 return tensor.to(dtype)
             return tensor.detach() if private.is_view(tensor) else tensor

@@ -6,19 +6,20 @@ the product did. The counter imports Triton, so the formulas wait until someone 
 
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Protocol
 
 import torch
 
 from oddconv import imports
+from oddconv.base.checks import Attribute, AttributeValues
 from oddconv.dispatch.binding import Operands
-from oddconv.ops.operator import Operator, Role
+from oddconv.ops.operator import Operator, Problem, Role
 from oddconv.torch.engine import private
 
 _COUNTER = "torch.utils.flop_counter"
-_waiting: dict[str, Any] = {}
+_waiting: dict[str, Callable[..., int]] = {}
 
 
 class Counted(Protocol):
@@ -26,8 +27,8 @@ class Counted(Protocol):
 
     operator: Operator
 
-    def named(self, args: Sequence[Any]) -> tuple[Operands, dict[str, Any]]: ...
-    def problem(self, operands: Operands, attributes: Mapping[str, Any]) -> Any: ...
+    def named(self, args: Sequence[Any]) -> tuple[Operands, dict[str, Attribute]]: ...
+    def problem(self, operands: Operands, attributes: AttributeValues) -> Problem: ...
 
 
 def _named_rows(table: torch.Tensor) -> int:
@@ -35,14 +36,14 @@ def _named_rows(table: torch.Tensor) -> int:
     return int((table >= 0).sum()) if private.are_plain([table]) else table.numel()
 
 
-def _forward(op: Counted, *args: Any, **result: Any) -> int:
+def _forward(op: Counted, *args: Any, **result: object) -> int:
     if op.operator.gradients is None:
         return 0
     operands, attributes = op.named(args)
     return 2 * op.operator.multiply_adds(op.problem(operands, attributes), lambda name: _named_rows(operands[name]))
 
 
-def _backward(op: Counted, *args: Any, **result: Any) -> int:
+def _backward(op: Counted, *args: Any, **result: object) -> int:
     """One factor is the weight, or without one the image. The gradients of all that make up the other share a pass."""
     wanted, *rest = args[len(op.operator.output_grads) :]
     factors = op.operator.named(Role.DIFFERENTIABLE)

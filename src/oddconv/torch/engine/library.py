@@ -6,21 +6,23 @@ goes straight to the kernel, or to a plain autograd function around it.
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, Protocol
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from oddconv.base.checks import Attribute, AttributeValues
 from oddconv.dispatch import scope
 from oddconv.dispatch.binding import Operands
+from oddconv.dispatch.scope import Scope
 from oddconv.kernels.gpu.frames import HALVES, TensorFrame, empty_image
 from oddconv.ops.indices import Indices, bare
-from oddconv.ops.operator import Operator, Role
+from oddconv.ops.operator import Operator, Problem, Role
 from oddconv.torch import export
 from oddconv.torch.engine import flops, holders, private
 from oddconv.torch.engine.backward_scope import inheriting
-from oddconv.torch.engine.bridge import TensorCaller
+from oddconv.torch.engine.bridge import R, TensorCaller, Tensors
 
 _library = torch.library.Library("oddconv", "DEF")
 _UNSAFE = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
@@ -34,7 +36,12 @@ def _schema(operator: Operator) -> str:
 
 
 def register(
-    name: str, schema: str, results: int, kernel: Callable[..., Any], fake: Callable[..., Any], needs_host: bool = False
+    name: str,
+    schema: str,
+    results: int,
+    kernel: Callable[..., object],
+    fake: Callable[..., object],
+    needs_host: bool = False,
 ) -> Any:
     """Define `torch.ops.oddconv.<name>`. If it `needs_host`, Inductor leaves it out of CUDA graphs."""
     returns = "Tensor" if results == 1 else f"({', '.join(['Tensor'] * results)})"
@@ -46,21 +53,23 @@ def register(
     return getattr(torch.ops.oddconv, name).default
 
 
-def _function(name: str, vmap: bool = False, **methods: Callable[..., Any]) -> Any:
+def _function(name: str, vmap: bool = False, **methods: Callable[..., object]) -> Any:
     members = {name: staticmethod(method) for name, method in methods.items()}
     return type(name, (torch.autograd.Function,), {**members, "generate_vmap_rule": vmap})
 
 
-def _result(parts: Sequence[Any]) -> Any:
+def _result(parts: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
     return parts[0] if len(parts) == 1 else tuple(parts)
 
 
-def _parts(result: Any) -> tuple[Any, ...]:
+def _parts(result: object) -> tuple[Any, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-class Op:
+class Op(Generic[R]):
     """`torch.ops.oddconv.<name>`, and `<name>_backward` if the operator has a gradient. Call it with dicts by name.
+
+    `R` is the type of its result: a tensor, or a tuple if there are several outputs.
 
     `fixed` holds attributes that the schema lacks. Autocast lowers the first operand if `lowers` is set, and leaves
     float32 weights to be read as they are. `exported(problem, **operands)` writes the ONNX node. A `schema` of one's
@@ -72,9 +81,9 @@ class Op:
         name: str,
         operator: Operator,
         *,
-        fixed: Mapping[str, Any] | None = None,
+        fixed: AttributeValues | None = None,
         lowers: bool = False,
-        exported: Callable[..., Any] | None = None,
+        exported: Callable[..., R] | None = None,
         schema: str | None = None,
         renamed: Mapping[str, str] | None = None,
     ) -> None:
@@ -87,7 +96,7 @@ class Op:
         self._names = [(renamed or {}).get(name, name) for _, name in arguments]
         self._tensors = [name for name, (kind, _) in zip(self._names, arguments, strict=True) if "Tensor" in kind]
         self._holders = {operand.name: operand.holder for operand in operator.operands if operand.holder}
-        self.caller = TensorCaller(operator)
+        self.caller = TensorCaller[R](operator)
         self._inheriting = inheriting(self.caller)
         self._untraced = private.untraced(self._inheriting)
         self._op = register(name, self.schema, len(operator.outputs), self._kernel, self._fake, operator.reads_device)
@@ -97,7 +106,7 @@ class Op:
         self._gradient = _Gradient(name, self) if operator.gradients and not has_epilogue else None
         flops.register(name, self, backward=self._gradient is not None)
 
-    def __call__(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
+    def __call__(self, operands: Tensors, attributes: AttributeValues) -> R:
         """Run the op, with autograd and autocast. An integer result may come as `Indices`, with a kernel's cache."""
         if is_compiling() or private.watched() or not (fingerprint := self.caller.fingerprint(operands)):
             return self._dispatched(operands, attributes)
@@ -116,7 +125,7 @@ class Op:
             return self._cast(torch.get_autocast_dtype(device), operands)
         return operands
 
-    def run(self, operands: Operands, attributes: Mapping[str, Any], fingerprint: Hashable = None) -> Any:
+    def run(self, operands: Tensors, attributes: AttributeValues, fingerprint: Hashable = None) -> R:
         """The kernel alone, on plain tensors."""
         if private.dynamo_may_watch():
             caller = self._untraced
@@ -125,13 +134,16 @@ class Op:
         return caller(operands, {**attributes, **self.fixed} if self.fixed else attributes, None, fingerprint)
 
     def differentiate(
-        self, kernel: Callable[..., Any], operands: Operands, attributes: Mapping[str, Any], wrt: frozenset[str]
+        self,
+        kernel: Callable[..., dict[str, Tensor]],
+        operands: Tensors,
+        attributes: AttributeValues,
+        wrt: frozenset[str],
     ) -> dict[str, Tensor]:
         """The gradient's `kernel` alone, on plain tensors. A subclass that changes `run` changes this too."""
-        found: dict[str, Tensor] = kernel(operands, {**attributes, **self.fixed}, wrt)
-        return found
+        return kernel(operands, {**attributes, **self.fixed}, wrt)
 
-    def gradients(self, grad: Tensor, operands: Operands, attributes: Mapping[str, Any]) -> dict[str, Tensor]:
+    def gradients(self, grad: Tensor, operands: Tensors, attributes: AttributeValues) -> dict[str, Tensor]:
         """The gradient of every operand that has one, for another library's autograd function to return."""
         assert self._gradient is not None
         differentiable = self._gradient._differentiable
@@ -142,11 +154,11 @@ class Op:
             results = self._gradient._run({"grad": grad}, wanted, operands, attributes)
         return {name: x for name, x, needed in zip(self._tensors, results, wanted, strict=True) if needed}
 
-    def problem(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
+    def problem(self, operands: Tensors, attributes: AttributeValues) -> Problem:
         """Validate a call whose sizes may be symbolic, and return its problem."""
         return self.caller.problem(operands, {**attributes, **self.fixed}, _TRACED, traced=True)
 
-    def flattened(self, operands: Operands, attributes: Mapping[str, Any]) -> list[Any]:
+    def flattened(self, operands: Tensors, attributes: AttributeValues) -> list[Any]:
         """A call's arguments in the schema's order."""
         args = []
         for name in self._names:  # PyTorch 2.4's compiler fails on a comprehension here
@@ -154,7 +166,7 @@ class Op:
             args.append(holders.release(x) if isinstance(x, Indices) and not is_compiling() else bare(x))
         return args
 
-    def named(self, args: Sequence[Any], held: bool = False) -> tuple[Operands, dict[str, Any]]:
+    def named(self, args: Sequence[Any], held: bool = False) -> tuple[Operands, dict[str, Attribute]]:
         """Arguments in the schema's order as dicts of operands and attributes: the inverse of `flattened`."""
         operands = {}
         attributes = {}
@@ -167,7 +179,7 @@ class Op:
                 operands[name] = value
         return operands, attributes
 
-    def _dispatched(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
+    def _dispatched(self, operands: Tensors, attributes: AttributeValues) -> R:
         for name, x in operands.items():
             if x is not None and not isinstance(x, (Tensor, Indices, torch.fx.Proxy)):
                 raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
@@ -176,14 +188,16 @@ class Op:
         args = self.flattened(operands, attributes)
         # A bare op would refuse `torch.func`, and would drop a forward-mode tangent without a word.
         if self._gradient is not None and not is_compiling() and private.transformed():
-            return self._gradient.transformable.apply(*args)
-        return self._op(*args)
+            result: R = self._gradient.transformable.apply(*args)
+        else:
+            result = self._op(*args)
+        return result
 
-    def _kernel(self, *args: Any) -> Any:
+    def _kernel(self, *args: Any) -> Tensor | tuple[Tensor, ...]:
         parts = _parts(self.run(*self.named(args, held=True)))
         return _result([holders.release(x, by_kernel=True) if isinstance(x, Indices) else x for x in parts])
 
-    def _fake(self, *args: Any) -> Any:
+    def _fake(self, *args: Any) -> Tensor | tuple[Tensor, ...]:
         """The op's fake (meta) implementation: empty results of the right shapes.
 
         Sizes that depend on the data share one symbol. It is at least 2, since BatchNorm1d asks if it is 0 or 1.
@@ -210,31 +224,43 @@ class Op:
         widened = {name: x.float() for name, x in others.items() if isinstance(x, Tensor) and x.dtype in clashing}
         return {self._names[0]: first, **others, **widened}
 
-    def _under_autocast(self, device: str, *args: Any) -> Any:
+    def _under_autocast(self, device: str, *args: object) -> object:
         operands, attributes = self.named(args)
         with torch.autocast(device, enabled=False):
             return self._op(*self.flattened(self._cast(torch.get_autocast_dtype(device), operands), attributes))
 
 
-def _save_nothing(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+class _Context(Protocol):
+    """Autograd's record of one call, with the three fields that we add to it."""
+
+    attributes: AttributeValues
+    holders: dict[str, Indices]
+    scope: Scope | None
+    needs_input_grad: tuple[bool, ...]
+    saved_tensors: tuple[Tensor | None, ...]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+
+
+def _save_nothing(ctx: _Context, inputs: Sequence[object], output: object) -> None:
     pass
 
 
-def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+def _refuse_second_derivative(ctx: _Context, *grads: Tensor) -> None:
     raise RuntimeError("oddconv's operators have no second derivative; they cannot be differentiated twice")
 
 
-class _Gradient:
+class _Gradient(Generic[R]):
     """An op's backward op, and the three ways in which autograd can come to call it."""
 
-    def __init__(self, name: str, op: Op) -> None:
+    def __init__(self, name: str, op: Op[R]) -> None:
         operator = op.operator.gradient
         self._op = op
         self._tensors = op._tensors
         self._grads = list(operator.output_grads)
         self._graded = [op.operator.outputs.index(output) for output in operator.output_grads.values()]
         self._differentiable = op.operator.named(Role.DIFFERENTIABLE, Role.ADDEND)
-        self._caller = inheriting(TensorCaller(operator))
+        self._caller = inheriting(TensorCaller[dict[str, Tensor]](operator))
         self._untraced = private.untraced(self._caller)
         schema = ", ".join([*(f"Tensor {grad}" for grad in self._grads), "bool[] wanted", op.schema])
         self._backward_op = register(
@@ -255,10 +281,11 @@ class _Gradient:
         )
         self._recorded = _function(name, forward=self._run_and_save, backward=self._backward)
 
-    def record(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
-        return self._recorded.apply(*[operands.get(name) for name in self._tensors], attributes)
+    def record(self, operands: Tensors, attributes: AttributeValues) -> R:
+        result: R = self._recorded.apply(*[operands.get(name) for name in self._tensors], attributes)
+        return result
 
-    def _run_and_save(self, ctx: Any, *args: Any) -> Any:
+    def _run_and_save(self, ctx: _Context, *args: Any) -> R:
         """The forward pass of the autograd function that skips the dispatcher.
 
         Holders are no tensors to autograd, so they are kept beside the saved ones.
@@ -270,13 +297,13 @@ class _Gradient:
         ctx.save_for_backward(*map(bare, tensors))
         return self._op.run(operands, ctx.attributes)
 
-    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    def _save(self, ctx: _Context, inputs: Sequence[Any], output: object) -> None:
         operands, ctx.attributes = self._op.named(inputs)
         ctx.holders = {}
         ctx.scope = _current_scope()
         ctx.save_for_backward(*operands.values())
 
-    def _backward(self, ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+    def _backward(self, ctx: _Context, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         """The backward pass.
 
         In the forward pass's scope, since autograd may be on a thread of its own.
@@ -286,8 +313,8 @@ class _Gradient:
         with scope.resumed(ctx.scope):
             return self._input_grads(ctx, output_grads)
 
-    def _input_grads(self, ctx: Any, output_grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
-        operands = dict(zip(self._tensors, ctx.saved_tensors, strict=True)) | ctx.holders
+    def _input_grads(self, ctx: _Context, output_grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+        operands: Operands = dict(zip(self._tensors, ctx.saved_tensors, strict=True)) | ctx.holders
         grads = {name: output_grads[place] for name, place in zip(self._grads, self._graded, strict=True)}
         needed = zip(self._tensors, ctx.needs_input_grad, strict=False)
         wanted = [bool(needs) and name in self._differentiable for name, needs in needed]
@@ -303,7 +330,7 @@ class _Gradient:
         return (*kept, *[None] * (len(ctx.needs_input_grad) - len(kept)))
 
     def _run(
-        self, grads: Operands, wanted: Sequence[bool], operands: Operands, attributes: Mapping[str, Any]
+        self, grads: Operands, wanted: Sequence[bool], operands: Operands, attributes: AttributeValues
     ) -> tuple[Tensor | None, ...]:
         """Run the gradient's kernel, and return a gradient or None for each tensor operand.
 
@@ -321,7 +348,7 @@ class _Gradient:
         count = len(self._grads)
         return dict(zip(self._grads, args, strict=False)), args[count], args[count + 1 :]
 
-    def _kernel(self, *args: Any) -> Any:
+    def _kernel(self, *args: Any) -> Tensor | tuple[Tensor, ...]:
         """The backward op's implementation.
 
         An op cannot return None, so the gradients that are not wanted are empty.
@@ -330,7 +357,7 @@ class _Gradient:
         results = self._run(grads, wanted, *self._op.named(rest, held=True))
         return _result([args[0].new_empty(0) if grad is None else grad for grad in results])
 
-    def _fake(self, *args: Any) -> Any:
+    def _fake(self, *args: Any) -> Tensor | tuple[Tensor, ...]:
         _, wanted, rest = self._split(args)
         operands = zip(rest, wanted, strict=False)
         results = [x.new_empty(x.shape) if needs else args[0].new_empty(0) for x, needs in operands]

@@ -11,7 +11,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import Context
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ from oddconv.ops.indices import Indices
 
 _PLAIN = (Tensor, nn.Parameter)
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "mps": "AutocastMPS", "xpu": "AutocastXPU"}
+
+T = TypeVar("T")
 
 
 def _probe(path: str, otherwise: Any) -> Any:
@@ -128,13 +130,13 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
-def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+def untraced(function: Callable[..., T]) -> Callable[..., T]:
     """A function that Dynamo must not trace. Importing Dynamo just to say so would take a second."""
     disabled = functools.cache(lambda: torch.compiler.disable(function))
     return lambda *args: (disabled() if _dynamo_is_loaded() else function)(*args)
 
 
-def unrecorded(function: Callable[..., Tensor], *args: Any) -> Tensor:
+def unrecorded(function: Callable[..., Tensor], *args: object) -> Tensor:
     """Call a function where `torch.jit.trace`, which is at work, does not see it."""
     state = _get_tracing_state()
     _set_tracing_state(None)

@@ -1,12 +1,11 @@
 """Calls that `torch.fx` records whole, since their checks cannot look into a proxy."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from torch.fx import Proxy
 
 
-def node_for(target: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Proxy | None:
+def node_for(target: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]) -> Proxy | None:
     """The graph's node for this call, or None if no argument is a proxy."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, Proxy):

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oddconv.base.checks import per_axis
+from oddconv.base.checks import AttributeValues, per_axis
 from oddconv.base.memory import check_fits
 from oddconv.ops.voxels import VOXELS
 from oddconv.torch.engine import bridge
 from oddconv.torch.widths import widened
 
-_assign = bridge.TensorCaller(VOXELS)
+_assign = bridge.TensorCaller[tuple[Tensor, ...]](VOXELS)
 
 
 class PointToVoxel:
@@ -98,7 +98,7 @@ class PointToVoxel:
             raise ValueError(f"pc is on {pc.device} but the generator was made for {self.device}; move it there")
         points = pc.detach()
         most = self.max_num_points_per_voxel
-        attributes = {
+        attributes: AttributeValues = {
             "origin": tuple(self.coors_range[: self.ndim][::-1]),
             "voxel_size": tuple(self.vsize[::-1]),
             "grid": tuple(self.grid_size[::-1]),

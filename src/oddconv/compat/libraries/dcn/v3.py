@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from oddconv.base.checks import AttributeValues
+from oddconv.torch.engine.bridge import Tensors
 from oddconv.torch.functional import AGGREGATE_OPS
 
 __all__ = ["dcnv3_backward", "dcnv3_forward"]
@@ -12,8 +14,8 @@ __all__ = ["dcnv3_backward", "dcnv3_forward"]
 class Call(NamedTuple):
     """The arguments of our aggregation op, each by its name."""
 
-    operands: dict[str, Tensor]
-    attributes: dict[str, object]
+    operands: Tensors
+    attributes: AttributeValues
 
 
 class Settings(NamedTuple):
@@ -41,7 +43,7 @@ class Settings(NamedTuple):
             raise ValueError(f"input must have shape (N, H, W, {self.group * self.group_channels}), got {x.shape}")
         if mask.shape[-1] != self.group * self.points(remove_center):
             raise ValueError(f"mask must have {self.group} * {self.points(remove_center)} channels, got {mask.shape}")
-        attributes: dict[str, object] = {
+        attributes: AttributeValues = {
             "kernel_size": (self.kernel_h, self.kernel_w),
             "stride": (self.stride_h, self.stride_w),
             "padding": (self.pad_h, self.pad_w),

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from oddconv.base.checks import AttributeValues
 from oddconv.ops.voxels import VOXELS
 from oddconv.torch.engine.bridge import TensorCaller
 from oddconv.torch.sparse.utils import PointToVoxel, gather_features_by_pc_voxel_id
@@ -15,7 +16,7 @@ __all__ = [
     "hard_voxelize_forward",
 ]
 
-_assign = TensorCaller(VOXELS)
+_assign = TensorCaller[tuple[Tensor, ...]](VOXELS)
 _REDUCTIONS = {"max": "amax", "sum": "sum", "mean": "mean"}
 _CROWD = 8192  # points in a voxel, past which a running sum in float32 drifts
 
@@ -73,7 +74,7 @@ def dynamic_point_to_voxel_forward(feats: Tensor, coors: Tensor, reduce_type: st
     highest = coors.amax(0).tolist() if len(coors) else [0] * axes
     if max(highest) >= 2**53:
         raise ValueError(f"coors must be below 2**53, got {max(highest)}; subtract their minimum")
-    attributes = {
+    attributes: AttributeValues = {
         "origin": (0.0,) * axes,
         "voxel_size": (1.0,) * axes,
         "grid": tuple(1 << max(last, 0).bit_length() for last in reversed(highest)),  # which few scans change

@@ -1,7 +1,6 @@
 """The check of a call that has launched variants with no verdict."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ from oddconv.ops.table import BUILDER_FACTS
 from oddconv.version import __version__
 
 
-def checked(result: Any, call: Call, operands: Operands, reshape: Callable[[Call], Run], fallback: Kernel) -> Any:
+def checked(result: object, call: Call, operands: Operands, reshape: Callable[[Call], Run], fallback: Kernel) -> object:
     """The `result` that Triton's kernels gave for `operands`, once they are found right. Raises `WrongResult` if not.
 
     `reshape` makes the kernels' function for another call. During graph capture nothing can be read from the device, so
@@ -58,7 +57,7 @@ def forget_derived(operands: Operands) -> None:
 
 def _difference(
     unchecked: dict[str, Variant],
-    result: Any,
+    result: object,
     call: Call,
     operands: Operands,
     reshape: Callable[[Call], Run],

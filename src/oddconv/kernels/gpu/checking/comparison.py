@@ -5,7 +5,7 @@ autocast can spoil both sides.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,11 +27,11 @@ class Comparison(NamedTuple):
     conclusive: bool  # False if the operands could have hidden a fault: the result is constant, or not finite
 
 
-def compare(result: Any, fallback: Kernel, call: Call, operands: Operands, drawn: bool) -> Comparison:
+def compare(result: object, fallback: Kernel, call: Call, operands: Operands, drawn: bool) -> Comparison:
     """Hold the `result` of a call against the fallback's. `drawn` says that all operands are of about unit size."""
     problem = call.problem
     wide = changed(problem, dtype="float64") if problem.dtype in _TOLERANCES else problem
-    arguments = {name: _on_host(x) for name, x in operands.items()}
+    arguments: dict[str, object] = {name: _on_host(x) for name, x in operands.items()}
     if call.wrt is not None:
         arguments["wrt"] = call.wrt
     operands_are_finite = all(map(_is_finite, arguments.values()))
@@ -72,7 +72,7 @@ def _tolerance(dtype: str) -> float:
     return _TOLERANCES["tf32" if may_use_tf32 else dtype]
 
 
-def _on_host(operand: Tensor | Indices) -> Any:
+def _on_host(operand: Tensor | Indices) -> Tensor | Indices:
     """Index arrays get a new holder, so that nothing that a Triton kernel derived from them is used."""
     if isinstance(operand, Indices):
         holder = Rulebook if isinstance(operand, Rulebook) else Indices

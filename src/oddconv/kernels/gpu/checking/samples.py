@@ -7,7 +7,7 @@ since real ones may hide a fault: offsets and gradients often start at zero. No 
 import functools
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from oddconv.ops.boxes import BoxProblem
 from oddconv.ops.deform import DeformProblem
 from oddconv.ops.indices import Indices
 from oddconv.ops.neighbours import NeighboursProblem
+from oddconv.ops.operator import Problem
 from oddconv.ops.rulebook import RulebookProblem
 from oddconv.ops.sparse_conv import SparseConvProblem
 from oddconv.ops.sparse_pool import SparsePoolProblem
@@ -39,7 +40,7 @@ _QUERIES = 11
 
 
 class SmallCall(NamedTuple):
-    problem: Any
+    problem: Problem
     operands: Operands
 
 

@@ -1,12 +1,12 @@
 """Turning a node's window attributes into a `Window` with explicit padding, for shapes, steps and lowerings alike."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.base.checks import Array, Shape, per_axis
+from oddconv.base.checks import Array, Attribute, Shape, per_axis
 from oddconv.base.window import Window
 from oddconv.models.onnx_tools import graphs
 from oddconv.models.schema import ConvAttributes, RulebookAttributes, TransposedAttributes, WindowAttributes
@@ -34,7 +34,7 @@ def check_window(
     output_padding(extra, rank)
 
 
-def keywords(w: Window) -> dict[str, Hashable]:
+def keywords(w: Window) -> dict[str, Attribute]:
     """A window as the keywords that problems take."""
     return {"stride": w.stride, "padding": w.pad_begin + w.pad_end, "dilation": w.dilation}
 

@@ -1,11 +1,10 @@
 """Base classes for the steps of nodes on dense images."""
 
-from collections.abc import Hashable
 from typing import TypeVar
 
 import onnx_ir as ir
 
-from oddconv.base.checks import Array, Shape
+from oddconv.base.checks import Array, Attribute, Shape
 from oddconv.models import schema
 from oddconv.models.nodes.shared.step import OperatorStep
 from oddconv.models.onnx_tools import graphs
@@ -30,13 +29,13 @@ class ConvStep(ImageStep[C]):
 
     def __init__(self, node: ir.Node, attrs: C) -> None:
         super().__init__(node, attrs)
-        self._latest: tuple[object, dict[str, Hashable], Shape] = (None, {}, ())
+        self._latest: tuple[object, dict[str, Attribute], Shape] = (None, {}, ())
 
-    def sized(self, x: Shape, weight: Shape) -> tuple[dict[str, Hashable], Shape]:
+    def sized(self, x: Shape, weight: Shape) -> tuple[dict[str, Attribute], Shape]:
         """The operator's attributes and the result's shape, for an input and a weight of these shapes."""
         raise NotImplementedError
 
-    def _for_sizes(self, operands: dict[str, Array]) -> tuple[object, dict[str, Hashable], Shape]:
+    def _for_sizes(self, operands: dict[str, Array]) -> tuple[object, dict[str, Attribute], Shape]:
         """(input shapes, attributes, output shape), from `sized`. The latest answer is cached."""
         shapes = (operands["x"].shape, operands["weight"].shape)
         latest = self._latest
@@ -45,10 +44,10 @@ class ConvStep(ImageStep[C]):
             latest = self._latest = shapes, {**attributes, **self._order, "relu": bool(self.attrs.relu)}, out_shape
         return latest
 
-    def attributes(self, operands: dict[str, Array]) -> dict[str, Hashable]:
+    def attributes(self, operands: dict[str, Array]) -> dict[str, Attribute]:
         return self._for_sizes(operands)[1]
 
-    def out_shape(self, operands: dict[str, Array], attributes: dict[str, Hashable]) -> Shape:
+    def out_shape(self, operands: dict[str, Array], attributes: dict[str, Attribute]) -> Shape:
         return self._for_sizes(operands)[2]
 
 

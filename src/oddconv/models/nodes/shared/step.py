@@ -2,19 +2,20 @@
 
 import copy
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic
 
 import numpy as np
 import onnx_ir as ir
 
 import oddconv.kernels  # noqa: F401 (which lists the kernels)
-from oddconv.base.checks import Array, Shape
+from oddconv.base.checks import Array, Attribute, AttributeValues, Shape
+from oddconv.dispatch.binding import Operands
 from oddconv.dispatch.caller import Caller
 from oddconv.dispatch.frame import Frame
 from oddconv.models.onnx_tools import graphs
 from oddconv.models.schema import A
-from oddconv.ops.operator import Operator
+from oddconv.ops.operator import Operator, Problem
 
 
 class Step:
@@ -49,13 +50,11 @@ class NodeStep(Step, Generic[A]):
 class _NodeCaller(Caller):
     """A `Caller` that also passes each new problem to the node's own `check`."""
 
-    def __init__(self, operator: Operator, constants: Mapping[str, Array], check: Callable[[Any], None]) -> None:
+    def __init__(self, operator: Operator, constants: Mapping[str, Array], check: Callable[[Problem], None]) -> None:
         super().__init__(operator, constants)
         self._check = check
 
-    def problem(
-        self, operands: dict[str, Any], attributes: Mapping[str, Any], frame: Frame, traced: bool = False
-    ) -> Any:
+    def problem(self, operands: Operands, attributes: AttributeValues, frame: Frame, traced: bool = False) -> Problem:
         problem = super().problem(operands, attributes, frame)
         self._check(problem)
         return problem
@@ -87,7 +86,7 @@ class OperatorStep(NodeStep[A]):
         """Convert the node's input `name` to the layout or type that the operator takes."""
         return array
 
-    def attributes(self, operands: dict[str, Array]) -> dict[str, Hashable]:
+    def attributes(self, operands: dict[str, Array]) -> dict[str, Attribute]:
         """The keyword attributes to call the operator with. An override may also rewrite `operands` in place."""
         raise NotImplementedError
 
@@ -98,7 +97,7 @@ class OperatorStep(NodeStep[A]):
         """Convert the operator's result to the layout of the node's output."""
         return y
 
-    def out_shape(self, operands: dict[str, Array], attributes: dict[str, Hashable]) -> Shape:
+    def out_shape(self, operands: dict[str, Array], attributes: dict[str, Attribute]) -> Shape:
         """The result's shape. Only a node that takes a residual needs this."""
         raise NotImplementedError
 

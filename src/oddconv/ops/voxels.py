@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oddconv.base.checks import Array, Shape
+from oddconv.base.checks import Array, Attribute, Shape
 from oddconv.base.drawing import Draw, Sample
 from oddconv.ops.operator import Operand, Operator, Output, Role
 
@@ -99,7 +99,7 @@ def _sample(draw: Draw, axes: int | None = None) -> Sample:
     axes = axes or draw.pick(1, 2, 3, 4)
     positions = (draw.rng.standard_normal((draw.pick(0, 1, 50, 400), axes)) * 2).round(draw.pick(1, 6))
     positions[3::17, 0] = draw.pick(np.nan, np.inf, -1e30)
-    attributes = {
+    attributes: dict[str, Attribute] = {
         "origin": (-2.0,) * axes,
         "voxel_size": tuple(draw.pick(0.1, 0.7, 2.0) for _ in range(axes)),
         "grid": draw.ints(2, 40, axes),

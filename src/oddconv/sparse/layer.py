@@ -65,7 +65,7 @@ def route(
 
 def inverse_route(x: CooTensor, kernel_size: Ints, key: str | None) -> Route:
     """The route back to the sites that the strided layer named `key` received."""
-    if key not in x._partners:
+    if key is None or key not in x._partners:
         raise ValueError(
             f"key {key!r} names no strided layer that x has passed through, only {list(x._partners)}; give "
             "that key to the convolution or pooling to invert"

@@ -72,8 +72,8 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
     >>> oddconv.torch.boxes.nms(boxes, torch.tensor([0.8, 0.9, 0.7]), threshold=0.5)
     tensor([1, 2])
     """
-    boxes = _floats(boxes=boxes)["boxes"]
-    _check_real(scores=scores)
+    _check_real(boxes=boxes, scores=scores)
+    boxes = boxes.detach().to(computing_dtype(boxes))
     expect_shape("scores", scores.shape, (rows_of("boxes", tuple(boxes.shape), RECTANGLE),), "one for each box")
     if scores.device != boxes.device:
         raise ValueError(f"scores is on {scores.device} but boxes is on {boxes.device}; move it there")

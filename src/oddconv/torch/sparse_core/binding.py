@@ -1,18 +1,20 @@
 """What a layer keeps from its last call without gradients, so that the next one starts quickly."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from oddconv.base.checks import AttributeValues
 from oddconv.dispatch import registry
-from oddconv.dispatch.binding import Operands, Run
+from oddconv.dispatch.binding import Run
 from oddconv.dispatch.explain import watchers
 from oddconv.dispatch.kernel import Withdrawn
 from oddconv.dispatch.options import current
 from oddconv.torch.engine import private
+from oddconv.torch.engine.bridge import R, Tensors
 from oddconv.torch.engine.library import Op
 
 Module = TypeVar("Module")
@@ -57,7 +59,7 @@ class Binding:
             kept = self._view = memory, make(weight.detach())
         return kept[1]
 
-    def run(self, op: Op, operands: Operands, tensors: list[Tensor], attributes: Mapping[str, Any]) -> Any:
+    def run(self, op: Op[R], operands: Tensors, tensors: list[Tensor], attributes: AttributeValues) -> R:
         """Call `op` eagerly, through the last call's kernel if PyTorch's guard finds the tensors alike.
 
         Args:
@@ -72,7 +74,8 @@ class Binding:
         latest = self._kernels.get(key)
         if latest is not None and latest[0](*tensors):
             try:
-                return latest[1](operands)
+                result: R = latest[1](operands)
+                return result
             except Withdrawn:
                 registry.forget()
         result = op(operands, attributes)

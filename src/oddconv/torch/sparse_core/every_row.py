@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from oddconv.base.checks import AttributeValues
 from oddconv.dispatch.binding import Operands
 from oddconv.ops.indices import Indices
-from oddconv.ops.operator import Operator
+from oddconv.ops.operator import Operator, Problem
 from oddconv.ops.sparse_conv import SPARSE_CONV
 from oddconv.ops.sparse_pool import SPARSE_POOL
 from oddconv.torch.engine.library import Op
@@ -28,19 +29,23 @@ class _EveryRow(Op):
         super().__init__(name, operator, lowers=lowers, schema=schema)
         self._holders["coords"] = Indices
 
-    def __call__(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
+    def __call__(self, operands: Operands, attributes: AttributeValues) -> Tensor:
         return self._dispatched(operands, attributes)
 
-    def problem(self, operands: Operands, attributes: Mapping[str, Any]) -> Any:
+    def problem(self, operands: Operands, attributes: AttributeValues) -> Problem:
         return super().problem(*_plain(operands, attributes))
 
-    def run(self, operands: Operands, attributes: Mapping[str, Any], fingerprint: Hashable = None) -> Any:
+    def run(self, operands: Operands, attributes: Mapping[str, Any], fingerprint: Hashable = None) -> Tensor:
         found = repeats.of_sites(operands["table"], operands["coords"], attributes["centre"])
         plain = _plain(operands, attributes)
         return super().run(*plain) if found is None else found.run(super().run, *plain)
 
     def differentiate(
-        self, kernel: Callable[..., Any], operands: Operands, attributes: Mapping[str, Any], wrt: frozenset[str]
+        self,
+        kernel: Callable[..., dict[str, Tensor]],
+        operands: Operands,
+        attributes: Mapping[str, Any],
+        wrt: frozenset[str],
     ) -> dict[str, Tensor]:
         found = repeats.of_sites(operands["table"], operands["coords"], attributes["centre"])
         plain = _plain(operands, attributes)
@@ -48,7 +53,7 @@ class _EveryRow(Op):
         return differentiate(*plain) if found is None else found.gradients(differentiate, *plain)
 
 
-def _plain(operands: Operands, attributes: Mapping[str, Any]) -> tuple[Operands, dict[str, Any]]:
+def _plain(operands: Operands, attributes: AttributeValues) -> tuple[Operands, AttributeValues]:
     """A call without the sites."""
     return (
         {name: x for name, x in operands.items() if name != "coords"},
@@ -77,7 +82,7 @@ class MayRepeat(NamedTuple):
 Duplicates: TypeAlias = MayRepeat | Repeats | None  # None where the sites are known to be distinct
 
 
-def call(op: Op, operands: Operands, attributes: Mapping[str, Any], sources: Duplicates) -> Tensor:
+def call(op: Op, operands: Operands, attributes: AttributeValues, sources: Duplicates) -> Tensor:
     """Run one of `custom_ops`' convolutions, or its pooling, with all the rows of any site that repeats."""
     if isinstance(sources, MayRepeat) and op is custom_ops.sparse_conv_inference:  # nothing records a fused layer
         sources = repeats.of_sites(operands["table"], *sources)
@@ -89,5 +94,4 @@ def call(op: Op, operands: Operands, attributes: Mapping[str, Any], sources: Dup
         op = _conv if op is custom_ops.sparse_conv else _pool
         operands = {**operands, "coords": sources.sites}
         attributes = {**attributes, "centre": sources.centre}
-    out: Tensor = op(operands, attributes)
-    return out
+    return op(operands, attributes)

@@ -11,12 +11,13 @@ of the table names that row. Which taps do so is spconv's rule:
 | After the centre | The first row of its site | Every output |
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from oddconv.base.checks import AttributeValues
 from oddconv.dispatch.binding import Operands
 from oddconv.kernels.gpu.frames import HALVES
 from oddconv.ops.indices import Indices
@@ -24,8 +25,8 @@ from oddconv.ops.rulebook import NO_CENTRE
 from oddconv.ops.table import Rulebook
 from oddconv.torch.engine import bridge
 
-Run = Callable[[Operands, Mapping[str, Any]], Tensor]
-Differentiate = Callable[[Operands, Mapping[str, Any]], dict[str, Tensor]]
+Run = Callable[[Operands, AttributeValues], Tensor]
+Differentiate = Callable[[Operands, AttributeValues], dict[str, Tensor]]
 
 
 class Repeats(NamedTuple):
@@ -36,7 +37,7 @@ class Repeats(NamedTuple):
     count: int  # type: ignore[assignment]
     table: Rulebook  # names the appended rows too
 
-    def run(self, run: Run, operands: Operands, attributes: Mapping[str, Any]) -> Tensor:
+    def run(self, run: Run, operands: Operands, attributes: AttributeValues) -> Tensor:
         """Convolve or pool. Half types are widened, since a merged row may be beyond their range."""
         wide = self._operands(operands, attributes)
         if attributes.get("mode") == "average":
@@ -46,7 +47,7 @@ class Repeats(NamedTuple):
         return out.to(operands["features"].dtype)
 
     def gradients(
-        self, differentiate: Differentiate, operands: Operands, attributes: Mapping[str, Any]
+        self, differentiate: Differentiate, operands: Operands, attributes: AttributeValues
     ) -> dict[str, Tensor]:
         """The gradients of `run`, for code that autograd does not follow. `operands` include `grad`."""
         features = operands["features"]
@@ -63,7 +64,7 @@ class Repeats(NamedTuple):
                 found["features"] = _added(own.clone(), self.rows, appended[self.groups])
         return found
 
-    def _operands(self, operands: Operands, attributes: Mapping[str, Any]) -> Operands:
+    def _operands(self, operands: Operands, attributes: AttributeValues) -> Operands:
         wide = {name: x.float() if getattr(x, "dtype", None) in HALVES else x for name, x in operands.items()}
         features = wide["features"]
         if attributes.get("mode") == "max":

@@ -78,7 +78,7 @@ def test_the_modules_of_a_tasks_records_are_in_its_name(monkeypatch):
 
     monkeypatch.setattr(jit.cache, "name", stop)
     with pytest.raises(LookupError) as stopped:
-        tasks.compiled(backward_task.backward, Variant("float32", 4), planar._Job, None, ())
+        tasks.compiled(tasks.Entry(backward_task.backward, Variant("float32", 4), planar._Job, None, ()))
     assert stopped.value.args == (backward_task.__name__, planar.__name__)
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from oddconv.base.checks import Shape
+from oddconv.base.sizes import most
 from oddconv.base.window import Window
 
 VAST = 2**30  # kernels address the inside of an image in 32 bits
@@ -34,8 +35,8 @@ class ImageProblem:
     @cached_property
     def spec(self) -> ImageSpec:
         w = self.window
-        reach = max(map(sum, zip(self.size, w.pad_begin, w.pad_end, w.span, w.stride, strict=True)))
-        pixels = max(reach, math.prod(self.size))
-        elements = max(pixels, self.channels * max(math.prod(self.size), w.taps), math.prod(self.out_shape[1:]))
+        reach = most(*map(sum, zip(self.size, w.pad_begin, w.pad_end, w.span, w.stride, strict=True)))
+        pixels = most(reach, math.prod(self.size))
+        elements = most(pixels, self.channels * most(math.prod(self.size), w.taps), math.prod(self.out_shape[1:]))
         layer = replace(self, batch=None, size=None)  # type: ignore[type-var]
-        return ImageSpec(layer, pixels >= VAST, elements >= VAST)
+        return ImageSpec(layer, bool(pixels >= VAST), bool(elements >= VAST))

@@ -12,8 +12,17 @@ from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
 from oddconv.kernels.cpu.compiler.native import Floats, Variant, address, lowest_bit
 from oddconv.kernels.cpu.compiler.translate import inline
-from oddconv.kernels.cpu.rulebook.pairs import TILE, Pairs, Table, by_input, entries, late_pairs, late_table, present
-from oddconv.kernels.cpu.runtime import buffers
+from oddconv.kernels.cpu.rulebook.pairs import (
+    TILE,
+    Pairs,
+    ReadsTable,
+    Table,
+    by_input,
+    entries,
+    late_pairs,
+    late_table,
+    present,
+)
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.simd.matrix import Pixels, at, clear, copy_matrix
@@ -115,62 +124,65 @@ def _spread(v: Variant, job: _Spread, tile: int, scratch: _Scratch) -> None:
     copy_matrix(v, sums, step, 1, job.features_grad + first * channels, channels, min(TILE, t.rows - first), channels)
 
 
-class Tiled(Bound[SparsePoolProblem]):
+def _record(call: Call[SparsePoolProblem], v: Variant, backwards: bool) -> Program[SparsePoolProblem]:
+    p = call.problem
+    program = Program(call, v)
+    table = late_table(program)
+    step = round_up(p.channels, v.lanes)
+    out = program.output("out", (p.channels,), rows=program.late("rows" if backwards else "out_rows"))
+    scratch = _Scratch(sums=TILE * step, notes=TILE * step)
+    work = table.out_rows * p.taps * (p.channels + 16)
+    pool = _Pool(
+        table=table,
+        features=pixels(program.operand("features", 2, unit_step=True)),
+        adds=p.mode != "max",
+        average=p.mode == "average",
+        channels=p.channels,
+        step=step,
+        out=None if backwards else out,
+        notes=program.temporary((table.out_rows, step)) if backwards else None,
+    )
+    program.launch(_pool, v, pool, tasks=-(-table.out_rows // TILE), work=work, scratch=scratch)
+    if backwards:
+        grad = pixels(program.operand("grad", 2, unit_step=True))
+        spread = _Spread(pool=pool, pairs=late_pairs(program), grad=grad, features_grad=out)
+        program.launch(_spread, v, spread, tasks=spread.pairs.tiles, work=work, scratch=scratch)
+    return program
+
+
+class Tiled(ReadsTable[SparsePoolProblem]):
     name = "tiled"
 
     def __init__(self, spec: SparsePoolProblem, target: None) -> None:
         self._v = plain(host(), spec.dtype)
-        self._step = round_up(spec.channels, self._v.lanes)
+
+    def record(self, call: Call[SparsePoolProblem]) -> Program[SparsePoolProblem]:
+        return _record(call, self._v, backwards=False)
 
     def reshape(self, call: Call[SparsePoolProblem]) -> Run:
-        p = call.problem
-        v = self._v
-        step = self._step
-        program = Program(call, self._v)
-        backward = call.wrt is not None
-        scratch = _Scratch(sums=TILE * step, notes=TILE * step)
-        work = program.late("work")
-        pool = _Pool(
-            table=late_table(program),
-            features=pixels(program.operand("features", 2, unit_step=True)),
-            adds=p.mode != "max",
-            average=p.mode == "average",
-            channels=p.channels,
-            step=step,
-            out=None if backward else program.late("out"),
-            notes=program.late("notes") if backward else None,
-        )
-        program.launch(_pool, v, pool, tasks=program.late("out_tiles"), work=work, scratch=scratch)
-        if backward:
-            grad = pixels(program.operand("grad", 2, unit_step=True))
-            pairs = late_pairs(program)
-            spread = _Spread(pool=pool, pairs=pairs, grad=grad, features_grad=program.late("out"))
-            program.launch(_spread, v, spread, tasks=program.late("tiles"), work=work, scratch=scratch)
+        run = super().reshape(call)
+        dtype = call.problem.dtype
+        return run if dtype == self._v.dtype else lambda operands: run(operands).astype(dtype)
 
-        def run(operands: Operands) -> Array | dict[str, Array]:
+
+class TiledGrad(Bound[SparsePoolProblem]):
+    name = "tiled"
+
+    def __init__(self, spec: SparsePoolProblem, target: None) -> None:
+        self._v = plain(host(), spec.dtype)
+
+    def reshape(self, call: Call[SparsePoolProblem]) -> Run:
+        program = _record(call, self._v, backwards=True)
+
+        def run(operands: Operands) -> dict[str, Array]:
             table = operands["table"]
             rows = check_row_count(operands["features"].shape[0])
-            out_rows = table.array.shape[1]
-            for_gradient = {}
-            if backward:
-                notes = buffers.empty((out_rows, step), v.dtype)
-                for_gradient = {**by_input(table, rows, call)._asdict(), "notes": notes}
-            out = buffers.result(call.frame, (rows if backward else out_rows, p.channels), v.dtype)
-            program(
-                operands,
-                **for_gradient,
-                entries=entries(table, call.frame),
-                rows=rows,
-                out_rows=out_rows,
-                out=out,
-                out_tiles=-(-out_rows // TILE),
-                work=out_rows * p.taps * (p.channels + 16),
-            )
-            out = out.astype(p.dtype, copy=False)
-            return dict.fromkeys(call.wanted, out) if backward else out
+            pairs = by_input(table, rows, call)._asdict()
+            out = program(operands, **pairs, table=entries(table, call.frame), rows=rows, out_rows=table.array.shape[1])
+            return dict.fromkeys(call.wanted, out["out"].astype(call.problem.dtype, copy=False))
 
         return run
 
 
 serve(SPARSE_POOL, Tiled)
-serve(SPARSE_POOL.gradient, Tiled)
+serve(SPARSE_POOL.gradient, TiledGrad)

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,22 @@ if hasattr(os, "register_at_fork"):  # a child must not inherit a compiler that 
 class CFunction(NamedTuple):
     address: int
     call: Callable[..., None]  # releases the GIL
+
+
+class Source(NamedTuple):
+    """A function of 64-bit integers to compile. `task` is the kernel that it runs, if any, on these `records`."""
+
+    function: Callable[..., None]
+    label: str
+    variant: object = None
+    task: Callable[..., None] | None = None
+    records: tuple[type, ...] = ()
+
+    def symbol(self, target: object = None) -> str:
+        """Its name in the cache and in its object file. `target` is any processor but this one."""
+        kernel = self.task or self.function
+        modules = [kernel.__module__, *(record.__module__ for record in self.records)]
+        return cache.name(self.label, (self.variant, target), Path(kernel.__code__.co_filename), modules)
 
 
 _loaded: dict[str, CFunction] = {}
@@ -51,12 +67,10 @@ def c_function(
     label: str,
     variant: object = None,
     task: Callable[..., None] | None = None,
-    records: Iterable[type] = (),
+    records: tuple[type, ...] = (),
 ) -> CFunction:
-    """Compile a function, unless the cache has it. `task` is the kernel that it runs, if any, on these `records`."""
-    kernel = task or function
-    modules = [kernel.__module__, *(record.__module__ for record in records)]
-    symbol = cache.name(label, variant, Path(kernel.__code__.co_filename), modules)
+    """Compile a `Source` for this processor, unless the cache has it, and load it."""
+    symbol = Source(function, label, variant, task, records).symbol()
     with _lock:
         if symbol not in _loaded:
             engine, code = _engine(), disk.read(symbol)

@@ -5,7 +5,8 @@ A kernel is `task(v, job, index)`, or `task(v, job, index, scratch)` if it needs
 words and the number of the running thread. The block is a header, and then the values that change from call to call.
 
 `JOB` points to the fields of `job` and then of `scratch`, two words for each: a place in the block, and a number to
-add to what is there. So a job is laid out once, and a call only fills in the block.
+add to what is there. So a job is laid out once, and a call only fills in the block. The pointers of `scratch`
+count from the thread's own memory.
 
 Each thread has a run of consecutive tasks, and helps with the others' once its own are done. So neighbouring
 tasks share their inputs in one core's cache, and from call to call a core writes the memory that it wrote before.
@@ -16,13 +17,13 @@ import functools
 import itertools
 import typing
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from numba import types
 from numba.core import cgutils
 
 from oddconv.kernels.cpu.compiler.halves import HalfPointer
-from oddconv.kernels.cpu.compiler.jit import CFunction, c_function
+from oddconv.kernels.cpu.compiler.jit import CFunction, Source, c_function
 from oddconv.kernels.cpu.compiler.native import (
     I64,
     Pointer,
@@ -46,10 +47,27 @@ LINE = 16  # words between two counts, so that no two share a cache line
 Halves: TypeAlias = tuple[tuple[int, str], ...]  # the number and dtype of each job field that points to a half type
 
 
+class Entry(NamedTuple):
+    """All that decides a kernel's C function."""
+
+    task: Callable[..., None]
+    v: Variant
+    job: type
+    scratch: type | None
+    halves: Halves
+
+
 @functools.cache
-def compiled(task: Callable[..., None], v: Variant, job: type, scratch: type | None, halves: Halves) -> CFunction:
+def compiled(entry: Entry) -> CFunction:
+    """A kernel's C function, loaded into this process."""
+    return c_function(*source(entry))
+
+
+def source(entry: Entry) -> Source:
+    """A kernel's C function, to be compiled for any processor."""
+    task = entry.task
     run = routine(task)
-    unpack = _unpacker(v, job, scratch, halves)
+    unpack = _unpacker(entry.v, entry.job, entry.scratch, entry.halves)
 
     def claim_tasks(block: int, number: int) -> None:
         header = int64s_at(block)
@@ -58,7 +76,7 @@ def compiled(task: Callable[..., None], v: Variant, job: type, scratch: type | N
             number = call_c(header[NUMBER], 0, 0)
         if number >= header[THREADS]:
             return
-        v, job, scratch = unpack(header, int64s_at(header[JOB]), number * header[SCRATCH_STEP])
+        v, job, scratch = unpack(header, int64s_at(header[JOB]), header[SCRATCH] + number * header[SCRATCH_STEP])
         count = header[COUNT]
         threads = header[THREADS]
         alone[0] = 0
@@ -72,7 +90,8 @@ def compiled(task: Callable[..., None], v: Variant, job: type, scratch: type | N
                 run(v, job, header[FIRST] + index, *scratch)
 
     label = ".".join([*task.__module__.split(".")[-2:], task.__name__]).replace("._", ".").strip("_")
-    return c_function(claim_tasks, label, (v, halves), task, [job] if scratch is None else [job, scratch])
+    records = (entry.job,) if entry.scratch is None else (entry.job, entry.scratch)
+    return Source(claim_tasks, label, (entry.v, entry.halves), task, records)
 
 
 def element(v: Variant, hint: Any) -> str | None:
@@ -106,7 +125,7 @@ def _emit_field(builder: Any, kind: Any, words: Iterator[Any], moved_by: Any) ->
 
 
 def _unpacker(v: Variant, job: type, scratch: type | None, halves: Halves) -> Callable[..., Any]:
-    """The operation that reads (variant, job, (scratch,)) for the thread whose memory is `own` bytes on."""
+    """The operation that reads (variant, job, (scratch,)) for the thread whose memory is at `own`."""
 
     def unpack(block: Any, fields: Any, own: Any) -> Any:
         by_field = map(dict(halves).get, itertools.count())

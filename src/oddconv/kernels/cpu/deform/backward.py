@@ -24,7 +24,7 @@ from oddconv.kernels.cpu.deform.windows import Blocks, add_windows, banding, lat
 from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
-from oddconv.kernels.cpu.runtime.views import Slot, View
+from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.packing import in_either_order, pack, pixels, reorder
 from oddconv.kernels.cpu.simd.sums import add_parts, sum_channels
 from oddconv.kernels.cpu.simd.tile import plain, round_up, row_step, tiled
@@ -142,7 +142,7 @@ class Tiled(Bound[DeformProblem | AggregateProblem]):
         return parts, out
 
     def _record(
-        self, program: Program[DeformProblem | AggregateProblem], c: Blocks, z: Tiling, bands: int, weight_parts: Slot
+        self, program: Program[DeformProblem | AggregateProblem], c: Blocks, z: Tiling, bands: int, weight_parts: int
     ) -> None:
         """Record the launches. Each call must pass the fields of `Windows`, and `tasks`."""
         p = program.call.problem
@@ -193,7 +193,7 @@ class Tiled(Bound[DeformProblem | AggregateProblem]):
         if weight is not None:
             self._finish_weight(program, weight, weight_parts)
 
-    def _finish_weight(self, program: Program[DeformProblem | AggregateProblem], parts: View, count: Slot) -> None:
+    def _finish_weight(self, program: Program[DeformProblem | AggregateProblem], parts: View, count: int) -> None:
         """Sum the partial gradients [groups, inputs and taps, padded outputs] into the weight's own layout."""
         if parts.shape[0] > 1 or not program.call.problem.batch:
             add_parts(program, parts, parts, count)

@@ -12,14 +12,15 @@ tile's sums. Samples and sums stay in the second-level cache, and there is no co
 import math
 from typing import NamedTuple
 
-from oddconv.dispatch.binding import Bound, Call, Run, serve
+from oddconv.base.sizes import least, most
+from oddconv.dispatch.binding import Call, serve
 from oddconv.dispatch.kernel import Declined, Score
 from oddconv.kernels.cpu.compiler.halves import as_factors
 from oddconv.kernels.cpu.compiler.native import Floats, Int64s, Variant, for_rows
 from oddconv.kernels.cpu.deform import sampling
 from oddconv.kernels.cpu.deform.sampling import Sampler, Table, blend, locate, open_table
 from oddconv.kernels.cpu.runtime.machine import host
-from oddconv.kernels.cpu.runtime.program import Program
+from oddconv.kernels.cpu.runtime.program import Planned, Program
 from oddconv.kernels.cpu.runtime.threads import THREAD_WORK
 from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.epilogue import Epilogue, epilogue, store_sums
@@ -103,7 +104,7 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
     store_sums(v, job.epilogue, place, sums, z.sums_step, count, columns)
 
 
-class Tiled(Bound[DeformProblem]):
+class Tiled(Planned[DeformProblem]):
     name = "tiled"
 
     @staticmethod
@@ -142,10 +143,10 @@ class Tiled(Bound[DeformProblem]):
         z = self._largest
         outputs = math.prod(p.out_size)
         tiles = -(-outputs // z.tile)
-        images = max(p.batch * z.groups, 1)
+        images = most(p.batch * z.groups, 1)
         panels = -(-z.out_channels // v.width)
         # Each tile reads all its weights. So threads that lack a tile share out the weights before tiles get shorter.
-        part = -(-panels // max(threads // (tiles * images), 1)) * v.width
+        part = -(-panels // most(threads // (tiles * images), 1)) * v.width
         rest = images * -(-z.out_channels // part)
         tiles = -(-round_up(tiles * rest, threads) // rest)
         return z._replace(tile=round_up(-(-outputs // tiles), v.rows), part=part)
@@ -154,13 +155,13 @@ class Tiled(Bound[DeformProblem]):
         weight = program.operand("weight", 3, halves=True)
         pack(program, weight.split(0, self._largest.groups).transpose(0, 3, 2, 1), packed)
 
-    def reshape(self, call: Call[DeformProblem]) -> Run:
+    def record(self, call: Call[DeformProblem]) -> Program[DeformProblem]:
         p = call.problem
         g = self._geometry
         v = for_factors(self._v, call.layouts["x"].dtype, self._largest.channels)
         program = Program(call, v)
         work = p.work + sampling.work(p, g)
-        z = self._tiling(p, min(call.team.size, max(work // THREAD_WORK, 1)))
+        z = self._tiling(p, least(call.team.size, most(work // THREAD_WORK, 1)))
         panels = (z.groups, -(-z.out_channels // v.width), g.taps, z.channels >> v.paired, v.width)
         job = _Job(
             sampler=sampling.sampler(program, g),
@@ -177,7 +178,7 @@ class Tiled(Bound[DeformProblem]):
         )
         tasks = p.batch * z.groups * -(-z.out_channels // z.part) * -(-math.prod(p.out_size) // z.tile)
         program.launch(_convolve, v, job, tasks=tasks, work=work, scratch=scratch)
-        return program.result()
+        return program
 
 
 serve(DEFORM, Tiled)

@@ -143,7 +143,7 @@ def positions(program: Program[DeformProblem | AggregateProblem], g: Geometry) -
     else:
         offset = program.operand("offset", 3, halves=True).split(1, p.offset_groups * g.taps)
     first_axis, axis_step = offsets(p, offset)
-    axes = np.array(list(zip(p.size, p.out_size, p.window.stride, strict=True)), np.int64)
+    axes = program.plan.integers([n for axis in zip(p.size, p.out_size, p.window.stride, strict=True) for n in axis])
     return Sampler(
         geometry=g._replace(axes=axes, outputs=math.prod(p.out_size)),
         image=pixels(None),

@@ -7,18 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oddconv.dispatch.binding import Call
+from oddconv.base.checks import Array
+from oddconv.dispatch.binding import Call, Operands, Run
 from oddconv.dispatch.frame import Frame
 from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, bit_count, lowest_bit
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.launch import Launch
 from oddconv.kernels.cpu.runtime.machine import host
-from oddconv.kernels.cpu.runtime.program import Program
-from oddconv.kernels.cpu.runtime.views import Slot, View
+from oddconv.kernels.cpu.runtime.program import Planned, Program
+from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.tile import plain
 from oddconv.kernels.cpu.simd.vector import bits, load, load_first, splat_int
 from oddconv.ops.indices import Indices
+from oddconv.ops.operator import P
+from oddconv.ops.rulebook import check_row_count
 
 TILE_BITS = 6
 TILE = 1 << TILE_BITS  # input rows; one word of `present`
@@ -48,11 +51,9 @@ NO_PAIRS = Pairs(inputs=None, outputs=None, starts=None, tiles=0)
 
 
 def late_table(program: Program) -> Table:
-    """A `Table` whose `entries`, `out_rows` and `rows` each call passes by name."""
+    """A `Table` whose `table`, `out_rows` and `rows` each call passes by name."""
     taps = program.call.layouts["table"].shape[0]
-    return Table(
-        entries=program.late("entries"), taps=taps, out_rows=program.late("out_rows"), rows=program.late("rows")
-    )
+    return Table(entries=program.late("table"), taps=taps, out_rows=program.late("out_rows"), rows=program.late("rows"))
 
 
 def late_pairs(program: Program) -> Pairs:
@@ -65,9 +66,25 @@ def entries(table: Indices, frame: Frame) -> int:
     copies = table.known.get("dense copy")
     if copies is None:
         shape, strides, dtype = frame.layout(table.array)
-        as_it_is = dtype == "int32" and View(Slot(0), shape, strides, dtype).is_dense()
+        as_it_is = dtype == "int32" and View(0, shape, strides, dtype).is_dense()
         copies = table.known["dense copy"] = [] if as_it_is else [frame.dense(table.array, "int32", False)]
     return frame.address(copies[0] if copies else table.array)
+
+
+class ReadsTable(Planned[P]):
+    """A forward kernel whose operands are features and a table, and whose program declares a `late_table`."""
+
+    def reshape(self, call: Call[P]) -> Run:
+        program = self.record(call)
+        frame = call.frame
+
+        def run(operands: Operands) -> Array:
+            table = operands["table"]
+            rows = check_row_count(operands["features"].shape[0])
+            out: Array = program(operands, table=entries(table, frame), rows=rows, out_rows=table.array.shape[1])["out"]
+            return out
+
+        return run
 
 
 @inline

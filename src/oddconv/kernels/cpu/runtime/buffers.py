@@ -35,12 +35,13 @@ _spare: list[Block] = []  # of the smallest size; at most two for each thread th
 class Lease:
     """A kept block, until the lease dies. As the base of an array, it lives as long as any view of that."""
 
-    __slots__ = ("__array_interface__", "_block", "start")
+    __slots__ = ("__array_interface__", "_block", "size", "start")
     __array_interface__: dict[str, object]
     _most = KEPT_BLOCKS
 
     def __init__(self, block: Block) -> None:
         self._block = block
+        self.size = block.size
         self.start = block.start
 
     def __del__(self, free: list[Block] = _free, total: list[int] = _free_bytes, limit: int = KEPT_BYTES) -> None:

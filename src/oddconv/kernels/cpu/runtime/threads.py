@@ -27,15 +27,15 @@ _WHOLE_TEAM = 0
 
 
 def share(function: CFunction, block: "array.array[int]", tasks: int, work: int, scratch: int, team: Team) -> None:
-    """Run the tasks of the job in `block`, which cost `work` multiply-adds and need `scratch` bytes a thread."""
-    threads = max(min(tasks, work // THREAD_WORK, team.size), 1)
+    """Run the launch in `block`, whose tasks cost `work` multiply-adds and need `scratch` bytes a thread."""
+    threads = block[THREADS]
     memory = buffers.borrow(scratch * threads)
     counts = array.array("q", bytes(8 * LINE * (threads + 1)))
     wave = max(tasks * _WAVE_WORK // max(work, 1), 4) * threads
     for first in range(0, tasks, wave):
         words = block + counts
         address = words.buffer_info()[0]
-        words[FIRST], words[COUNT], words[THREADS] = first, min(wave, tasks - first), threads
+        words[FIRST], words[COUNT] = first, min(wave, tasks - first)
         words[SCRATCH], words[SCRATCH_STEP], words[CLAIMED] = memory.start, scratch, address + 8 * (len(block) + LINE)
         _run(function, words, address, team, threads)
     buffers.give_back(memory)

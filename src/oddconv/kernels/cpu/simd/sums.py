@@ -1,12 +1,12 @@
 """Adding up the parts of a gradient. Parts follow from the shapes and are added in order, whichever thread does it."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from oddconv.kernels.cpu.compiler.native import Floats, Variant
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
-from oddconv.kernels.cpu.runtime.views import Slot, View
+from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.matrix import Pixels, at
 from oddconv.kernels.cpu.simd.packing import COPY_WORK, pixels
 from oddconv.kernels.cpu.simd.tile import plain
@@ -34,11 +34,11 @@ def _add(v: Variant, job: _Add, index: int) -> None:
         store_part(v, job.out + i, value, end - i)
 
 
-def add_parts(program: Program, parts: View, out: View, count: int | Slot | None = None) -> None:
+def add_parts(program: Program, parts: View, out: View, count: int | None = None) -> None:
     """Sum a dense array over its first axis, or over the first `count` of that. `out` may be its first part."""
     size = math.prod(parts.shape[1:])
     run = max(-(-size // (64 * _TASKS)) * 32, _SHORTEST)
-    added: Any = parts.shape[0] if count is None else count
+    added = parts.shape[0] if count is None else count
     job = _Add(parts=parts, added=added, size=size, run=run, out=out)
     work = math.prod(parts.shape) * COPY_WORK
     program.launch(_add, plain(host(), program.v.dtype), job, tasks=-(-size // run), work=work)
@@ -79,7 +79,7 @@ def _sum_channels(v: Variant, job: _Sum, run: int) -> None:
         place += count
 
 
-def sum_channels(program: Program, grad: View, rows: Slot | None = None, work: Slot | None = None) -> None:
+def sum_channels(program: Program, grad: View, rows: int | None = None, work: int | None = None) -> None:
     """Give the program a bias's gradient as an output. `grad` is [N, C, pixels], or has a late number of `rows`.
 
     Its channels or its pixels must be contiguous.
@@ -90,7 +90,7 @@ def sum_channels(program: Program, grad: View, rows: Slot | None = None, work: S
     job = _Sum(
         source=pixels(grad),
         images=images,
-        pixels=count if rows is None else rows,  # type: ignore[arg-type]
+        pixels=count if rows is None else rows,
         channels=channels,
         runs=parts.shape[0],
         parts=parts,

@@ -108,21 +108,8 @@ class Tiled(Gradients):
         self._cached = host().l1_bytes // 2
 
     def _features_grad(self, call: Call[SparseConvProblem]) -> Step:
-        product = self._product
-        program = product.program(call, lambda once: by_group(once).transpose(0, 1, 3, 2), backwards=True)
-
-        def run(operands: Operands, rows: int) -> dict[str, Array]:
-            tile, parts, tasks = product.cut(rows, call.team.size)
-            return program(
-                operands,
-                **reversed_table(call, operands, rows),
-                tile=tile,
-                parts=parts,
-                tasks=tasks,
-                work=operands["grad"].shape[0] * product.row_work,
-            )
-
-        return run
+        program = self._product.program(call, lambda once: by_group(once).transpose(0, 1, 3, 2), backwards=True)
+        return lambda operands, rows: program(operands, **reversed_table(call, operands, rows))
 
     def _weight_grad(self, call: Call[SparseConvProblem]) -> Step:
         p = call.problem
@@ -163,7 +150,7 @@ class Tiled(Gradients):
             runs = min(out_rows // _SHORTEST_RUN + 1, partial.shape[0])
             sums = program(
                 operands,
-                entries=entries(operands["table"], call.frame),
+                table=entries(operands["table"], call.frame),
                 rows=rows,
                 out_rows=out_rows,
                 runs=runs,

@@ -9,8 +9,7 @@ on a symmetric table with its taps mirrored, and otherwise adding pair by pair.
 
 from typing import NamedTuple
 
-from oddconv.base.checks import Array
-from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
+from oddconv.dispatch.binding import Call, serve
 from oddconv.dispatch.kernel import Declined, Score
 from oddconv.kernels.cpu.compiler.native import (
     Floats,
@@ -24,7 +23,16 @@ from oddconv.kernels.cpu.compiler.native import (
     registers,
 )
 from oddconv.kernels.cpu.compiler.translate import inline
-from oddconv.kernels.cpu.rulebook.pairs import NO_PAIRS, TILE, Pairs, Table, entries, late_pairs, late_table, present
+from oddconv.kernels.cpu.rulebook.pairs import (
+    NO_PAIRS,
+    TILE,
+    Pairs,
+    ReadsTable,
+    Table,
+    late_pairs,
+    late_table,
+    present,
+)
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.runtime.views import View
@@ -33,7 +41,6 @@ from oddconv.kernels.cpu.simd.matrix import Pixels, at, clear
 from oddconv.kernels.cpu.simd.packing import by_tap, pixels
 from oddconv.kernels.cpu.simd.tile import plain, round_up
 from oddconv.kernels.cpu.simd.vector import fma, load, load_part, splat, store
-from oddconv.ops.rulebook import check_row_count
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
 
 _BLOCKS = (6, 4, 2, 1)  # vectors in a block of channels
@@ -142,10 +149,10 @@ def _pack(program: Program, packed: View) -> None:
     by_tap(program, View(weight.start, weight.shape[::-2], weight.steps[::-2], weight.dtype), packed)
 
 
-def sums_program(call: Call[SparseConvProblem], v: Variant, backwards: bool) -> Program:
+def sums_program(call: Call[SparseConvProblem], v: Variant, backwards: bool) -> Program[SparseConvProblem]:
     """Record the launch, for the output or, if `backwards`, for the features' gradient.
 
-    Each call must pass the table, `tasks` and `work`, and if `backwards` the pairs and `mirrored`.
+    Each call must pass the table, and if `backwards` the pairs and `mirrored`.
     """
     p = call.problem
     program = Program(call, v)
@@ -164,7 +171,7 @@ def sums_program(call: Call[SparseConvProblem], v: Variant, backwards: bool) -> 
         step=step,
     )
     scratch = _Scratch(sums=TILE * step, ends=TILE, lists=2 * TILE * p.taps)
-    program.launch(_convolve, v, job, tasks=program.late("tasks"), work=program.late("work"), scratch=scratch)
+    program.launch(_convolve, v, job, tasks=-(-rows // TILE), work=job.table.out_rows * row_work(p), scratch=scratch)
     return program
 
 
@@ -174,31 +181,15 @@ def channelwise_score(spec: SparseConvProblem, target: None) -> float | Declined
     return Score.SPECIALISED
 
 
-class Channelwise(Bound[SparseConvProblem]):
+class Channelwise(ReadsTable[SparseConvProblem]):
     name = "channelwise"
     score = staticmethod(channelwise_score)
 
     def __init__(self, spec: SparseConvProblem, target: None) -> None:
         self._v = blocked(spec)
 
-    def reshape(self, call: Call[SparseConvProblem]) -> Run:
-        program = sums_program(call, self._v, backwards=False)
-        work = row_work(call.problem)
-
-        def run(operands: Operands) -> Array:
-            table = operands["table"]
-            out_rows = table.array.shape[1]
-            out: Array = program(
-                operands,
-                entries=entries(table, call.frame),
-                rows=check_row_count(operands["features"].shape[0]),
-                out_rows=out_rows,
-                tasks=-(-out_rows // TILE),
-                work=out_rows * work,
-            )["out"]
-            return out
-
-        return run
+    def record(self, call: Call[SparseConvProblem]) -> Program[SparseConvProblem]:
+        return sums_program(call, self._v, backwards=False)
 
 
 serve(SPARSE_CONV, Channelwise)

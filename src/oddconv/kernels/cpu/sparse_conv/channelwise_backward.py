@@ -84,12 +84,7 @@ class Channelwise(Gradients):
 
     def _features_grad(self, call: Call[SparseConvProblem]) -> Step:
         program = sums_program(call, self._v, backwards=True)
-
-        def run(operands: Operands, rows: int) -> dict[str, Array]:
-            work = operands["grad"].shape[0] * self._row_work
-            return program(operands, **reversed_table(call, operands, rows), tasks=-(-rows // TILE), work=work)
-
-        return run
+        return lambda operands, rows: program(operands, **reversed_table(call, operands, rows))
 
     def _weight_grad(self, call: Call[SparseConvProblem]) -> Step:
         p = call.problem
@@ -115,7 +110,7 @@ class Channelwise(Gradients):
             runs = min(out_rows // _SHORTEST_RUN + 1, partial.shape[0])
             *whole, last = program(
                 operands,
-                entries=entries(operands["table"], call.frame),
+                table=entries(operands["table"], call.frame),
                 rows=rows,
                 out_rows=out_rows,
                 runs=runs,

@@ -11,12 +11,12 @@ transposed weights: from a symmetric table with its taps mirrored, and otherwise
 from collections.abc import Callable
 from typing import NamedTuple
 
-from oddconv.base.checks import Array
-from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
+from oddconv.base.sizes import least, most
+from oddconv.dispatch.binding import Call, serve
 from oddconv.kernels.cpu.compiler.halves import is_half, typed_like
 from oddconv.kernels.cpu.compiler.native import Floats, Int64s, Variant, address, floats_at, lowest_bit, prefetch
 from oddconv.kernels.cpu.compiler.translate import inline
-from oddconv.kernels.cpu.rulebook.pairs import NO_PAIRS, TILE, Pairs, Table, entries, late_pairs, late_table, present
+from oddconv.kernels.cpu.rulebook.pairs import NO_PAIRS, TILE, Pairs, ReadsTable, Table, late_pairs, late_table, present
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.runtime.views import View
@@ -24,7 +24,6 @@ from oddconv.kernels.cpu.simd.epilogue import Epilogue, epilogue, store_sums
 from oddconv.kernels.cpu.simd.matrix import Pixels, clear, pad_row
 from oddconv.kernels.cpu.simd.packing import pack, pixels
 from oddconv.kernels.cpu.simd.tile import Panels, for_factors, multiply, round_up, tiled
-from oddconv.ops.rulebook import check_row_count
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
 
 _TASKS_PER_THREAD = 4
@@ -167,18 +166,18 @@ class Product:
         Each tile reads all the weights. So where those overflow the cache, columns are cut before tiles are shortened.
         """
         wanted = _TASKS_PER_THREAD * threads
-        parts = min(wanted // (rows // self._longest + 1) + 1, self._panels) if self._is_heavy else 1
-        tiles = max(-(-wanted // parts), -(-rows // self._longest))
-        tile = min(self._longest, round_up(rows // tiles + 1, TILE))
+        parts = least(wanted // (rows // self._longest + 1) + 1, self._panels) if self._is_heavy else 1
+        tiles = most(-(-wanted // parts), -(-rows // self._longest))
+        tile = least(self._longest, round_up(rows // tiles + 1, TILE))
         return tile, parts, -(-rows // tile) * self._groups * parts
 
     def program(
         self, call: Call[SparseConvProblem], weight: Callable[[Program[SparseConvProblem]], View], backwards: bool
-    ) -> Program:
+    ) -> Program[SparseConvProblem]:
         """Record the launch, for the output or, if `backwards`, for the features' gradient.
 
-        `weight` gives a view [groups, taps, channels, out_channels]. Each call must pass the table, `tile`, `parts`,
-        `tasks` and `work`, and if `backwards` the pairs and `mirrored`.
+        `weight` gives a view [groups, taps, channels, out_channels]. Each call must pass the table, and if
+        `backwards` the pairs and `mirrored`.
         """
         source, result = ("grad", "features") if backwards else ("features", "out")
         v = for_factors(self.v, call.layouts[source].dtype, self._channels)
@@ -188,6 +187,7 @@ class Product:
         shape = (self._groups, self._panels, self._taps, self._channels >> v.paired, v.width)
         features = program.operand(source, 2, unit_step=True, halves=True)
         out = program.output(result, (self._groups * self._out_channels,), rows=rows, halves=True)
+        tile, parts, tasks = self.cut(rows, call.team.size)
         job = _Job(
             table=table,
             pairs=late_pairs(program) if backwards else NO_PAIRS,
@@ -199,8 +199,8 @@ class Product:
             groups=self._groups,
             channels=self._channels,
             out_channels=self._out_channels,
-            tile=program.late("tile"),
-            parts=program.late("parts"),
+            tile=tile,
+            parts=parts,
             cached=self._cached,
         )
         scratch = _Scratch(
@@ -209,7 +209,7 @@ class Product:
             writes=self._longest + v.rows,
             widened=_WIDENED * v.rows * round_up(self._channels, v.lanes) * (features.itemsize == 2),
         )
-        program.launch(_convolve, v, job, tasks=program.late("tasks"), work=program.late("work"), scratch=scratch)
+        program.launch(_convolve, v, job, tasks=tasks, work=table.out_rows * self.row_work, scratch=scratch)
         return program
 
 
@@ -218,35 +218,14 @@ def by_group(program: Program[SparseConvProblem]) -> View:
     return program.operand("weight", 3, halves=True).split(2, program.call.problem.groups).transpose(2, 0, 1, 3)
 
 
-class Tiled(Bound[SparseConvProblem]):
+class Tiled(ReadsTable[SparseConvProblem]):
     name = "tiled"
 
     def __init__(self, spec: SparseConvProblem, target: None) -> None:
         self._product = Product(spec, spec.channels // spec.groups, spec.out_channels // spec.groups)
 
-    def reshape(self, call: Call[SparseConvProblem]) -> Run:
-        product = self._product
-        frame = call.frame
-        threads = call.team.size
-        program = product.program(call, by_group, backwards=False)
-
-        def run(operands: Operands) -> Array:
-            table = operands["table"]
-            out_rows = table.array.shape[1]
-            tile, parts, tasks = product.cut(out_rows, threads)
-            out: Array = program(
-                operands,
-                entries=entries(table, frame),
-                rows=check_row_count(operands["features"].shape[0]),
-                out_rows=out_rows,
-                tile=tile,
-                parts=parts,
-                tasks=tasks,
-                work=out_rows * product.row_work,
-            )["out"]
-            return out
-
-        return run
+    def record(self, call: Call[SparseConvProblem]) -> Program[SparseConvProblem]:
+        return self._product.program(call, by_group, backwards=False)
 
 
 serve(SPARSE_CONV, Tiled)

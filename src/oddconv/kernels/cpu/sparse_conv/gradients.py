@@ -29,7 +29,7 @@ def reversed_table(call: Call[SparseConvProblem], operands: Operands, rows: int)
     return {
         **pairs._asdict(),
         "mirrored": int(mirrored),
-        "entries": entries(table, call.frame),
+        "table": entries(table, call.frame),
         "rows": rows,
         "out_rows": out_rows,
     }

@@ -30,7 +30,7 @@ from oddconv.kernels.cpu.compiler.native import (
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
-from oddconv.kernels.cpu.runtime.views import Slot, View
+from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.epilogue import finish_run, scale_and_shift
 from oddconv.kernels.cpu.simd.matrix import clear
 from oddconv.kernels.cpu.simd.packing import COPY_WORK, in_either_order, in_order, reorder
@@ -254,7 +254,7 @@ def _links(p: TransposedProblem, padded: int, backward: bool) -> tuple[_Links, _
     return along(0, other[1] * channels, w.kernel[1] * padded), along(1, channels, padded)
 
 
-def _image(program: Program[TransposedProblem]) -> View | Slot:
+def _image(program: Program[TransposedProblem]) -> View | int:
     """x, channels-last, with each channel once for each of its outputs. `_repeated` makes any copy for that."""
     return (
         program.late("x")

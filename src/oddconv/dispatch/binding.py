@@ -97,11 +97,13 @@ class Bindable(Builtin):
     def score_spec(self, spec: Hashable, target: Any) -> float | Declined:
         return self._load().score(spec, target)
 
+    def bound(self, spec: Hashable, target: Hashable) -> Bound:
+        if (bound := self._bound.get((spec, target))) is None:
+            bound = registry.remember(self._bound, (spec, target), self._load()(spec, target))
+        return bound
+
     def reshape(self, call: Call) -> Run:
-        key = call.problem.spec, call.frame.target
-        if (bound := self._bound.get(key)) is None:
-            bound = registry.remember(self._bound, key, self._load()(*key))
-        return bound.reshape(call)
+        return self.bound(call.problem.spec, call.frame.target).reshape(call)
 
     def run(self, problem: Problem, state: None, /, wrt: frozenset[str] | None = None, **operands: Any) -> Any:
         """Create, reshape and run in one go, for a user's kernel that delegates to this one."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 import onnx_ir as ir
@@ -11,7 +11,10 @@ from onnx_ir.passes.common import IdentityEliminationPass, LiftConstantsToInitia
 from oddconv.models import comparison, lowering, schema
 from oddconv.models.importers import dialects
 from oddconv.models.importers.importing import import_model
+from oddconv.models.nodes.shared import native
 from oddconv.models.onnx_tools import graphs
+
+Declared: TypeAlias = list[tuple[str, ir.TypeProtocol | None, ir.Shape | None]]
 
 
 def convert(
@@ -42,25 +45,36 @@ def convert(
     if inputs is None and tolerance is not None:
         raise ValueError(f"tolerance={tolerance} needs inputs to compare the models on")
     model = import_model(path).model
-    declared = [(value.meta["name"], value.type, value.shape) for value in model.graph.outputs]
+    declared = declared_outputs(model.graph)
     with graphs.blaming(str(path)):
         if keep_ops:
             dialects.claim_transposed(model.graph)
         else:
             model = lowering.lower_all(model)
-        _restore_outputs(model.graph, declared)
-        _tidy(model)
-        content = graphs.serialize(model)
-        try:
-            onnx.checker.check_model(content)
-        except onnx.checker.ValidationError as error:
-            raise ValueError(f"the result fails ONNX's checker: {' '.join(str(error).split())}") from error
+        content = finished(model, declared)
     if inputs is not None:
         comparison.verify(path, content, inputs, tolerance)
     return content
 
 
-def _restore_outputs(graph: ir.Graph, declared: list[tuple[str, ir.TypeProtocol | None, ir.Shape | None]]) -> None:
+def declared_outputs(graph: ir.Graph) -> Declared:
+    """The name, type and shape of each output of an imported graph."""
+    return [(value.meta["name"], value.type, value.shape) for value in graph.outputs]
+
+
+def finished(model: ir.Model, declared: Declared) -> bytes:
+    """A rewritten model's file, with the source's outputs. It has passed ONNX's checker."""
+    _restore_outputs(model.graph, declared)
+    _tidy(model)
+    content = graphs.serialize(model)
+    try:
+        onnx.checker.check_model(content)
+    except onnx.checker.ValidationError as error:
+        raise ValueError(f"the result fails ONNX's checker: {' '.join(str(error).split())}") from error
+    return content
+
+
+def _restore_outputs(graph: ir.Graph, declared: Declared) -> None:
     """Undo the renaming of an output that shared its name, and keep the source's account of each shape."""
     named = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     for index, (name, type_, shape) in enumerate(declared):
@@ -74,7 +88,7 @@ def _tidy(model: ir.Model) -> None:
     graphs.remove_dead(model.graph)
     for node in model.graph:
         for value in node.outputs:
-            if not value.is_graph_output() and not graphs.is_ours(node):
+            if not value.is_graph_output() and node.domain not in (schema.DOMAIN, native.DOMAIN):
                 value.type = value.shape = None
     LiftConstantsToInitializersPass(lift_all_constants=False, size_limit=16)(model)
     IdentityEliminationPass()(model)

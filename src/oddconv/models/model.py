@@ -1,6 +1,7 @@
 """A loaded model: its inputs and outputs, and running it."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -71,6 +72,19 @@ def load(path: str | os.PathLike[str]) -> "Model":
     return Model(path)
 
 
+def fuse(model: ir.Model) -> tuple[ir.Model, Counter[tuple[str, str]]]:
+    """An imported model as it is run: with all that our nodes can do folded into them.
+
+    Also returns how many standard nodes of each (dialect, op type) became ours.
+    """
+    model = lowering.lower_subgraphs(model)
+    claimed = dialects.claim_transposed(model.graph) + dialects.claim_attention(model.graph)
+    fold_offset_packing(model.graph)
+    fold_epilogues(model.graph)
+    graphs.remove_dead(model.graph)
+    return model, claimed
+
+
 class Model:
     """A loaded model. `oddconv.load` makes one, and has an example.
 
@@ -92,11 +106,8 @@ class Model:
         self.metadata = dict(model.metadata_props)
         self.grid = _first_extent(model.graph)
         with graphs.blaming(str(path)):
-            model = lowering.lower_subgraphs(model)
-            self.dialects = found + dialects.claim_transposed(model.graph) + dialects.claim_attention(model.graph)
-            fold_offset_packing(model.graph)
-            fold_epilogues(model.graph)
-            graphs.remove_dead(model.graph)
+            model, claimed = fuse(model)
+            self.dialects = found + claimed
             self._runner = Runner(model)
         self.steps = self._runner.steps
         self._output_names = [output.name for output in self.outputs]

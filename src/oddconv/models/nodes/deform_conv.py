@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from oddconv.base.checks import Array, Attribute, Shape
+from oddconv.base.sizes import assuming
 from oddconv.base.window import Window
 from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
@@ -19,6 +20,7 @@ from oddconv.models.nodes.shared.common import FLOAT, lengths, reshape
 from oddconv.models.nodes.shared.images import ConvStep
 from oddconv.models.nodes.shared.inference import axis_of, with_residual
 from oddconv.models.nodes.shared.interpolation import origins, sample
+from oddconv.models.nodes.shared.native import NativeNode
 from oddconv.models.nodes.shared.step import expect_count
 from oddconv.models.onnx_tools import graphs, runtime
 from oddconv.models.onnx_tools.builder import Builder
@@ -167,6 +169,28 @@ def _same_padding(b: Builder, size: ir.Value, out: ir.Value, w: Window, axis: in
     return b.Div(b.Add(b.Max(total, 0), int(mode == "SAME_LOWER")), 2)
 
 
+def native(n: NativeNode, given: Given, attrs: DeformConvAttributes) -> Sequence[ir.Value]:
+    if attrs.offset_layout != "pairs" or attrs.mask_sigmoid or geometry.is_same(attrs):
+        return lower(n.b, given, attrs)
+    weight = n.fixed_input("weight", given["weight"])
+    w = geometry.window(attrs, weight.shape[2:])
+    x = n.input("x", given["x"], (None, weight.shape[1] * attrs.group, *[None] * w.rank))
+    for size in x.shape[2:]:
+        n.plan.require(size > 0, "x must not be empty along a spatial axis")
+    with assuming():
+        out = w.output_size(x.shape[2:])
+    points = attrs.offset_group * w.taps
+    shapes = {
+        "offset": (x.shape[0], points * w.rank, *out),
+        "mask": (x.shape[0], points, *out),
+        "bias": weight.shape[:1],
+        "residual": (x.shape[0], weight.shape[0], *out),
+    }
+    others = {name: n.input(name, given[name], shape) for name, shape in shapes.items() if name in given}
+    settings = {**geometry.keywords(w), "border": attrs.border, "relu": bool(attrs.relu)}
+    return n.finish(n.call(DEFORM, {"x": x, "weight": weight, **others}, settings)["out"])
+
+
 RECORD = NodeRecord(
     schema.DEFORM_CONV,
     check=check,
@@ -174,4 +198,5 @@ RECORD = NodeRecord(
     infer=infer,
     step=DeformConvStep,
     lower=lower,
+    native=native,
 )

@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeAlias
 import onnx_ir as ir
 
 from oddconv.models import nodes
+from oddconv.models.nodes.shared.native import NativeNode
 from oddconv.models.nodes.shared.step import NodeStep
 from oddconv.models.onnx_tools import graphs
 from oddconv.models.onnx_tools.builder import OPSET, Builder
@@ -34,6 +35,8 @@ class NodeRecord(Generic[A]):
         step: Makes the object that runs the node in a loaded model.
         lower: Writes the node in standard ONNX, and returns the values that replace its outputs.
         opset: The lowest standard opset in which `lower` can do that.
+        native: Records the node for `oddconv build`, and returns the values that replace its outputs. A node that has
+            no native form is lowered.
     """
 
     definition: Definition[A]
@@ -44,6 +47,7 @@ class NodeRecord(Generic[A]):
     step: Callable[[ir.Node, A], NodeStep[A]]
     lower: Callable[[Builder, Given, A], Sequence[ir.Value]]
     opset: Callable[[ir.Node], int] = lambda node: OPSET
+    native: Callable[[NativeNode, Given, A], Sequence[ir.Value]] | None = None
 
     def read(self, node: ir.Node) -> tuple[Given, A]:
         """A node's inputs and attributes, as the functions above take them."""

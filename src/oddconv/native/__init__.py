@@ -1,0 +1,7 @@
+"""Building a model into an ONNX Runtime custom-op library, which needs no Python.
+
+    model -> `graph` -> the built model, and a plan for each of our nodes
+    plans -> `objects` (their tasks, and the planner) and `tables` (their words and weights) -> `linking` -> the library
+
+The C in `c` is the same for every model: an executor for the planner's answers, and ONNX Runtime's glue.
+"""

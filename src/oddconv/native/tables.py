@@ -101,11 +101,11 @@ class Tables:
             assert value.dtype is not None
             places = [assembly.place(size) for size in shape]
             inputs.append(_tensor(name, value.dtype.numpy().name, number, assembly.place(address), places))
-        results = [_tensor(name, dtype, node.outputs.index(name), *places) for name, dtype, *places in assembly.results]
+        results = [_tensor(r.name, r.dtype, node.outputs.index(r.name), r.place, r.shape) for r in assembly.results]
         failures = [
             f"{{{_text(message)}, {len(values)}, {_integers(values)}}}" for message, values in assembly.failures
         ]
-        launches = []
+        launches: list[str] = []
         for entry, words in assembly.jobs:
             launches += f"(int64_t){self._symbols[entry]}", f"(int64_t){_array('int64_t', self._words(words))}"
         block = self._words(assembly.block)

@@ -153,7 +153,8 @@ class Program(Generic[P_co]):
         return self.fixed(constants.derived((tag, self.v.dtype, shape), make))
 
     def _prepare(self) -> _Ready:
-        executor = Executor(self.plan, [each.address for each in (*self.inputs, *self._outputs)])
+        addresses = [each.address for each in self.inputs] + [each.address for each in self._outputs]
+        executor = Executor(self.plan, addresses)
         place = executor.supplied
         direct_bytes = self.call.frame.direct_bytes
         outputs = []

@@ -10,14 +10,14 @@ image's or a row count, are `base.sizes`. Constant inputs go into the library, a
 """
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 import oddconv.kernels  # noqa: F401 (which lists the kernels)
-from oddconv.base.checks import Array
+from oddconv.base.checks import Array, Attribute
 from oddconv.base.sizes import Size, Variable, assuming, equal
 from oddconv.dispatch import registry
 from oddconv.dispatch.binding import Bindable, Call
@@ -99,7 +99,7 @@ class NativeNode:
         self,
         operator: Operator,
         operands: Mapping[str, View],
-        attributes: Mapping[str, Hashable],
+        attributes: Mapping[str, Attribute],
         into: Mapping[str, View] | None = None,
     ) -> dict[str, View]:
         """Record a call of an operator's `Planned` kernel, and return its outputs. `into` has room for any of them."""

@@ -11,7 +11,7 @@ from oddconv.torch.functional import AGGREGATE_OPS
 __all__ = ["dcnv3_backward", "dcnv3_forward"]
 
 
-class Call(NamedTuple):
+class OpArguments(NamedTuple):
     """The arguments of our aggregation op, each by its name."""
 
     operands: Tensors
@@ -37,7 +37,7 @@ class Settings(NamedTuple):
         """How many points each group samples."""
         return self.kernel_h * self.kernel_w - bool(remove_center)
 
-    def call(self, x: Tensor, offset: Tensor, mask: Tensor, remove_center: int) -> Call:
+    def call(self, x: Tensor, offset: Tensor, mask: Tensor, remove_center: int) -> OpArguments:
         """Check tensors [N, H, W, C] against these settings, and put both as our op takes them."""
         if x.dim() != 4 or x.shape[3] != self.group * self.group_channels:
             raise ValueError(f"input must have shape (N, H, W, {self.group * self.group_channels}), got {x.shape}")
@@ -51,7 +51,9 @@ class Settings(NamedTuple):
             "offset_scale": float(self.offset_scale),
             "remove_center": bool(remove_center),
         }
-        return Call({"x": x.movedim(-1, 1), "offset": offset.movedim(-1, 1), "mask": mask.movedim(-1, 1)}, attributes)
+        return OpArguments(
+            {"x": x.movedim(-1, 1), "offset": offset.movedim(-1, 1), "mask": mask.movedim(-1, 1)}, attributes
+        )
 
 
 def split_settings(arguments: tuple[Any, ...]) -> tuple[Settings, tuple[Any, ...]]:

@@ -3,9 +3,11 @@
 from typing import NamedTuple, TypeAlias
 
 from oddconv.base.checks import Array
+from oddconv.base.sizes import most
 from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Int64s, Variant, address
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.runtime.machine import host
+from oddconv.kernels.cpu.runtime.plan import Plan
 
 Numbers: TypeAlias = Floats  # of the variant's dtype, which here is an integer type
 SENTINELS = 16  # keys above all others after the last, so that a cursor can look ahead
@@ -22,7 +24,12 @@ def key_variant(cells: int, rank: int) -> Variant:
 
 def chunk_size(rows: int) -> int:
     """The rows in one task."""
-    return max(-(-rows // _MOST_CHUNKS), _FEWEST_IN_A_CHUNK)
+    return most(-(-rows // _MOST_CHUNKS), _FEWEST_IN_A_CHUNK)
+
+
+def require_row_count(plan: Plan, rows: int) -> None:
+    """Record a check that rows can be numbered in int32."""
+    plan.require(rows < 2**31, "a rulebook holds fewer than 2**31 sites, got {}; split the batch", rows)
 
 
 @inline

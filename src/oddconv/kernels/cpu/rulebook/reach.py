@@ -17,7 +17,7 @@ from oddconv.dispatch.options import Team
 from oddconv.kernels.cpu.compiler.native import Int64s, Variant, address, lowest_bit, registers
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.rulebook.keys import Coords, Numbers, chunk_size, coordinate, coords_of, quotient
-from oddconv.kernels.cpu.rulebook.sorting import COUNT, GREATEST, LEAST, sort
+from oddconv.kernels.cpu.rulebook.sorting import COUNT, GREATEST, LEAST, sort_now
 from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.launch import Launch
 from oddconv.kernels.cpu.simd.vector import bits, load, splat
@@ -225,7 +225,7 @@ class Reach:
             live=self._window.step_count,
         )
         Launch(_reach, v, job, scratch).run(self._team, tasks=tasks, work=work)
-        runs = sort(v, job.keys, None, job.summary, job.chunk_step, self._team)
+        runs = sort_now(v, job.keys, None, job.summary, job.chunk_step, self._team)
         sites = buffers.empty((int(runs[:, 1].sum()), v.rank + 1), self._dtype)
         decode = _Decode(keys=job.keys, runs=runs, columns=self._columns, coords=coords_of(sites))
         Launch(_decode, v._replace(lanes=1), decode).run(self._team, tasks=tasks, work=len(sites) * 256)

@@ -12,7 +12,7 @@ from oddconv.base.checks import Array, Shape
 from oddconv.dispatch.options import Team
 from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, address, registers
 from oddconv.kernels.cpu.rulebook.keys import SENTINELS, Coords, Numbers, chunk_size, coordinate, coords_of
-from oddconv.kernels.cpu.rulebook.sorting import COUNT, GREATEST, LEAST, sort
+from oddconv.kernels.cpu.rulebook.sorting import COUNT, GREATEST, LEAST, sort_now
 from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.launch import Launch
 from oddconv.ops.bounds import Bounds
@@ -123,6 +123,6 @@ def _sorted_keys(v: Variant, sites: Indices, numbering: Numbering, team: Team) -
     if rows is not None or not found:
         return Keys(keys, rows, repeats=bool(found))
     rows = buffers.empty(keys.shape, np.int32)
-    distinct = sort(v, keys[:count], rows, job.summary, chunk, team)[:, 1].sum()
+    distinct = sort_now(v, keys[:count], rows, job.summary, chunk, team)[:, 1].sum()
     sites.known["sorted rows"] = rows
     return Keys(keys, rows, repeats=bool(distinct < count))

@@ -1,4 +1,4 @@
-"""A stable, parallel radix sort of keys that are not negative, in two launches.
+"""A stable, parallel radix sort of keys that are not negative, in two large launches.
 
 keys [chunks, chunk_step], int32 or int64 -> the same array sorted, and optionally each key's old place.
 
@@ -11,19 +11,21 @@ from typing import NamedTuple
 import numpy as np
 
 from oddconv.base.checks import Array
+from oddconv.base.sizes import LARGEST, most
 from oddconv.dispatch.options import Team
 from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, address, lowest_bit
 from oddconv.kernels.cpu.compiler.translate import inline, routine
-from oddconv.kernels.cpu.rulebook.keys import Numbers
-from oddconv.kernels.cpu.runtime import buffers
-from oddconv.kernels.cpu.runtime.launch import Launch
-from oddconv.ops.rulebook import check_row_count
+from oddconv.kernels.cpu.rulebook.keys import Numbers, require_row_count
+from oddconv.kernels.cpu.runtime.executor import Executor
+from oddconv.kernels.cpu.runtime.plan import Plan, Write
+from oddconv.kernels.cpu.runtime.views import View
 
 _DIGIT = 10  # bits
 _VALUES = 1 << _DIGIT
 _KEY_WORK = 256  # multiply-adds in the time that a launch spends on one key
 
 COUNT, LEAST, GREATEST = range(3)  # the columns of a summary of chunks
+_SURVEY, _PART, _FINISH, _COUNT = range(4)  # the stages of a sort
 
 
 class _Items(NamedTuple):
@@ -138,46 +140,98 @@ def _finish(job: _Job, task: int, places: Int32s) -> None:
     job.runs[2 * task + 1] = distinct
 
 
+@inline
+def _survey(job: _Job) -> None:
+    total = 0
+    least = LARGEST
+    greatest = 0
+    for chunk in range(job.chunks):
+        total += job.summary[3 * chunk + COUNT]
+        least = min(least, job.summary[3 * chunk + LEAST])
+        greatest = max(greatest, job.summary[3 * chunk + GREATEST])
+    job.runs[0] = total
+    job.runs[1] = min(least, greatest)
+    job.runs[2] = greatest
+
+
+@inline
+def _count(job: _Job) -> None:
+    distinct = 0
+    for run in range(job.chunks):
+        distinct += job.runs[2 * run + 1]
+    job.runs[2 * job.chunks] = distinct
+
+
 class _Step(NamedTuple):
     job: _Job
-    finishing: int
+    stage: int
 
 
 def _sort(v: Variant, step: _Step, index: int, scratch: _Scratch) -> None:
-    if step.finishing:
+    """The stages are one task, so that they are compiled together."""
+    if step.stage == _SURVEY:
+        _survey(step.job)
+    elif step.stage == _PART:
+        _part(step.job, index)
+    elif step.stage == _FINISH:
         _finish(step.job, index, scratch.places)
     else:
-        _part(step.job, index)
+        _count(step.job)
 
 
-def sort(v: Variant, keys: Array, rows: Array | None, summary: Array, chunk_step: int, team: Team) -> Array:
-    """Sort in place the chunks that start every `chunk_step` keys. `summary` has each one's size and range.
+class Sorted(NamedTuple):
+    """What a sort found. The sorted keys are cut into one run for each chunk, and equal keys are in the same run."""
 
-    The result has a row for each of some consecutive runs of the sorted keys: where it starts, and how many of its
-    keys are distinct. `rows` receives each key's old place. Without it, a run's distinct keys are moved to its front.
+    runs: View  # [chunks, 2], int64: where each run starts, and how many of its keys are distinct
+    total: int  # keys
+    distinct: int
+
+
+def sort(plan: Plan, dtype: str, keys: View, rows: View | None, summary: View, chunk_step: int) -> Sorted:
+    """Record a sort, in place, of the chunks that start every `chunk_step` keys. They end up together at the front.
+
+    Args:
+        dtype: That of the keys, int32 or int64.
+        keys: [n], none of them negative.
+        rows: [n], int32, which receives each key's old place. Without it, a run's distinct keys are moved to its front.
+        summary: [chunks, 3], int64: each chunk's `COUNT` of keys, its `LEAST` and its `GREATEST`. An empty chunk has
+            `LARGEST` and 0.
     """
-    counts, leasts, greatests = summary.T.tolist()
-    total = check_row_count(sum(counts))
-    least = min(leasts, default=0)
-    runs = np.empty((len(summary), 2), np.int64)
+    chunks = summary.shape[0]
+    room = keys.shape[0]
+    runs = plan.temporary((2 * chunks + 3,), "int64")  # at first the totals, and at last one more after the runs
 
-    def room(size: int) -> _Items:
-        return _Items(buffers.empty((size,), v.dtype), None if rows is None else buffers.empty((size,), np.int32))
+    def record(stage: int, job: _Job, tasks: int, work: int) -> None:
+        plan.launch(_sort, Variant(dtype), _Step(job, stage), tasks=tasks, work=work, scratch=_Scratch(places=_VALUES))
 
-    job = _Job(
-        items=_Items(keys, rows),
-        parted=room(len(keys)),
-        spare=room(total),
-        summary=summary,
-        chunks=len(summary),
-        chunk_step=chunk_step,
+    items = _Items(keys, rows)
+    job = _Job(items, items, items, summary, chunks, chunk_step, total=0, least=0, shift=0, starts=runs, runs=runs)
+    record(_SURVEY, job, tasks=1, work=0)
+    total, least, greatest = (plan.read(runs, index) for index in range(3))
+    require_row_count(plan, total)
+    more_keys = plan.temporary((room + total,), dtype)
+    more_rows = None if rows is None else plan.temporary((room + total,), "int32")
+    job = job._replace(
+        parted=_Items(more_keys, more_rows),
+        spare=_Items(*(None if x is None else x.start + room * x.itemsize for x in (more_keys, more_rows))),
         total=total,
         least=least,
-        shift=max((max(greatests, default=0) - least).bit_length() - _DIGIT, 0),
-        starts=buffers.empty((len(summary), _VALUES + 1), np.int32),
-        runs=runs,
+        shift=most((greatest - least).bit_length() - _DIGIT, 0),
+        starts=plan.temporary((chunks, _VALUES + 1), "int32"),
     )
-    for finishing in (False, True):
-        launch = Launch(_sort, Variant(v.dtype), _Step(job, finishing), _Scratch(places=_VALUES))
-        launch.run(team, tasks=len(summary), work=total * _KEY_WORK)
-    return runs
+    record(_PART, job, tasks=chunks, work=total * _KEY_WORK)
+    record(_FINISH, job, tasks=chunks, work=total * _KEY_WORK)
+    record(_COUNT, job, tasks=1, work=0)
+    return Sorted(View.dense(runs.start, (chunks, 2), "int64"), total, plan.read(runs, 2 * chunks))
+
+
+def sort_now(v: Variant, keys: Array, rows: Array | None, summary: Array, chunk_step: int, team: Team) -> Array:
+    """`sort` on arrays. Returns the runs."""
+    plan = Plan()
+    views = [None if x is None else plan.constant(x) for x in (keys, rows, summary)]
+    runs = sort(plan, v.dtype, *views, chunk_step).runs
+    found = np.empty((len(summary), 2), np.int64)
+    for i in range(found.size):
+        plan.steps.append(Write(plan.constant(found).start + 8 * i, plan.read(runs, i)))
+    Executor(plan)(team)
+    return found

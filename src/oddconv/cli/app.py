@@ -9,6 +9,7 @@ import typer
 
 import oddconv
 from oddconv.cli.bench import bench
+from oddconv.cli.build import build
 from oddconv.cli.convert import convert
 from oddconv.cli.demo import demo
 from oddconv.cli.doctor import doctor
@@ -21,7 +22,7 @@ from oddconv.cli.terminal import USER_ERRORS, describe, notices, say
 BAD_INPUT = 2
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for _command in (demo, run, inspect, convert, bench, doctor):
+for _command in (demo, run, inspect, convert, build, bench, doctor):
     app.command()(without_unions(_command))
 
 

@@ -1,34 +1,24 @@
 """`oddconv convert`: any model that we open, as an ONNX file for other runtimes."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import oddconv
-from oddconv.base.checks import Array
+from oddconv.cli.checking import CheckedInputs, Tolerance, samples_beside, verdict
 from oddconv.cli.flags import InputOptions, ModelPath, with_input_flags
 from oddconv.cli.inputs import parse_source, read_inputs
-from oddconv.cli.terminal import say
 from oddconv.io.files import check_output, whole_file
-
-if TYPE_CHECKING:
-    from oddconv.models import Model
 
 
 @with_input_flags
 def convert(
     model: ModelPath,
     output: Annotated[Path, typer.Argument(metavar="OUT.onnx", help="The file to write.")],
-    inputs: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[INPUT...]", help="To check the result on. By default an inputs.npz beside the model."),
-    ] = None,
+    inputs: CheckedInputs = None,
     keep_ops: Annotated[bool, typer.Option("--keep-ops", help="Write oddconv nodes, not standard ones.")] = False,
-    tolerance: Annotated[
-        float | None,
-        typer.Option(help="The error allowed, as a share of a tensor's largest value: 0.001, or 0.01 in float16."),
-    ] = None,
+    tolerance: Tolerance = None,
     *,
     reading: InputOptions,
 ) -> None:
@@ -44,31 +34,15 @@ def convert(
     path = locate(model)
     protected = [path, *model_files(path), *(parse_source(source, argument).path for argument in inputs or [])]
     check_output(output, protected)
-    feeds = read_inputs(source, inputs or [], reading).arrays or _samples_beside(source, path)
+    feeds = read_inputs(source, inputs or [], reading).arrays or samples_beside(source, path)
     if not feeds and tolerance is not None:
         raise ValueError("--tolerance needs an INPUT to compare the models on")
     content = conversion.convert(model, keep_ops=keep_ops)
     if feeds:
         result = comparison.verify(model, content, feeds, tolerance)
-        verdict = f"On the sample it matches the source to {result.error:.1e} of each output's largest value"
-        verdict += ", once near ties are settled alike." if result.settled_ties else "."
     else:
         comparison.open_converted(content)
-        verdict = "It loads, but its results are unchecked; name an INPUT to check them."
+        result = None
     with whole_file(output, protected) as temporary:
         temporary.write_bytes(content)
-    print(f"wrote {output} ({len(content):,} bytes). {verdict}")
-
-
-def _samples_beside(model: "Model", path: Path) -> dict[str, Array]:
-    """The arrays of `inputs.npz`, unless they belong to some other model."""
-    file = path.with_name("inputs.npz")
-    if not file.is_file():
-        return {}
-    try:
-        feeds = read_inputs(model, [str(file)], InputOptions()).arrays
-        model.run(feeds)
-    except (ValueError, TypeError):
-        return {}
-    say(f"checking on {file}")
-    return feeds
+    print(f"wrote {output} ({len(content):,} bytes). {verdict(result)}")

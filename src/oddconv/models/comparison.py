@@ -1,4 +1,4 @@
-"""Checking a converted model against its source.
+"""Checking a converted or built model against its source.
 
 Two sound runs round differently, and a node that chooses turns that into another result: `TopK` swaps two rows, a
 suppression keeps another box, a quantiser takes the next step. So where the outputs differ, both graphs are cut ahead
@@ -57,22 +57,31 @@ def check_tolerance(tolerance: float | None) -> None:
 
 
 def verify(
-    path: str | os.PathLike[str], content: bytes, inputs: Mapping[str, Any], tolerance: float | None = None
+    path: str | os.PathLike[str],
+    content: bytes,
+    inputs: Mapping[str, Any],
+    tolerance: float | None = None,
+    library: Path | None = None,
 ) -> Differences:
-    """Raise ValueError unless `content`, the model at `path` converted, gives the same results on `inputs`."""
+    """Raise ValueError unless `content`, the model at `path` converted, gives the same results on `inputs`.
+
+    A built model comes with its `library`.
+    """
     check_tolerance(tolerance)
     source = import_model(path).model
     if tolerance is None:
         tolerance = _HALF_TOLERANCE if _computes_in_halves(source.graph) else _TOLERANCE
     expected = Model(path).run(inputs)
     feeds = {name: x if isinstance(x, list | dict) else np.asarray(x) for name, x in inputs.items()}
-    found = dict(zip(_output_names(content), open_converted(content)(feeds), strict=True))
+    found = dict(zip(_output_names(content), open_converted(content, library)(feeds), strict=True))
     result = _compare(list(expected), list(expected.values()), [found[name] for name in expected], tolerance)
     if result.faults:
-        result = _compare_with_cuts(source, ir.from_proto(onnx.load_from_string(content)), feeds, tolerance) or result
+        converted = ir.from_proto(onnx.load_from_string(content))
+        result = _compare_with_cuts(source, converted, feeds, tolerance, library) or result
     if result.faults:
         listed = "; ".join(result.faults[:3]) + f"; and {len(result.faults) - 3} more" * (len(result.faults) > 3)
-        raise ValueError(f"the converted model gives other results, with a tolerance of {tolerance:g}: {listed}")
+        kind = "converted" if library is None else "built"
+        raise ValueError(f"the {kind} model gives other results, with a tolerance of {tolerance:g}: {listed}")
     return result
 
 
@@ -80,11 +89,11 @@ def _output_names(content: bytes) -> list[str]:
     return [value.name for value in onnx.load_from_string(content).graph.output]
 
 
-def open_converted(content: bytes) -> Run:
+def open_converted(content: bytes, library: Path | None = None) -> Run:
     """Open a converted model as its users will: in plain ONNX Runtime, unless it has our nodes."""
     if any(entry.domain == schema.DOMAIN for entry in onnx.load_from_string(content).opset_import):
         return _open_with_our_kernels(content)
-    session = Session(content, plain=True)
+    session = Session(content, plain=True, library=None if library is None else str(library))
     session.open()
     return lambda feeds: session.run(None, feeds)
 
@@ -108,7 +117,7 @@ def _computes_in_halves(graph: ir.Graph) -> bool:
 
 
 def _compare_with_cuts(
-    source: ir.Model, converted: ir.Model, feeds: Mapping[str, Any], tolerance: float
+    source: ir.Model, converted: ir.Model, feeds: Mapping[str, Any], tolerance: float, library: Path | None
 ) -> Differences | None:
     """Compare the models with both cut ahead of every choosing node, or return None if there is none. Edits both."""
     count = len(source.graph.outputs)
@@ -125,7 +134,7 @@ def _compare_with_cuts(
     names = [str(value.name) for value in source.graph.inputs[-len(cuts) :]]
     fed = {**feeds, **dict(zip(names, reached, strict=True))}
     expected = _open_with_our_kernels(graphs.serialize(source))(fed)
-    found = open_converted(graphs.serialize(converted))(fed)
+    found = open_converted(graphs.serialize(converted), library)(fed)
     return _compare(labels, expected, found, tolerance)._replace(settled_ties=True)
 
 

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from oddconv.kernels import disk
 from oddconv.native.targets import Target
 
 SOURCES = Path(__file__).with_name("c")
+LIBRARY = "liboddconv.so"
 _OLDEST_GLIBC = "2.17"
 
 
@@ -20,20 +20,19 @@ def require_linker() -> None:
 
 
 def link(folder: Path, files: Sequence[str], target: Target) -> bytes:
-    """The library of our C and these C and object files, which are in `folder`, a scratch folder."""
-    cache = disk.folder()
-    shared = cache / "zig" if cache is not None and os.access(cache, os.W_OK) else folder / "zig"
-    environment = {
-        **os.environ,
-        "ZIG_GLOBAL_CACHE_DIR": str(shared.absolute()),
-        "ZIG_LOCAL_CACHE_DIR": str(folder / "zig"),
-    }
+    """The library of our C and these C and object files, which are in `folder`, a scratch folder.
+
+    Zig's caches go there too. We need none of its runtime library, and without that it starts from nothing in a second.
+    """
+    cache = str(folder.absolute() / "zig")
+    environment = {**os.environ, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
     command = [
         *(sys.executable, "-m", "ziglang", "cc", "-target", f"{target.architecture}-linux-gnu.{_OLDEST_GLIBC}"),
-        *("-O2", "-s", "-shared", "-fPIC", "-fvisibility=hidden", "-Wl,-z,defs", f"-DX86_LEVEL={target.level}"),
-        *("-I.", f"-I{SOURCES}", *map(str, sorted(SOURCES.glob("*.c"))), *files, "-o", "library.so"),
+        *("-O2", "-s", "-shared", "-fPIC", "-fvisibility=hidden", "-rtlib=none", "-Wl,-z,defs"),
+        *(f"-DX86_LEVEL={target.level}", "-I.", f"-I{SOURCES}", *map(str, sorted(SOURCES.glob("*.c")))),
+        *(*files, "-o", LIBRARY),
     ]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
-        raise RuntimeError(f"the library does not link: {done.stderr.strip()[-2000:]}")
-    return (folder / "library.so").read_bytes()
+        raise OSError(f"ziglang cannot link the library: {done.stderr.strip()[-2000:]}")
+    return (folder / LIBRARY).read_bytes()

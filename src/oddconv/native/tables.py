@@ -17,6 +17,7 @@ from oddconv.models.nodes.shared.native import DOMAIN, NativeNode
 
 BLOB = "constants.bin"
 _LINE = 64  # bytes, on which every array starts
+_LABEL = 300  # bytes of a node's name, which leave room for the rest of a message
 _PLANNER = "LAUNCHES FREE END TEAM ANSWER SUBJECT AMOUNT ALLOCATE OUTPUT LAUNCH FAIL DONE"
 _TASKS = "THREADS CLAIMED SCRATCH SCRATCH_STEP LINE"
 
@@ -35,12 +36,12 @@ def numbers_header() -> str:
     numbers = {name: getattr(planner, name) for name in _PLANNER.split()}
     numbers |= {name: getattr(tasks, name) for name in _TASKS.split()}
     listed = "".join(f"    {name} = {value},\n" for name, value in {**numbers, "MAX_THREADS": MAX_THREADS}.items())
-    return f"enum {{\n{listed}}};\n#define DOMAIN {_text(DOMAIN)}\n"
+    return f"enum {{\n{listed}}};\n#define DOMAIN {c_string(DOMAIN)}\n"
 
 
-def _text(text: str) -> str:
+def c_string(text: str) -> str:
     """A C string. Node names come from the user's file, so all but letters and digits is escaped."""
-    plain = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789 _.,[]{}()"
+    plain = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789 _.,:/-[]{}()"
     content = text.encode("utf-8", "replace").replace(b"\0", b" ")
     return '"' + "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in content) + '"'
 
@@ -57,7 +58,7 @@ def _integers(values: Iterable[int]) -> str:
 
 def _tensor(name: str, dtype: str, number: int, address: int, shape: Sequence[int]) -> str:
     code = int(ir.DataType.from_numpy(np.dtype(dtype)))
-    return f"{{{_text(name)}, {code}, {number}, {address}, {len(shape)}, {_integers(shape)}}}"
+    return f"{{{c_string(name)}, {code}, {number}, {address}, {len(shape)}, {_integers(shape)}}}"
 
 
 class Tables:
@@ -80,7 +81,7 @@ class Tables:
             f"void {advance}(int64_t block);",
             *(f"void {symbol}(int64_t block, int64_t thread);" for symbol in dict.fromkeys(symbols.values())),
             f"const Model built_model = {{INT64_C({model}), {advance}, {len(nodes)}, {_array('Node', listed)},",
-            f"    {len(records())}, {_array('char *const', map(_text, records()))}}};",
+            f"    {len(records())}, {_array('char *const', map(c_string, records()))}}};",
         ]
         self.source = "\n".join(lines) + "\n"
 
@@ -103,7 +104,7 @@ class Tables:
             inputs.append(_tensor(name, value.dtype.numpy().name, number, assembly.place(address), places))
         results = [_tensor(r.name, r.dtype, node.outputs.index(r.name), r.place, r.shape) for r in assembly.results]
         failures = [
-            f"{{{_text(message)}, {len(values)}, {_integers(values)}}}" for message, values in assembly.failures
+            f"{{{c_string(message)}, {len(values)}, {_integers(values)}}}" for message, values in assembly.failures
         ]
         launches: list[str] = []
         for entry, words in assembly.jobs:
@@ -114,7 +115,7 @@ class Tables:
         block[planner.THREAD_WORK] = str(threads.THREAD_WORK)
         block[planner.SMALL_WORK] = str(2 * threads.THREAD_WORK)
         fields = [
-            _text(node.label),
+            c_string(node.label.encode("utf-8", "replace")[:_LABEL].decode("utf-8", "ignore")),
             f"{len(block)}, {_array('int64_t', block)}",
             str(assembly.room),
             f"{len(inputs)}, {_array('Tensor', inputs)}",

@@ -6,6 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from oddconv.models.nodes.record import Given, records
+from oddconv.models.nodes.shared import native
 from oddconv.models.nodes.shared.inference import axis_of
 from oddconv.models.onnx_tools import graphs, runtime
 
@@ -18,6 +19,8 @@ def infer(node: ir.Node, model: ir.Model) -> None:
 
     Declared shapes are dropped, since an exporter may have written its example's sizes.
     """
+    if node.domain == native.DOMAIN:  # it has the shapes of the node that it replaced
+        return
     for value in node.outputs:
         value.shape = None
     if graphs.is_extension(node, "GridSample"):

@@ -28,12 +28,14 @@ _alive: "weakref.WeakSet[Session]" = weakref.WeakSet()
 class Session:
     """One serialised model, and a session on it for each thread setting in recent use.
 
-    With `plain`, the session has ONNX Runtime's own defaults but for the thread count.
+    With `plain`, the session has ONNX Runtime's own defaults but for the thread count. `library` is the path of a
+    custom-op library.
     """
 
-    def __init__(self, model: bytes | str, *, plain: bool = False) -> None:
+    def __init__(self, model: bytes | str, *, plain: bool = False, library: str | None = None) -> None:
         self._model = model
         self._plain = plain
+        self._library = library
         self._sessions: dict[tuple[int, tuple[int, ...] | None], Any] = {}
         self._lock = threading.Lock()
         _alive.add(self)
@@ -64,6 +66,8 @@ class Session:
         if not self._plain:  # spinning workers would hold the cores that our kernels need next
             settings.add_session_config_entry("session.force_spinning_stop", "1")
         with _translated("cannot load the model"):
+            if self._library is not None:
+                settings.register_custom_ops_library(self._library)
             providers = ["CPUExecutionProvider"]
             return onnxruntime.InferenceSession(self._model, settings, providers, enable_fallback=False)
 

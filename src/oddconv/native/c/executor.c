@@ -151,7 +151,7 @@ static int serve(Call *call) {
 
 int execute(const Node *node, Host *host, char *message) {
     Call call = {node, host, message, NULL, NULL};
-    snprintf(message, MESSAGE_SIZE, "oddconv: %.300s: ", node->label);
+    snprintf(message, MESSAGE_SIZE, "oddconv: %s: ", node->label);
     int fine = start(&call);
     while (fine) {
         built_model.advance((int64_t)call.block);

@@ -124,6 +124,11 @@ static Status *create(const CustomOp *op, Function *api, const void *info, void 
                identity == built_model.identity && (uint64_t)plan < built_model.node_count;
     if (!ours) return refuse(api, info, "this library was built for another model; use the two files of one build");
     Kernel kernel = {api, built_model.nodes + plan, NULL, thread_count()};
+    size_t inputs, outputs;
+    int fits = fine(api, ORT(api, KernelInfo_GetInputCount)(info, &inputs)) &&
+               fine(api, ORT(api, KernelInfo_GetOutputCount)(info, &outputs)) &&
+               inputs == kernel.node->input_count && outputs == kernel.node->output_count;
+    if (!fits) return refuse(api, info, "its inputs or outputs are not those that the library was built for");
     if (!kernel.threads) return refuse(api, info, "ODDCONV_THREADS must be a count of threads, such as 4");
     Status *status = ORT(api, CreateCpuMemoryInfo)(ARENA_ALLOCATOR, DEFAULT_MEMORY, &kernel.memory_info);
     if (status) return status;
@@ -149,6 +154,7 @@ static int any_type(const CustomOp *op, size_t index) { return ANY_TYPE; }
 static int variadic(const CustomOp *op, size_t index) { return VARIADIC; }
 static int default_memory(const CustomOp *op, size_t index) { return DEFAULT_MEMORY; }
 static int one(const CustomOp *op) { return 1; }
+static int none(const CustomOp *op) { return 0; }
 static int no(const CustomOp *op) { return 0; }
 
 static const CustomOp every_op = {
@@ -163,7 +169,7 @@ static const CustomOp every_op = {
     .GetInputCharacteristic = variadic,
     .GetOutputCharacteristic = variadic,
     .GetInputMemoryType = default_memory,
-    .GetVariadicInputMinArity = one,
+    .GetVariadicInputMinArity = none, /* constant inputs are in the library */
     .GetVariadicInputHomogeneity = no,
     .GetVariadicOutputMinArity = one,
     .GetVariadicOutputHomogeneity = no,
@@ -196,8 +202,8 @@ static Status *share_domain(Function *api) {
         made->ops[i] = (Op){every_op, built_model.op_types[i]};
         status = ORT(api, CustomOpDomain_Add)(made->domain, &made->ops[i]);
     }
-    Domain *none = NULL;
-    if (status || !atomic_compare_exchange_strong(&shared, &none, made)) free_domain(made);
+    Domain *nothing = NULL;
+    if (status || !atomic_compare_exchange_strong(&shared, &nothing, made)) free_domain(made);
     return status;
 }
 

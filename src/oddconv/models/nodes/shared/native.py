@@ -34,6 +34,10 @@ from oddconv.ops.operator import Operator, Role
 DOMAIN = "oddconv.built"
 
 
+class NoNativeForm(ValueError):
+    """Why a sound node cannot run in the library. It is then lowered, and the user is told."""
+
+
 class NativeInput(NamedTuple):
     """A tensor that ONNX Runtime hands over, and the variables that get its address and its sizes."""
 
@@ -66,7 +70,7 @@ class NativeNode:
     def input(self, name: str, value: ir.Value, shape: Sequence[int | None]) -> View:
         """A dense input, whose shape each call checks. None is any size. float16 arrives as float32."""
         if value.dtype is None:
-            raise ValueError(f"the dtype of its {name} cannot be inferred; declare it in the graph's value_info")
+            raise NoNativeForm(f"the dtype of its {name} cannot be inferred; declare it in the graph's value_info")
         dtype = ir.DataType.FLOAT if value.dtype == ir.DataType.FLOAT16 else value.dtype
         known = graphs.constant(value)
         if known is None:
@@ -92,7 +96,7 @@ class NativeNode:
         """An input whose whole shape the graph fixes, as it does a weight's."""
         shape = graphs.fixed(graphs.dims(value))
         if shape is None:
-            raise ValueError(f"the shape of its {name} must be fixed in the graph; declare it in the value_info")
+            raise NoNativeForm(f"the shape of its {name} must be fixed in the graph; declare it in the value_info")
         return self.input(name, value, shape)
 
     def call(
@@ -112,7 +116,7 @@ class NativeNode:
             kernel = registry.choose(registry.Key(operator.name, "cpu", operator.layout), problem).kernel
             bound = kernel.bound(problem.spec, None) if isinstance(kernel, Bindable) else None
         if not isinstance(bound, Planned):
-            raise ValueError(f"its kernel, {kernel.name!r}, has no native form")
+            raise NoNativeForm(f"its kernel, {kernel.name!r}, has no native form")
         first, shape = next(iter(shapes.items()))
         message = f"{first} of shape [{', '.join(['{}'] * len(shape))}] is too small or too large for this layer"
         for fault in dict.fromkeys(faults):
@@ -122,7 +126,7 @@ class NativeNode:
         program = bound.record(Call(operator, problem, layouts, None, ARRAYS, Team(plan.TEAM, False, None), constants))
         for name, address, copy in program.inputs:
             if copy is not None and name not in constants:
-                raise ValueError(f"its {name} is {operands[name].dtype}, but must be {copy[0]}")
+                raise NoNativeForm(f"its {name} is {operands[name].dtype}, but must be {copy[0]}")
             view = operands[name] if copy is None else self.plan.constant(_stored(constants[name], *copy))
             self.plan.let(address, view.start)
         given = {name: operands[name].start for name in operator.named(Role.INDEX) if name in operands}

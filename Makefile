@@ -4,16 +4,20 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SCAN ?=
 
-.PHONY: demo test lint bench test-variants environments test-oldest test-triton test-gpu sanitize-gpu bench-gpu check-install
+.PHONY: demo test lint bench test-variants test-native environments test-oldest test-triton test-gpu sanitize-gpu bench-gpu check-install
 
 demo: $(VENV)/.core
 	$(BIN)/oddconv demo $(SCAN)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile -m "not triton_check and not variants"
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile --ignore tests/native -m "not triton_check and not variants"
 
 test-variants: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m variants
+
+# The library of `oddconv build`. These tests need gcc and g++, and run one library in the oldest onnxruntime too.
+test-native: $(VENV)/.dev .venv-onnxruntime/.made .venv-oldest/.made
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile tests/native $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -21,7 +25,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev
+# Without micromamba there are no headers, and the tables of the built library are left out.
+bench: $(VENV)/.dev $(if $(shell command -v micromamba),.venv-onnxruntime/.made)
 	$(BIN)/python -m benchmarks $(if $(SCAN),--scan $(SCAN)) $(ARGS)
 
 test-triton: $(VENV)/.dev
@@ -43,6 +48,11 @@ test-oldest: environments
 # One after the other, since they share micromamba's downloads.
 environments: .venv-oldest/.made .venv-newest/.made
 .venv-newest/.made: | .venv-oldest/.made
+
+.venv-onnxruntime/.made: tools/fetch_onnxruntime.sh $(VENV)/.dev
+	rm -rf $(@D)
+	tools/fetch_onnxruntime.sh $(BIN)/python $(@D)
+	touch $@
 
 .venv-%/.made: pyproject.toml tools/make_environment.sh tools/oldest.txt
 	rm -rf $(@D)

@@ -19,5 +19,13 @@ for source in wheel/oddconv-*-py3-none-any.whl "git+file://$repository"; do
     test -s labels.ply
     test -s labels.png
     rm labels.*
+    model=$(env/bin/python -c 'from oddconv.cli.demo.ground import MODEL; print(MODEL)')
+    if ! env/bin/python -c 'import ziglang' 2>/dev/null; then
+        refusal=$(env/bin/oddconv build "$model" -o built 2>&1 || true)
+        grep -qF "pip install 'oddconv[build]'" <<<"$refusal"
+        env/bin/pip install --quiet --no-compile "${source}[build]"
+    fi
+    env/bin/oddconv build "$model" -o built # which needs the package's C files
+    test -s built/liboddconv.so
     env/bin/pip uninstall --quiet --yes oddconv
 done

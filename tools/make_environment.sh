@@ -57,7 +57,7 @@ oldest)
     ;;
 newest)
     create python=3.14 # onnxruntime has no build for 3.15
-    install --editable '.[clouds]' pytest pytest-xdist pypcd4
+    install --editable '.[clouds,build]' pytest pytest-xdist pypcd4
     ;;
 *)
     echo "usage: $0 (oldest | newest) FOLDER" >&2

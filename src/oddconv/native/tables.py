@@ -98,10 +98,9 @@ class Tables:
     def _node(self, assembled: Assembled) -> str:
         node, assembly = assembled
         inputs = []
-        for number, (name, value, address, shape) in enumerate(node.inputs):
-            assert value.dtype is not None
+        for number, (name, _, dtype, address, shape) in enumerate(node.inputs):
             places = [assembly.place(size) for size in shape]
-            inputs.append(_tensor(name, value.dtype.numpy().name, number, assembly.place(address), places))
+            inputs.append(_tensor(name, dtype, number, assembly.place(address), places))
         results = [_tensor(r.name, r.dtype, node.outputs.index(r.name), r.place, r.shape) for r in assembly.results]
         failures = [
             f"{{{c_string(message)}, {len(values)}, {_integers(values)}}}" for message, values in assembly.failures

@@ -33,8 +33,8 @@ typedef void (*const Function)(void);
     F(99, void, ReleaseTensorTypeAndShapeInfo, (void *info))                                                          \
     F(101, void, ReleaseCustomOpDomain, (void *domain))                                                               \
     F(132, void, ReleaseAllocator, (void *allocator))                                                                 \
-    F(229, Status *, KernelInfo_GetInputCount, (const void *info, size_t *count))                                     \
-    F(230, Status *, KernelInfo_GetOutputCount, (const void *info, size_t *count))                                    \
+    F(230, Status *, KernelInfo_GetInputCount, (const void *info, size_t *count))                                     \
+    F(231, Status *, KernelInfo_GetOutputCount, (const void *info, size_t *count))                                    \
     F(244, Status *, KernelInfo_GetNodeName, (const void *info, char *name, size_t *size))                            \
     F(253, Status *, KernelContext_GetAllocator, (const void *context, const void *memory, void **allocator))         \
     F(274, Status *, KernelContext_ParallelFor, (const void *, void (*run)(void *, size_t), size_t, size_t, void *))

@@ -43,6 +43,7 @@ class NativeInput(NamedTuple):
 
     name: str
     value: ir.Value
+    dtype: str
     address: Variable
     shape: tuple[Variable, ...]
 
@@ -78,7 +79,7 @@ class NativeNode:
                 value = self.b.Cast(value, to=int(dtype))
                 value.dtype = dtype
             sizes = tuple(Variable(f"{name}.shape[{axis}]") for axis in range(len(shape)))
-            self.inputs.append(NativeInput(name, value, Variable(name), sizes))
+            self.inputs.append(NativeInput(name, value, dtype.numpy().name, Variable(name), sizes))
             view = View.dense(self.inputs[-1].address, sizes, dtype.numpy().name)
         elif known.ndim == len(shape):
             view = self.plan.constant(known.astype(dtype.numpy(), copy=False))

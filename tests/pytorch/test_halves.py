@@ -6,7 +6,7 @@ import torch
 from llvmlite import binding, ir
 
 import oddconv.torch
-from oddconv.kernels.cpu.compiler import halves
+from oddconv.kernels.cpu.compiler import deferred, halves
 from oddconv.kernels.cpu.runtime import machine
 from oddconv.kernels.gpu.frames import TensorFrame
 from oddconv.torch import sparse
@@ -105,18 +105,20 @@ def test_rounding_at_ties_overflow_and_nan():
         ("aarch64-linux-gnu", "neoverse-v1", {"neon", "bf16"}, 4, "bfdot"),
     ],
 )
-def test_the_instruction_is_emitted(triple, processor, features, lanes, instruction, monkeypatch):
+def test_the_instruction_is_emitted(triple, processor, features, lanes, instruction):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     try:
         target = binding.Target.from_triple(triple)
     except RuntimeError:
         pytest.skip(f"this llvmlite cannot compile for {triple}")
-    monkeypatch.setattr(halves, "features", lambda: frozenset(features))
     module, kind = ir.Module(), ir.VectorType(ir.FloatType(), lanes)
     function = ir.Function(module, ir.FunctionType(kind, [kind] * 3), "dot")
     builder = ir.IRBuilder(function.append_basic_block())
     builder.ret(halves.emit_dot(builder, *function.args))
+    operations = ir.Module()
+    deferred.define(operations, list(module.globals), frozenset(features))
     parsed = binding.parse_assembly(str(module))
+    parsed.link_in(binding.parse_assembly(str(operations)))
     parsed.verify()
     assert instruction in target.create_target_machine(processor).emit_assembly(parsed)

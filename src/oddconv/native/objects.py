@@ -45,7 +45,7 @@ def optimised(source: Source, target: Target) -> tuple[binding.TargetMachine, bi
     symbol = symbol_of(source, target)
     back_end = binding.Target.from_triple(target.triple)
     machine = back_end.create_target_machine(target.cpu, "", 3, "pic", "small")
-    module = translate.link(source.function, symbol)
+    module = translate.link(source.function, symbol, target.needs)
     module.triple = target.triple
     module.data_layout = str(machine.target_data)
     module.get_function(symbol).visibility = "hidden"

@@ -11,6 +11,7 @@ from numba import extending
 from numba.core import types
 from numba.core.datamodel import models
 
+from oddconv.kernels.cpu.compiler.deferred import emit_for_target
 from oddconv.kernels.cpu.compiler.native import I32, call_llvm, intrinsic, llvm_type
 from oddconv.kernels.cpu.compiler.target import features
 
@@ -98,15 +99,18 @@ _BFLOAT = _BfloatType()
 
 def emit_dot(builder: Any, a: Any, b: Any, sums: Any) -> Any:
     """Add to each float32 lane the dot product of the bfloat16 pairs in that lane of `a` and `b`."""
-    kind = sums.type
-    lanes = sums.type.count
+    return emit_for_target(builder, _dot, sums.type, a, b, sums)
+
+
+def _dot(builder: Any, target: frozenset[str], kind: Any, a: Any, b: Any, sums: Any) -> Any:
+    lanes = kind.count
     instruction = None
     pairs_type = ir.VectorType(_BFLOAT, 2 * lanes)
-    if "avx512bf16" in features():
+    if "avx512bf16" in target:
         instruction = f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}"
         if binding.llvm_version_info < (16,):  # Numba 0.61's LLVM takes each pair as an integer
             pairs_type = _shaped(I32, kind)
-    elif features() >= {"neon", "bf16"} and lanes == 4:
+    elif target >= {"neon", "bf16"} and lanes == 4:
         instruction = "llvm.aarch64.neon.bfdot.v4f32.v8bf16"
     if instruction is not None:
         pairs = [builder.bitcast(x, pairs_type) for x in (a, b)]

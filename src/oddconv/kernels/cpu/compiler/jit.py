@@ -15,7 +15,7 @@ from numba.core import config
 from oddconv.kernels import disk
 from oddconv.kernels.cpu import compiler
 from oddconv.kernels.cpu.compiler import cache, translate
-from oddconv.kernels.cpu.compiler.target import llvm_target
+from oddconv.kernels.cpu.compiler.target import features, llvm_target
 
 _log = logging.getLogger("oddconv.compile")
 _lock = threading.RLock()
@@ -87,7 +87,7 @@ def c_function(
 
 def _machine_code(function: Callable[..., None], label: str, symbol: str) -> bytes:
     try:
-        module = translate.link(function, symbol)
+        module = translate.link(function, symbol, features())
         translate.optimise(module, binding.Target.from_triple(module.triple), llvm_target()[1])
         code: bytes = _target_machine().emit_object(module)
     except Exception as error:  # private parts that have changed can fail in any way

@@ -41,6 +41,7 @@ class Variant(NamedTuple):
     row_lanes: int = 0  # of the vectors that read a short row; 0 if those are whole registers
     weighs: int = 0  # whether a backward kernel also sums the weights' gradient
     paired: int = 0  # whether the tile product's factors are pairs of bfloat16, each in the place of one float32
+    skips: int = 0  # whether the product leaves out factors that are zero
     window: tuple[Any, ...] = ()  # for kernels that unroll their taps
 
     @property

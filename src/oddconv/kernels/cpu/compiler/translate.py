@@ -15,6 +15,8 @@ from numba import extending
 from numba.core import codegen, compiler, compiler_lock, config, types
 from numba.core.registry import cpu_target
 
+from oddconv.kernels.cpu.compiler import deferred
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -121,8 +123,11 @@ def _no_collections() -> Iterator[None]:
             gc.enable()
 
 
-def link(function: Callable[..., Any], symbol: str) -> Any:
-    """An LLVM module that exports a function of 64-bit integers, with C's calling convention, and nothing else."""
+def link(function: Callable[..., Any], symbol: str, features: frozenset[str]) -> Any:
+    """An LLVM module that exports a function of 64-bit integers, with C's calling convention, and nothing else.
+
+    `features` are those of the processor that will run it.
+    """
     word = ir.IntType(64)
     count = function.__code__.co_argcount
     context = cpu_target.target_context
@@ -137,6 +142,9 @@ def link(function: Callable[..., Any], symbol: str) -> Any:
         module = binding.parse_assembly(str(outer))
         for library in _closure(result.library, set()):
             module.link_in(binding.parse_assembly(library.get_llvm_str()))
+        operations = result.library.create_ir_module("operations")
+        deferred.define(operations, [each.name for each in module.functions if each.is_declaration], features)
+        module.link_in(binding.parse_assembly(str(operations)))
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != symbol:
             value.linkage = "internal"

@@ -1,8 +1,9 @@
 """The processor's vector registers and caches, from which every tile size follows."""
 
 import functools
+import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,7 @@ INSTRUCTION_SETS = {
     "NEON": Machine(16, 32),
     "SSE": Machine(16, 16),
 }
+_CPUS = Path("/sys/devices/system/cpu")
 _forced: list[Machine] = []
 
 
@@ -44,15 +46,35 @@ def instruction_set() -> str:
     return "AVX-512" if "avx512f" in features() else "AVX2" if "avx" in features() else "SSE"
 
 
+def _number(file: Path, base: int = 10) -> int:
+    """A number that Linux reports of a processor: plain, in KiB, or a bit mask. 0 if it does not say."""
+    try:
+        return int(file.read_text().strip().removesuffix("K").replace(",", ""), base)
+    except (OSError, ValueError):
+        return 0
+
+
+def with_caches(machine: Machine, processors: Iterable[int], root: Path = _CPUS) -> Machine:
+    """A machine with the data caches of the fastest of these processors, as far as Linux describes them under `root`.
+
+    Where big and little cores are mixed, the big ones do most of the tasks. A cache that several cores share is
+    divided among them. The hyper-threads of a core count as one.
+    """
+    cpu = max((root / f"cpu{number}" for number in sorted(processors)), key=lambda cpu: _number(cpu / "cpu_capacity"))
+    threads = max(_number(cpu / "topology/thread_siblings", 16).bit_count(), 1)
+    shares = {}
+    for cache in cpu.glob("cache/index*"):
+        cores = max(_number(cache / "shared_cpu_map", 16).bit_count() // threads, 1)
+        with suppress(OSError):
+            if (cache / "type").read_text().strip() != "Instruction":
+                shares[_number(cache / "level")] = (_number(cache / "size") << 10) // cores
+    return machine._replace(l1_bytes=shares.get(1) or machine.l1_bytes, l2_bytes=shares.get(2) or machine.l2_bytes)
+
+
 @functools.cache
 def _detected() -> Machine:
-    sizes = {}
-    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        with suppress(OSError, ValueError):
-            level, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))
-            if level in ("1", "2") and kind != "Instruction" and (kib := int(size.removesuffix("K"))):
-                sizes[f"l{level}_bytes"] = kib << 10
-    return INSTRUCTION_SETS[instruction_set()]._replace(**sizes, bfloat16_dot=bool(features() & {"avx512bf16", "bf16"}))
+    machine = INSTRUCTION_SETS[instruction_set()]._replace(bfloat16_dot=bool(features() & {"avx512bf16", "bf16"}))
+    return with_caches(machine, os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
 
 
 def host() -> Machine:

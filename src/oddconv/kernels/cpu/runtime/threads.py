@@ -4,23 +4,16 @@ Tasks write disjoint memory, and no sum depends on who ran what, so results do n
 """
 
 import array
-import ctypes
-import functools
 import os
-import sys
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 
 from oddconv import kernels
 from oddconv.dispatch.options import Team
 from oddconv.kernels.cpu.compiler.jit import CFunction
 from oddconv.kernels.cpu.compiler.tasks import CLAIMED, COUNT, FIRST, LINE, NUMBER, SCRATCH, SCRATCH_STEP, THREADS
-from oddconv.kernels.cpu.runtime import buffers, workers
+from oddconv.kernels.cpu.runtime import buffers, openmp, workers
 
 THREAD_WORK = 1 << 19  # multiply-adds that pay for one more thread
 _WAVE_WORK = 1 << 34  # multiply-adds for each thread between two chances for Python to see Ctrl-C
-_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 # OpenMP's default size, which PyTorch sets and uses. For a smaller team GNU's runtime would end the spare workers,
 # and PyTorch's next operator would have to start new ones.
 _WHOLE_TEAM = 0
@@ -51,28 +44,8 @@ def _run(function: CFunction, block: "array.array[int]", address: int, team: Tea
             os.sched_setaffinity(0, before)
     elif threads == 1:
         function.call(address, 0)
-    elif team.lent and not kernels.forked and (openmp := _openmp()):
-        start, block[NUMBER] = openmp
-        start(function.address, address, _WHOLE_TEAM, 0)
+    elif team.lent and not kernels.forked and (runtime := openmp.of_pytorch()):
+        block[NUMBER] = runtime.thread_number
+        runtime.parallel(function.address, address, _WHOLE_TEAM, 0)
     else:
         workers.run(function, address, threads)
-
-
-@functools.cache
-def _openmp() -> tuple[Callable[[int, int, int, int], None], int] | None:
-    """`GOMP_parallel` and the address of `omp_get_thread_num`, if PyTorch links to a runtime with them.
-
-    Its idle workers spin on the cores, so work goes to them rather than to threads beside them. A forked child has
-    none of those workers, and would wait for them for ever.
-    """
-    with suppress(OSError):
-        if int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
-            return None
-    library = getattr(sys.modules.get("torch._C"), "__file__", None)
-    runtime = ctypes.CDLL(library) if library else None
-    start, number = (getattr(runtime, name, None) for name in ("GOMP_parallel", "omp_get_thread_num"))
-    if start is None or number is None:
-        return None
-    start.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
-    start.restype = None
-    return start, ctypes.cast(number, ctypes.c_void_p).value or 0

@@ -7,18 +7,21 @@ infinity behave as they do in NumPy.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
 from numba.extending import models
 
+from oddconv.kernels.cpu.compiler.deferred import emit_for_target
 from oddconv.kernels.cpu.compiler.halves import emit_narrow, emit_pair, emit_widen, stored_type
-from oddconv.kernels.cpu.compiler.native import I32, I64, Variant, call_llvm, intrinsic, llvm_type
+from oddconv.kernels.cpu.compiler.native import I32, I64, Variant, call_llvm, emit_variable, intrinsic, llvm_type
 from oddconv.kernels.cpu.compiler.translate import inline
 
 _AVX_FLOATS = (ir.VectorType(ir.FloatType(), 8), ir.VectorType(ir.DoubleType(), 4))
+_MASKING = frozenset({"avx", "avx2", "avx512f"})  # without one of these, LLVM makes a mask a branch for each lane
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -115,6 +118,64 @@ def _emit_first(builder: Any, count: Any, lanes: int) -> Any:
     return builder.icmp_signed("<", _constants(range(lanes)), emit_splat(builder, builder.trunc(count, I32), lanes))
 
 
+def _load_first(builder: Any, target: frozenset[str], kind: Any, source: Any, count: Any) -> Any:
+    """A masked load. Without masks it is a whole vector if that fits, or else a piece for each set bit of `count`.
+
+    The shortest piece is the last in memory. It is read first, and each longer one is put in front.
+    """
+    lanes = kind.count
+    if target & _MASKING:
+        mask = _emit_first(builder, count, lanes)
+        whole = builder.bitcast(source, kind.as_pointer())
+        return call_llvm(builder, f"llvm.masked.load.{_suffix(kind)}.p0", kind, whole, I32(2), mask, kind(None))
+    value = emit_variable(builder, kind(None))
+    with builder.if_else(builder.icmp_signed(">=", count, I64(lanes))) as (fits, falls_short):
+        with fits:
+            builder.store(emit_load(builder, source, kind), value)
+        with falls_short:
+            for size in _piece_sizes(lanes):
+                with _piece(builder, source, count, size) as start:
+                    piece = emit_load(builder, start, ir.VectorType(kind.element, size))
+                    padded = emit_shuffle(builder, piece, piece, [lane % size for lane in range(lanes)])
+                    picks = [*range(size), *range(lanes, 2 * lanes - size)]
+                    builder.store(emit_shuffle(builder, padded, builder.load(value), picks), value)
+    return builder.load(value)
+
+
+def _store_first(builder: Any, target: frozenset[str], void: Any, pointer: Any, value: Any, count: Any) -> None:
+    """A masked store. Without masks it is a whole vector if that fits, or else a piece for each set bit of `count`."""
+    kind = value.type
+    lanes = kind.count
+    if target & _MASKING:
+        mask = _emit_first(builder, count, lanes)
+        whole = builder.bitcast(pointer, kind.as_pointer())
+        call_llvm(builder, f"llvm.masked.store.{_suffix(kind)}.p0", void, value, whole, I32(2), mask)
+        return
+    left = emit_variable(builder, value)
+    with builder.if_else(builder.icmp_signed(">=", count, I64(lanes))) as (fits, falls_short):
+        with fits:
+            emit_store(builder, pointer, value)
+        with falls_short:
+            for size in reversed(_piece_sizes(lanes)):
+                with _piece(builder, pointer, count, size) as start:
+                    rest = builder.load(left)
+                    emit_store(builder, start, emit_shuffle(builder, rest, rest, range(size)))
+                    builder.store(emit_shuffle(builder, rest, rest, range(size, size + lanes)), left)
+
+
+def _piece_sizes(lanes: int) -> list[int]:
+    """The powers of two below `lanes`."""
+    return [1 << bit for bit in range((lanes - 1).bit_length())]
+
+
+@contextmanager
+def _piece(builder: Any, pointer: Any, count: Any, size: int) -> Iterator[Any]:
+    """Emit a `with` block that runs if `count` has the bit `size`. Gives the address that follows all longer pieces."""
+    length = builder.select(builder.icmp_signed(">", count, I64(0)), count, I64(0))
+    with builder.if_then(builder.icmp_signed("!=", builder.and_(length, I64(size)), I64(0))):
+        yield builder.gep(pointer, [builder.and_(length, I64(-2 * size))])
+
+
 def _emit_convert(builder: Any, scalar: Any, target: Any) -> Any:
     if scalar.type == target:
         return scalar
@@ -144,10 +205,7 @@ def load_first(v: Any, pointer: Any, count: Any) -> Any:
     kind = llvm_type(vector)
 
     def emit(builder: Any, _: Any, pointer: Any, count: Any) -> Any:
-        stored = stored_type(pointer, kind)
-        source = builder.bitcast(pointer, stored.as_pointer())
-        mask = _emit_first(builder, count, vector.lanes)
-        value = call_llvm(builder, f"llvm.masked.load.{_suffix(stored)}.p0", stored, source, I32(2), mask, stored(None))
+        value = emit_for_target(builder, _load_first, stored_type(pointer, kind), pointer, builder.sext(count, I64))
         return emit_widen(builder, value, kind)
 
     return vector, emit
@@ -159,9 +217,7 @@ def store_first(pointer: Any, value: Any, count: Any) -> Any:
 
     def emit(builder: Any, pointer: Any, value: Any, count: Any) -> None:
         value = emit_narrow(builder, value, stored_type(pointer, value.type))
-        target = builder.bitcast(pointer, value.type.as_pointer())
-        mask = _emit_first(builder, count, value.type.count)
-        call_llvm(builder, f"llvm.masked.store.{_suffix(value.type)}.p0", ir.VoidType(), value, target, I32(2), mask)
+        emit_for_target(builder, _store_first, ir.VoidType(), pointer, value, builder.sext(count, I64))
 
     return types.none, emit
 

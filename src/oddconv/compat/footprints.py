@@ -3,13 +3,15 @@
 Boxes meet boxes or points a block at a time, so that nothing but the result has an entry for every pair.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from oddconv.base.checks import expect_shape
 from oddconv.ops.boxes import BOX, POINT, RECTANGLE, rows_of
-from oddconv.torch import boxes
+from oddconv.torch import boxes, export
 from oddconv.torch.widths import widest
 
 _SIDE = 512  # of a square block of IoUs
@@ -29,7 +31,7 @@ def _spans(count: int, step: int) -> Iterator[slice]:
 
 def _check_size(out: Tensor, *shape: int) -> None:
     """Refuse an output with the wrong number of elements. It may be flat, or have an axis of one."""
-    if out.numel() != torch.Size(shape).numel():
+    if out.numel() != math.prod(shape):
         raise ValueError(f"the output has shape {tuple(out.shape)}, but the result has {shape}")
 
 
@@ -50,7 +52,7 @@ def fill_areas(out: Tensor, a: Tensor, b: Tensor, paired: bool = False) -> None:
     first = footprints(a)
     areas = boxes.overlap(widest(first) if out.dtype == torch.float64 else first, footprints(b), paired=paired)
     fill(out, areas)
-    if out.dtype == torch.float16 and out.isinf().any():
+    if out.dtype == torch.float16 and not export.active() and out.isinf().any():
         raise ValueError(f"an area of {areas.max():g} does not fit a float16 output; convert the boxes with .float()")
 
 
@@ -58,7 +60,7 @@ def _ious(a: Tensor, b: Tensor, paired: bool, of_first: bool) -> Tensor:
     shared = boxes.overlap(a, b, paired=paired)
     first = a[:, 2] * a[:, 3] if paired else a[:, 2:3] * a[:, 3:4]
     whole = first if of_first else (first + b[:, 2] * b[:, 3]).sub_(shared)
-    return shared.div_(whole).nan_to_num_(0).abs_()  # an empty rectangle's own area may be 0, negative or NaN
+    return shared.div_(whole).nan_to_num_(0, 0, 0).abs_()  # an empty rectangle's own area may be 0, negative or NaN
 
 
 def fill_ious(out: Tensor, a: Tensor, b: Tensor, paired: bool, of_first: bool = False) -> None:
@@ -68,7 +70,7 @@ def fill_ious(out: Tensor, a: Tensor, b: Tensor, paired: bool, of_first: bool = 
     columns = rows_of("b", tuple(b.shape), RECTANGLE)
     a = widest(a.detach())
     b = widest(b.detach())
-    if paired or rows * columns <= _SIDE**2:
+    if paired or export.active() or rows * columns <= _SIDE**2:
         fill(out, _ious(a, b, paired, of_first))
         return
     _check_size(out, rows, columns)
@@ -82,6 +84,13 @@ def list_kept(box7: Tensor, keep: Tensor, threshold: float, turned: bool) -> int
     rows = boxes.survivors(footprints(box7, turned), threshold).nonzero()[:, 0]
     keep[: len(rows)] = rows
     return len(rows)
+
+
+def kept_rows(rectangles: Tensor, scores: Tensor, threshold: float, most: int | None = None) -> Tensor:
+    """NMS on the `most` best of `rectangles` [n, 5]. NaN is the highest score, as it is to the clients' own sorts."""
+    expect_shape("scores", scores.shape, (rows_of("boxes", tuple(rectangles.shape), RECTANGLE),), "one for each box")
+    order = boxes.ranking(scores, nan_first=True)
+    return boxes.surviving_rows(rectangles, order if most is None else order[:most], threshold)
 
 
 def first_boxes(box7: Tensor, points: Tensor, margin: float) -> Tensor:

@@ -9,7 +9,7 @@ an earlier file opens as it is, once `first_version` has confirmed that it holds
     1   The nodes without a `since`
     2   `DeformAttention`
     3   `Neighbours`, `Cells`, and `SparsePool` with `mode` "sum"
-    4   `Rulebook` with `lenient` 2
+    4   `BoxOverlap`, `RotatedNMS`, `Rulebook` with `lenient` 2
 """
 
 import functools
@@ -230,6 +230,15 @@ class ToDenseAttributes(Attributes):
 
 
 TO_DENSE = Definition("ToDense", ("coords", "features", "extent"), 3, ("y",), ToDenseAttributes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoxOverlapAttributes(Attributes):
+    paired: Flag = 0
+
+
+BOX_OVERLAP = Definition("BoxOverlap", ("a", "b"), 2, ("areas",), BoxOverlapAttributes, since=4)
+ROTATED_NMS = Definition("RotatedNMS", ("boxes", "threshold"), 2, ("kept",), Attributes, since=4)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,15 +4,27 @@ import torch
 from torch import Tensor
 
 from oddconv.base.checks import expect_shape
-from oddconv.ops.boxes import CONTAIN, NMS, OVERLAP, RECTANGLE, rows_of
+from oddconv.models import schema
+from oddconv.ops.boxes import CONTAIN, NMS, OVERLAP, RECTANGLE, BoxProblem, rows_of
+from oddconv.torch import export
 from oddconv.torch.engine.bridge import Tensors
 from oddconv.torch.engine.library import Op
-from oddconv.torch.widths import computing_dtype
+from oddconv.torch.widths import computing_dtype, widened
 
 __all__ = ["contain", "nms", "overlap"]
 
-_overlap = Op("boxes_overlap", OVERLAP)
-_nms = Op("boxes_nms", NMS)
+
+def _exported_overlap(p: BoxProblem, a: Tensor, b: Tensor) -> Tensor:
+    return export.node(schema.BOX_OVERLAP, [a, b], a.dtype, p.out_shape, paired=int(p.paired))
+
+
+def _exported_nms(p: BoxProblem, boxes: Tensor) -> Tensor:
+    threshold = torch.tensor(p.threshold, dtype=torch.float64)
+    return export.node(schema.ROTATED_NMS, [boxes[None], threshold], torch.bool, (1, p.rows))[0]
+
+
+_overlap = Op("boxes_overlap", OVERLAP, exported=_exported_overlap)
+_nms = Op("boxes_nms", NMS, exported=_exported_nms)
 _contain = Op("boxes_contain", CONTAIN)
 
 
@@ -55,6 +67,30 @@ def survivors(boxes: Tensor, threshold: float) -> Tensor:
     return _nms(_floats(boxes=boxes), {"threshold": float(threshold)})
 
 
+def ranking(scores: Tensor, nan_first: bool = False) -> Tensor:
+    """The rows of `scores` [n] from the highest to the lowest. Equal scores keep their order."""
+    if export.active():
+        return _exported_ranking(scores, nan_first)
+    if scores.is_floating_point() and not nan_first:
+        return (-scores).argsort(stable=True)
+    return scores.argsort(stable=True, descending=True)
+
+
+def _exported_ranking(scores: Tensor, nan_first: bool) -> Tensor:
+    """A sort becomes ONNX's `TopK`, which is stable but has no rule for NaN. So a second sort moves those."""
+    if not scores.is_floating_point():
+        return scores.long().sort(descending=True).indices
+    scores = widened(scores)
+    missing = scores.isnan()
+    order = scores.masked_fill(missing, 0).sort(descending=True).indices
+    return order.index_select(0, missing.float().index_select(0, order).sort(descending=nan_first).indices)
+
+
+def surviving_rows(boxes: Tensor, order: Tensor, threshold: float) -> Tensor:
+    """Those of `order`, rows of `boxes` [n, 5] from the best to the worst, that non-maximum suppression keeps."""
+    return order.index_select(0, survivors(boxes.index_select(0, order), threshold).nonzero()[:, 0])
+
+
 def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
     """Non-maximum suppression of rotated rectangles.
 
@@ -77,11 +113,7 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
     expect_shape("scores", scores.shape, (rows_of("boxes", tuple(boxes.shape), RECTANGLE),), "one for each box")
     if scores.device != boxes.device:
         raise ValueError(f"scores is on {scores.device} but boxes is on {boxes.device}; move it there")
-    if scores.is_floating_point():
-        order = (-scores).argsort(stable=True)
-    else:
-        order = scores.argsort(stable=True, descending=True)
-    return order[survivors(boxes[order], threshold)]
+    return surviving_rows(boxes, ranking(scores), threshold)
 
 
 def contain_with_margin(boxes: Tensor, points: Tensor, margin: float) -> Tensor:

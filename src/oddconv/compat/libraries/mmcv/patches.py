@@ -5,7 +5,7 @@ from types import ModuleType
 
 from oddconv.compat.changes import Changes
 from oddconv.compat.libraries.attention.patches import patch_attention
-from oddconv.compat.libraries.mmcv import EXTENSION, callers, convolutions
+from oddconv.compat.libraries.mmcv import EXTENSION, callers, convolutions, rotated_nms
 from oddconv.compat.module import is_ours
 from oddconv.torch.foreign import sparse
 
@@ -35,6 +35,9 @@ def _patch_callers(ops: ModuleType, changes: Changes) -> None:
         ("points_in_boxes", "points_in_boxes_cpu", callers.points_in_boxes_cpu),
         ("points_in_boxes", "points_in_boxes_part", callers.points_in_boxes_part),
         ("iou3d", "boxes_iou3d", callers.for_boxes_iou3d(ops.boxes_iou3d)),
+        ("iou3d", "nms3d", rotated_nms.nms3d),
+        ("iou3d", "nms3d_normal", rotated_nms.nms3d_normal),
+        ("nms", "nms_rotated", rotated_nms.nms_rotated),
         ("nms", "batched_nms", callers.for_batched_nms(ops.batched_nms)),
         ("focal_loss", "sigmoid_focal_loss", callers.for_focal_loss(ops.sigmoid_focal_loss)),
     ):

@@ -9,6 +9,8 @@ inside, so our NMS can keep a few more small boxes.
 
 from oddconv.compat.module import Made, Module
 
+OVERLAP_EXTENSION = "pcdet.ops.iou3d_nms.iou3d_nms_cuda"
+
 
 def _extension(*files: str) -> Module:
     """A compiled module with the functions of these files of this folder."""
@@ -17,7 +19,8 @@ def _extension(*files: str) -> Module:
 
 MODULES = {
     "pcdet.version": Module(Made.IF_ABSENT, values={"__version__": "0.6.0"}),
-    "pcdet.ops.iou3d_nms.iou3d_nms_cuda": _extension("overlap"),
+    OVERLAP_EXTENSION: _extension("overlap"),
+    "pcdet.ops.iou3d_nms.iou3d_nms_utils": Module(Made.NEVER, patch=f"{__name__}.patches:patch_utils"),
     "pcdet.ops.roiaware_pool3d.roiaware_pool3d_cuda": _extension("points"),
     "pcdet.ops.bev_pool.bev_pool_ext": _extension(),
     "pcdet.ops.ingroup_inds.ingroup_inds_cuda": _extension(),

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import oddconv
+from oddconv.dispatch import registry
 from oddconv.kernels.cases import Case
 from oddconv.kernels.cpu.rulebook import keys, matching, pairs
 from oddconv.kernels.cpu.runtime import threads
@@ -24,6 +25,9 @@ def short_tasks(monkeypatch):
     monkeypatch.setattr(matching, "_SHORTEST", 32)
     monkeypatch.setattr(pairs, "_PART_ROWS", 50)
     monkeypatch.setattr(threads, "THREAD_WORK", 1)
+    registry.forget()  # the plans that were recorded with other lengths
+    yield
+    registry.forget()
 
 
 def clusters(side, repeats):

@@ -6,10 +6,25 @@ from typing import NamedTuple
 import numpy as np
 
 from oddconv.base.checks import Array, Ints, Shape, integers
+from oddconv.base.sizes import least, most
+
+KEY_LIMIT = 2**62  # a grid has fewer cells
+
+# Messages, with gaps for a box's corners and a dtype.
+TOO_FAR_APART = (
+    "the coordinates are too far apart for 64-bit keys: they reach from {} to {}; "
+    "use larger voxels, drop the outliers, or shift each sample towards the origin"
+)
+TOO_FAR_OUT = (
+    "the output sites would reach from {} to {}, which does not fit {} coordinates; shift them towards the origin"
+)
 
 
 class Bounds(NamedTuple):
-    """The least and the greatest value of each column of some coordinates, the batch first."""
+    """The least and the greatest value of each column of some coordinates, the batch first.
+
+    In a plan they are `Size`s, for which `sides` and `fits` stand in for the two methods that raise.
+    """
 
     low: Shape
     high: Shape
@@ -20,7 +35,7 @@ class Bounds(NamedTuple):
         return Bounds(tuple(int(axis.min()) for axis in coords.T), tuple(int(axis.max()) for axis in coords.T))
 
     def joined(self, other: "Bounds") -> "Bounds":
-        return Bounds(tuple(map(min, self.low, other.low)), tuple(map(max, self.high, other.high)))
+        return Bounds(tuple(map(least, self.low, other.low)), tuple(map(most, self.high, other.high)))
 
     def grown(self, offsets: Array) -> "Bounds":
         """The box enlarged to hold every position that one of `offsets` [taps, rank] leads to."""
@@ -34,24 +49,26 @@ class Bounds(NamedTuple):
         low, high = (tuple(n - n % side for n, side in zip(ends, (1, *cell), strict=True)) for ends in self)
         return Bounds(low, high)
 
+    def sides(self, cell: Shape | None = None) -> Shape:
+        """The number of cells along each column."""
+        sizes = (1,) * len(self.low) if cell is None else (1, *cell)
+        return tuple((high - low) // size + 1 for low, high, size in zip(self.low, self.high, sizes, strict=True))
+
     def extent(self, cell: Shape | None = None) -> Shape:
-        """The number of cells along each column. Their product fits a 64-bit key."""
-        sides = (1,) * len(self.low) if cell is None else (1, *cell)
-        extent = tuple((high - low) // side + 1 for low, high, side in zip(self.low, self.high, sides, strict=True))
-        if math.prod(extent) >= 2**62:
-            raise ValueError(
-                f"the coordinates are too far apart for 64-bit keys: they reach from {self.low} to {self.high}; "
-                "use larger voxels, drop the outliers, or shift each sample towards the origin"
-            )
+        """`sides`, once it is checked that their product fits a 64-bit key."""
+        extent = self.sides(cell)
+        if math.prod(extent) >= KEY_LIMIT:
+            raise ValueError(TOO_FAR_APART.format(*self))
         return extent
 
-    def check_dtype(self, dtype: str) -> None:
+    def fits(self, dtype: str) -> int:
+        """Whether coordinates of this dtype can hold the whole box."""
         limits = np.iinfo(dtype)
-        if min(self.low) < limits.min or max(self.high) > limits.max:
-            raise ValueError(
-                f"the output sites would reach from {self.low} to {self.high}, which does not fit {dtype} "
-                "coordinates; shift them towards the origin"
-            )
+        return (least(*self.low) >= limits.min) & (most(*self.high) <= limits.max)
+
+    def check_dtype(self, dtype: str) -> None:
+        if not self.fits(dtype):
+            raise ValueError(TOO_FAR_OUT.format(*self, dtype))
 
 
 def row_major_steps(extent: Shape) -> Shape:

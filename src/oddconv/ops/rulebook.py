@@ -24,13 +24,16 @@ import numpy as np
 from oddconv.base.checks import Array, Ints, Shape, integers, per_axis
 from oddconv.base.drawing import Draw, Sample
 from oddconv.base.window import Window
+from oddconv.ops.bounds import KEY_LIMIT
 from oddconv.ops.indices import Indices
 from oddconv.ops.operator import Operand, Operator, Output, Role
 from oddconv.ops.table import Rulebook, with_structure
 
 Kind: TypeAlias = Literal["submanifold", "strided", "transposed", "inverse", "onto"]
 MAKE_SITES = ("strided", "transposed")
+TAKE_TARGETS = ("inverse", "onto")
 NO_CENTRE = -1
+GRID_TOO_LARGE = "the grid {} with batch size {} is too large for 64-bit keys; use larger voxels"
 INSIDE = "inside"  # with a grid's size, the note that a device leaves on sites if it found none past the end
 
 
@@ -52,6 +55,11 @@ def held_outputs(outputs: tuple[object, object]) -> tuple[Indices, Rulebook]:
     sites, table = outputs
     sites = sites if isinstance(sites, Indices) else Indices(sites)
     return sites, table if isinstance(table, Rulebook) else Rulebook(table)
+
+
+def padded_size(w: Window, size: Shape) -> Shape:
+    """A grid's size with a margin that holds whatever the window reaches."""
+    return tuple(map(sum, zip(size, w.pad_begin, w.pad_end, w.span, w.span, w.stride, strict=True)))
 
 
 def check_row_count(rows: int) -> int:
@@ -107,7 +115,7 @@ class RulebookProblem:
             raise ValueError(f"the grid needs 1 to 4 positive spatial sizes, got {size} with batch size {batch}")
         if len(coords) != 2 or coords[1] != rank + 1:
             raise ValueError(f"indices need {rank + 1} numbers per site (batch, then position), got {coords}")
-        if (targets is not None) != (kind in ("inverse", "onto")) or (targets or coords)[1:] != coords[1:]:
+        if (targets is not None) != (kind in TAKE_TARGETS) or (targets or coords)[1:] != coords[1:]:
             raise ValueError(f"only inverse layers take targets, with {rank + 1} columns; got {targets} for {kind!r}")
         if dtype not in ("int32", "int64"):
             raise TypeError(f"indices must be int32 or int64, got {dtype}")
@@ -153,10 +161,8 @@ class RulebookProblem:
 
     def check_key_range(self, batch: int, size: Shape) -> None:
         """Refuse a grid whose cells, with a window's margin around them, cannot be numbered in 64 bits."""
-        w = self.window
-        margins = map(sum, zip(w.pad_begin, w.pad_end, w.span, w.span, w.stride, strict=True))
-        if max(batch, 1) * math.prod(n + margin for n, margin in zip(size, margins, strict=True)) >= 2**62:
-            raise ValueError(f"the grid {size} with batch size {batch} is too large for 64-bit keys; use larger voxels")
+        if max(batch, 1) * math.prod(padded_size(self.window, size)) >= KEY_LIMIT:
+            raise ValueError(GRID_TOO_LARGE.format(size, batch))
 
 
 def check_sites(coords: Array, batch: int, size: Shape, lenient: bool = False) -> None:

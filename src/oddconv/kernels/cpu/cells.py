@@ -4,54 +4,75 @@ coords [n, 1 + rank] -> distinct coords [m, 1 + rank], sorted. The bounding box 
 for a grid, and `rulebook.reach` lists the sites on it.
 """
 
-import math
 from collections import Counter
 
 import numpy as np
 
+from oddconv.base.memory import memory_limit
+from oddconv.base.sizes import most, volume
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
-from oddconv.dispatch.options import Team
-from oddconv.kernels.cpu.rulebook.keys import key_variant
+from oddconv.kernels.cpu.rulebook.bounding import bounding_box, checked_extent, gaps
+from oddconv.kernels.cpu.rulebook.inputs import SitesArgument, SitesInput, bounds_key
+from oddconv.kernels.cpu.rulebook.keys import KeyWidth, write_integers
 from oddconv.kernels.cpu.rulebook.reach import Axis, Reach
-from oddconv.kernels.cpu.rulebook.site_keys import bounds_of
-from oddconv.ops.bounds import Bounds
+from oddconv.kernels.cpu.runtime.executor import Executor
+from oddconv.kernels.cpu.runtime.plan import Plan
+from oddconv.kernels.cpu.runtime.views import View
+from oddconv.ops.bounds import TOO_FAR_OUT, Bounds
 from oddconv.ops.cells import CELLS, CellsProblem
 from oddconv.ops.indices import Indices
+
+
+def _reach(p: CellsProblem, bounds: Bounds) -> Reach:
+    """How the taps lead to the cells of `bounds`."""
+    offsets = p.displacements()
+    axes = []
+    taps = []
+    for along, low, side, size in zip(offsets.T, bounds.low[1:], p.cell, bounds.sides(p.cell)[1:], strict=True):
+        values, step_of_tap = np.unique(along, return_inverse=True)
+        steps = [(-(-offset // side), -offset % side) for offset in values.tolist()]
+        axes.append(Axis(factor=1, padding=-low, divisor=side, size=size, steps=steps, scale=side, origin=low))
+        taps.append(step_of_tap)
+    reached = max(Counter(map(tuple, offsets % p.cell)).values())
+    return Reach(axes, np.stack(taps, 1), reached, first_batch=bounds.low[0], floors=p.floors)
+
+
+def record(plan: Plan, p: CellsProblem, coords: SitesInput, memory: int) -> tuple[View, Bounds]:
+    """Record the output `sites`. Returns it, and a box that holds it."""
+    bounds = bounding_box(plan, coords).grown(p.displacements()).floored(p.cell)
+    reach = _reach(p, bounds)
+    with plan.when(coords.coords.rows):
+        corner = gaps(1 + p.rank)
+        plan.require(bounds.fits(p.dtype), TOO_FAR_OUT.format(corner, corner, p.dtype), *bounds.low, *bounds.high)
+        cells = volume(checked_extent(plan, bounds, p.cell))
+        width = KeyWidth.of(most(cells, *(volume((axis.size, axis.divisor)) for axis in reach.axes)), p.rank)
+        reached = reach.search(plan, width, coords.coords, memory)
+    sites = plan.output("sites", (reached.found.distinct, 1 + p.rank), p.dtype)
+    with plan.when(coords.coords.rows):
+        reach.decode(plan, width, reached, sites)
+    return sites, bounds
 
 
 class Listed(Bound[CellsProblem]):
     name = "listed"
 
     def __init__(self, spec: CellsProblem, target: None) -> None:
-        offsets = spec.displacements()
-        distinct = [np.unique(along, return_inverse=True) for along in offsets.T]
-        self._spec = spec
-        self._taps = np.stack([step_of_tap for _, step_of_tap in distinct], 1)
-        self._steps = [
-            [(-(-offset // side), -offset % side) for offset in values.tolist()]
-            for (values, _), side in zip(distinct, spec.cell, strict=True)
-        ]
-        self._most = max(Counter(map(tuple, offsets % spec.cell)).values())
-
-    def _sites(self, coords: Indices, team: Team) -> Indices:
-        p = self._spec
-        if not len(coords.array):
-            return Indices(coords.array.copy())
-        bounds = p.out_bounds(bounds_of(coords))
-        extent = bounds.extent(p.cell)
-        axes = [
-            Axis(factor=1, padding=-low, divisor=side, size=size, steps=steps, scale=side, origin=low)
-            for low, side, size, steps in zip(bounds.low[1:], p.cell, extent[1:], self._steps, strict=True)
-        ]
-        reach = Reach(axes, self._taps, self._most, p.dtype, team, first_batch=bounds.low[0], floors=p.floors)
-        longest = max(axis.size * axis.divisor for axis in axes)
-        return Indices(
-            reach.sites(key_variant(max(math.prod(extent), longest), p.rank), coords.array), {Bounds: bounds}
-        )
+        plan = Plan()
+        self._coords = SitesArgument(plan, "coords", spec.rank)
+        _, bounds = record(plan, spec, self._coords.input, plan.argument("memory"))
+        write_integers(plan, plan.argument("out_bounds"), (*bounds.low, *bounds.high))
+        self._executor = Executor(plan)
 
     def reshape(self, call: Call[CellsProblem]) -> Run:
+        columns = 1 + call.problem.rank
+
         def run(operands: Operands) -> Indices:
-            return self._sites(call.native(operands["coords"]), call.team)
+            coords = call.native(operands["coords"])
+            arguments = self._coords.values(coords)
+            out_bounds = np.empty((2, columns), np.int64)
+            outputs = self._executor(call.team, call.frame, out_bounds=out_bounds, memory=memory_limit(), **arguments)
+            self._coords.remember(coords, arguments, outputs)
+            return Indices(outputs["sites"], {bounds_key(()): out_bounds})
 
         return run
 

@@ -1,13 +1,15 @@
 """What the rulebook kernels share: keys of the narrowest type that numbers a grid, and coordinates as a job's field."""
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from oddconv.base.checks import Array
-from oddconv.base.sizes import most
+from oddconv.base.checks import Shape
+from oddconv.base.sizes import equal, most, volume
 from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Int64s, Variant, address
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.runtime.machine import host
-from oddconv.kernels.cpu.runtime.plan import Plan
+from oddconv.kernels.cpu.runtime.plan import Plan, Write
+from oddconv.kernels.cpu.runtime.views import View
 
 Numbers: TypeAlias = Floats  # of the variant's dtype, which here is an integer type
 SENTINELS = 16  # keys above all others after the last, so that a cursor can look ahead
@@ -16,10 +18,33 @@ _FEWEST_IN_A_CHUNK = 1024
 _MOST_CHUNKS = 128
 
 
-def key_variant(cells: int, rank: int) -> Variant:
-    """The variant for the keys of a grid of `cells` cells: int32 if they fit. A vector is up to two registers."""
-    v = Variant("int32" if cells < 2**31 - 1 else "int64", rank=rank)
-    return v._replace(lanes=min(2 * host().vector_bytes // v.itemsize, SENTINELS))
+class KeyWidth(NamedTuple):
+    """Whether a call's keys are int64. They are int32 where the grid's cells fit."""
+
+    is_wide: int
+    rank: int
+
+    @staticmethod
+    def of(cells: int, rank: int) -> "KeyWidth":
+        return KeyWidth(cells >= 2**31 - 1, rank)
+
+    @property
+    def itemsize(self) -> int:
+        return 4 + 4 * self.is_wide
+
+    def temporary(self, plan: Plan, count: int) -> int:
+        """The address of room for `count` keys."""
+        return plan.temporary((count * self.itemsize,), "uint8").start
+
+    def variants(self, plan: Plan) -> Iterator[Variant]:
+        """Each width's variant. What a loop over them records runs only in calls of that width.
+
+        A vector is up to two registers.
+        """
+        for is_wide, dtype in enumerate(("int32", "int64")):
+            v = Variant(dtype, rank=self.rank)
+            with plan.when(equal(self.is_wide, is_wide)):
+                yield v._replace(lanes=min(2 * host().vector_bytes // v.itemsize, SENTINELS))
 
 
 def chunk_size(rows: int) -> int:
@@ -30,6 +55,26 @@ def chunk_size(rows: int) -> int:
 def require_row_count(plan: Plan, rows: int) -> None:
     """Record a check that rows can be numbered in int32."""
     plan.require(rows < 2**31, "a rulebook holds fewer than 2**31 sites, got {}; split the batch", rows)
+
+
+def require_fits(plan: Plan, what: str, shape: Shape, itemsize: int, memory: int) -> None:
+    """Record a check that an array of two axes takes at most `memory` bytes."""
+    size = volume((*shape, itemsize))
+    tenths = [(count // 2**20 * 10 + 512) // 1024 for count in (size, memory)]
+    message = " of shape ({}, {}) needs {}.{} GiB, but this machine has {}.{} GiB; use a smaller batch or grid"
+    with plan.when(size > memory):
+        plan.require(0, what + message, *shape, *(digits for count in tenths for digits in (count // 10, count % 10)))
+
+
+def write_integers(plan: Plan, start: int, values: Sequence[int]) -> None:
+    """Record stores of int64 values, from the address `start` on."""
+    plan.steps += [Write(start + 8 * i, value) for i, value in enumerate(values)]
+
+
+@inline
+def write_sentinels(v: Variant, end: Numbers) -> None:
+    for i in range(SENTINELS):
+        end[i] = 2**31 - 1 if v.itemsize == 4 else 2**63 - 1
 
 
 @inline
@@ -51,15 +96,14 @@ class Coords(NamedTuple):
     rows: int
 
 
-def coords_of(array: Array) -> Coords:
-    if not (array.dtype.isnative and array.flags.aligned):
-        array = array.astype(array.dtype.newbyteorder("="))
+def coords_in(view: View) -> Coords:
+    """The field for an array of a plan."""
     return Coords(
-        narrow=array if array.itemsize == 4 else None,
-        wide=array if array.itemsize == 8 else None,
-        row_step=array.strides[0] // array.itemsize,
-        axis_step=array.strides[1] // array.itemsize,
-        rows=len(array),
+        narrow=view if view.itemsize == 4 else None,
+        wide=view if view.itemsize == 8 else None,
+        row_step=view.steps[0],
+        axis_step=view.steps[1],
+        rows=view.shape[0],
     )
 
 

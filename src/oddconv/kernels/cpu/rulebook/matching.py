@@ -1,7 +1,7 @@
 """Filling a rulebook's table by merging two lists of sorted keys.
 
-sources [n] (the input sites' keys), queries [m] (the outputs') and differences [taps] -> table [taps, m], int32. Entry
-[tap, query] is the row of the source whose key is the query's plus the tap's difference, or -1.
+sources [n] (the input sites' keys), queries [m] (the outputs') and offsets [taps, rank] -> table [taps, m], int32.
+Entry [tap, query] is the row of the source whose key is the query's plus the tap's difference of keys, or -1.
 
 A task owns a run of queries, for up to three neighbouring taps. It holds a vector of queries in registers, and
 compares every source between the first and the last of them with all at once. So a source is visited about once
@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oddconv.base.checks import Array
-from oddconv.base.memory import check_fits
-from oddconv.dispatch.binding import Call
+from oddconv.base.checks import Array, Shape
+from oddconv.base.sizes import least, most
 from oddconv.kernels.cpu.compiler.native import (
     Int32s,
     Int64s,
@@ -26,10 +25,10 @@ from oddconv.kernels.cpu.compiler.native import (
     registers,
 )
 from oddconv.kernels.cpu.compiler.translate import inline
-from oddconv.kernels.cpu.rulebook.keys import SENTINELS, Numbers
+from oddconv.kernels.cpu.rulebook.keys import SENTINELS, KeyWidth, Numbers, require_fits
 from oddconv.kernels.cpu.rulebook.site_keys import Keys
-from oddconv.kernels.cpu.runtime import buffers
-from oddconv.kernels.cpu.runtime.launch import Launch
+from oddconv.kernels.cpu.runtime.plan import Plan
+from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.vector import bits, load, splat, splat_int, store, store_part, where
 
 _TAPS = 3  # in a pass over the sources
@@ -41,7 +40,7 @@ _LONGEST = 8192
 _ENTRY_WORK = 32  # multiply-adds in the time that an entry takes
 
 
-def passes(offsets: Array) -> Array:
+def _passes(offsets: Array) -> Array:
     """Group the taps into passes over the sources, each of up to `_TAPS` neighbours along the last axis.
 
     Returns [passes, 1 + _TAPS]: the number of taps, then the taps in order, padded by repeating the last.
@@ -65,7 +64,10 @@ class _Job(NamedTuple):
     query_rows: Int32s
     query_count: int
     passes: Int64s
-    differences: Int64s  # [taps]
+    offsets: Int64s  # [taps, rank]
+    rank: int
+    steps: Int64s  # [rank]
+    origin: int  # a tap's difference of keys is `origin + offsets[tap] @ steps`
     table: Int32s
     chunk: int
     blanking: int  # whether this launch only writes -1, for queries that are not in order
@@ -125,12 +127,16 @@ def _match(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
     starts = registers(0)
     differences = registers(0)
     for tap in range(_TAPS):
-        starts[tap], differences[tap] = own[1 + tap] * job.query_count, job.differences[own[1 + tap]]
+        starts[tap] = own[1 + tap] * job.query_count
     if job.blanking:
         for tap in range(taps):
             for i in range(begin, end, v.lanes):
                 store_part(v, job.table + (starts[tap] + i), splat_int(v, -1), end - i)
         return
+    for tap in range(_TAPS):
+        differences[tap] = job.origin
+        for axis in range(job.rank):
+            differences[tap] += job.offsets[own[1 + tap] * job.rank + axis] * job.steps[axis]
     low, high = min(differences[0], differences[_TAPS - 1]), max(differences[0], differences[_TAPS - 1])
     cursor = _first_not_below(job.sources, job.source_count, job.queries[begin] + low)
     wanted = registers(splat(v, 0))
@@ -153,26 +159,56 @@ def _match(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
                     prefetch_to_write(job.table + (starts[tap] + first + _AHEAD))
 
 
-def match(v: Variant, sources: Keys, queries: Keys, taps: Array, differences: Array, call: Call) -> Array:
-    """The table [taps, queries], for `taps` as `passes` gives them. Sources must be distinct."""
-    shape = (len(differences), count := len(queries.keys) - SENTINELS)
-    check_fits("the rulebook", shape, 4)
-    table = buffers.result(call.frame, shape, np.int32)
-    chunk = min(max(count * len(taps) // _TASKS, _SHORTEST), _LONGEST) & -SENTINELS
-    for blanking in (False,) if queries.rows is None else (True, False):
-        job = _Job(
+class Matching:
+    """Records the table [taps, count] of the taps with these `offsets` [taps, rank], as the output `table`."""
+
+    def __init__(self, plan: Plan, offsets: Array, count: int, memory: int) -> None:
+        taps, rank = offsets.shape
+        require_fits(plan, "the rulebook", (taps, count), 4, memory)
+        passes = _passes(offsets)
+        chunk = least(most(count * len(passes) // _TASKS, _SHORTEST), _LONGEST) & -SENTINELS
+        self.table: View = plan.output("table", (taps, count), "int32")
+        self._plan = plan
+        self._tasks = len(passes) * -(-count // chunk)
+        self._work = taps * count * _ENTRY_WORK
+        self._blanking = _Job(
+            sources=None,
+            source_rows=None,
+            source_count=0,
+            queries=None,
+            query_rows=None,
+            query_count=count,
+            passes=plan.constant(passes),
+            offsets=plan.constant(offsets),
+            rank=rank,
+            steps=None,
+            origin=0,
+            table=self.table,
+            chunk=chunk,
+            blanking=True,
+        )
+
+    def _launch(self, width: KeyWidth, job: _Job) -> None:
+        scratch = _Scratch(found=_TAPS * SENTINELS)
+        for v in width.variants(self._plan):
+            self._plan.launch(_match, v._replace(rank=0), job, tasks=self._tasks, work=self._work, scratch=scratch)
+
+    def blank(self, width: KeyWidth) -> None:
+        """Fill the table with -1."""
+        self._launch(width, self._blanking)
+
+    def match(self, width: KeyWidth, sources: Keys, queries: Keys, steps: Shape, origin: int = 0) -> None:
+        """Fill the table. A tap adds `origin + offsets[tap] @ steps` to a query's key. Sources must be distinct."""
+        with self._plan.when(queries.rows):
+            self.blank(width)
+        job = self._blanking._replace(
             sources=sources.keys,
             source_rows=sources.rows,
-            source_count=len(sources.keys) - SENTINELS,
+            source_count=sources.length,
             queries=queries.keys,
             query_rows=queries.rows,
-            query_count=count,
-            passes=taps,
-            differences=differences,
-            table=table,
-            chunk=chunk,
-            blanking=blanking,
+            steps=self._plan.integers(steps),
+            origin=origin,
+            blanking=False,
         )
-        launch = Launch(_match, v._replace(rank=0), job, _Scratch(found=_TAPS * SENTINELS))
-        launch.run(call.team, tasks=len(taps) * -(-count // chunk), work=table.size * _ENTRY_WORK)
-    return table
+        self._launch(width, job)

@@ -7,96 +7,225 @@ tap * dilation. Both sets of sites get keys on the padded fine grid, where a tap
 keys and cannot wrap into the next line.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
-from oddconv.base.checks import Shape
-from oddconv.base.memory import check_fits
+from oddconv.base.checks import Array, Shape
+from oddconv.base.memory import memory_limit
+from oddconv.base.sizes import choose, equal, most, volume
+from oddconv.base.window import Window
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
-from oddconv.kernels.cpu.rulebook.keys import key_variant
-from oddconv.kernels.cpu.rulebook.matching import match, passes
+from oddconv.kernels.cpu.rulebook.bounding import bounding_box, gaps
+from oddconv.kernels.cpu.rulebook.first_rows import FirstRows, first_rows, own_centres
+from oddconv.kernels.cpu.rulebook.inputs import SitesArgument, SitesInput, bounds_key
+from oddconv.kernels.cpu.rulebook.keys import KeyWidth, write_integers
+from oddconv.kernels.cpu.rulebook.matching import Matching
 from oddconv.kernels.cpu.rulebook.reach import layer_reach
 from oddconv.kernels.cpu.rulebook.site_keys import Keys, Numbering, sorted_keys
-from oddconv.ops.bounds import row_major_steps
+from oddconv.kernels.cpu.runtime.executor import Executor
+from oddconv.kernels.cpu.runtime.plan import Plan
+from oddconv.kernels.cpu.runtime.views import View
+from oddconv.ops.bounds import KEY_LIMIT, row_major_steps
 from oddconv.ops.indices import Indices
-from oddconv.ops.rulebook import MAKE_SITES, RULEBOOK, RulebookProblem, check_sites
+from oddconv.ops.rulebook import (
+    GRID_TOO_LARGE,
+    MAKE_SITES,
+    RULEBOOK,
+    TAKE_TARGETS,
+    Kind,
+    RulebookProblem,
+    centre_tap,
+    check_sites,
+    padded_size,
+    reads_finer,
+    warn_past_the_end,
+)
 from oddconv.ops.table import Rulebook
 
 
-class _Grid:
-    """The numbering of the padded fine grid, wide enough for sources within `size` and outputs within `out_size`."""
+class Layer(NamedTuple):
+    """A layer in a plan. The fields are those of `RulebookProblem`, and the last four may be `Size`s."""
 
-    def __init__(self, p: RulebookProblem, size: Shape, out_size: Shape, call: Call[RulebookProblem]) -> None:
-        self._call = call
-        team = call.team
-        w = p.window
-        fine, coarse = (size, out_size) if p.reads_finer else (out_size, size)
-        # A margin of at least one cell gives most layers on a grid the same keys.
-        margins = [max(pad, 1) for pad in w.pad_begin]
-        axes = zip(fine, margins, w.pad_begin, coarse, w.stride, w.span, strict=True)
-        extents = [margin + max(n + 1, (m - 1) * stride + span - pad) for n, margin, pad, m, stride, span in axes]
-        steps = row_major_steps((p.batch, *extents))
-        origin = sum(margin * step for margin, step in zip(margins, steps[1:], strict=True))
-        self._p = p
-        self._team = team
-        self._v = key_variant(max(p.batch, 1) * steps[0], w.rank)
-        strided = tuple(step * stride for step, stride in zip(steps, (1, *w.stride), strict=True))
-        self._fine = Numbering((p.batch, *fine), steps, origin)
-        self._coarse = Numbering((p.batch, *coarse), strided, 0)
-        differences = w.displacements() @ np.array(steps[1:]) + (0 if p.kind == "submanifold" else origin)
-        self._differences = differences if p.reads_finer else -differences
-        self._passes = passes(w.displacements())
-        self._reach = layer_reach(p, team) if p.kind in MAKE_SITES else None
-
-    def _keys(self, sites: Indices, fine: bool) -> Keys | None:
-        """The sites' sorted keys; None if a site is outside the grid, or repeats where that is not allowed."""
-        keys = sorted_keys(self._v, sites, self._fine if fine else self._coarse, self._team)
-        return None if keys is None or (keys.repeats and not self._p.lenient) else keys
-
-    def build(self, coords: Indices, targets: Indices | None) -> tuple[Indices, Rulebook] | None:
-        """The new output sites and the rulebook; None if some site is outside the grid or wrongly repeats."""
-        p = self._p
-        if (sources := self._keys(coords, fine=p.reads_finer)) is None:
-            return None
-        new = Indices(coords.array[:0].copy() if self._reach is None else self._reach.sites(self._v, coords.array))
-        queries = sources if p.kind == "submanifold" else self._keys(targets or new, fine=not p.reads_finer)
-        if queries is None:
-            return None
-        table = match(self._v, sources.distinct(), queries, self._passes, self._differences, self._call)
-        if p.kind == "submanifold" and sources.repeats:
-            table[self._differences == 0] = np.arange(table.shape[1])
-        return new, p.rulebook(table, distinct=not queries.repeats, distinct_sources=not sources.repeats)
+    kind: Kind
+    window: Window
+    dtype: str
+    batch: int  # -1 for any
+    size: Shape
+    out_size: Shape
+    lenient: int
 
 
-def _widened(p: RulebookProblem, sites: Indices | None, size: Shape) -> Shape:
-    """Raise for a bad site. Where the rules only warn, return a size that holds every site."""
-    if sites is None:
-        return size
-    check_sites(sites.array, p.batch, size, p.lenient)
-    return tuple(max(n, int(most) + 1) for n, most in zip(size, sites.array[:, 1:].max(0, initial=0), strict=True))
+class Recorded(NamedTuple):
+    """A rulebook in a plan."""
+
+    table: View
+    sites: View | None  # those that a strided or transposed layer makes
+    sources: FirstRows
+    outputs_repeat: int
+    is_past_the_end: int  # whether some site lies beyond its grid
+
+
+class _Room(NamedTuple):
+    """A grid that holds some sites."""
+
+    batch: int
+    size: Shape
+    is_widened: int  # whether it is larger than declared
+
+
+def _room(plan: Plan, layer: Layer, sites: SitesInput, size: Shape) -> _Room:
+    """Record the check that the sites are inside `size` or, if lenient, at worst past its end."""
+    low, high = bounding_box(plan, sites)
+    is_past: int = 0
+    for greatest, n in zip(high[1:], size, strict=True):
+        is_past |= greatest >= n
+    fits = ((layer.batch < 0) | (high[0] < layer.batch)) & (equal(is_past, 0) | layer.lenient)
+    for least in low:
+        fits &= least >= 0
+    corner = gaps(len(low))
+    message = (
+        f"{sites.name} reach from {corner} to {corner}, outside the grid {gaps(len(size))} with batch size {{}}; "
+        "drop such points or enlarge the grid"
+    )
+    plan.require(fits | equal(sites.coords.rows, 0), message, *low, *high, *size, layer.batch)
+    return _Room(high[0] + 1, tuple(most(n, greatest + 1) for n, greatest in zip(size, high[1:], strict=True)), is_past)
+
+
+class _Grid(NamedTuple):
+    """The numbering of the padded fine grid, for the sites of either side."""
+
+    width: KeyWidth
+    fine: Numbering
+    coarse: Numbering
+
+
+def _grid(plan: Plan, layer: Layer, fine: _Room, coarse: _Room) -> _Grid:
+    w = layer.window
+    batch = most(fine.batch, coarse.batch)
+    margins = [max(pad, 1) for pad in w.pad_begin]
+    axes = zip(fine.size, margins, w.pad_begin, coarse.size, w.stride, w.span, strict=True)
+    extents = [margin + most(n + 1, (m - 1) * stride + span - pad) for n, margin, pad, m, stride, span in axes]
+    cells = volume((batch, *extents))
+    is_widened = fine.is_widened | coarse.is_widened
+    sides = zip(fine.size, coarse.size, w.stride, strict=True)
+    size = tuple(most(n, choose(is_widened, m, 0) * stride) for n, m, stride in sides)
+    declared = most(layer.batch, batch)
+    fits = most(volume((declared, *padded_size(w, size))), cells) < KEY_LIMIT
+    plan.require(fits, GRID_TOO_LARGE.format(gaps(w.rank), "{}"), *size, declared)
+    steps = row_major_steps((batch, *extents))
+    origin = sum(margin * step for margin, step in zip(margins, steps[1:], strict=True))
+    strided = tuple(step * stride for step, stride in zip(steps, (1, *w.stride), strict=True))
+    return _Grid(
+        width=KeyWidth.of(cells, w.rank),
+        fine=Numbering((batch, *fine.size), steps, origin),
+        coarse=Numbering((batch, *coarse.size), strided, 0),
+    )
+
+
+def _keys(plan: Plan, layer: Layer, width: KeyWidth, sites: SitesInput, numbering: Numbering) -> Keys:
+    keys = sorted_keys(plan, width, sites, numbering)
+    message = f"{sites.name} hold a duplicate site; merge duplicates first with coalesce"
+    plan.require(equal(keys.repeats, 0) | layer.lenient, message)
+    return keys
+
+
+def record(plan: Plan, layer: Layer, coords: SitesInput, targets: SitesInput | None, memory: int) -> Recorded:
+    """Record a rulebook, as the outputs `table` and, if the layer makes any, `sites`.
+
+    The grids must suit the window, as `RulebookProblem.of` checks. No array may take more than `memory` bytes.
+    """
+    w = layer.window
+    is_submanifold = layer.kind == "submanifold"
+    order = 1 if reads_finer(layer.kind) else -1
+    room = _room(plan, layer, coords, layer.size)
+    if targets is not None:
+        out_room = _room(plan, layer, targets, layer.out_size)
+    else:
+        out_room = room if is_submanifold else _Room(room.batch, layer.out_size, 0)
+    grid = _grid(plan, layer, *(room, out_room)[::order])
+    width = grid.width
+    numbering, out_numbering = (grid.fine, grid.coarse)[::order]
+    queries = _keys(plan, layer, width, coords, numbering)
+    sources = first_rows(plan, width, queries if layer.lenient != 0 else queries._replace(repeats=0))
+    sites = None
+    if targets is not None:
+        queries = _keys(plan, layer, width, targets, out_numbering)
+    elif not is_submanifold:
+        reach = layer_reach(w, layer.out_size, is_transposed=layer.kind == "transposed")
+        reached = reach.search(plan, width, coords.coords, memory)
+        sites = plan.output("sites", (reached.found.distinct, 1 + w.rank), layer.dtype)
+        queries = reach.decode(plan, width, reached, sites, out_numbering)
+    matching = Matching(plan, w.displacements(), queries.length, memory)
+    steps = tuple(order * step for step in grid.fine.steps[1:])
+    matching.match(width, sources.distinct, queries, steps, origin=0 if is_submanifold else order * grid.fine.origin)
+    if is_submanifold:
+        with plan.when(sources.every.repeats):
+            own_centres(plan, matching.table, centre_tap(layer.kind, w.kernel))
+    return Recorded(matching.table, sites, sources, queries.repeats, room.is_widened | out_room.is_widened)
+
+
+def _explain(p: RulebookProblem, coords: Indices, targets: Indices | None) -> None:
+    """Raise the error that names the row, if one of the sites is why a call failed."""
+    try:
+        check_sites(coords.array, p.batch, p.size, p.lenient)
+        if targets is not None:
+            check_sites(targets.array, p.batch, p.out_size, p.lenient)
+    except ValueError as error:
+        raise error from None
 
 
 class Merge(Bound[RulebookProblem]):
+    """One plan for a layer, whose arguments are the sites and the grids."""
+
     name = "merge"
 
-    def __init__(self, spec: object, target: None) -> None:
-        """Every size here follows from the sites."""
+    def __init__(self, spec: tuple[Kind, Window, str], target: None) -> None:
+        kind, window, dtype = spec
+        plan = Plan()
+        self._layer_names = [f"layer.{number}" for number in range(2 * window.rank + 2)]
+        batch, *sizes, lenient = map(plan.argument, self._layer_names)
+        layer = Layer(kind, window, dtype, batch, tuple(sizes[: window.rank]), tuple(sizes[window.rank :]), lenient)
+        self._coords = SitesArgument(plan, "coords", window.rank)
+        self._targets = SitesArgument(plan, "targets", window.rank)
+        targets = self._targets.input if kind in TAKE_TARGETS else None
+        made = record(plan, layer, self._coords.input, targets, plan.argument("memory"))
+        findings = made.sources.every.repeats, made.outputs_repeat, made.is_past_the_end
+        write_integers(plan, plan.argument("findings"), findings)
+        self._executor = Executor(plan)
 
     def reshape(self, call: Call[RulebookProblem]) -> Run:
         p = call.problem
-        declared = _Grid(p, p.size, p.out_size, call)
+        grid = (p.batch, *p.size)
+        out_grid = (p.batch, *p.out_size)
+        layer = dict(zip(self._layer_names, (*grid, *p.out_size, int(p.lenient)), strict=True))
+        out_bounds = np.array([[0] * len(grid), [n - 1 for n in out_grid]], np.int64) if p.kind in MAKE_SITES else None
 
         def run(operands: Operands) -> tuple[Indices, Rulebook]:
-            coords, targets = (call.native(operands.get(name)) for name in ("coords", "targets"))
-            check_fits("the rulebook", (p.window.taps, max(len(coords.array), 1)), 4)
-            if (built := declared.build(coords, targets)) is None:
-                size, out_size = _widened(p, coords, p.size), _widened(p, targets, p.out_size)
-                fine, coarse = (size, out_size) if p.reads_finer else (out_size, size)
-                axes = zip(fine, coarse, p.window.stride, strict=True)
-                p.check_key_range(p.batch, tuple(max(n, m * stride) for n, m, stride in axes))
-                wider = _Grid(p, size, size if p.kind == "submanifold" else out_size, call)
-                built = wider.build(coords, targets)
-            assert built is not None
-            return built
+            coords = call.native(operands["coords"])
+            targets = call.native(operands.get("targets"))
+            arguments = self._coords.values(coords, grid)
+            if targets is not None:
+                arguments |= self._targets.values(targets, out_grid)
+            findings: Array = np.empty(3, np.int64)
+            try:
+                outputs = self._executor(
+                    call.team, call.frame, findings=findings, memory=memory_limit(), **layer, **arguments
+                )
+            except ValueError:
+                _explain(p, coords, targets)
+                raise
+            self._coords.remember(coords, arguments, outputs, grid)
+            if targets is not None:
+                self._targets.remember(targets, arguments, outputs, out_grid)
+            sources_repeat, outputs_repeat, is_past_the_end = findings.tolist()
+            if is_past_the_end:
+                warn_past_the_end()
+            if out_bounds is None:
+                sites = Indices(coords.array[:0].copy())
+            else:
+                sites = Indices(outputs["sites"], {bounds_key(out_grid): out_bounds})
+            return sites, p.rulebook(outputs["table"], not outputs_repeat, distinct_sources=not sources_repeat)
 
         return run
 

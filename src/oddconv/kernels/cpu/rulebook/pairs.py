@@ -3,18 +3,21 @@
 table [taps, out_rows] of input rows or -1 -> `by_input`, a counting sort -> `Pairs`, by tap and tile of input rows.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from oddconv.base.checks import Array
+from oddconv.base.sizes import least
 from oddconv.dispatch.binding import Call, Operands, Run
 from oddconv.dispatch.frame import Frame
 from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, bit_count, lowest_bit
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.runtime import buffers
-from oddconv.kernels.cpu.runtime.launch import Launch
+from oddconv.kernels.cpu.runtime.executor import Executor
 from oddconv.kernels.cpu.runtime.machine import host
+from oddconv.kernels.cpu.runtime.plan import Plan
 from oddconv.kernels.cpu.runtime.program import Planned, Program
 from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.tile import plain
@@ -148,6 +151,19 @@ def _sort(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
         places[source >> TILE_BITS] += 1
 
 
+@functools.cache
+def _sorter(v: Variant) -> Executor:
+    """The plan of `by_input`. Its arguments are the fields of a `Table` and of `Pairs`, and `part_rows`."""
+    plan = Plan()
+    table = Table._make(map(plan.argument, Table._fields))
+    pairs = Pairs._make(map(plan.argument, Pairs._fields))
+    parts = least(-(-_TASKS // table.taps), table.out_rows // plan.argument("part_rows") + 1)
+    scratch = _Scratch(found=table.out_rows, places=pairs.tiles + 1)
+    work = table.taps * table.out_rows * 32
+    plan.launch(_sort, v, _Job(table, pairs, parts), tasks=table.taps * parts, work=work, scratch=scratch)
+    return Executor(plan)
+
+
 def by_input(table: Indices, rows: int, call: Call) -> Pairs:
     """A table's pairs, grouped by tiles of input rows, and cached on the table.
 
@@ -160,9 +176,7 @@ def by_input(table: Indices, rows: int, call: Call) -> Pairs:
         inputs, outputs = buffers.empty((2, taps, out_rows), np.int32)
         pairs = Pairs(inputs=inputs, outputs=outputs, starts=buffers.empty((taps, tiles + 1), np.int64), tiles=tiles)
         source = Table(entries=entries(table, call.frame), taps=taps, out_rows=out_rows, rows=rows)
-        job = _Job(table=source, pairs=pairs, parts=min(-(-_TASKS // taps), out_rows // _PART_ROWS + 1))
-        sort = Launch(_sort, plain(host(), "float32"), job, _Scratch(found=out_rows, places=tiles + 1))
-        sort.run(call.team, tasks=taps * job.parts, work=inputs.size * 32)
+        _sorter(plain(host(), "float32"))(call.team, part_rows=_PART_ROWS, **source._asdict(), **pairs._asdict())
         return pairs
 
     return table.derived(("pairs by input", rows), make)

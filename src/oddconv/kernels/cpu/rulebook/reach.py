@@ -11,18 +11,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oddconv.base.checks import Array
-from oddconv.base.memory import check_fits
-from oddconv.dispatch.options import Team
+from oddconv.base.checks import Array, Shape
+from oddconv.base.window import Window
 from oddconv.kernels.cpu.compiler.native import Int64s, Variant, address, lowest_bit, registers
 from oddconv.kernels.cpu.compiler.translate import inline
-from oddconv.kernels.cpu.rulebook.keys import Coords, Numbers, chunk_size, coordinate, coords_of, quotient
-from oddconv.kernels.cpu.rulebook.sorting import COUNT, GREATEST, LEAST, sort_now
-from oddconv.kernels.cpu.runtime import buffers
-from oddconv.kernels.cpu.runtime.launch import Launch
+from oddconv.kernels.cpu.rulebook.keys import (
+    SENTINELS,
+    Coords,
+    KeyWidth,
+    Numbers,
+    chunk_size,
+    coordinate,
+    coords_in,
+    quotient,
+    require_fits,
+    write_sentinels,
+)
+from oddconv.kernels.cpu.rulebook.site_keys import Keys, Numbering
+from oddconv.kernels.cpu.rulebook.sorting import COUNT, GREATEST, LEAST, Sorted, sort_either
+from oddconv.kernels.cpu.runtime.plan import Plan
+from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.vector import bits, load, splat
-from oddconv.ops.bounds import row_major_steps
-from oddconv.ops.rulebook import RulebookProblem
 
 _WORD = 64  # sites whose taps are tried together
 _RECENT = 2048  # entries in the table that drops most repeated keys before they are sorted
@@ -47,7 +56,7 @@ class _Window(NamedTuple):
     axes: Int64s  # [rank, 4]: factor, padding, divisor, output size
     steps: Int64s  # [step_count, 3]: axis, shift, remainder
     step_count: int
-    taps: Int64s  # [tap_count, rank + 1]: its step on each axis, and what it adds to a key
+    taps: Int64s  # [tap_count, rank]: its step on each axis
     tap_count: int
     first_batch: int
     floors: int  # whether every remainder counts as 0
@@ -117,11 +126,12 @@ def _reach(v: Variant, job: _Reach, index: int, s: _Scratch) -> None:
         _divide(v, job, s, first, count)
         _mark(v, w, s)
         for tap in range(w.tap_count):
-            steps = w.taps + tap * (v.rank + 1)
+            steps = w.taps + tap * v.rank
             left = -1 if count == _WORD else (1 << count) - 1
+            difference = 0
             for axis in range(v.rank):
                 left &= s.live[steps[axis]]
-            difference = steps[v.rank]
+                difference = difference * w.axes[4 * axis + 3] + w.steps[3 * steps[axis] + 1]
             while left:
                 key = s.bases[lowest_bit(left)] + difference
                 slot = key * 0x2545F4914F6CDD1D >> 40 & _RECENT - 1
@@ -140,8 +150,10 @@ def _reach(v: Variant, job: _Reach, index: int, s: _Scratch) -> None:
 class _Decode(NamedTuple):
     keys: Numbers
     runs: Int64s  # [tasks, 2], from `sort`
-    columns: Int64s  # [rank + 1, 3]: size, scale, origin
+    columns: Int64s  # [rank + 1, 4]: size, scale, origin, step of the new keys
     coords: Coords
+    new_keys: Numbers  # [rows + SENTINELS], or null: the sites' keys on another grid
+    new_origin: int
 
 
 def _decode(v: Variant, job: _Decode, index: int) -> None:
@@ -150,101 +162,119 @@ def _decode(v: Variant, job: _Decode, index: int) -> None:
     reciprocals = registers(0.0)
     scales = registers(0)
     origins = registers(0)
+    steps = registers(0)
     for run in range(index):
         row += job.runs[2 * run + 1]
     for axis in range(v.rank + 1):
-        sizes[axis], reciprocals[axis] = job.columns[3 * axis], 1 / job.columns[3 * axis]
-        scales[axis], origins[axis] = job.columns[3 * axis + 1], job.columns[3 * axis + 2]
+        column = job.columns + 4 * axis
+        sizes[axis] = column[0]
+        reciprocals[axis] = 1 / column[0]
+        scales[axis] = column[1]
+        origins[axis] = column[2]
+        steps[axis] = column[3]
     keys = job.keys + job.runs[2 * index]
     for i in range(job.runs[2 * index + 1]):
         key = keys[i]
+        new_key = job.new_origin
         for axis in range(v.rank, -1, -1):
             position = key
             if axis:
                 key = quotient(v, key, sizes[axis], reciprocals[axis])
                 position -= key * sizes[axis]
+            new_key += position * steps[axis]
             position = position * scales[axis] + origins[axis]
             if address(job.coords.wide):
                 job.coords.wide[(row + i) * (v.rank + 1) + axis] = position
             else:
                 job.coords.narrow[(row + i) * (v.rank + 1) + axis] = position
+        if address(job.new_keys):
+            job.new_keys[row + i] = new_key
+    if address(job.new_keys) and index == 0:
+        write_sentinels(v, job.new_keys + job.coords.rows)
 
 
-class Reach:
-    """Lists the output sites of one layer on one grid.
+class Reached(NamedTuple):
+    """The output sites' keys, sorted."""
 
-    `taps` [taps, rank] has each tap's index in each axis's `steps`. One input site reaches at most `most` outputs.
-    """
+    keys: int  # their address
+    found: Sorted
 
-    def __init__(
-        self,
-        axes: list[Axis],
-        taps: Array,
-        most: int,
-        dtype: str,
-        team: Team,
-        first_batch: int = 0,
-        floors: bool = False,
-    ) -> None:
+
+class Reach(NamedTuple):
+    """How the taps of one layer lead to its output grid."""
+
+    axes: list[Axis]
+    taps: Array  # [taps, rank]: each tap's index in each axis's `steps`
+    most: int  # the outputs that one input site can reach
+    first_batch: int = 0
+    floors: bool = False
+
+    def search(self, plan: Plan, width: KeyWidth, coords: Coords, memory: int) -> Reached:
+        """Record the search for every site of the output grid that some tap links to one of `coords`."""
+        axes = self.axes
         steps = np.array([(place, *step) for place, axis in enumerate(axes) for step in axis.steps], np.int64)
-        by_tap = taps + np.cumsum([0, *(len(axis.steps) for axis in axes[:-1])])
-        differences = steps[by_tap, 1] @ np.array(row_major_steps(tuple(axis.size for axis in axes)))
-        self._window = _Window(
-            axes=np.array([(axis.factor, axis.padding, axis.divisor, axis.size) for axis in axes], np.int64),
-            steps=steps,
+        by_tap = self.taps + np.cumsum([0, *(len(axis.steps) for axis in axes[:-1])])
+        window = _Window(
+            axes=plan.integers([n for axis in axes for n in (axis.factor, axis.padding, axis.divisor, axis.size)]),
+            steps=plan.constant(steps),
             step_count=len(steps),
-            taps=np.ascontiguousarray(np.column_stack([by_tap, differences]), np.int64),
-            tap_count=len(taps),
-            first_batch=first_batch,
-            floors=floors,
+            taps=plan.constant(by_tap.astype(np.int64)),
+            tap_count=len(by_tap),
+            first_batch=self.first_batch,
+            floors=self.floors,
         )
-        self._columns = np.array([(1, 1, first_batch), *((a.size, a.scale, a.origin) for a in axes)], np.int64)
-        self._most = most
-        self._dtype = dtype
-        self._team = team
-
-    def sites(self, v: Variant, coords: Array) -> Array:
-        """Every site of the output grid that some tap links to one of `coords`, in sorted order."""
-        chunk = chunk_size(len(coords) * -(-self._most // 8)) // -(-self._most // 8) + 1
-        tasks = -(-len(coords) // chunk)
-        work = len(coords) * (self._most + 8) * 64
-        check_fits("the list of output sites", (len(coords), self._most), 2 * v.itemsize)
+        weight = -(-self.most // 8)
+        chunk = chunk_size(coords.rows * weight) // weight + 1
+        tasks = -(-coords.rows // chunk)
+        room = coords.rows * self.most
+        require_fits(plan, "the list of output sites", (coords.rows, self.most), 2 * width.itemsize, memory)
         job = _Reach(
-            coords=coords_of(coords),
-            window=self._window,
+            coords=coords,
+            window=window,
             chunk=chunk,
-            chunk_step=chunk * self._most,
-            keys=buffers.empty((len(coords) * self._most,), v.dtype),
-            summary=np.empty((tasks, 3), np.int64),
+            chunk_step=chunk * self.most,
+            keys=width.temporary(plan, room),
+            summary=plan.temporary((tasks, 3), "int64"),
         )
-        scratch = _Scratch(
-            recent=_RECENT,
-            quotients=v.rank * _WORD,
-            remainders=v.rank * _WORD,
-            bases=_WORD,
-            live=self._window.step_count,
+        cells = len(axes) * _WORD
+        scratch = _Scratch(recent=_RECENT, quotients=cells, remainders=cells, bases=_WORD, live=len(steps))
+        for v in width.variants(plan):
+            plan.launch(_reach, v, job, tasks=tasks, work=coords.rows * (self.most + 8) * 64, scratch=scratch)
+        return Reached(job.keys, sort_either(plan, width, job.keys, room, None, job.summary, job.chunk_step))
+
+    def decode(
+        self, plan: Plan, width: KeyWidth, reached: Reached, sites: View, numbering: Numbering | None = None
+    ) -> Keys:
+        """Record the writing of the distinct `sites`, in sorted order. With a `numbering`, also give their keys."""
+        count = sites.shape[0]
+        steps = (0,) * sites.shape[1] if numbering is None else numbering.steps
+        columns = [(1, 1, self.first_batch), *((axis.size, axis.scale, axis.origin) for axis in self.axes)]
+        job = _Decode(
+            keys=reached.keys,
+            runs=reached.found.runs,
+            columns=plan.integers([n for column, step in zip(columns, steps, strict=True) for n in (*column, step)]),
+            coords=coords_in(sites),
+            new_keys=0 if numbering is None else width.temporary(plan, count + SENTINELS),
+            new_origin=0 if numbering is None else numbering.origin,
         )
-        Launch(_reach, v, job, scratch).run(self._team, tasks=tasks, work=work)
-        runs = sort_now(v, job.keys, None, job.summary, job.chunk_step, self._team)
-        sites = buffers.empty((int(runs[:, 1].sum()), v.rank + 1), self._dtype)
-        decode = _Decode(keys=job.keys, runs=runs, columns=self._columns, coords=coords_of(sites))
-        Launch(_decode, v._replace(lanes=1), decode).run(self._team, tasks=tasks, work=len(sites) * 256)
-        return sites
+        for v in width.variants(plan):
+            plan.launch(_decode, v._replace(lanes=1), job, tasks=reached.found.runs.shape[0], work=count * 256)
+        return Keys(job.new_keys, rows=0, length=count, repeats=0)
 
 
-def layer_reach(p: RulebookProblem, team: Team) -> Reach:
-    w = p.window
+def layer_reach(w: Window, out_size: Shape, is_transposed: bool) -> Reach:
+    """The reach of a strided or transposed layer."""
     axes = []
-    for axis, size in enumerate(p.out_size):
+    for axis, size in enumerate(out_size):
         stride = w.stride[axis]
         padding = w.pad_begin[axis]
         reaches = range(0, w.span[axis], w.dilation[axis])
-        if p.kind == "transposed":
+        if is_transposed:
             steps = [(reach - padding, 0) for reach in reaches]
             axes.append(Axis(factor=stride, padding=0, divisor=1, size=size, steps=steps))
         else:
             steps = [(-(reach // stride), reach % stride) for reach in reaches]
             axes.append(Axis(factor=1, padding=padding, divisor=stride, size=size, steps=steps))
-    periods = [s // math.gcd(s, d) if p.reads_finer else 1 for s, d in zip(w.stride, w.dilation, strict=True)]
+    periods = [1 if is_transposed else s // math.gcd(s, d) for s, d in zip(w.stride, w.dilation, strict=True)]
     most = math.prod(-(-k // period) for k, period in zip(w.kernel, periods, strict=True))
-    return Reach(axes, np.indices(w.kernel, np.int64).reshape(w.rank, -1).T, most, p.dtype, team)
+    return Reach(axes, np.indices(w.kernel, np.int64).reshape(w.rank, -1).T, most)

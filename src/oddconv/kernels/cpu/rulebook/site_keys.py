@@ -6,24 +6,29 @@ rows, and notes whether they are in order already, in which case nothing is sort
 
 from typing import NamedTuple
 
-import numpy as np
+from oddconv.base.checks import Shape
+from oddconv.base.sizes import equal, most
+from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, address, fetch_add, registers
+from oddconv.kernels.cpu.rulebook.inputs import SitesInput
+from oddconv.kernels.cpu.rulebook.keys import (
+    SENTINELS,
+    Coords,
+    KeyWidth,
+    Numbers,
+    chunk_size,
+    coordinate,
+    write_integers,
+    write_sentinels,
+)
+from oddconv.kernels.cpu.rulebook.sorting import COUNT, GREATEST, LEAST, sort_either
+from oddconv.kernels.cpu.runtime.plan import Plan
 
-from oddconv.base.checks import Array, Shape
-from oddconv.dispatch.options import Team
-from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, address, registers
-from oddconv.kernels.cpu.rulebook.keys import SENTINELS, Coords, Numbers, chunk_size, coordinate, coords_of
-from oddconv.kernels.cpu.rulebook.sorting import COUNT, GREATEST, LEAST, sort_now
-from oddconv.kernels.cpu.runtime import buffers
-from oddconv.kernels.cpu.runtime.launch import Launch
-from oddconv.ops.bounds import Bounds
-from oddconv.ops.indices import Indices
-
-_OUTSIDE = 1
-_UNSORTED = 2
+_OUTSIDE, _UNSORTED = range(2)  # the tallies of chunks
+_ROW_WORK = 128  # multiply-adds in the time that a row takes
 
 
 class Numbering(NamedTuple):
-    """A site's key is `origin + (coords - lows) @ steps`, if no difference is negative or reaches its limit."""
+    """A site's key is `origin + (coords - lows) @ steps`, where no difference is negative or reaches its limit."""
 
     limits: Shape
     steps: Shape
@@ -38,7 +43,7 @@ class _Job(NamedTuple):
     chunk: int
     keys: Numbers
     summary: Int64s  # [tasks, 3]
-    flags: Int64s  # [tasks]
+    tallies: Int64s  # [2]
 
 
 def _encode(v: Variant, job: _Job, index: int) -> None:
@@ -69,60 +74,49 @@ def _encode(v: Variant, job: _Job, index: int) -> None:
     summary[COUNT] = end - first
     summary[LEAST] = least
     summary[GREATEST] = greatest
-    job.flags[index] = (signs < 0) * _OUTSIDE + unsorted * _UNSORTED
+    if signs < 0:
+        fetch_add(job.tallies + _OUTSIDE, 1)
+    if unsorted:
+        fetch_add(job.tallies + _UNSORTED, 1)
+    if end == job.coords.rows:
+        write_sentinels(v, job.keys + end)
 
 
 class Keys(NamedTuple):
     """Keys in rising order, with `SENTINELS` after them. Equal keys are in the order of their rows."""
 
-    keys: Array
-    rows: Array | None  # each key's row, or None if they were in order already
-    repeats: bool
-
-    def distinct(self) -> "Keys":
-        """Only the first row of each site."""
-        if self.rows is None or not self.repeats:
-            return self
-        first = np.append(True, self.keys[1:] != self.keys[:-1])
-        first[-SENTINELS:] = True
-        return Keys(self.keys[first], self.rows[first], False)
+    keys: int  # their address
+    rows: int  # the address of each key's row, or 0 if they were in order already
+    length: int
+    repeats: int  # whether any two are equal
 
 
-def bounds_of(sites: Indices) -> Bounds:
-    """A bounding box of the sites, cached on them. The kernel that made them may have stored a looser one."""
-    return sites.derived(Bounds, lambda: Bounds.of(sites.array))
+def sorted_keys(plan: Plan, width: KeyWidth, sites: SitesInput, numbering: Numbering) -> Keys:
+    """Record the keys of sites whose bounding box is within the numbering's limits.
 
-
-def sorted_keys(v: Variant, sites: Indices, numbering: Numbering, team: Team) -> Keys | None:
-    """The sites' sorted keys, cached on them; None if a site is outside the numbering's limits."""
-    return sites.derived(("keys", numbering, v.dtype), lambda: _sorted_keys(v, sites, numbering, team))
-
-
-def _sorted_keys(v: Variant, sites: Indices, numbering: Numbering, team: Team) -> Keys | None:
-    """The keys differ from numbering to numbering, but their order does not, so the sites are sorted once."""
-    count = len(sites.array)
-    rows = sites.known.get("sorted rows")
+    If they have to be sorted, their order is an output with the sites' name.
+    """
+    count = sites.coords.rows
     chunk = chunk_size(count)
+    tasks = most(-(-count // chunk), 1)
     lows = numbering.lows or (0,) * len(numbering.limits)
-    keys = buffers.empty((count + SENTINELS,), v.dtype)
-    flags = np.empty(-(-count // chunk), np.int64)
     job = _Job(
-        coords=coords_of(sites.array),
-        order=rows,
-        numbering=np.array((*numbering.limits, *numbering.steps, *lows, numbering.origin), np.int64),
+        coords=sites.coords,
+        order=sites.order,
+        numbering=plan.integers((*numbering.limits, *numbering.steps, *lows, numbering.origin)),
         chunk=chunk,
-        keys=keys,
-        summary=np.empty((len(flags), 3), np.int64),
-        flags=flags,
+        keys=width.temporary(plan, count + SENTINELS),
+        summary=plan.temporary((tasks, 3), "int64"),
+        tallies=plan.temporary((2,), "int64"),
     )
-    Launch(_encode, v._replace(lanes=1), job).run(team, tasks=len(flags), work=count * 128)
-    keys[count:] = (1 << 8 * v.itemsize - 1) - 1
-    found = int(np.bitwise_or.reduce(flags))
-    if found & _OUTSIDE:
-        return None
-    if rows is not None or not found:
-        return Keys(keys, rows, repeats=bool(found))
-    rows = buffers.empty(keys.shape, np.int32)
-    distinct = sort_now(v, keys[:count], rows, job.summary, chunk, team)[:, 1].sum()
-    sites.known["sorted rows"] = rows
-    return Keys(keys, rows, repeats=bool(distinct < count))
+    write_integers(plan, job.tallies.start, (0, 0))
+    for v in width.variants(plan):
+        plan.launch(_encode, v._replace(lanes=1), job, tasks=tasks, work=count * _ROW_WORK)
+    message = f"{sites.name} were changed in place after a layer had read them; give the new sites a new array"
+    plan.require(equal(plan.read(job.tallies, _OUTSIDE), 0), message)
+    is_unsorted = plan.read(job.tallies, _UNSORTED) > 0
+    with plan.when(is_unsorted & equal(sites.order, 0)):
+        order = plan.output(sites.name, (count + SENTINELS,), "int32")
+        distinct = sort_either(plan, width, job.keys, count, order, job.summary, chunk).distinct
+    # In an order that was known, only equal keys are out of place. Nothing is sorted then, so `distinct` is 0.
+    return Keys(job.keys, sites.order + order.start, count, repeats=is_unsorted & (distinct < count))

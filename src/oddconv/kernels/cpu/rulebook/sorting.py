@@ -8,16 +8,11 @@ digits with about its share of the keys, collects those from every chunk, and ra
 
 from typing import NamedTuple
 
-import numpy as np
-
-from oddconv.base.checks import Array
 from oddconv.base.sizes import LARGEST, most
-from oddconv.dispatch.options import Team
 from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, address, lowest_bit
 from oddconv.kernels.cpu.compiler.translate import inline, routine
-from oddconv.kernels.cpu.rulebook.keys import Numbers, require_row_count
-from oddconv.kernels.cpu.runtime.executor import Executor
-from oddconv.kernels.cpu.runtime.plan import Plan, Write
+from oddconv.kernels.cpu.rulebook.keys import KeyWidth, Numbers, require_row_count
+from oddconv.kernels.cpu.runtime.plan import Plan
 from oddconv.kernels.cpu.runtime.views import View
 
 _DIGIT = 10  # bits
@@ -225,13 +220,16 @@ def sort(plan: Plan, dtype: str, keys: View, rows: View | None, summary: View, c
     return Sorted(View.dense(runs.start, (chunks, 2), "int64"), total, plan.read(runs, 2 * chunks))
 
 
-def sort_now(v: Variant, keys: Array, rows: Array | None, summary: Array, chunk_step: int, team: Team) -> Array:
-    """`sort` on arrays. Returns the runs."""
-    plan = Plan()
-    views = [None if x is None else plan.constant(x) for x in (keys, rows, summary)]
-    runs = sort(plan, v.dtype, *views, chunk_step).runs
-    found = np.empty((len(summary), 2), np.int64)
-    for i in range(found.size):
-        plan.steps.append(Write(plan.constant(found).start + 8 * i, plan.read(runs, i)))
-    Executor(plan)(team)
-    return found
+def sort_either(
+    plan: Plan, width: KeyWidth, keys: int, room: int, rows: View | None, summary: View, chunk_step: int
+) -> Sorted:
+    """`sort` for the `room` keys at the address `keys`, whose width each call decides."""
+    both = [
+        sort(plan, v.dtype, View.dense(keys, (room,), v.dtype), rows, summary, chunk_step) for v in width.variants(plan)
+    ]
+    runs = sum(each.runs.start for each in both)  # those of the sort that is skipped are 0
+    return Sorted(
+        runs=View.dense(runs, both[0].runs.shape, "int64"),
+        total=sum(each.total for each in both),
+        distinct=sum(each.distinct for each in both),
+    )

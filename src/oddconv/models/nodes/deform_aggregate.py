@@ -1,4 +1,7 @@
-"""The `DeformAggregate` node: DCNv3's masked sum of samples, which has no weights."""
+"""The `DeformAggregate` node: DCNv3's masked sum of samples, which has no weights.
+
+`oddconv build` lowers it only if the graph does not fix the number of channels.
+"""
 
 from collections.abc import Sequence
 
@@ -6,14 +9,17 @@ import onnx_ir as ir
 
 from oddconv.base.checks import Array, Attribute
 from oddconv.base.memory import channels_to_end, channels_to_front
+from oddconv.kernels.cpu.runtime.views import View
 from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
-from oddconv.models.nodes.shared import common, geometry
+from oddconv.models.nodes.shared import common, geometry, native_images
 from oddconv.models.nodes.shared.common import FLOAT, lengths, reshape
 from oddconv.models.nodes.shared.images import ImageStep
 from oddconv.models.nodes.shared.inference import axis_of
 from oddconv.models.nodes.shared.interpolation import origins, sample
+from oddconv.models.nodes.shared.native import NativeNode
 from oddconv.models.nodes.shared.step import expect_count
+from oddconv.models.onnx_tools import graphs
 from oddconv.models.onnx_tools.builder import Builder
 from oddconv.models.schema import AggregateAttributes
 from oddconv.ops.aggregate import AGGREGATE, AggregateProblem
@@ -29,18 +35,22 @@ def infer(given: Given, attrs: AggregateAttributes) -> Inferred:
     return [(x.dtype, tuple(axis_of(x if axis in from_x else given["offset"], axis) for axis in range(4)))]
 
 
+def _keywords(attrs: AggregateAttributes) -> dict[str, Attribute]:
+    """The operator's attributes, but for the result's memory order."""
+    return {
+        **geometry.keywords(geometry.window(attrs, attrs.kernel_shape)),
+        "kernel_size": tuple(attrs.kernel_shape),
+        "offset_scale": attrs.offset_scale,
+        "remove_center": bool(attrs.remove_center),
+    }
+
+
 class DeformAggregateStep(ImageStep[AggregateAttributes]):
     operator = AGGREGATE
 
     def __init__(self, node: ir.Node, attrs: AggregateAttributes) -> None:
         super().__init__(node, attrs)
-        self._attributes: dict[str, Attribute] = {
-            **geometry.keywords(geometry.window(attrs, attrs.kernel_shape)),
-            **({"channels_last": True} if attrs.channels_last else self._order),
-            "kernel_size": tuple(attrs.kernel_shape),
-            "offset_scale": attrs.offset_scale,
-            "remove_center": bool(attrs.remove_center),
-        }
+        self._attributes = _keywords(attrs) | ({"channels_last": True} if attrs.channels_last else self._order)
 
     def arranged(self, name: str, array: Array) -> Array:
         return channels_to_front(array) if self.attrs.channels_last and array.ndim == 4 else array
@@ -80,6 +90,31 @@ def lower(b: Builder, given: Given, attrs: AggregateAttributes) -> Sequence[ir.V
     return [common.finish(b, y, wide, given["x"])]
 
 
+def native(n: NativeNode, given: Given, attrs: AggregateAttributes) -> Sequence[ir.Value]:
+    channels = graphs.size(given["x"], 3 if attrs.channels_last else 1)
+    if channels is None:
+        return lower(n.b, given, attrs)
+    native_images.check_dtypes(given)
+
+    def image(name: str, batch: int | None, depth: int, *size: int | None) -> View:
+        """An input as [N, C, H, W], whatever its order in memory."""
+        if attrs.channels_last:
+            return native_images.data(n, name, given[name], (batch, *size, depth)).transpose(0, 3, 1, 2)
+        return native_images.data(n, name, given[name], (batch, depth, *size))
+
+    x = image("x", None, channels, None, None)
+    w = geometry.window(attrs, attrs.kernel_shape)
+    native_images.require_filled(n, x.shape[2:])
+    out_size = native_images.output_size(n, w, x.shape[2:])
+    points = attrs.group * (w.taps - attrs.remove_center)
+    operands = {
+        "x": x,
+        "offset": image("offset", x.shape[0], 2 * points, *out_size),
+        "mask": image("mask", x.shape[0], points, *out_size),
+    }
+    return n.finish(n.call(AGGREGATE, operands, _keywords(attrs) | {"channels_last": bool(attrs.channels_last)})["out"])
+
+
 RECORD = NodeRecord(
     schema.DEFORM_AGGREGATE,
     check=check,
@@ -87,4 +122,5 @@ RECORD = NodeRecord(
     infer=infer,
     step=DeformAggregateStep,
     lower=lower,
+    native=native,
 )

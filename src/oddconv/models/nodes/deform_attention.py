@@ -8,8 +8,9 @@ import onnx_ir as ir
 from oddconv.base.checks import Array, Attribute
 from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
-from oddconv.models.nodes.shared import common
+from oddconv.models.nodes.shared import common, native_images
 from oddconv.models.nodes.shared.inference import axis_of
+from oddconv.models.nodes.shared.native import NativeNode
 from oddconv.models.nodes.shared.step import OperatorStep
 from oddconv.models.onnx_tools import graphs, runtime
 from oddconv.models.onnx_tools.builder import OPSET, Builder
@@ -64,11 +65,39 @@ def _merged_with_batch(b: Builder, x: ir.Value, rank: int) -> ir.Value:
     return b.Reshape(x, b.Concat(np.array([-1]), b.Slice(b.Shape(x), [2], [rank]), axis=0))
 
 
+def native(n: NativeNode, given: Given, attrs: Attributes) -> Sequence[ir.Value]:
+    """Any size may be free. The kernel checks the levels' shapes in each call."""
+    native_images.check_dtypes({name: given[name] for name in ("value", "locations", "weights")})
+    sizes = given["shapes"]
+    if sizes.dtype not in (None, ir.DataType.INT32, ir.DataType.INT64):
+        raise ValueError(f"its shapes must be int32 or int64, got {sizes.dtype}")
+    if sizes.dtype != ir.DataType.INT64:
+        sizes = n.b.Cast(sizes, to=common.INT64)
+        sizes.dtype = ir.DataType.INT64
+    value = native_images.data(n, "value", given["value"], (None, None, None, graphs.size(given["value"], 3)))
+    shapes = native_images.data(n, "shapes", sizes, (graphs.size(given["shapes"], 0), 2))
+    batch, _, heads, _ = value.shape
+    locations = native_images.data(n, "locations", given["locations"], (batch, None, heads, shapes.shape[0], None, 2))
+    weights = native_images.data(n, "weights", given["weights"], locations.shape[:5])
+    counts = (*value.shape[1:], *weights.shape[3:])
+    for count in counts:
+        message = "it needs pixels, heads, channels, levels and points, but has {}, {}, {}, {} and {}"
+        n.plan.require(count > 0, message, *counts)
+    operands = {"value": value, "shapes": shapes, "locations": locations, "weights": weights}
+    return n.finish(n.call(ATTENTION, operands, {})["out"])
+
+
 def opset(node: ir.Node) -> int:
     """The opset that the lowering needs. ONNX Runtime has a float64 `GridSample` only in a later one."""
     return runtime.GENERAL_GRID_SAMPLE if node.outputs[0].dtype == ir.DataType.DOUBLE else OPSET
 
 
 RECORD = NodeRecord(
-    schema.DEFORM_ATTENTION, floats=("value",), infer=infer, step=DeformAttentionStep, lower=lower, opset=opset
+    schema.DEFORM_ATTENTION,
+    floats=("value",),
+    infer=infer,
+    step=DeformAttentionStep,
+    lower=lower,
+    opset=opset,
+    native=native,
 )

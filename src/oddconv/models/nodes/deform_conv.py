@@ -1,21 +1,25 @@
 """The `DeformConv` node: a deformable convolution in one to three axes.
 
 It is lowered to ONNX's `DeformConv` where the installed ONNX Runtime has one that can express it. Otherwise it is
-written out: the position of every tap, a `Gather` for each corner, and a `MatMul`.
+written out: the position of every tap, a `Gather` for each corner, and a `MatMul`. `oddconv build` lowers it only
+if the graph does not fix the weight's shape.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from oddconv.base.checks import Array, Attribute, Shape
-from oddconv.base.sizes import assuming
+from oddconv.base.sizes import assuming, equal, least
 from oddconv.base.window import Window
+from oddconv.kernels.cpu.runtime.views import View
 from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
-from oddconv.models.nodes.shared import common, geometry
+from oddconv.models.nodes.shared import common, geometry, native_images
 from oddconv.models.nodes.shared.common import FLOAT, lengths, reshape
 from oddconv.models.nodes.shared.images import ConvStep
 from oddconv.models.nodes.shared.inference import axis_of, with_residual
@@ -61,7 +65,9 @@ class DeformConvStep(ConvStep[DeformConvAttributes]):
         if self.attrs.offset_layout != "pairs":
             operands["offset"], operands["mask"] = self._unpacked(operands["offset"], operands["weight"].shape[2:])
         if self.attrs.mask_sigmoid and "mask" in operands:
-            operands["mask"] = _sigmoid(operands["mask"])
+            from oddconv.kernels.cpu.simd.sigmoid import sigmoid  # which needs Numba
+
+            operands["mask"] = sigmoid(operands["mask"])
         return attributes
 
     def _unpacked(self, packed: Array, kernel: Shape) -> tuple[Array, Array]:
@@ -83,15 +89,6 @@ class DeformConvStep(ConvStep[DeformConvAttributes]):
     def check(self, problem: DeformProblem) -> None:
         expect_count("group", self.attrs.group, problem.groups)
         expect_count("offset_group", self.attrs.offset_group, problem.offset_groups)
-
-
-def _sigmoid(logits: Array) -> Array:
-    """The logistic function, by way of tanh, which cannot overflow."""
-    out: Array = np.multiply(logits, 0.5, dtype=np.promote_types(logits.dtype, np.float32))
-    np.tanh(out, out=out)
-    out *= 0.5
-    out += 0.5
-    return out
 
 
 def lower(b: Builder, given: Given, attrs: DeformConvAttributes) -> Sequence[ir.Value]:
@@ -170,25 +167,77 @@ def _same_padding(b: Builder, size: ir.Value, out: ir.Value, w: Window, axis: in
 
 
 def native(n: NativeNode, given: Given, attrs: DeformConvAttributes) -> Sequence[ir.Value]:
-    if attrs.offset_layout != "pairs" or attrs.mask_sigmoid or geometry.is_same(attrs):
+    if graphs.fixed(graphs.dims(given["weight"])) is None:
         return lower(n.b, given, attrs)
+    native_images.check_dtypes(given)
     weight = n.fixed_input("weight", given["weight"])
     w = geometry.window(attrs, weight.shape[2:])
-    x = n.input("x", given["x"], (None, weight.shape[1] * attrs.group, *[None] * w.rank))
-    for size in x.shape[2:]:
-        n.plan.require(size > 0, "x must not be empty along a spatial axis")
-    with assuming():
-        out = w.output_size(x.shape[2:])
+    x = native_images.data(n, "x", given["x"], (None, weight.shape[1] * attrs.group, *[None] * w.rank))
+    size = x.shape[2:]
+    native_images.require_filled(n, size)
+    if geometry.is_same(attrs):
+        out_size = tuple(-(-length // stride) for length, stride in zip(size, w.stride, strict=True))
+    else:
+        out_size = native_images.output_size(n, w, size)
+    out = n.plan.output("out", (x.shape[0], weight.shape[0], *out_size), x.dtype)
+    ending = native_images.Ending(n, given, attrs.relu, infer(native_images.without_residual(given), attrs))
+    fixed = {"x": x, "weight": weight}
+    if "bias" in given:
+        fixed["bias"] = n.input("bias", given["bias"], weight.shape[:1])
+    by_pixel = _native_offsets(n, given, attrs, w, out.shape) | ending.operands(out.shape)
+    settings = {"border": attrs.border, "split_offset": attrs.offset_layout == "planes_mask", **ending.attributes}
+    for applies, padded in _paddings(attrs, w, size):
+        with n.plan.when(applies):
+            with assuming():
+                same_size = padded.output_size(size)
+            operands = fixed | {name: _sized(view, same_size) for name, view in by_pixel.items()}
+            n.call(DEFORM, operands, geometry.keywords(padded) | settings, into={"out": out})
+    return ending.finish(out)
+
+
+def _native_offsets(n: NativeNode, given: Given, attrs: DeformConvAttributes, w: Window, out: Shape) -> dict[str, View]:
+    """The operands `offset` and `mask`, for a result of the shape `out`. Packed ones are views of their input."""
+    batch, _, *size = out
     points = attrs.offset_group * w.taps
-    shapes = {
-        "offset": (x.shape[0], points * w.rank, *out),
-        "mask": (x.shape[0], points, *out),
-        "bias": weight.shape[:1],
-        "residual": (x.shape[0], weight.shape[0], *out),
-    }
-    others = {name: n.input(name, given[name], shape) for name, shape in shapes.items() if name in given}
-    settings = {**geometry.keywords(w), "border": attrs.border, "relu": bool(attrs.relu)}
-    return n.finish(n.call(DEFORM, {"x": x, "weight": weight, **others}, settings)["out"])
+    packed = attrs.offset_layout != "pairs"
+    both = native_images.data(n, "offset", given["offset"], (batch, points * (w.rank + packed), *size))
+    views = {"offset": both.part(1, 0, points * w.rank)}
+    if attrs.offset_layout == "planes_mask":
+        views["offset"] = views["offset"].split(1, w.rank).flip(1).transpose(0, 2, 1, *range(3, w.rank + 3))
+    if packed:
+        views["mask"] = both.part(1, points * w.rank, points)
+    elif "mask" in given:
+        views["mask"] = native_images.data(n, "mask", given["mask"], (batch, points, *size))
+    if attrs.mask_sigmoid and "mask" in views:
+        from oddconv.kernels.cpu.simd import sigmoid
+
+        logits = views["mask"]
+        views["mask"] = n.plan.temporary(logits.shape, logits.dtype)
+        sigmoid.record(n.plan, logits, views["mask"])
+    return views
+
+
+def _paddings(attrs: DeformConvAttributes, w: Window, size: Shape) -> Iterator[tuple[int, Window]]:
+    """Each window that the node may have, after the condition on the input's size under which it has it.
+
+    SAME padding depends only on how many inputs lie under the last window, which is at most its stride and its span.
+    """
+    counts = map(min, w.stride, w.span) if geometry.is_same(attrs) else [1] * w.rank
+    choices = [range(1, count + 1) for count in counts]
+    for covered in itertools.product(*choices):
+        applies = 1
+        for length, stride, choice, count in zip(size, w.stride, choices, covered, strict=True):
+            if len(choice) > 1:
+                applies &= equal(least((length - 1) % stride + 1, len(choice)), count)
+        if applies != 0:
+            yield applies, geometry.conv_window(attrs, w.kernel, covered)
+
+
+def _sized(view: View, size: Shape) -> View:
+    """A view whose trailing, contiguous axes have these formulas for their sizes, which have the same values."""
+    rank = len(size)
+    dense = View.dense(view.start, (*view.shape[:-rank], *size), view.dtype)
+    return dense if view.is_dense() else replace(dense, steps=(*view.steps[:-rank], *dense.steps[-rank:]))
 
 
 RECORD = NodeRecord(

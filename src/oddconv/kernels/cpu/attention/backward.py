@@ -152,7 +152,7 @@ class Blended(Bound[AttentionProblem]):
             scratch = _Scratch(samples.samples(QUERIES * p.points))
             tasks = p.batch * p.heads * p.levels
             program.launch(_spread, v, spread, tasks=tasks, work=16 * p.work, scratch=scratch)
-        return lambda operands: program(operands, levels=samples.levels_of(call, operands))
+        return lambda operands: program(operands, shapes=samples.shapes_of(call, operands))
 
 
 serve(ATTENTION.gradient, Blended)

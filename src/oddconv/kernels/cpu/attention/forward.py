@@ -7,7 +7,7 @@ Vectors run along D, and every output is stored once.
 
 from typing import NamedTuple
 
-from oddconv.dispatch.binding import Bound, Call, Run, serve
+from oddconv.dispatch.binding import Call, Run, serve
 from oddconv.kernels.cpu.attention import samples
 from oddconv.kernels.cpu.attention.samples import (
     CORNERS,
@@ -23,7 +23,7 @@ from oddconv.kernels.cpu.attention.samples import (
 )
 from oddconv.kernels.cpu.compiler.native import Floats, Variant, registers
 from oddconv.kernels.cpu.compiler.translate import inline
-from oddconv.kernels.cpu.runtime.program import Program
+from oddconv.kernels.cpu.runtime.program import Planned, Program
 from oddconv.kernels.cpu.simd.vector import fma, load_part, splat, store_part
 from oddconv.ops.attention import ATTENTION, AttentionProblem
 
@@ -83,13 +83,13 @@ def _attend(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
                 c += v.lanes
 
 
-class Blended(Bound[AttentionProblem]):
+class Blended(Planned[AttentionProblem]):
     name = "blended"
 
     def __init__(self, spec: AttentionProblem, target: None) -> None:
         self._v = samples.variant(spec)
 
-    def reshape(self, call: Call[AttentionProblem]) -> Run:
+    def record(self, call: Call[AttentionProblem]) -> Program[AttentionProblem]:
         p = call.problem
         program = Program(call, self._v)
         job = _Job(
@@ -100,7 +100,11 @@ class Blended(Bound[AttentionProblem]):
         scratch = _Scratch(samples.samples(p.heads * p.levels * p.points))
         tasks = p.batch * -(-p.queries // QUERIES)
         program.launch(_attend, self._v, job, tasks=tasks, work=8 * p.work, scratch=scratch)
-        return lambda operands: program(operands, levels=samples.levels_of(call, operands))["out"]
+        return program
+
+    def reshape(self, call: Call[AttentionProblem]) -> Run:
+        program = self.record(call)
+        return lambda operands: program(operands, shapes=samples.shapes_of(call, operands))["out"]
 
 
 serve(ATTENTION, Blended)

@@ -9,15 +9,18 @@ from typing import NamedTuple
 import numpy as np
 
 from oddconv.base.checks import Array
+from oddconv.base.sizes import Size, equal, least
 from oddconv.dispatch.binding import Call, Operands
 from oddconv.kernels.cpu.compiler.halves import typed_like
 from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Int64s, Variant
 from oddconv.kernels.cpu.compiler.translate import inline, routine
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
+from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.tile import plain, round_up
 from oddconv.kernels.cpu.simd.vector import floor, fma, load, splat, splat_int, store, to_float, to_int, where
-from oddconv.ops.attention import AttentionProblem, level_table
+from oddconv.ops.attention import AttentionProblem
+from oddconv.ops.images import VAST
 
 CORNERS = 4  # bit 0 of a corner is its side along x, and bit 1 along y
 QUERIES = 16  # in a task, at most
@@ -60,6 +63,8 @@ class Samples(NamedTuple):
 def variant(spec: AttentionProblem) -> Variant:
     """A narrow head gets short vectors, and a wide one several at a time."""
     v = plain(host(), spec.dtype)
+    if isinstance(spec.channels, Size):
+        return v._replace(vectors=2)
     lanes = min(max(1 << (spec.channels - 1).bit_length(), 4), v.lanes)
     return v._replace(lanes=lanes, vectors=2 if spec.channels >= 2 * lanes else 1)
 
@@ -70,25 +75,83 @@ def rows(program: Program[AttentionProblem], name: str) -> Rows:
     return Rows(data=view, image_step=view.steps[0], step=view.steps[1])
 
 
-def source(program: Program[AttentionProblem]) -> Source:
-    """Describe the locations and the weights. Each call must pass the level table as `levels`."""
+class _Levels(NamedTuple):
+    shapes: Int64s  # [level_count, 2]
+    level_count: int
+    table: Int64s  # [level_count, 3]
+    summary: Int64s  # the pixels of all levels, and the shortest side
+    zeros: Floats
+    zero_count: int
+
+
+def _list_levels(v: Variant, job: _Levels, index: int) -> None:
+    """Fill in the level table, and clear the head of zeros. Sizes are clipped so that no sum overflows."""
+    start = 0
+    shortest = VAST
+    for level in range(job.level_count):
+        height = max(min(job.shapes[2 * level], VAST), 0)
+        width = max(min(job.shapes[2 * level + 1], VAST), 0)
+        job.table[3 * level] = height
+        job.table[3 * level + 1] = width
+        job.table[3 * level + 2] = start
+        start = min(start + height * width, VAST * VAST)
+        shortest = min(shortest, height, width)
+    job.summary[0] = start
+    job.summary[1] = shortest
+    for i in range(job.zero_count):
+        job.zeros[i] = 0
+
+
+def _checked_levels(program: Program[AttentionProblem]) -> _Levels:
+    """Record the making of the level table, and the check that the levels are just the pixels of `value`."""
     p = program.call.problem
+    plan = program.plan
+    shapes = View.dense(program.late("shapes"), (p.levels, 2), "int64")
+    zero_count = least(p.batch, 1) * p.channels
+    job = _Levels(
+        shapes=shapes,
+        level_count=p.levels,
+        table=plan.temporary((p.levels, 3), "int64"),
+        summary=plan.temporary((2,), "int64"),
+        zeros=program.temporary((zero_count,)),
+        zero_count=zero_count,
+    )
+    plan.require(p.pixels < VAST, "value must have fewer than 2**30 pixels, got {}", p.pixels)
+    plan.launch(_list_levels, Variant(program.v.dtype), job, tasks=1, work=0)
+    total = plan.read(job.summary)
+    shortest = plan.read(job.summary, 1)
+    shown = 0 if isinstance(p.levels, Size) else p.levels
+    name = f"shapes [{', '.join(['({}, {})'] * shown)}]" if shown else "shapes"
+    plan.require(
+        equal(total, p.pixels) & (shortest > 0),
+        name + " must be positive sizes (H, W) with as many pixels as value, which has {}; they have {}",
+        *[plan.read(shapes, i) for i in range(2 * shown)],
+        p.pixels,
+        total,
+    )
+    return job
+
+
+def source(program: Program[AttentionProblem]) -> Source:
+    """Describe the locations, the weights and the levels. Each call must pass `shapes`, as `shapes_of` gives them."""
+    p = program.call.problem
+    levels = _checked_levels(program)
     return Source(
         locations=rows(program, "locations"),
         weights=rows(program, "weights"),
-        levels=program.late("levels"),
+        levels=levels.table,
         level_count=p.levels,
         heads=p.heads,
         points=p.points,
         channels=p.channels,
         queries=p.queries,
-        zeros=np.zeros(p.channels, program.v.dtype),
+        zeros=levels.zeros,
     )
 
 
-def levels_of(call: Call[AttentionProblem], operands: Operands) -> Array:
-    """The level table [levels, 3] of one call: height, width and first pixel."""
-    return np.array(level_table(operands["shapes"].tolist(), call.problem.pixels), np.int64)
+def shapes_of(call: Call[AttentionProblem], operands: Operands) -> Array:
+    """The levels' sizes in one call, as contiguous int64."""
+    return np.array(call.frame.native(operands["shapes"]), np.int64, order="C")
 
 
 def samples(count: int) -> Samples:

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oddconv.dispatch.binding import Bound, Call, Run, serve
+from oddconv.dispatch.binding import Call, serve
 from oddconv.dispatch.kernel import Declined, Score
 from oddconv.kernels.cpu.compiler.native import Floats, Variant, for_rows
 from oddconv.kernels.cpu.deform import sampling
 from oddconv.kernels.cpu.deform.sampling import Sampler, Table, blend, locate, open_table
 from oddconv.kernels.cpu.runtime.machine import host
-from oddconv.kernels.cpu.runtime.program import Program
+from oddconv.kernels.cpu.runtime.program import Planned, Program
 from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.epilogue import Epilogue, epilogue, store_sums
 from oddconv.kernels.cpu.simd.matrix import at, clear
@@ -73,7 +73,7 @@ def tap_weights(program: Program[DeformProblem | AggregateProblem], taps: int) -
     )
 
 
-class Depthwise(Bound[DeformProblem | AggregateProblem]):
+class Depthwise(Planned[DeformProblem | AggregateProblem]):
     name = "depthwise"
 
     @staticmethod
@@ -92,7 +92,7 @@ class Depthwise(Bound[DeformProblem | AggregateProblem]):
         self._tile = min(max(machine.l1_bytes // 2 // (g.offset_channels * v.itemsize) // 16, 1), 4) * 16
         self._sums_step = row_step(v, p.channels + v.lanes)
 
-    def reshape(self, call: Call[DeformProblem | AggregateProblem]) -> Run:
+    def record(self, call: Call[DeformProblem | AggregateProblem]) -> Program[DeformProblem | AggregateProblem]:
         p = call.problem
         v = self._v
         g = self._geometry
@@ -111,7 +111,7 @@ class Depthwise(Bound[DeformProblem | AggregateProblem]):
         scratch = _Scratch(table=sampling.table(v, tile), sums=tile * self._sums_step)
         tasks = p.batch * -(-math.prod(p.out_size) // tile)
         program.launch(_convolve, v, job, tasks=tasks, work=sampling.work(p, g), scratch=scratch)
-        return program.result()
+        return program
 
 
 serve(DEFORM, Depthwise)

@@ -12,6 +12,7 @@ tile's sums. Samples and sums stay in the second-level cache, and there is no co
 import math
 from typing import NamedTuple
 
+from oddconv.base.checks import Shape
 from oddconv.base.sizes import least, most
 from oddconv.dispatch.binding import Call, serve
 from oddconv.dispatch.kernel import Declined, Score
@@ -111,15 +112,16 @@ class Tiled(Planned[DeformProblem]):
     def score(spec: ImageSpec, target: None) -> float | Declined:
         return sampling.too_large(spec) or Score.TUNED
 
-    def __init__(self, spec: ImageSpec, target: None) -> None:
+    def __init__(self, spec: ImageSpec, target: None, taps: int | None = None) -> None:
+        """`taps` is how many to sample side by side, which decides how a sum is rounded."""
         p = spec.layer
         machine = host()
         channels, out_channels = p.channels // p.groups, p.out_channels // p.groups
         v = tiled(machine, p.dtype, out_channels, rank=p.window.rank)
-        g = self._geometry = sampling.geometry(v, p)
+        g = self.geometry = sampling.geometry(v, p)
         self._v = sampling.fitted(v, min(channels, g.offset_channels))
         rounds = -(-g.taps // max(_DEPTH // channels, 1))
-        taps = -(-g.taps // rounds)
+        taps = self.taps = taps or -(-g.taps // rounds)
         samples_step = row_step(v, taps * channels + v.lanes)
         sums_step = row_step(v, out_channels)
         self._largest = _Tiling(
@@ -151,24 +153,35 @@ class Tiled(Planned[DeformProblem]):
         tiles = -(-round_up(tiles * rest, threads) // rest)
         return z._replace(tile=round_up(-(-outputs // tiles), v.rows), part=part)
 
-    def _pack(self, program: Program[DeformProblem], packed: View) -> None:
-        weight = program.operand("weight", 3, halves=True)
+    def variant(self, call: Call[DeformProblem]) -> Variant:
+        return for_factors(self._v, call.layouts["x"].dtype, self._largest.channels)
+
+    def packed_shape(self, call: Call[DeformProblem]) -> Shape:
+        v = self.variant(call)
+        z = self._largest
+        return z.groups, -(-z.out_channels // v.width), self.geometry.taps, z.channels >> v.paired, v.width
+
+    def pack(self, program: Program[DeformProblem], packed: View, weight: View | None = None) -> None:
+        """Record the packing of a weight [M, C / groups, taps], which by default is the call's."""
+        weight = weight or program.operand("weight", 3, halves=True)
         pack(program, weight.split(0, self._largest.groups).transpose(0, 3, 2, 1), packed)
 
     def record(self, call: Call[DeformProblem]) -> Program[DeformProblem]:
         p = call.problem
-        g = self._geometry
-        v = for_factors(self._v, call.layouts["x"].dtype, self._largest.channels)
-        program = Program(call, v)
-        work = p.work + sampling.work(p, g)
-        z = self._tiling(p, least(call.team.size, most(work // THREAD_WORK, 1)))
-        panels = (z.groups, -(-z.out_channels // v.width), g.taps, z.channels >> v.paired, v.width)
-        job = _Job(
-            sampler=sampling.sampler(program, g),
-            weights=program.derived("weight", Tiled, panels, self._pack),
-            epilogue=epilogue(program, program.output("out", p.out_shape, p.channels_last, halves=True)),
-            tiling=z,
-        )
+        program = Program(call, self.variant(call))
+        sampler = sampling.sampler(program, self.geometry)
+        weights = program.derived("weight", Tiled, self.packed_shape(call), self.pack)
+        out = program.output("out", p.out_shape, p.channels_last, halves=True)
+        self.convolve(program, sampler, weights, epilogue(program, out))
+        return program
+
+    def convolve(self, program: Program[DeformProblem], sampler: Sampler, weights: View, ending: Epilogue) -> None:
+        """Record the convolution itself, with packed weights. The call may have more groups, which those merge."""
+        p = program.call.problem
+        v = self.variant(program.call)
+        work = p.work * (p.groups // self._largest.groups) + sampling.work(p, self.geometry)
+        z = self._tiling(p, least(program.call.team.size, most(work // THREAD_WORK, 1)))
+        job = _Job(sampler=sampler, weights=weights, epilogue=ending, tiling=z)
         scratch = _Scratch(
             table=sampling.table(v, z.tile),
             samples=z.tile * z.samples_step,
@@ -178,7 +191,6 @@ class Tiled(Planned[DeformProblem]):
         )
         tasks = p.batch * z.groups * -(-z.out_channels // z.part) * -(-math.prod(p.out_size) // z.tile)
         program.launch(_convolve, v, job, tasks=tasks, work=work, scratch=scratch)
-        return program
 
 
 serve(DEFORM, Tiled)

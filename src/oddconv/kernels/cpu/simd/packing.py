@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from oddconv.kernels.cpu.compiler.native import Floats, Variant
 from oddconv.kernels.cpu.runtime.machine import host
+from oddconv.kernels.cpu.runtime.plan import Plan
 from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.matrix import Pixels, at, clear, copy_matrix, read_tile
@@ -43,12 +44,17 @@ def _reorder(v: Variant, job: _Reorder, index: int) -> None:
 
 def reorder(program: Program, source: View, target: View) -> None:
     """Copy [N, C, pixels] into a dense array of either memory order."""
+    copy(program.plan, program.v.dtype, source, target)
+
+
+def copy(plan: Plan, dtype: str, source: View, target: View) -> None:
+    """Record a copy between views with three axes, by way of `dtype`. The target's second or third is contiguous."""
     if target.steps[1] != 1:
         source, target = source.transpose(0, 2, 1), target.transpose(0, 2, 1)
     batch, columns, rows = source.shape
-    program.launch(
+    plan.launch(
         _reorder,
-        plain(host(), program.v.dtype),
+        plain(host(), dtype),
         _Reorder(source=pixels(source), target=pixels(target), rows=rows, columns=columns),
         tasks=batch * -(-rows // _TILE_ROWS) * -(-columns // _TILE_COLUMNS),
         work=math.prod(source.shape) * COPY_WORK,
@@ -60,9 +66,9 @@ def in_order(program: Program, name: str, channels_last: bool, halves: bool = Fa
     image = program.operand(name, 3, channels_last=channels_last, halves=halves)
     if image.is_dense(channels_last):
         return View.dense(image.start, image.shape, image.dtype, channels_last)
-    copy = program.temporary(image.shape, channels_last)
-    reorder(program, image, copy)
-    return copy
+    ordered = program.temporary(image.shape, channels_last)
+    reorder(program, image, ordered)
+    return ordered
 
 
 def in_either_order(program: Program, name: str) -> View:

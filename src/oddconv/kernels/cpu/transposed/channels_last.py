@@ -3,7 +3,7 @@
 x [N, H, W, C] and weights packed as [taps, channels] -> out [N, oH, oW, C * multiplier], in memory. Operands in the
 other order are copied, and with a multiplier each channel of x is repeated first.
 
-It is a gather: lists made ahead give, for each output row and column, the inputs and taps that reach it.
+It is a gather: the lists of `links` give, for each output row and column, the inputs and taps that reach it.
 A vector runs along the channels, and each output is stored once. Away from the borders, several places share
 each load of the weights. Backward, a task owns a band of input rows;
 one load of the output's gradient serves the input's gradient and the band's part of the weights'.
@@ -16,12 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from oddconv.base.checks import Array
-from oddconv.base.memory import channels_to_end
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
 from oddconv.dispatch.frame import ARRAYS
 from oddconv.kernels.cpu.compiler.native import (
     Floats,
-    Int64s,
     Variant,
     address,
     prefetch_to_write,
@@ -29,7 +27,7 @@ from oddconv.kernels.cpu.compiler.native import (
 )
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.runtime.machine import host
-from oddconv.kernels.cpu.runtime.program import Program
+from oddconv.kernels.cpu.runtime.program import Planned, Program
 from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.epilogue import finish_run, scale_and_shift
 from oddconv.kernels.cpu.simd.matrix import clear
@@ -44,6 +42,7 @@ from oddconv.kernels.cpu.simd.vector import (
     store,
     store_part,
 )
+from oddconv.kernels.cpu.transposed.links import Links, links
 from oddconv.kernels.cpu.transposed.weights import channels_innermost
 from oddconv.ops.images import ImageSpec
 from oddconv.ops.transposed import TRANSPOSED, TransposedProblem
@@ -54,25 +53,9 @@ _SHORTEST_BAND = 32  # pixels
 _TASK_SIZE = 8192  # outputs
 
 
-class _Links(NamedTuple):
-    """Along one axis: for each place, its links to the other side. Offsets are in elements.
-
-    From `begin` to `end`, a place has the links of the place one `period` back, moved on by `shift`.
-    """
-
-    starts: Int64s  # [places + 1]
-    others: Int64s
-    taps: Int64s
-    places: int
-    begin: int
-    end: int
-    period: int
-    shift: int
-
-
 class _Job(NamedTuple):
-    rows: _Links
-    columns: _Links
+    rows: Links
+    columns: Links
     source: Floats  # forward, x; backward, the output's gradient
     image_size: int
     weights: Floats  # [taps, padded channels]
@@ -215,69 +198,25 @@ def _variant(spec: ImageSpec, vectors: int) -> Variant:
     return plain(host(), p.dtype, rows=4, vectors=max(min(vectors, filled), 1))
 
 
-def _links(p: TransposedProblem, padded: int, backward: bool) -> tuple[_Links, _Links]:
-    w = p.window
-    channels = p.channels * p.multiplier
-    own, other = (p.size, p.out_size) if backward else (p.out_size, p.size)
-
-    def along(axis: int, step: int, tap_step: int) -> _Links:
-        stride = w.stride[axis]
-        pad = w.pad_begin[axis]
-        reach = w.span[axis] - 1
-        inputs, taps = np.indices((p.size[axis], w.kernel[axis]), np.int64).reshape(2, -1)
-        outputs = inputs * stride - pad + taps * w.dilation[axis]
-        places, others = (inputs, outputs) if backward else (outputs, inputs)
-        kept = np.flatnonzero((outputs >= 0) & (outputs < p.out_size[axis]))
-        kept = kept[places[kept].argsort(kind="stable")]
-        starts = places[kept].searchsorted(np.arange(own[axis] + 1)).astype(np.int64)
-        if backward:  # the places none of whose taps falls outside the other side
-            begin = -(-pad // stride)
-            end = -((reach - pad - other[axis]) // stride)
-            period = 1
-            shift = stride * step
-        else:
-            begin = reach - pad - stride + 1
-            end = other[axis] * stride - pad
-            period = stride
-            shift = step
-        return _Links(
-            starts=starts,
-            others=others[kept] * step,
-            taps=taps[kept] * tap_step,
-            places=own[axis],
-            begin=begin,
-            end=min(end, own[axis]),
-            period=period,
-            shift=shift,
-        )
-
-    return along(0, other[1] * channels, w.kernel[1] * padded), along(1, channels, padded)
+def _image(program: Program[TransposedProblem]) -> View:
+    """x, channels-last, with each channel once for each of its outputs."""
+    multiplier = program.call.problem.multiplier
+    x = in_order(program, "x", channels_last=True, halves=True)
+    if multiplier == 1:
+        return x
+    copies = View(x.start, (1, multiplier, math.prod(x.shape)), (0, 0, 1), x.dtype)
+    repeated = program.temporary(copies.shape, channels_last=True)
+    reorder(program, copies, repeated)
+    return repeated
 
 
-def _image(program: Program[TransposedProblem]) -> View | int:
-    """x, channels-last, with each channel once for each of its outputs. `_repeated` makes any copy for that."""
-    return (
-        program.late("x")
-        if program.call.problem.multiplier > 1
-        else in_order(program, "x", channels_last=True, halves=True)
-    )
-
-
-def _repeated(call: Call[TransposedProblem], operands: Operands, v: Variant) -> dict[str, Array]:
-    """The late operand `x` with each channel repeated `multiplier` times; nothing if that is 1."""
-    if call.problem.multiplier == 1:
-        return {}
-    x = channels_to_end(call.frame.native(operands["x"]))
-    return {"x": np.ascontiguousarray(x, v.dtype).repeat(call.problem.multiplier, 3)}
-
-
-class Gather(Bound[TransposedProblem]):
+class Gather(Planned[TransposedProblem]):
     name = "channels_last"
 
     def __init__(self, spec: ImageSpec, target: None) -> None:
         self._v = _variant(spec, host().registers // 8)
 
-    def reshape(self, call: Call[TransposedProblem]) -> Run:
+    def record(self, call: Call[TransposedProblem]) -> Program[TransposedProblem]:
         p = call.problem
         v = self._v
         program = Program(call, self._v)
@@ -287,7 +226,7 @@ class Gather(Bound[TransposedProblem]):
         out = sums = program.output("out", p.out_shape, p.channels_last, halves=True)
         if not p.channels_last:
             sums = program.temporary(out.shape, channels_last=True)
-        rows, columns = _links(p, weights.shape[1], backward=False)
+        rows, columns = links(program.plan, p, weights.shape[1], backward=False)
         job = _Job(
             rows=rows,
             columns=columns,
@@ -306,7 +245,7 @@ class Gather(Bound[TransposedProblem]):
         program.launch(_forward, v, job, tasks=-(-job.all_rows // job.band), work=work)
         if sums is not out:
             reorder(program, sums, out)
-        return lambda operands: program(operands, **_repeated(call, operands, v))["out"]
+        return program
 
 
 class GatherGrad(Bound[TransposedProblem]):
@@ -329,7 +268,7 @@ class GatherGrad(Bound[TransposedProblem]):
         sums = program.temporary(x_grad.shape, channels_last=True) if x_grad and not p.channels_last else x_grad
         band = max(all_rows // _BANDS, -(-_SHORTEST_BAND // p.size[1]))
         parts = program.temporary((max(-(-all_rows // band), 1) * v.weighs, *weights.shape))
-        rows, columns = _links(p, weights.shape[1], backward=True)
+        rows, columns = links(program.plan, p, weights.shape[1], backward=True)
         job = _Job(
             rows=rows,
             columns=columns,
@@ -364,7 +303,7 @@ class GatherGrad(Bound[TransposedProblem]):
         self._record(program)
 
         def run(operands: Operands) -> dict[str, Array]:
-            grads = program(operands, **_repeated(call, operands, self._v))
+            grads = program(operands)
             if "x" in grads and p.multiplier > 1:
                 copies = grads["x"].reshape(p.batch, p.channels, p.multiplier, *p.size)
                 grads["x"] = ARRAYS.dense(copies.sum(2), p.dtype, p.channels_last)

@@ -6,16 +6,19 @@ modulo the stride, which decides the taps that reach it.
 A task owns a band of rows of some output planes. It copies the input rows that they need into a buffer with
 a margin of zeros. A vector runs along the input's width; the sums of all `v.phases` column phases, for
 `v.rows` rows of one row phase, are held in registers, interleaved there, and stored once. Small problems
-read their taps from a list, so that one compilation serves all their windows; large ones unroll them.
+read their taps from a list, so that one compilation serves all their windows; large ones unroll them, and so does
+the native library, which is compiled ahead.
+
+Every output adds its inputs in row-major order, in both forms and in `channels_last`. So all three give the same bits.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
-from oddconv.dispatch.binding import Bound, Call, Run, serve
+from oddconv.base.sizes import Size, least, most
+from oddconv.dispatch.binding import Call, serve
 from oddconv.dispatch.kernel import Declined, Score
 from oddconv.kernels.cpu.compiler.halves import typed_like
 from oddconv.kernels.cpu.compiler.native import (
@@ -27,8 +30,10 @@ from oddconv.kernels.cpu.compiler.native import (
     registers,
 )
 from oddconv.kernels.cpu.compiler.translate import inline
-from oddconv.kernels.cpu.runtime.machine import Machine, host
-from oddconv.kernels.cpu.runtime.program import Program
+from oddconv.kernels.cpu.runtime.machine import host
+from oddconv.kernels.cpu.runtime.plan import Plan
+from oddconv.kernels.cpu.runtime.program import Planned, Program
+from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.epilogue import finish_run, scale_and_shift
 from oddconv.kernels.cpu.simd.matrix import clear, copy_row
 from oddconv.kernels.cpu.simd.packing import COPY_WORK, in_order
@@ -184,12 +189,17 @@ _TASKS = {False: _task(_listed), True: _task(_unrolled)}
 
 
 def _phases(p: TransposedProblem, axis: int) -> list[list[tuple[int, int]]]:
-    """For each phase of an axis, its (tap, shift): output `q * stride + phase` reads input `q + shift`."""
+    """For each phase of an axis, its (tap, shift) by rising shift: output `q * stride + phase` reads input `q + shift`.
+
+    If the image's size is known, the phases and taps that miss it are left out.
+    """
     w = p.window
-    phases: list[list[tuple[int, int]]] = [[] for _ in range(min(w.stride[axis], p.out_size[axis]))]
-    for tap in range(w.kernel[axis]):
+    free = isinstance(p.size[axis], Size)
+    count = w.stride[axis] if free else min(w.stride[axis], p.out_size[axis])
+    phases: list[list[tuple[int, int]]] = [[] for _ in range(count)]
+    for tap in reversed(range(w.kernel[axis])):
         shift, phase = divmod(tap * w.dilation[axis] - w.pad_begin[axis], w.stride[axis])
-        if phase < len(phases) and -p.size[axis] < shift < p.out_size[axis]:
+        if free or (phase < count and -p.size[axis] < shift < p.out_size[axis]):
             phases[phase].append((tap, -shift))
     return phases
 
@@ -201,34 +211,46 @@ def _moved(phases: list[list[tuple[int, int]]], tap_step: int, corner: int) -> P
 
 def bunch_size(planes: int, bands: int, band_size: int) -> int:
     """The planes in a task, which has one band of each. Clearing its buffer costs as much as one more."""
-    return max(min(4 * _TASK_SIZE // band_size, planes * bands // _ENOUGH), _TASK_SIZE // 4 // band_size, 1)
+    return most(least(4 * _TASK_SIZE // band_size, planes * bands // _ENOUGH), _TASK_SIZE // 4 // band_size, 1)
 
 
-def _layout(p: TransposedProblem, machine: Machine) -> tuple[Variant, _Tiling, _Scratch]:
-    down, across = _phases(p, 0), _phases(p, 1)
+def _lists(plan: Plan, down: Phases, across: Phases, step: int, zeros: int) -> tuple[View, View, View]:
+    """The tiling's `starts`, `offsets` and `taps`. `zeros` is the offset of the buffer's rows of zeros."""
+    longest = max(map(len, across))
+    entries = [
+        (y * step + phase[n][1], row_tap + phase[n][0]) if n < len(phase) else (zeros, -1)
+        for row_phase in down
+        for row_tap, y in row_phase
+        for n in range(longest)
+        for phase in across
+    ]
+    return (
+        plan.integers([0, *itertools.accumulate(len(phase) * longest for phase in down)]),
+        plan.integers([offset for offset, _ in entries]),
+        plan.integers([tap for _, tap in entries]),
+    )
+
+
+def _layout(plan: Plan, p: TransposedProblem) -> tuple[Variant, _Tiling, _Scratch]:
+    down = _phases(p, 0)
+    across = _phases(p, 1)
     height, width = p.out_size
     stride = len(down)
-    v = plain(machine, p.dtype, phases=len(across), rows=min(_SUMS // len(across), 4))
+    v = plain(host(), p.dtype, phases=len(across), rows=min(_SUMS // len(across), 4))
     ys, xs = ([shift for phase in axis for _, shift in phase] or [0] for axis in (down, across))
-    top, left = min(ys), min(xs) // v.lanes * v.lanes
+    top = min(ys)
+    left = min(xs) // v.lanes * v.lanes
     step = round_up(-(-width // v.phases), v.lanes) + round_up(max(xs) - left, v.lanes)
-    bands = -(-height // max(_TASK_SIZE // width, 4 * stride * (max(ys) - top + 1)))
+    bands = -(-height // most(_TASK_SIZE // width, 4 * stride * (max(ys) - top + 1)))
     band = round_up(-(-height // (stride * bands)), v.rows)
     rows = band + max(ys) - top
-    most = max(map(len, across))
-    entries = [
-        [
-            ((y - top) * step + phase[n][1] - left, i * p.window.kernel[1] + phase[n][0])
-            if n < len(phase)
-            else (rows * step, -1)
-            for phase in across
-        ]
-        for row_phase in down
-        for i, y in row_phase
-        for n in range(most)
-    ]
-    offsets, taps = np.array(entries, np.int64).reshape(-1, 2).T.copy()
-    starts = np.cumsum([0, *(len(phase) * most for phase in down)], dtype=np.int64)
+    window = (_moved(down, p.window.kernel[1], top), _moved(across, 1, left))
+    worth_compiling = isinstance(p.work, Size) or p.work >= _UNROLLED_WORK
+    starts = offsets = taps = None
+    if worth_compiling and max(p.window.taps, stride) * v.rows <= _UNROLLED_TAPS:
+        v = v._replace(window=window)
+    else:
+        starts, offsets, taps = _lists(plan, *window, step, rows * step)
     channels = p.out_shape[1]
     bands = -(-height // (stride * band))
     z = _Tiling(
@@ -252,13 +274,11 @@ def _layout(p: TransposedProblem, machine: Machine) -> tuple[Variant, _Tiling, _
         rows=rows,
         step=step,
     )
-    if p.work >= _UNROLLED_WORK and max(p.window.taps, stride) * v.rows <= _UNROLLED_TAPS:
-        v = v._replace(window=(_moved(down, p.window.kernel[1], top), _moved(across, 1, left)))
     spare = _SUMS * v.lanes * (stride if v.window else 1)
-    return v, z, _Scratch(buffer=(rows + band) * step, weights=len(taps), spare=spare)
+    return v, z, _Scratch(buffer=(rows + band) * step, weights=taps.shape[0] if taps else 0, spare=spare)
 
 
-class Phased(Bound[TransposedProblem]):
+class Phased(Planned[TransposedProblem]):
     """The forward kernel for NCHW.
 
     Its bands, and whether a window is worth unrolling, follow from the image's size.
@@ -275,12 +295,12 @@ class Phased(Bound[TransposedProblem]):
         return Score.SPECIALISED
 
     def __init__(self, spec: ImageSpec, target: None) -> None:
-        self._machine = host()
+        self._v = plain(host(), spec.layer.dtype)
 
-    def reshape(self, call: Call[TransposedProblem]) -> Run:
+    def record(self, call: Call[TransposedProblem]) -> Program[TransposedProblem]:
         p = call.problem
-        v, z, scratch = _layout(p, self._machine)
-        program = Program(call, v)
+        program = Program(call, self._v)
+        v, z, scratch = _layout(program.plan, p)
         scale, shift = scale_and_shift(program)
         job = _Job(
             tiling=z,
@@ -294,7 +314,7 @@ class Phased(Bound[TransposedProblem]):
         tasks = -(-z.planes // z.bunch) * z.bands
         work = 2 * p.work + math.prod(p.out_shape) * COPY_WORK
         program.launch(_TASKS[bool(v.window)], v, job, tasks=tasks, work=work, scratch=scratch)
-        return program.result()
+        return program
 
 
 serve(TRANSPOSED, Phased)

@@ -65,12 +65,17 @@ def transposed_window(attrs: TransposedAttributes, kernel: Shape, size: Shape) -
         return w, extra
     full = [(n - 1) * s + span + e for n, s, span, e in zip(size, w.stride, w.span, extra, strict=True)]
     if attrs.output_shape:
-        given = attrs.output_shape
-        target = per_axis("output_shape", given[2:] if len(given) == rank + 2 else given, rank, 1)
+        target = output_shape(attrs, rank)
         extra = tuple(e + max(t - f, 0) for e, t, f in zip(extra, target, full, strict=True))
     else:
         target = tuple(n * s for n, s in zip(size, w.stride, strict=True))
     return _padded(w, [f - t for f, t in zip(full, target, strict=True)], attrs), extra
+
+
+def output_shape(attrs: TransposedAttributes, rank: int) -> Shape:
+    """The attribute `output_shape` with a number for each spatial axis."""
+    given = attrs.output_shape
+    return per_axis("output_shape", given[2:] if len(given) == rank + 2 else given, rank, 1)
 
 
 def _padded(w: Window, totals: list[int], attrs: ConvAttributes) -> Window:

@@ -67,6 +67,7 @@ class NativeNode:
         self.node: ir.Node | None = None
         self.label = graphs.label(source)
         self._source = source
+        self._constants: dict[tuple[int, ...], Constants] = {}  # so that calls on one weight share its packed copy
 
     def input(self, name: str, value: ir.Value, shape: Sequence[int | None]) -> View:
         """A dense input, whose shape each call checks. None is any size. float16 arrives as float32."""
@@ -123,6 +124,7 @@ class NativeNode:
         for fault in dict.fromkeys(faults):
             self.plan.require(equal(fault, 0), message, *shape)
         constants = Constants({name: x for name, view in operands.items() if (x := _values(view)) is not None})
+        constants = self._constants.setdefault(tuple(operands[name].start for name in constants), constants)
         layouts = {name: Layout(view.shape, view.steps, view.dtype) for name, view in operands.items()}
         program = bound.record(Call(operator, problem, layouts, None, ARRAYS, Team(plan.TEAM, False, None), constants))
         for name, address, copy in program.inputs:

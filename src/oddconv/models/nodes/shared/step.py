@@ -110,6 +110,9 @@ class OperatorStep(NodeStep[A]):
             return (self.result(self._call(operands, attributes)),)
         if residual.shape == self.out_shape(operands, attributes):
             return (self.result(self._call({**operands, "residual": residual}, attributes)),)
+        if next(iter(operands.values())).dtype == np.float16:  # so that the broadcast sum is rounded only once
+            wide = [x.astype(np.float32) if getattr(x, "dtype", None) == np.float16 else x for x in arrays]
+            return (OperatorStep.run(self.widened, *wide)[0].astype(np.float16),)
         y = self.result(self._call(operands, {**attributes, "relu": False}))  # the residual is broadcast
         y = np.ascontiguousarray(y + given["residual"], y.dtype)
         return (np.maximum(y, 0, out=y) if attributes["relu"] else y,)

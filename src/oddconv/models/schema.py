@@ -9,7 +9,8 @@ an earlier file opens as it is, once `first_version` has confirmed that it holds
     1   The nodes without a `since`
     2   `DeformAttention`
     3   `Neighbours`, `Cells`, and `SparsePool` with `mode` "sum"
-    4   `BoxOverlap`, `RotatedNMS`, `Rulebook` with `lenient` 2
+    4   `BoxOverlap`, `RotatedNMS`, `Rulebook` with `lenient` 2,
+        `Voxelize`, `DynamicVoxelize` and `DynamicScatter`
 """
 
 import functools
@@ -34,6 +35,7 @@ ATTENTION_OUTSIDE = 3.0
 
 Flag: TypeAlias = Literal[0, 1]
 Integers: TypeAlias = tuple[int, ...]
+Floats: TypeAlias = tuple[float, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,13 +53,14 @@ A_co = TypeVar("A_co", bound=Attributes, covariant=True)
 class AttributeRule(NamedTuple):
     """What a file may hold for one attribute."""
 
-    kind: type  # int, float, str, or tuple for a list of integers
+    kind: type  # int, float, str, or tuple for a list
     choices: tuple[int | str, ...]  # empty if any value will do
+    item: type | None = None  # of a list: int or float
 
     @classmethod
     def of(cls, annotation: object) -> "AttributeRule":
         if isinstance(kind := get_origin(annotation) or annotation, type):
-            return cls(kind, ())
+            return cls(kind, (), *get_args(annotation)[:1])
         choices = get_args(annotation)
         return cls(type(choices[0]), choices)
 
@@ -239,6 +242,40 @@ class BoxOverlapAttributes(Attributes):
 
 BOX_OVERLAP = Definition("BoxOverlap", ("a", "b"), 2, ("areas",), BoxOverlapAttributes, since=4)
 ROTATED_NMS = Definition("RotatedNMS", ("boxes", "threshold"), 2, ("kept",), Attributes, since=4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridAttributes(Attributes):
+    """A grid of voxels. Each list has a value for each axis, in the order of the points' columns (x, y, z)."""
+
+    origin: Floats
+    voxel_size: Floats
+    grid: Integers
+
+
+@dataclass(frozen=True, kw_only=True)
+class VoxelizeAttributes(GridAttributes):
+    max_voxels: int
+    max_points: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DynamicScatterAttributes(Attributes):
+    mode: Literal["max", "average", "sum"]
+
+
+VOXELIZE = Definition(
+    "Voxelize", ("points",), 1, ("voxels", "cells", "counts", "voxel_of_point"), VoxelizeAttributes, since=4
+)
+DYNAMIC_VOXELIZE = Definition("DynamicVoxelize", ("points",), 1, ("cells",), GridAttributes, since=4)
+DYNAMIC_SCATTER = Definition(
+    "DynamicScatter",
+    ("coords", "features"),
+    2,
+    ("out_coords", "y", "voxel_of_point", "counts"),
+    DynamicScatterAttributes,
+    since=4,
+)
 
 
 @dataclass(frozen=True, kw_only=True)

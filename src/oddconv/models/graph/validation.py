@@ -9,7 +9,8 @@ from oddconv.models import schema
 from oddconv.models.nodes.record import records
 from oddconv.models.onnx_tools import graphs, runtime
 
-_TYPE_NAMES = {int: "an integer", float: "a float", str: "a string", tuple: "a list of integers"}
+_TYPE_NAMES = {int: "an integer", float: "a float", str: "a string"}
+_LIST_NAMES = {int: "a list of integers", float: "a list of floats"}
 
 
 def check_wiring(model: ir.Model) -> None:
@@ -81,8 +82,9 @@ def check_node(node: ir.Node) -> None:
 
 
 def _check_attribute(name: str, value: object, rule: schema.AttributeRule) -> None:
-    if not isinstance(value, rule.kind) or (isinstance(value, tuple) and not all(type(n) is int for n in value)):
-        raise ValueError(f"{name} must be {_TYPE_NAMES[rule.kind]}, got {value!r}")
+    if not isinstance(value, rule.kind) or (isinstance(value, tuple) and any(type(n) is not rule.item for n in value)):
+        wanted = _TYPE_NAMES[rule.kind] if rule.item is None else _LIST_NAMES[rule.item]
+        raise ValueError(f"{name} must be {wanted}, got {value!r}")
     if rule.choices and value not in rule.choices:
         raise ValueError(f"{name} must be one of {rule.choices}, got {value!r}")
     if name.endswith("group") and isinstance(value, int) and value < 1:

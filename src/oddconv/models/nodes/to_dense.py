@@ -6,23 +6,25 @@ import numpy as np
 import onnx_ir as ir
 
 from oddconv.base.checks import Array
-from oddconv.base.grouping import check_inside
 from oddconv.base.memory import check_fits
-from oddconv.kernels.plain.rows import run_row
+from oddconv.kernels.cpu.runtime.recorded import Recorded
+from oddconv.kernels.cpu.to_dense import to_dense
 from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
 from oddconv.models.nodes.shared import common, geometry
 from oddconv.models.nodes.shared.common import INT64, reshape
 from oddconv.models.nodes.shared.inference import axis_of
 from oddconv.models.nodes.shared.keys import end_of, keys_of
-from oddconv.models.nodes.shared.sites import batch_size, check_sites
+from oddconv.models.nodes.shared.native import NativeNode
+from oddconv.models.nodes.shared.rows import native_rows
+from oddconv.models.nodes.shared.sites import check_sites
 from oddconv.models.nodes.shared.step import NodeStep
 from oddconv.models.onnx_tools import graphs
 from oddconv.models.onnx_tools.assertions import require_all
 from oddconv.models.onnx_tools.builder import Builder
 from oddconv.models.schema import ToDenseAttributes
-from oddconv.ops.signatures import signature
-from oddconv.ops.tensor import TensorProblem, dtype_name
+
+_to_dense = Recorded(to_dense)
 
 
 def infer(given: Given, attrs: ToDenseAttributes) -> Inferred:
@@ -40,24 +42,25 @@ class ToDenseStep(NodeStep[ToDenseAttributes]):
     def run(self, *arrays: Array) -> Sequence[Array]:
         coords, features, extent = arrays
         check_sites(coords, features)
-        batch, size = geometry.split_extent(extent, coords.shape[1] - 1)
-        grid = (batch_size(batch, coords), *size)
-        first = not self.attrs.channels_last
-        if self.attrs.lenient and not (inside := (coords[:, 1:] < size).all(1)).all():
-            coords = coords[inside]
-            features = features[inside]
-        check_inside(coords, grid)
-        problem = TensorProblem((*grid, features.shape[1]), len(grid), len(coords), dtype_name(features.dtype), first)
-        check_fits("the dense tensor", problem.shape, features.itemsize)
-        y = run_row(signature("sparse_to_dense", x="coo"), problem, coords=coords, features=features)
-        return (np.moveaxis(y, -1, 1) if first else y,)
+        rank = coords.shape[1] - 1
+        batch, grid = geometry.split_extent(extent, rank)
+        if batch >= 0:
+            check_fits("the dense tensor", (batch, *grid, features.shape[1]), features.itemsize)
+        flags = {"channels_last": bool(self.attrs.channels_last), "lenient": bool(self.attrs.lenient)}
+        return _to_dense(coords, features, np.asarray(extent, np.int64), rank=rank, **flags)
+
+
+def _width(given: Given) -> int:
+    """The number of coordinates of a site."""
+    width = graphs.size(given["extent"], 0) or graphs.size(given["coords"], 1)
+    if not width:
+        raise ValueError("the number of spatial axes must be fixed, by the shape of its coords or its extent")
+    return width
 
 
 def lower(b: Builder, given: Given, attrs: ToDenseAttributes) -> Sequence[ir.Value]:
     """Each cell finds its last row, and takes it. A spare cell at the end receives the rows outside the grid."""
-    width = graphs.size(given["extent"], 0) or graphs.size(given["coords"], 1)
-    if not width:
-        raise ValueError("the number of spatial axes must be fixed, by the shape of its coords or its extent")
+    width = _width(given)
     wide = b.Cast(given["coords"], to=INT64)
     columns = [b.Gather(wide, axis, axis=1) for axis in range(width)]
     batch, *grid = common.entries(b, b.Cast(given["extent"], to=INT64), width)
@@ -73,4 +76,14 @@ def lower(b: Builder, given: Given, attrs: ToDenseAttributes) -> Sequence[ir.Val
     return [y if attrs.channels_last else b.Transpose(y, perm=[0, width, *range(1, width)])]
 
 
-RECORD = NodeRecord(schema.TO_DENSE, floats=("features",), infer=infer, step=ToDenseStep, lower=lower)
+def native(n: NativeNode, given: Given, attrs: ToDenseAttributes) -> Sequence[ir.Value]:
+    width = _width(given)
+    rows = native_rows(n, given["coords"], given["features"], width=width)
+    extent = n.input("extent", given["extent"], (width,))
+    if extent.dtype not in ("int32", "int64"):
+        raise TypeError(f"an extent must be int32 or int64, got {extent.dtype}")
+    flags = {"channels_last": bool(attrs.channels_last), "lenient": bool(attrs.lenient)}
+    return n.finish(*to_dense(n.plan, *rows, extent, rank=width - 1, **flags))
+
+
+RECORD = NodeRecord(schema.TO_DENSE, floats=("features",), infer=infer, step=ToDenseStep, lower=lower, native=native)

@@ -10,7 +10,9 @@ from torch import Tensor
 from oddconv.base.checks import AttributeValues, per_axis
 from oddconv.base.memory import check_fits
 from oddconv.ops.voxels import VOXELS
+from oddconv.torch import export
 from oddconv.torch.engine import bridge
+from oddconv.torch.sparse_core import voxel_export
 from oddconv.torch.widths import widened
 
 _assign = bridge.TensorCaller[tuple[Tensor, ...]](VOXELS)
@@ -98,21 +100,42 @@ class PointToVoxel:
             raise ValueError(f"pc is on {pc.device} but the generator was made for {self.device}; move it there")
         points = pc.detach()
         most = self.max_num_points_per_voxel
-        attributes: AttributeValues = {
+        if export.active():
+            wide = widened(points)
+            voxels, cells, counts, voxel_of_point = voxel_export.voxelize(
+                wide, self.grid_attributes(), self.ndim, self.max_num_voxels, most
+            )
+            return voxels.to(dtype), cells, counts, voxel_of_point
+        attributes = {**self.grid_attributes(), "max_voxels": self.max_num_voxels, "places": True}
+        cells, counts, voxel_of_point, place = _assign({"positions": widened(points[:, : self.ndim])}, attributes)
+        voxels = _padded(points.to(dtype), counts, voxel_of_point, place, most)
+        return voxels, cells.int(), counts.clamp(max=most).int(), voxel_of_point
+
+    def grid_attributes(self) -> AttributeValues:
+        """The grid as `ops.voxels` and the ONNX nodes take it, in the order (x, y, z)."""
+        return {
             "origin": tuple(self.coors_range[: self.ndim][::-1]),
             "voxel_size": tuple(self.vsize[::-1]),
             "grid": tuple(self.grid_size[::-1]),
-            "max_voxels": self.max_num_voxels,
-            "places": True,
         }
-        cells, counts, voxel_of_point, place = _assign({"positions": widened(points[:, : self.ndim])}, attributes)
-        slots = len(cells) * most
-        if bridge.on_host(pc):
-            check_fits("the voxels", (len(cells), most, pc.shape[1]), dtype.itemsize)
-        # What is dropped goes to one spare row, so that no further size has to reach the host.
-        rows = points.new_zeros(slots + 1, pc.shape[1], dtype=dtype)
-        rows[torch.where((place >= 0) & (place < most), voxel_of_point * most + place, slots)] = points.to(dtype)
-        return rows[:-1].view(-1, most, pc.shape[1]), cells.int(), counts.clamp(max=most).int(), voxel_of_point
+
+
+def _padded(points: Tensor, counts: Tensor, voxel_of_point: Tensor, place: Tensor, most: int) -> Tensor:
+    """[voxels, most, F]: each voxel's first points, and then zeros."""
+    shape = (len(counts), most, points.shape[1])
+    if bridge.on_host(points):
+        from oddconv.kernels.cpu.voxels.padding import pad_arrays  # here, since it loads Numba
+
+        check_fits("the voxels", shape, points.element_size())
+        frame = _assign.frame({"positions": points})
+        arrays = map(frame.native, (widened(points), counts, voxel_of_point, place))
+        voxels: Tensor = frame.own(pad_arrays(*arrays, frame=frame, max_points=most)[0])
+        return voxels.to(points.dtype)
+    # What is dropped goes to one spare row, so that no further size has to reach the host.
+    slots = len(counts) * most
+    rows = points.new_zeros(slots + 1, points.shape[1])
+    rows[torch.where((place >= 0) & (place < most), voxel_of_point * most + place, slots)] = points
+    return rows[:-1].view(shape)
 
 
 def gather_features_by_pc_voxel_id(seg_res_features: Tensor, pc_voxel_id: Tensor, invalid_value: float = 0) -> Tensor:

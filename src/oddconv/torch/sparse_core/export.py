@@ -15,7 +15,7 @@ from oddconv.torch.export import active as active
 from oddconv.torch.export import alike, node, window_attributes
 
 
-def _count(x: Tensor) -> int:
+def count_of(x: Tensor) -> int:
     """The number of rows that `x` will have when the model runs, as a symbol that the exporter cannot look into."""
     count = node(schema.COUNT, [x], torch.int64, ()).item()
     private.expect(count >= 2)  # BatchNorm1d asks; the check stays out of the file
@@ -24,7 +24,7 @@ def _count(x: Tensor) -> int:
 
 def any_rows(*tensors: Tensor) -> list[Tensor]:
     """Tensors of one row count, with that count forgotten."""
-    count = _count(tensors[0])
+    count = count_of(tensors[0])
     return [node(schema.ANY_ROWS, [x], x.dtype, (count, *x.shape[1:])) for x in tensors]
 
 
@@ -45,7 +45,7 @@ def rulebook(geometry: Geometry, source: Sites, targets: Sites | None) -> tuple[
     lenient = 1 if source.made_by_layer else schema.EVERY_ROW
     attrs.update(kind=geometry.kind, output_padding=list(geometry.output_padding), lenient=lenient)
     makes_sites = geometry.kind in MAKE_SITES
-    rows = _count(coords) if makes_sites else (targets or source).array.shape[0]
+    rows = count_of(coords) if makes_sites else (targets or source).array.shape[0]
     table, sites, _ = torch.onnx.ops.symbolic_multi_out(
         schema.RULEBOOK.symbol,
         inputs,
@@ -67,7 +67,7 @@ def neighbours(coords: Tensor, targets: Tensor | None, offsets: Sequence[int]) -
 
 def cells(coords: Tensor, cell: Sequence[int], offsets: Sequence[int]) -> Tensor:
     attrs = {"cell": list(cell), "offsets": list(offsets)} if offsets else {"cell": list(cell)}
-    return any_rows(node(schema.CELLS, [coords], coords.dtype, (_count(coords), coords.shape[1]), **attrs))[0]
+    return any_rows(node(schema.CELLS, [coords], coords.dtype, (count_of(coords), coords.shape[1]), **attrs))[0]
 
 
 def sparse_conv(features: Tensor, weight: Tensor, table: Tensor, bias: Tensor | None, rows: int) -> Tensor:
@@ -82,7 +82,7 @@ def sparse_pool(features: Tensor, table: Tensor, mode: str, rows: int) -> Tensor
 
 
 def coalesce(coords: Tensor, features: Tensor) -> list[Tensor]:
-    rows = _count(coords)
+    rows = count_of(coords)
     dtypes = [coords.dtype, features.dtype]
     shapes = [(rows, coords.shape[1]), (rows, features.shape[1])]
     outputs = torch.onnx.ops.symbolic_multi_out(

@@ -15,6 +15,10 @@ EXTENSION = "mmcv._ext"
 
 MODULES = {
     "mmcv.ops": Module(Made.NEVER, patch=f"{__name__}.patches:patch_ops"),
+    # mmdetection3d has its own copy of mmcv's voxelisers.
+    "mmdet3d.models.data_preprocessors.voxelize": Module(
+        Made.NEVER, patch=f"{__name__}.voxel_patches:patch_voxelisers"
+    ),
     EXTENSION: Module(
         Made.IF_ABSENT,
         [f"{__name__}.{file}" for file in ("attention", "boxes", "images", "voxels")],

@@ -6,6 +6,7 @@ from types import ModuleType
 from oddconv.compat.changes import Changes
 from oddconv.compat.libraries.attention.patches import patch_attention
 from oddconv.compat.libraries.mmcv import EXTENSION, callers, convolutions, rotated_nms
+from oddconv.compat.libraries.mmcv.voxel_patches import patch_voxelisers
 from oddconv.compat.module import is_ours
 from oddconv.torch.foreign import sparse
 
@@ -22,6 +23,8 @@ def patch_ops(ops: ModuleType, changes: Changes) -> None:
         modulated.ModulatedDeformConv2dFunction, "apply", staticmethod(convolutions.mmcv_modulated_deform_conv2d)
     )
     patch_attention(ops.multi_scale_deform_attn, changes)
+    for module in (ops.voxelize, ops.scatter_points):
+        patch_voxelisers(module, changes)
     # Ours refuse a few layers that the compiled ones run, so those are left alone.
     if is_ours(sys.modules.get(EXTENSION)):
         _patch_callers(ops, changes)

@@ -1,13 +1,17 @@
 """mmcv's voxelisation and `DynamicScatter`. Its coordinates run (z, y, x)."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from oddconv.base.checks import AttributeValues
 from oddconv.ops.voxels import VOXELS
+from oddconv.torch import export
 from oddconv.torch.engine.bridge import TensorCaller
 from oddconv.torch.sparse.utils import PointToVoxel, gather_features_by_pc_voxel_id
-from oddconv.torch.widths import widened, widest
+from oddconv.torch.sparse_core import voxel_export
+from oddconv.torch.widths import computing_dtype, widened, widest
 
 __all__ = [
     "dynamic_point_to_voxel_backward",
@@ -21,10 +25,12 @@ _REDUCTIONS = {"max": "amax", "sum": "sum", "mean": "mean"}
 _CROWD = 8192  # points in a voxel, past which a running sum in float32 drifts
 
 
-def _generator(points: Tensor, voxel_size: Tensor, bounds: Tensor, axes: int, voxels: int, most: int) -> PointToVoxel:
+def generator_for(
+    points: Tensor, voxel_size: Sequence[float], bounds: Sequence[float], axes: int, voxels: int, most: int
+) -> PointToVoxel:
     if points.dim() != 2 or axes != len(voxel_size):
         raise ValueError(f"points must be (n, features) and NDim {len(voxel_size)}, got {tuple(points.shape)}, {axes}")
-    return PointToVoxel(voxel_size.tolist(), bounds.tolist(), points.shape[1], voxels, most, points.device)
+    return PointToVoxel(voxel_size, bounds, points.shape[1], voxels, most, points.device)
 
 
 def hard_voxelize_forward(
@@ -44,7 +50,7 @@ def hard_voxelize_forward(
 
     `deterministic=False` allows any order, so it gets the same one.
     """
-    generator = _generator(points, voxel_size, coors_range, NDim, max_voxels, max_points)
+    generator = generator_for(points, voxel_size.tolist(), coors_range.tolist(), NDim, max_voxels, max_points)
     made = generator.group(points, points.dtype)[:3]
     for target, values in zip((voxels, coors, num_points_per_voxel), made, strict=True):
         target[: len(values)] = values
@@ -55,8 +61,9 @@ def dynamic_voxelize_forward(
     points: Tensor, voxel_size: Tensor, coors_range: Tensor, coors: Tensor, NDim: int = 3
 ) -> None:
     """Write each point's voxel into `coors`. A point outside the range gets -1 on every axis."""
-    generator = _generator(points[:, :NDim], voxel_size, coors_range, NDim, max(len(points), 1), 1)
-    _, cells, _, voxel_of_point = generator.group(points[:, :NDim], points.dtype)
+    positions = points[:, :NDim]
+    generator = generator_for(positions, voxel_size.tolist(), coors_range.tolist(), NDim, max(len(points), 1), 1)
+    _, cells, _, voxel_of_point = generator.group(positions, points.dtype)
     coors.copy_(gather_features_by_pc_voxel_id(cells, voxel_of_point, -1))
 
 
@@ -64,12 +71,18 @@ def dynamic_point_to_voxel_forward(feats: Tensor, coors: Tensor, reduce_type: st
     """The voxels' features and coordinates in sorted order, each point's voxel or -1, and the voxels' counts."""
     if reduce_type not in _REDUCTIONS:
         raise ValueError(f"reduce_type must be one of {list(_REDUCTIONS)}, got {reduce_type!r}")
-    if feats.dim() != 2 or coors.dim() != 2 or len(feats) != len(coors):
+    if feats.dim() != 2 or coors.dim() != 2 or feats.shape[0] != coors.shape[0]:
         raise ValueError(f"feats and coors must have a row for each point, got {feats.shape} and {coors.shape}")
     if coors.is_floating_point():
         raise TypeError(f"coors must be integers, got {coors.dtype}; convert them with .int()")
     if reduce_type != "max" and not feats.is_floating_point():
         raise TypeError(f"feats must be floats for their {reduce_type}, got {feats.dtype}; convert them with .double()")
+    if export.active():
+        mode = "average" if reduce_type == "mean" else reduce_type
+        cells, reduced, voxel_of_point, counts = voxel_export.dynamic_scatter(
+            coors, feats.to(computing_dtype(feats)), mode
+        )
+        return [reduced.to(feats.dtype), cells, voxel_of_point, counts]
     axes = coors.shape[1]
     highest = coors.amax(0).tolist() if len(coors) else [0] * axes
     if max(highest) >= 2**53:

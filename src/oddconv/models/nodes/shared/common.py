@@ -88,6 +88,19 @@ def finish(b: Builder, y: ir.Value, wide: dict[str, ir.Value], like: ir.Value, r
     return b.CastLike(y, like) if like.dtype is None else b.Cast(y, to=int(like.dtype))
 
 
+def as_computed(values: Array) -> Array:
+    """For a step: float16 as float32, which is how the native library gets it too."""
+    return values.astype(np.float32) if values.dtype == np.float16 else values
+
+
+def rounded(values: Array, dtype: np.dtype) -> Array:
+    """For a step: a result in the dtype of its input. What overflows becomes infinite."""
+    if values.dtype == dtype:
+        return values
+    with np.errstate(over="ignore"):
+        return values.astype(dtype)
+
+
 def along(values: Array, axis: int, rank: int) -> Array:
     """Reshape a vector to `rank` axes, all of length 1 except `axis`, for broadcasting."""
     return np.reshape(values, [-1 if each == axis else 1 for each in range(rank)])

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from oddconv import sparse
 from oddconv.base.checks import Array
 from oddconv.models import schema
 from oddconv.models.nodes.shared.repeats import RepeatedRows
@@ -36,26 +35,6 @@ def check_rank(coords: Array, rank: int) -> None:
 def batch_size(declared: int, *sites: Array) -> int:
     """The declared batch size or, where that is -1, the largest batch index plus one."""
     return declared if declared >= 0 else 1 + max(int(coords[:, 0].max(initial=0)) for coords in sites)
-
-
-def coo_tensors(*arrays: Array) -> list[sparse.CooTensor]:
-    """Build a COO tensor from each (coords, features) pair in `arrays`, on the smallest grid that holds them all.
-
-    Indices have the first one's dtype, and features one that holds those of all.
-    """
-    pairs = list(zip(arrays[0::2], arrays[1::2], strict=True))
-    for coords, features in pairs:
-        check_sites(coords, features)
-    widths = [(coords.shape[1], features.shape[1]) for coords, features in pairs]
-    if len(set(widths)) > 1:
-        raise ValueError(f"both tensors need the same (axes, channels), got {list(widths[0])} and {list(widths[1])}")
-    grid = np.max([[axis.max(initial=0) for axis in coords.T] for coords, _ in pairs], 0).astype(np.int64) + 1
-    shape = (*grid.tolist(), widths[0][1])
-    index = arrays[0].dtype
-    dtype = np.result_type(*arrays[1::2])
-    if grid.max() - 1 > np.iinfo(index).max:
-        raise ValueError(f"the index {grid.max() - 1} does not fit the first tensor's {index}; give both int64 indices")
-    return [sparse.coo_tensor(np.asarray(at.T, index), np.asarray(values, dtype), shape) for at, values in pairs]
 
 
 class TableStep(OperatorStep[A]):

@@ -275,13 +275,24 @@ def blend(
     """
     rows = registers(plane)
     weights = registers(splat(v, 0))
+    values = registers(splat(v, 0))
     whole = channels & -v.lanes
+    # With registers of 16 bytes a step takes a cache line, so that loads pair up and the sums do not wait in turn.
+    by_lines = v.lanes * v.itemsize == 16 and not v.row_lanes
     for i in range(count):
         for corner in range(v.corners):
             rows[corner] = corner_row(s, t, corner, i, plane)
             weights[corner] = splat(v, t.weight[corner * t.step + i])
         row = target + i * step
         j = 0
+        while by_lines and j + v.line <= whole:
+            for u in range(v.line // v.lanes):
+                values[u] = _mix(v, rows, weights, j + u * v.lanes)
+            for u in range(v.line // v.lanes if v.depthwise else 0):
+                values[u] = fma(values[u], load(v, scale + (j + u * v.lanes)), load(v, row + (j + u * v.lanes)))
+            for u in range(v.line // v.lanes):
+                store(row + (j + u * v.lanes), values[u])
+            j += v.line
         while j < whole:
             value = _mix(v, rows, weights, j)
             store(row + j, fma(value, load(v, scale + j), load(v, row + j)) if v.depthwise else value)

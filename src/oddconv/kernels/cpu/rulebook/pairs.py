@@ -4,7 +4,7 @@ table [taps, out_rows] of input rows or -1 -> `by_input`, a counting sort -> `Pa
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from oddconv.base.checks import Array
 from oddconv.base.sizes import least
 from oddconv.dispatch.binding import Call, Operands, Run
 from oddconv.dispatch.frame import Frame
-from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, bit_count, lowest_bit
+from oddconv.kernels.cpu.compiler.native import Int32s, Int64s, Variant, VariantType, bit_count, intrinsic, lowest_bit
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.executor import Executor
@@ -90,6 +90,13 @@ class ReadsTable(Planned[P]):
         return run
 
 
+@intrinsic
+def _widened(v: Any) -> Any:
+    """The variant with 16 lanes, if its registers are of 16 bytes. On NEON the bits of 16 cost little more than 4."""
+    wide = v.variant._replace(lanes=16) if v.variant.lanes * v.variant.itemsize == 16 else v.variant
+    return VariantType(wide), lambda builder, value: value
+
+
 @inline
 def present(v: Variant, cells: Int32s, count: int, first: int, end: int) -> int:
     """A bit for each of the next 64 entries, or `count` if fewer, that names a row from `first` up to `end`."""
@@ -97,9 +104,10 @@ def present(v: Variant, cells: Int32s, count: int, first: int, end: int) -> int:
     low = splat_int(v, first)
     high = splat_int(v, end)
     if count >= 64:
-        for i in range(0, 64, v.lanes):
-            values = load(v, cells + i)
-            found |= bits((values >= low) & (values < high)) << i
+        wide = _widened(v)
+        for i in range(0, 64, wide.lanes):
+            entries = load(wide, cells + i)
+            found |= bits((entries >= splat_int(wide, first)) & (entries < splat_int(wide, end))) << i
         return found
     for i in range(0, count, v.lanes):
         values = load_first(v, cells + i, count - i)

@@ -71,6 +71,11 @@ class Bounds(NamedTuple):
             raise ValueError(TOO_FAR_OUT.format(*self, dtype))
 
 
+def gaps(count: int) -> str:
+    """The place of a tuple of `count` numbers, such as a corner, in a message that is formatted later."""
+    return f"({', '.join(['{}'] * count)})"
+
+
 def row_major_steps(extent: Shape) -> Shape:
     return tuple(math.prod(extent[axis + 1 :]) for axis in range(len(extent)))
 

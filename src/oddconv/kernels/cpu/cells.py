@@ -11,14 +11,14 @@ import numpy as np
 from oddconv.base.memory import memory_limit
 from oddconv.base.sizes import most, volume
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
-from oddconv.kernels.cpu.rulebook.bounding import bounding_box, checked_extent, gaps
+from oddconv.kernels.cpu.rulebook.bounding import bounding_box, checked_extent
 from oddconv.kernels.cpu.rulebook.inputs import SitesArgument, SitesInput, bounds_key
 from oddconv.kernels.cpu.rulebook.keys import KeyWidth, write_integers
 from oddconv.kernels.cpu.rulebook.reach import Axis, Reach
 from oddconv.kernels.cpu.runtime.executor import Executor
 from oddconv.kernels.cpu.runtime.plan import Plan
 from oddconv.kernels.cpu.runtime.views import View
-from oddconv.ops.bounds import TOO_FAR_OUT, Bounds
+from oddconv.ops.bounds import TOO_FAR_OUT, Bounds, gaps
 from oddconv.ops.cells import CELLS, CellsProblem
 from oddconv.ops.indices import Indices
 

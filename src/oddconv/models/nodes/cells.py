@@ -10,6 +10,8 @@ from oddconv.dispatch.caller import Caller
 from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
 from oddconv.models.nodes.shared.keys import bounding_box, columns_of, distinct_sites, keys_of
+from oddconv.models.nodes.shared.native import NativeNode
+from oddconv.models.nodes.shared.native_sites import ANY_MEMORY, sites_input
 from oddconv.models.nodes.shared.sites import check_rank
 from oddconv.models.nodes.shared.step import NodeStep
 from oddconv.models.onnx_tools.builder import Builder
@@ -53,4 +55,13 @@ def lower(b: Builder, given: Given, attrs: CellsAttributes) -> Sequence[ir.Value
     return [b.CastLike(b.Concat(*columns, axis=1), given["coords"])]
 
 
-RECORD = NodeRecord(schema.CELLS, check=check, infer=infer, step=CellsStep, lower=lower)
+def native(n: NativeNode, given: Given, attrs: CellsAttributes) -> Sequence[ir.Value]:
+    from oddconv.kernels.cpu.cells import record
+
+    coords = sites_input(n, "coords", given["coords"], len(attrs.cell))
+    problem = CellsProblem.of((0, 1 + coords.rank), cell=attrs.cell, offsets=attrs.offsets, dtype=coords.dtype)
+    sites, _ = record(n.plan, problem, coords, ANY_MEMORY)
+    return n.finish(sites)
+
+
+RECORD = NodeRecord(schema.CELLS, check=check, infer=infer, step=CellsStep, lower=lower, native=native)

@@ -16,6 +16,8 @@ from oddconv.models.nodes.shared import common
 from oddconv.models.nodes.shared.common import INT32
 from oddconv.models.nodes.shared.inference import axis_of
 from oddconv.models.nodes.shared.keys import bounding_box, columns_of, find_rows, keys_of
+from oddconv.models.nodes.shared.native import NativeNode
+from oddconv.models.nodes.shared.native_sites import ANY_MEMORY, remember_origin, sites_input
 from oddconv.models.nodes.shared.sites import check_rank
 from oddconv.models.nodes.shared.step import NodeStep
 from oddconv.models.onnx_tools.builder import Builder
@@ -54,4 +56,15 @@ def lower(b: Builder, given: Given, attrs: NeighboursAttributes) -> Sequence[ir.
     return [b.Cast(find_rows(b, known, asked), to=INT32)]
 
 
-RECORD = NodeRecord(schema.NEIGHBOURS, check=check, infer=infer, step=NeighboursStep, lower=lower)
+def native(n: NativeNode, given: Given, attrs: NeighboursAttributes) -> Sequence[ir.Value]:
+    from oddconv.kernels.cpu.neighbours import record
+
+    sites = {name: sites_input(n, name, value, attrs.rank) for name, value in given.items()}
+    offsets = np.array(attrs.offsets, np.int64).reshape(-1, attrs.rank)
+    made, _ = record(n.plan, offsets, sites["coords"], sites.get("targets"), ANY_MEMORY)
+    (table,) = n.finish(made)
+    remember_origin(table, len(offsets), given["coords"])
+    return [table]
+
+
+RECORD = NodeRecord(schema.NEIGHBOURS, check=check, infer=infer, step=NeighboursStep, lower=lower, native=native)

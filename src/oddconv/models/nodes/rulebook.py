@@ -5,15 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from oddconv.base.checks import Array
+from oddconv.base.checks import Array, Shape
 from oddconv.base.grouping import check_inside
+from oddconv.base.sizes import assuming, equal, least, most
 from oddconv.base.window import Window
+from oddconv.kernels.cpu.runtime.views import View
 from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
 from oddconv.models.nodes.shared import common, geometry, guards
 from oddconv.models.nodes.shared.common import INT32, INT64
 from oddconv.models.nodes.shared.inference import axis_of
 from oddconv.models.nodes.shared.keys import Columns, distinct_sites, end_of, find_rows, keys_of
+from oddconv.models.nodes.shared.native import NativeNode
+from oddconv.models.nodes.shared.native_sites import ANY_MEMORY, remember_origin, sites_input
 from oddconv.models.nodes.shared.repeats import RepeatedRows, with_every_row
 from oddconv.models.nodes.shared.sites import batch_size, check_sites
 from oddconv.models.nodes.shared.step import NodeStep
@@ -21,6 +25,7 @@ from oddconv.models.onnx_tools.assertions import require_all
 from oddconv.models.onnx_tools.builder import Builder
 from oddconv.models.schema import RulebookAttributes
 from oddconv.ops import rulebook
+from oddconv.ops.bounds import gaps
 from oddconv.ops.sites import Geometry, Sites
 from oddconv.sparse.sites import build
 
@@ -60,7 +65,7 @@ class RulebookStep(NodeStep[RulebookAttributes]):
         table = book.array
         if self.attrs.lenient == schema.EVERY_ROW and not book.has_distinct_sources:
             centre = rulebook.centre_tap(self._geometry.kind, self._geometry.kernel_size)
-            table = with_every_row(table, sites.array, centre)
+            table = with_every_row(table, sites, centre)
         if self._geometry.kind in rulebook.MAKE_SITES:
             if self.attrs.lenient == schema.EVERY_ROW and not len(made.array):
                 check_inside(sites.array, sites.grid)
@@ -135,4 +140,78 @@ def _out_grid(b: Builder, grid: list[ir.Value], w: Window, attrs: RulebookAttrib
     return [b.Add(b.Mul(n, s), span + extra - begin - end - s) for n, begin, end, span, s, extra in axes]
 
 
-RECORD = NodeRecord(schema.RULEBOOK, check=check, infer=infer, step=RulebookStep, lower=lower)
+def native(n: NativeNode, given: Given, attrs: RulebookAttributes) -> Sequence[ir.Value]:
+    from oddconv.kernels.cpu.rulebook.every_row import group_rows
+    from oddconv.kernels.cpu.rulebook.keys import write_integers
+    from oddconv.kernels.cpu.rulebook.merge import Layer, record
+
+    w = geometry.window(attrs, attrs.kernel_shape)
+    w = w.centred() if attrs.kind == "submanifold" else w
+    coords = sites_input(n, "coords", given["coords"], w.rank)
+    targets = sites_input(n, "targets", given["targets"], w.rank) if "targets" in given else None
+    batch, size = _read_extent(n, given, "extent", w.rank)
+    out_size = _out_size(n, given, attrs, w, size)
+    fits = (most(*out_size) <= np.iinfo(coords.dtype).max) | _are_equal(out_size, size)
+    n.plan.require(fits, f"the output grid {gaps(w.rank)} does not fit {coords.dtype} indices", *out_size)
+    layer = Layer(attrs.kind, w, coords.dtype, batch, size, out_size, lenient=min(attrs.lenient, 1))
+    made = record(n.plan, layer, coords, targets, ANY_MEMORY)
+    groups: tuple[View, ...] = ()
+    if attrs.lenient == schema.EVERY_ROW:
+        groups = group_rows(n.plan, made.sources, made.table, rulebook.centre_tap(attrs.kind, w.kernel))
+    if made.sites is None:
+        table, *grouped = n.finish(made.table, *groups)
+        out_coords = given.get("targets", given["coords"])
+        out_extent = given.get("target_extent", given["extent"])
+    else:
+        if attrs.lenient == schema.EVERY_ROW:
+            message = f"coords lie outside the grid {gaps(w.rank)}; drop such sites or enlarge the shape"
+            n.plan.require((made.sites.shape[0] > 0) | equal(made.is_past_the_end, 0), message, *size)
+        extent = n.plan.output("extent", (1 + w.rank,), "int64")
+        write_integers(n.plan, extent.start, (batch, *out_size))
+        table, out_coords, out_extent, *grouped = n.finish(made.table, made.sites, extent, *groups)
+    remember_origin(table, w.taps, given["coords"], tuple(grouped))
+    return table, out_coords, out_extent
+
+
+def _read_extent(n: NativeNode, given: Given, name: str, rank: int) -> tuple[int, Shape]:
+    """`geometry.split_extent` in a plan."""
+    value = given[name]
+    if value.dtype in (ir.DataType.INT8, ir.DataType.INT16):
+        value = n.b.Cast(value, to=INT64)
+        value.dtype = ir.DataType.INT64
+    extent = n.input(name, value, (1 + rank,))
+    if extent.dtype not in ("int32", "int64"):
+        raise ValueError(f"its {name} must hold signed integers, got {value.dtype}")
+    batch, *size = (n.plan.read(extent, index) for index in range(1 + rank))
+    message = f"{name} must be a batch size and {rank} positive grid sizes, got {gaps(1 + rank)}"
+    n.plan.require((batch >= -1) & (least(*size) > 0), message, batch, *size)
+    return batch, tuple(size)
+
+
+def _out_size(n: NativeNode, given: Given, attrs: RulebookAttributes, w: Window, size: Shape) -> Shape:
+    """The output's grid in a plan, with the check that it suits the window and the input's grid."""
+    extra = geometry.output_padding(attrs.output_padding, w.rank)
+    if any(extra) and attrs.kind != "transposed":
+        raise ValueError(f"output_padding {extra} applies to transposed layers only")
+    if attrs.kind == "submanifold":
+        return size
+    grid = gaps(w.rank)
+    if attrs.kind == "inverse":
+        _, out_size = _read_extent(n, given, "target_extent", w.rank)
+        with assuming():
+            coarse = w.output_size(out_size)
+        message = f"an inverse layer cannot restore the grid {grid} from the grid {grid}"
+        n.plan.require(_are_equal(coarse, size), message, *out_size, *size)
+        return out_size
+    with assuming():
+        out_size = w.output_size(size) if attrs.kind == "strided" else w.transposed_size(size, extra)
+    message = f"kernel size {w.kernel} with padding {w.pad_begin + w.pad_end} leaves no output of the grid {grid}"
+    n.plan.require(least(*out_size) > 0, message, *size)
+    return out_size
+
+
+def _are_equal(first: Shape, second: Shape) -> int:
+    return least(*map(equal, first, second))
+
+
+RECORD = NodeRecord(schema.RULEBOOK, check=check, infer=infer, step=RulebookStep, lower=lower, native=native)

@@ -6,10 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from oddconv.base.checks import Array, Attribute
+from oddconv.base.sizes import equal
 from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
 from oddconv.models.nodes.shared import common
 from oddconv.models.nodes.shared.inference import axis_of
+from oddconv.models.nodes.shared.native import NativeNode
+from oddconv.models.nodes.shared.native_sites import layer_inputs
 from oddconv.models.nodes.shared.repeats import RepeatedRows
 from oddconv.models.nodes.shared.sites import TableStep
 from oddconv.models.onnx_tools.builder import Builder
@@ -27,7 +30,7 @@ class SparsePoolStep(TableStep[SparsePoolAttributes]):
 
     def __init__(self, node: ir.Node, attrs: SparsePoolAttributes) -> None:
         super().__init__(node, attrs)
-        self.merge = np.maximum if attrs.mode == "max" else np.add
+        self.takes_max = attrs.mode == "max"
 
     def attributes(self, operands: dict[str, Array]) -> dict[str, Attribute]:
         return {"mode": self.attrs.mode}
@@ -56,4 +59,22 @@ def lower(b: Builder, given: Given, attrs: SparsePoolAttributes) -> Sequence[ir.
     return [common.finish(b, y, wide, given["features"])]
 
 
-RECORD = NodeRecord(schema.SPARSE_POOL, floats=("features",), infer=infer, step=SparsePoolStep, lower=lower)
+def native(n: NativeNode, given: Given, attrs: SparsePoolAttributes) -> Sequence[ir.Value]:
+    from oddconv.kernels.cpu.rulebook.every_row import divide_by_counts
+
+    features, table, rows, ends = layer_inputs(n, given, channels=None, takes_max=attrs.mode == "max")
+    operands = {"features": features, "table": table}
+    if ends is None or attrs.mode != "average":
+        return n.finish(n.call(SPARSE_POOL, operands, {"mode": attrs.mode})["out"])
+    out = n.plan.output("out", (table.shape[1], features.shape[1]), features.dtype)
+    with n.plan.when(equal(ends.shape[0], 0)):
+        n.call(SPARSE_POOL, operands, {"mode": "average"}, into={"out": out})
+    with n.plan.when(ends.shape[0]):
+        n.call(SPARSE_POOL, operands, {"mode": "sum"}, into={"out": out})
+        divide_by_counts(n.plan, out, table, rows, ends)
+    return n.finish(out)
+
+
+RECORD = NodeRecord(
+    schema.SPARSE_POOL, floats=("features",), infer=infer, step=SparsePoolStep, lower=lower, native=native
+)

@@ -12,7 +12,7 @@ from oddconv.kernels.cpu.rulebook.inputs import SitesInput
 from oddconv.kernels.cpu.rulebook.keys import Coords, chunk_size, coordinate, coords_in, require_row_count
 from oddconv.kernels.cpu.runtime.plan import Plan
 from oddconv.kernels.cpu.runtime.views import View
-from oddconv.ops.bounds import KEY_LIMIT, TOO_FAR_APART, Bounds
+from oddconv.ops.bounds import KEY_LIMIT, TOO_FAR_APART, Bounds, gaps
 
 _ROW_WORK = 48  # multiply-adds in the time that a row takes
 
@@ -65,8 +65,3 @@ def checked_extent(plan: Plan, bounds: Bounds, cell: Shape | None = None) -> Sha
     corner = gaps(len(extent))
     plan.require(volume(extent) < KEY_LIMIT, TOO_FAR_APART.format(corner, corner), *bounds.low, *bounds.high)
     return extent
-
-
-def gaps(count: int) -> str:
-    """The place of a tuple of `count` numbers in a plan's message."""
-    return f"({', '.join(['{}'] * count)})"

@@ -19,6 +19,7 @@ class SitesInput(NamedTuple):
 
     name: str  # for messages, and for the output that holds their order if they have to be sorted
     rank: int
+    dtype: str  # empty if each call has its own
     coords: Coords
     bounds: int  # the address of int64 [2, 1 + rank]: the least and the greatest of each column
     is_bounded: int  # whether `bounds` is filled in already
@@ -28,7 +29,7 @@ class SitesInput(NamedTuple):
     def of(plan: Plan, name: str, view: View) -> "SitesInput":
         """Sites of which nothing is known."""
         bounds = plan.temporary((2, view.shape[1]), "int64")
-        return SitesInput(name, view.shape[1] - 1, coords_in(view), bounds.start, is_bounded=0, order=0)
+        return SitesInput(name, view.shape[1] - 1, view.dtype, coords_in(view), bounds.start, is_bounded=0, order=0)
 
 
 def bounds_key(grid: Shape) -> tuple[str, Shape]:
@@ -43,7 +44,7 @@ class SitesArgument:
         self._names = [f"{name}.{field}" for field in _FIELDS]
         *coords, bounds, is_bounded, order = map(plan.argument, self._names)
         self._bounds_name = bounds.name
-        self.input = SitesInput(name, rank, Coords._make(coords), bounds, is_bounded, order)
+        self.input = SitesInput(name, rank, "", Coords._make(coords), bounds, is_bounded, order)
 
     def values(self, sites: Indices, grid: Shape = ()) -> dict[str, int | Array | None]:
         """The plan's arguments for these sites."""

@@ -16,7 +16,7 @@ from oddconv.base.memory import memory_limit
 from oddconv.base.sizes import choose, equal, most, volume
 from oddconv.base.window import Window
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
-from oddconv.kernels.cpu.rulebook.bounding import bounding_box, gaps
+from oddconv.kernels.cpu.rulebook.bounding import bounding_box
 from oddconv.kernels.cpu.rulebook.first_rows import FirstRows, first_rows, own_centres
 from oddconv.kernels.cpu.rulebook.inputs import SitesArgument, SitesInput, bounds_key
 from oddconv.kernels.cpu.rulebook.keys import KeyWidth, write_integers
@@ -26,7 +26,7 @@ from oddconv.kernels.cpu.rulebook.site_keys import Keys, Numbering, sorted_keys
 from oddconv.kernels.cpu.runtime.executor import Executor
 from oddconv.kernels.cpu.runtime.plan import Plan
 from oddconv.kernels.cpu.runtime.views import View
-from oddconv.ops.bounds import KEY_LIMIT, row_major_steps
+from oddconv.ops.bounds import KEY_LIMIT, gaps, row_major_steps
 from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import (
     GRID_TOO_LARGE,

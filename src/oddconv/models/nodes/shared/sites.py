@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from oddconv.base.checks import Array
 from oddconv.models import schema
-from oddconv.models.nodes.shared.repeats import RepeatedRows
+from oddconv.models.nodes.shared.repeats import RepeatedRows, at_least_float32
 from oddconv.models.nodes.shared.step import OperatorStep
 from oddconv.models.onnx_tools import graphs
 from oddconv.models.schema import A
@@ -43,7 +43,7 @@ class TableStep(OperatorStep[A]):
     It also reads the sites that the table was built from, to check that the features belong to them.
     """
 
-    merge: np.ufunc = np.add  # joins the rows of a site that repeats
+    takes_max = False  # of the rows of a site that repeats, rather than their sum
 
     def __init__(self, node: ir.Node, attrs: A) -> None:
         super().__init__(node, attrs)
@@ -58,15 +58,27 @@ class TableStep(OperatorStep[A]):
 
     def run(self, *arrays: Any) -> Sequence[Array]:
         check_sites(arrays[-1], arrays[0])
-        if not isinstance(arrays[self._table_place], RepeatedRows):
+        table = arrays[self._table_place]
+        is_repeated = isinstance(table, RepeatedRows)
+        if not is_repeated and not (arrays[0].dtype == np.float16 and self._broadcasts(arrays)):
             return super().run(*arrays[:-1])
         given = dict(zip(self._names, arrays, strict=False))
-        return (self._on_repeats(given["table"], given).astype(given["features"].dtype, copy=False),)
+        features = given["features"]
+        y = self._on_repeats(table, given) if is_repeated else self._in_wide(given, at_least_float32(features), table)
+        return (y.astype(features.dtype, copy=False),)
+
+    def _broadcasts(self, arrays: Sequence[Array]) -> bool:
+        """Whether a residual is added after the kernel, which then must not round to float16 before it."""
+        given = dict(zip(self._names, arrays, strict=False)) | self._constants
+        return "residual" in given and given["residual"].shape != self.out_shape(given, {})
 
     def _on_repeats(self, repeats: RepeatedRows, given: dict[str, Array]) -> Array:
         """Run the layer on input with duplicate coordinates, whose merged rows are appended to the features."""
-        features = repeats.extended(given["features"], self.merge)
+        return self._in_wide(given, repeats.extended(given["features"], self.takes_max), repeats.table)
+
+    def _in_wide(self, given: dict[str, Array], features: Array, table: Array) -> Array:
+        """Run the layer on other features and another table, in the dtype of those features."""
         wide = {name: x.astype(features.dtype, copy=False) for name, x in given.items() if name != "table"}
-        operands = given | wide | {"features": features, "table": repeats.table}
+        operands = given | wide | {"features": features, "table": table}
         step = self if features.dtype == given["features"].dtype else self.widened
         return OperatorStep.run(step, *operands.values())[0]

@@ -17,7 +17,7 @@ test-variants: $(VENV)/.dev
 
 # The library of `oddconv build`. These tests need gcc and g++, and run one library in the oldest onnxruntime too.
 test-native: $(VENV)/.dev .venv-onnxruntime/.made .venv-oldest/.made
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile tests/native $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile tests/native -m "not variants" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SCAN ?=
+export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: demo test lint bench test-variants test-native environments test-oldest test-triton test-gpu sanitize-gpu bench-gpu check-install
 

@@ -98,7 +98,7 @@ def test_ties_are_settled_alike_in_a_built_model(tmp_path):
 
 
 def test_a_paddle_model(tmp_path, capsys):
-    with zipfile.ZipFile(Path(__file__).parents[1] / "paddle/fixtures/text_pir.zip") as archive:
+    with zipfile.ZipFile(Path(__file__).parents[1] / "paddle/fixtures/centres_pir.zip") as archive:
         archive.extractall(tmp_path / "paddle")
     assert main(["build", str(tmp_path / "paddle"), "-o", str(tmp_path / "built")]) == 0
     printed = capsys.readouterr()

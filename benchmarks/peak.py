@@ -13,8 +13,9 @@ from benchmarks.workloads import DEFORMABLE, OTHER_TRANSPOSED, SPARSE_CHANNELS, 
 from oddconv import sparse
 from oddconv.dispatch.options import team
 from oddconv.kernels.cpu.compiler.native import Floats, Variant, registers
-from oddconv.kernels.cpu.runtime.launch import Launch
+from oddconv.kernels.cpu.runtime.executor import Executor
 from oddconv.kernels.cpu.runtime.machine import host
+from oddconv.kernels.cpu.runtime.plan import Plan
 from oddconv.kernels.cpu.simd.tile import plain
 from oddconv.kernels.cpu.simd.vector import fma, load, store
 
@@ -42,8 +43,10 @@ def _multiply_add(v: Variant, job: _Job, index: int) -> None:
 def _against_multipliers(label: str, call: Call, multiply_adds: int) -> list[str]:
     v = plain(host(), "float32")
     job, most = _Job(np.zeros(_TASKS * _CHAINS * v.lanes, np.float32)), _TASKS * _STEPS * _CHAINS * v.lanes
-    loop = Launch(_multiply_add, v, job)
-    times = race({"kernel": call, "peak": lambda: loop.run(team(None), tasks=_TASKS, work=most)})
+    plan = Plan()
+    plan.launch(_multiply_add, v, job, tasks=_TASKS, work=most)
+    loop = Executor(plan)
+    times = race({"kernel": call, "peak": lambda: loop(team(None))})
     rate, peak = 2e-9 * multiply_adds / times["kernel"], 2e-9 * most / times["peak"]
     return [label, f"{rate:.0f} GFLOP/s", f"{peak:.0f} GFLOP/s", f"{rate / peak:.0%}"]
 

@@ -4,16 +4,19 @@ a [n, 5], b [m, 5] -> areas [n, m], or [n] if paired. A task owns a run of the r
 vector at a time, and computes the exact area, in float64, only where those meet.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from oddconv.base.checks import Array
+from oddconv.base.sizes import LARGEST, volume
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
-from oddconv.kernels.cpu.compiler.native import Float32s, Floats, Variant, address, lowest_bit
-from oddconv.kernels.cpu.compiler.translate import inline
-from oddconv.kernels.cpu.runtime.launch import Launch
-from oddconv.kernels.cpu.simd.rectangles import Rectangles, in_float64, nearby, rectangles, shared_area
+from oddconv.kernels.cpu.compiler.native import Variant, lowest_bit
+from oddconv.kernels.cpu.runtime.executor import Executor
+from oddconv.kernels.cpu.runtime.plan import Plan
+from oddconv.kernels.cpu.simd.reals import Reals, clear, in_float64, reals, stored_as, write
+from oddconv.kernels.cpu.simd.rectangles import Rectangles, nearby, rectangles, shared_area
 from oddconv.ops.boxes import OVERLAP, BoxProblem
 
 _ROWS = 16  # in a task
@@ -23,46 +26,58 @@ class _Job(NamedTuple):
     a: Rectangles
     b: Rectangles
     paired: int
-    narrow: Float32s  # the result, which starts as zeros; the pointer of the other width is null
-    wide: Floats
-
-
-@inline
-def _store(job: _Job, cell: int, area: float) -> None:
-    if address(job.wide):
-        job.wide[cell] = area
-    else:
-        job.narrow[cell] = area
+    areas: Reals
 
 
 def _overlap(v: Variant, job: _Job, index: int) -> None:
+    columns = job.b.count
     for i in range(index * _ROWS, min((index + 1) * _ROWS, job.a.count)):
         if job.paired:
-            _store(job, i, shared_area(job.a, i, job.b, i))
-        for first in range(0, 0 if job.paired else job.b.count, v.lanes):
+            write(job.areas, i, shared_area(job.a, i, job.b, i))
+            continue
+        clear(job.areas, i * columns, columns)
+        for first in range(0, columns, v.lanes):
             left = nearby(v, job.a, i, job.b, first)
             while left:
                 j = first + lowest_bit(left)
                 left = left & left - 1
-                _store(job, i * job.b.count + j, shared_area(job.a, i, job.b, j))
+                write(job.areas, i * columns + j, shared_area(job.a, i, job.b, j))
+
+
+def overlap_plan(dtype: str, paired: bool) -> Plan:
+    """The plan from `a` [rows, 5] and `b` [columns, 5] to `areas`, all row-major and float32 or float64.
+
+    If `paired`, the caller has checked that `columns` equals `rows`.
+    """
+    plan = Plan()
+    rows = plan.argument("rows")
+    columns = plan.argument("columns")
+    shape = (rows,) if paired else (rows, columns)
+    work = volume((*shape, 32))
+    plan.require(work < LARGEST, "{} by {} rectangles are too many", rows, columns)
+    areas = plan.output("areas", shape, dtype)
+    a = rectangles(plan, reals(plan.argument("a"), dtype), rows)
+    b = rectangles(plan, reals(plan.argument("b"), dtype), columns)
+    job = _Job(a=a, b=b, paired=paired, areas=reals(areas.start, dtype))
+    plan.launch(_overlap, in_float64(), job, tasks=-(-rows // _ROWS), work=work)
+    return plan
 
 
 class Clamped(Bound[BoxProblem]):
     name = "clamped"
 
     def __init__(self, spec: str, target: None) -> None:
-        self._v = in_float64()
+        self._dtype = stored_as(spec)
+        self._executor = functools.cache(lambda paired: Executor(overlap_plan(self._dtype, paired)))
 
     def reshape(self, call: Call[BoxProblem]) -> Run:
         p = call.problem
-        wide = call.problem.dtype == "float64"
+        executor = self._executor(p.paired)
 
         def run(operands: Operands) -> Array:
-            a, b = (rectangles(call.native(operands[name])) for name in "ab")
-            out = np.zeros(p.out_shape, np.float64 if wide else np.float32)
-            job = _Job(a=a, b=b, paired=p.paired, narrow=None if wide else out, wide=out if wide else None)
-            Launch(_overlap, self._v, job).run(call.team, tasks=-(-p.rows // _ROWS), work=p.work)
-            return out.astype(p.dtype, copy=False)
+            a, b = (np.require(call.native(operands[name]), self._dtype, "CA") for name in "ab")
+            areas = executor(call.team, call.frame, a=a, b=b, rows=p.rows, columns=p.columns)["areas"]
+            return areas.astype(p.dtype, copy=False)
 
         return run
 

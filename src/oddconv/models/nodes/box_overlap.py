@@ -14,6 +14,7 @@ from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
 from oddconv.models.nodes.shared import common
 from oddconv.models.nodes.shared.inference import axis_of
+from oddconv.models.nodes.shared.native import NativeNode
 from oddconv.models.nodes.shared.rectangles import check_shape, rectangles, shared_areas
 from oddconv.models.nodes.shared.step import NodeStep
 from oddconv.models.nodes.shared.suppression import Circles, circles_meet, true_places
@@ -39,7 +40,8 @@ class BoxOverlapStep(NodeStep[BoxOverlapAttributes]):
     _call = Caller(OVERLAP)
 
     def run(self, *arrays: Array) -> Sequence[Array]:
-        return (self._call({"a": arrays[0], "b": arrays[1]}, {"paired": bool(self.attrs.paired)}),)
+        a, b = arrays
+        return (self._call({"a": a, "b": b}, {"paired": bool(self.attrs.paired)}),)
 
 
 def lower(b: Builder, given: Given, attrs: BoxOverlapAttributes) -> Sequence[ir.Value]:
@@ -78,4 +80,13 @@ def _every_pair(b: Builder, first: ir.Value, second: ir.Value) -> ir.Value:
     return b.Slice(common.reshape(b, stacked, padded_rows, columns), [0], rows)
 
 
-RECORD = NodeRecord(schema.BOX_OVERLAP, floats=("a", "b"), infer=infer, step=BoxOverlapStep, lower=lower)
+def native(n: NativeNode, given: Given, attrs: BoxOverlapAttributes) -> Sequence[ir.Value]:
+    from oddconv.kernels.cpu.overlap import overlap_plan
+
+    a = n.input("a", given["a"], (None, 5))
+    b = n.input("b", given["b"], (a.shape[0] if attrs.paired else None, 5))
+    arguments = {"a": a.start, "b": b.start, "rows": a.shape[0], "columns": b.shape[0]}
+    return n.finish(n.include(overlap_plan(a.dtype, bool(attrs.paired)), arguments)["areas"])
+
+
+RECORD = NodeRecord(schema.BOX_OVERLAP, floats=("a", "b"), infer=infer, step=BoxOverlapStep, lower=lower, native=native)

@@ -13,6 +13,7 @@ from oddconv.dispatch.caller import Caller
 from oddconv.models import schema
 from oddconv.models.nodes.record import Given, Inferred, NodeRecord
 from oddconv.models.nodes.shared.inference import axis_of
+from oddconv.models.nodes.shared.native import NativeNode
 from oddconv.models.nodes.shared.rectangles import check_shape, rectangles, shared_areas
 from oddconv.models.nodes.shared.step import NodeStep
 from oddconv.models.nodes.shared.suppression import Circles, survivors
@@ -66,4 +67,15 @@ def lower(b: Builder, given: Given, attrs: Attributes) -> Sequence[ir.Value]:
     return [survivors(b, circles, excess, [0.0])]
 
 
-RECORD = NodeRecord(schema.ROTATED_NMS, floats=("boxes", "threshold"), infer=infer, step=RotatedNMSStep, lower=lower)
+def native(n: NativeNode, given: Given, attrs: Attributes) -> Sequence[ir.Value]:
+    from oddconv.kernels.cpu.nms import nms_plan
+
+    boxes = n.input("boxes", given["boxes"], (None, None, 5))
+    threshold = n.plan.constant(np.array([_threshold(given)]))
+    arguments = {"boxes": boxes.start, "lists": boxes.shape[0], "length": boxes.shape[1], "threshold": threshold.start}
+    return n.finish(n.include(nms_plan(boxes.dtype), arguments)["kept"])
+
+
+RECORD = NodeRecord(
+    schema.ROTATED_NMS, floats=("boxes", "threshold"), infer=infer, step=RotatedNMSStep, lower=lower, native=native
+)

@@ -5,19 +5,19 @@ sides of `b` that enclose nothing. So the area is the integral of clamp(x) d cla
 corners, and is continuous in its operands, so sides that coincide are no special case.
 """
 
+import math
 from typing import NamedTuple
 
-import numpy as np
-
-from oddconv.base.checks import Array
 from oddconv.kernels.cpu.compiler.native import Floats, Variant
 from oddconv.kernels.cpu.compiler.translate import inline, routine
-from oddconv.kernels.cpu.runtime.machine import host
-from oddconv.kernels.cpu.simd.tile import plain
+from oddconv.kernels.cpu.runtime.plan import Plan
+from oddconv.kernels.cpu.simd.elementary import cos_and_sin, square_root
+from oddconv.kernels.cpu.simd.reals import Reals, in_float64, is_solid, read
 from oddconv.kernels.cpu.simd.vector import bits, load, splat
-from oddconv.ops.boxes import is_solid
 
 _PADDING = 8  # empty rectangles after the last, so that a vector can start at any
+_ROWS = 1024  # that a task unpacks
+_ROW_WORK = 128
 
 
 class Rectangles(NamedTuple):
@@ -37,26 +37,32 @@ class Rectangles(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-def in_float64() -> Variant:
-    return plain(host(), "float64")
+class _Job(NamedTuple):
+    boxes: Reals
+    unpacked: Rectangles
 
 
-def rectangles(boxes: Array) -> Rectangles:
-    columns = np.zeros((5, len(boxes) + _PADDING))
-    solid = np.pad(is_solid(boxes), (0, _PADDING))
-    columns[:, solid] = boxes[solid[:-_PADDING]].T
-    x, y, dx, dy, heading = columns
-    return Rectangles(
-        x=np.where(solid, x, np.nan),
-        y=y,
-        half_dx=dx / 2,
-        half_dy=dy / 2,
-        heading=heading,
-        cos=np.cos(heading),
-        sin=np.sin(heading),
-        radius=np.hypot(dx / 2, dy / 2),
-        count=len(boxes),
-    )
+def _unpack(v: Variant, job: _Job, index: int) -> None:
+    r = job.unpacked
+    for i in range(index * _ROWS, min((index + 1) * _ROWS, r.count + _PADDING)):
+        solid = i < r.count and is_solid(job.boxes, 5 * i, 2)
+        r.x[i] = read(job.boxes, 5 * i) if solid else math.nan
+        r.y[i] = read(job.boxes, 5 * i + 1) if solid else 0.0
+        r.half_dx[i] = read(job.boxes, 5 * i + 2) / 2 if solid else 0.0
+        r.half_dy[i] = read(job.boxes, 5 * i + 3) / 2 if solid else 0.0
+        r.heading[i] = read(job.boxes, 5 * i + 4) if solid else 0.0
+        r.cos[i], r.sin[i] = cos_and_sin(r.heading[i])
+        r.radius[i] = square_root(r.half_dx[i] * r.half_dx[i] + r.half_dy[i] * r.half_dy[i])
+
+
+def rectangles(plan: Plan, boxes: Reals, count: int) -> Rectangles:
+    """Record the unpacking of `boxes` [count, 5] into a temporary."""
+    padded = count + _PADDING
+    table = plan.temporary((8, padded), "float64")
+    x, y, half_dx, half_dy, heading, cos, sin, radius = (table.part(0, row, 1) for row in range(8))
+    unpacked = Rectangles(x, y, half_dx, half_dy, heading, cos, sin, radius, count)
+    plan.launch(_unpack, in_float64(), _Job(boxes, unpacked), tasks=-(-padded // _ROWS), work=padded * _ROW_WORK)
+    return unpacked
 
 
 @inline

@@ -170,4 +170,36 @@ class Regions(Detector):
         return [*found, *shares]
 
 
-MODELS = {kind.__name__.lower(): kind for kind in (Yolo, Centres, Text, Reader, Regions)}
+class Rotated(nn.Layer):
+    """The end of PP-YOLOE-R and S2ANet: suppression of boxes that are given by their four corners."""
+
+    def example(self, rng: np.random.Generator, second: bool) -> Example:
+        """Rectangles. The second has any four points, so that most boxes are concave or cross themselves."""
+        images, count = (1, 120) if second else (2, 60)
+        x, y, dx, dy, heading = rng.uniform([0, 0, 2, 1, -3], [20, 20, 9, 4, 3], (images, count, 1, 5)).T
+        rectangles = (x + 1j * y + np.exp(1j * heading) * (dx.T * [1, -1, -1, 1] + 1j * dy.T * [1, 1, -1, -1]).T).T
+        corners = np.stack([rectangles.real, rectangles.imag], 3)
+        if second:
+            corners = corners.mean(2, keepdims=True) + rng.uniform(-8, 8, corners.shape)
+        corners[:, ::3] = corners[:, ::3, ::-1]
+        corners[:, 7::20] = corners[:, 6::20]
+        corners[:, 9::20] = corners[:, 9::20, :1]
+        scores = rng.integers(0, 50, (images, 3, count)) / 50
+        return {"boxes": corners.reshape(images, count, 8).astype(np.float32), "scores": scores.astype(np.float32)}
+
+    def forward(self, boxes: Tensor, scores: Tensor) -> list[Tensor]:
+        results = []
+        for floor, most, kept, threshold, eta, background in (
+            (0.1, -1, -1, 0.1, 1.0, -1),
+            (0.3, 30, 25, 0.0, 1.0, 1),
+            (0.0, -1, -1, 0.9, 0.9, 0),
+            (2.0, -1, -1, 0.3, 1.0, -1),
+        ):
+            results += multiclass_nms(
+                boxes, scores, score_threshold=floor, nms_top_k=most, keep_top_k=kept, nms_threshold=threshold,
+                normalized=False, nms_eta=eta, background_label=background,
+            )  # fmt: skip
+        return results
+
+
+MODELS = {kind.__name__.lower(): kind for kind in (Yolo, Centres, Text, Reader, Regions, Rotated)}

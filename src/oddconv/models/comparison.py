@@ -33,6 +33,7 @@ _CHOOSING = (
     *("TopK", "ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "Unique", "NonZero", "RoiAlign", "MaxRoiPool"),
     *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sign", "ThresholdedRelu", "Shrink"),
     *("Floor", "Ceil", "Round", "Mod", "QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"),
+    schema.ROTATED_NMS.op_type,
 )
 
 Run: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]
@@ -158,15 +159,24 @@ def _chooses(node: ir.Node) -> bool:
 
 
 def _cuts(source: ir.Graph, converted: ir.Graph) -> list[_Cut]:
-    """The computed floats that choosing nodes read. Conversion keeps a standard node's name, which finds its twin."""
+    """The computed floats that choosing nodes read.
+
+    Conversion keeps a standard node's name, which finds its twin. Ours may become many nodes, so their inputs are
+    found by their own names.
+    """
     twins = {node.name: node for node in converted}
+    computed = {value.name: value for node in converted if node.op_type != "Constant" for value in node.outputs}
     cuts = []
     taken: set[ir.Value] = set()
     for node in filter(_chooses, source):
         twin = twins.get(node.name)
-        if twin is None or twin.op_type != node.op_type:
+        if graphs.is_ours(node):
+            pairs = [(value, computed[value.name]) for value in graphs.reads(node) if value.name in computed]
+        elif twin is not None and twin.op_type == node.op_type:
+            pairs = _paired_reads(node, twin)
+        else:
             continue
-        for ours, theirs in _paired_reads(node, twin):
+        for ours, theirs in pairs:
             if ours.dtype in _FLOATS and isinstance(ours.type, ir.TensorType) and taken.isdisjoint((ours, theirs)):
                 taken |= {ours, theirs}
                 cuts.append(_Cut(f"an input of {graphs.label(node)}", ours, theirs))

@@ -15,6 +15,7 @@ from oddconv.models.importers.dialects import (
     deformable,
     fields,
     nvidia,
+    rotated_nms,
     sampling,
     standard,
 )
@@ -35,6 +36,8 @@ _BUILT_IN: list[tuple[str, tuple[str, ...], str, Translation]] = [
     ("mmcv", ("mmcv", "mmdeploy", ""), "MMCVModulatedDeformConv2d", deformable.mmcv_modulated),
     ("mmcv", ("mmcv", "mmdeploy", ""), "grid_sampler", sampling.grid_sampler),
     ("mmcv", ("mmcv", "mmdeploy", ""), "MMCVMultiScaleDeformableAttention", attention.mmdeploy),
+    ("mmcv", ("mmdeploy",), "NMSRotated", rotated_nms.nms_rotated),
+    ("mmcv", ("mmdeploy",), "TRTBatchedRotatedNMS", rotated_nms.batched_rotated_nms),
     ("TensorRT", ("", "trt", "nvidia"), "MultiscaleDeformableAttnPlugin_TRT", attention.tensorrt),
     ("TensorRT", ("",), "ModulatedDeformConv2d", deformable.tensorrt),
     ("DCNv2", ("",), "DCNv2", deformable.dcnv2),
@@ -97,8 +100,8 @@ def translate(model: ir.Model) -> Counter[tuple[str, str]]:
             _rewrite(node, standard.deform_conv)
         elif node.domain == graphs.EXTENSIONS:
             model.opset_imports.setdefault(graphs.EXTENSIONS, 1)
-        elif graphs.is_ours(node, schema.DEFORM_ATTENTION) and "source" in node.meta:
-            version = max(model.opset_imports.get(schema.DOMAIN, 0), schema.DEFORM_ATTENTION.since)
+        elif graphs.is_ours(node, schema.DEFORM_ATTENTION, schema.ROTATED_NMS) and "source" in node.meta:
+            version = max(model.opset_imports.get(schema.DOMAIN, 0), schema.DEFINITIONS[node.op_type].since)
             model.opset_imports[schema.DOMAIN] = version
     return found
 

@@ -2,7 +2,8 @@
 
 Both loop over the images, and over each class that has a box above the score threshold. Within a class
 they work on the matrix of overlaps between its candidates. ONNX's own NonMaxSuppression is not used: it has
-no adaptive threshold, and measures boxes that are inverted, empty or under a pixel apart differently.
+no adaptive threshold, and measures boxes that are inverted, empty or under a pixel apart differently. `quadrilaterals`
+has the boxes of eight numbers.
 """
 
 from collections.abc import Callable
@@ -12,11 +13,12 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from oddconv.models.importers.paddle.call import OpCall
-from oddconv.models.importers.paddle.converters import regions
+from oddconv.models.importers.paddle.converters import quadrilaterals, regions
 from oddconv.models.importers.paddle.table import converts
-from oddconv.models.importers.paddle.values import SMALL, TypedBuilder, dims_of, dtype_of
+from oddconv.models.importers.paddle.values import SMALL, TypedBuilder, dims_of, dtype_of, typed
+from oddconv.models.onnx_tools.builder import Builder
 
-# Takes a class's overlaps and its scores, best first. Gives whether each box stays, and the new scores.
+# Takes a class's boxes and its scores, best first. Gives whether each box stays, and the new scores.
 Suppress = Callable[[TypedBuilder, ir.Value, ir.Value], tuple[ir.Value, ir.Value]]
 
 
@@ -29,8 +31,11 @@ def matrix_nms(op: OpCall) -> tuple[ir.Value, ...]:
     gaussian = op.flag("use_gaussian")
     sigma = op.number("gaussian_sigma", default=2)
     floor = op.number("post_threshold", default=0)
+    normalized = op.flag("normalized", default=True)
+    _box_width(op, 4)
 
-    def decay(b: TypedBuilder, overlaps: ir.Value, scores: ir.Value) -> tuple[ir.Value, ir.Value]:
+    def decay(b: TypedBuilder, boxes: ir.Value, scores: ir.Value) -> tuple[ir.Value, ir.Value]:
+        overlaps = _overlaps(b, boxes, normalized)
         zero = b.like(0, scores)
         one = b.like(1, scores)
         overlaps = b.Where(b.Greater(overlaps, zero), overlaps, zero)
@@ -50,12 +55,20 @@ def matrix_nms(op: OpCall) -> tuple[ir.Value, ...]:
 def multiclass_nms(op: OpCall) -> tuple[ir.Value, ...]:
     """`multiclass_nms3`: greedy NMS in each class. A box is kept unless a better kept box overlaps it too much.
 
-    That rule is applied to all boxes at once until nothing changes. Each round settles at least one more box, and a few
-    rounds usually settle all.
+    For upright boxes that rule is applied to all at once until nothing changes. Each round settles at least one more
+    box, and a few rounds usually settle all.
     """
     limits = overlap_limits(op.number("nms_threshold"), op.number("nms_eta", default=1))
+    normalized = op.flag("normalized", default=True)  # which Paddle does not apply to quadrilaterals
+    # Paddle reads only four numbers of a box that belongs to one class.
+    width = _box_width(op, 4, 8) if len(dims_of(op.tensor("Scores"))) == 3 else _box_width(op, 4)
 
-    def greedy(b: TypedBuilder, overlaps: ir.Value, scores: ir.Value) -> tuple[ir.Value, ir.Value]:
+    def of_quadrilaterals(b: TypedBuilder, boxes: ir.Value, scores: ir.Value) -> tuple[ir.Value, ir.Value]:
+        stays = quadrilaterals.suppress(Builder(b.graph), boxes, dtype_of(scores), limits)
+        return typed(stays, DataType.BOOL), scores
+
+    def greedy(b: TypedBuilder, boxes: ir.Value, scores: ir.Value) -> tuple[ir.Value, ir.Value]:
+        overlaps = _overlaps(b, boxes, normalized)
         overlaps = b.Where(b.IsNaN(overlaps), b.like(2, scores), overlaps)  # two empty boxes, which Paddle merges
 
         def settle(b: TypedBuilder, _: ir.Value, state: list[ir.Value]) -> tuple[ir.Value, list[ir.Value]]:
@@ -69,7 +82,15 @@ def multiclass_nms(op: OpCall) -> tuple[ir.Value, ...]:
         (stays,) = b.loop(None, None, [b.Expand(b.like(1, scores), b.Shape(scores))], settle)
         return b.cast(stays, DataType.BOOL), scores
 
-    return _detections(op, greedy, by_class=True)
+    return _detections(op, greedy if width == 4 else of_quadrilaterals, by_class=True)
+
+
+def _box_width(op: OpCall, *supported: int) -> int:
+    """How many numbers a box has. If the file leaves that open it is 4, and a run with any other fails."""
+    width = dims_of(op.tensor("BBoxes"), 3)[2]
+    if width not in (-1, *supported):
+        raise ValueError(f"only boxes of {' or '.join(map(str, supported))} numbers are supported, not of {width}")
+    return 4 if width == -1 else width
 
 
 def overlap_limits(threshold: float, eta: float) -> list[float]:
@@ -99,7 +120,7 @@ def _overlaps(b: TypedBuilder, boxes: ir.Value, normalized: bool) -> ir.Value:
     def paired(op_type: str, row: ir.Value) -> ir.Value:
         return b.node(op_type, [b.Reshape(row, [-1, 1]), row])[0]
 
-    left, top, right, bottom = b.node("Split", [b.Transpose(boxes, perm=[1, 0])], {"num_outputs": 4}, outputs=4)
+    left, top, right, bottom = b.node("Split", [b.Transpose(boxes, perm=[1, 0]), [1, 1, 1, 1]], outputs=4)
     width = b.Sub(paired("Min", right), paired("Max", left))
     height = b.Sub(paired("Min", bottom), paired("Max", top))
     shared = area(width, height)
@@ -116,15 +137,12 @@ def _detections(op: OpCall, suppress: Suppress, by_class: bool) -> tuple[ir.Valu
     all_boxes = op.tensor("BBoxes")
     all_scores = op.tensor("Scores")
     shared = len(dims_of(all_scores, *((2, 3) if by_class else (3,)))) == 3
-    if dims_of(all_boxes, 3)[2] not in (-1, 4):
-        raise ValueError(f"only boxes of 4 numbers are supported, not of {dims_of(all_boxes)[2]}")
     op.ignore("RoisNum")  # which Paddle reads only with scores of two axes
     sizes = None if shared else op.b.Reshape(op.index("RoisNum"), [-1])
     threshold = op.number("score_threshold")
     background = op.integer("background_label", default=0)
     per_class = op.integer("nms_top_k")
     per_image = op.integer("keep_top_k")
-    normalized = op.flag("normalized", default=True)
     no_integers = op.b.const([])
     no_scores = op.b.like([], all_scores)
     boxes = op.b.Flatten(all_boxes, axis=2)
@@ -148,7 +166,7 @@ def _detections(op: OpCall, suppress: Suppress, by_class: bool) -> tuple[ir.Valu
             picks = b.true_positions(b.Gather(passing, label))
             picks = b.Gather(picks, regions.best(b, b.Gather(row, picks), per_class))
             sources = b.Gather(places, picks) if shared else b.Add(b.Gather(places, picks), label)
-            stays, kept = suppress(b, _overlaps(b, b.Gather(boxes, sources), normalized), b.Gather(row, picks))
+            stays, kept = suppress(b, b.Gather(boxes, sources), b.Gather(row, picks))
             order = b.true_positions(stays)
             if not shared:  # Paddle then lists a class's boxes as they were given, not by score
                 order = b.Gather(order, regions.ascending(b, b.Gather(picks, order)))

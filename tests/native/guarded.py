@@ -1,5 +1,6 @@
 """Running a built model's nodes on spoilt inputs, in `c/guarded.c`: against guard pages, under sanitizers."""
 
+import functools
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from oddconv.kernels.cpu.rulebook.every_row import Groups
 from oddconv.kernels.cpu.runtime import machine
 from oddconv.models.nodes.shared.native import DOMAIN
 from oddconv.native import building, linking
@@ -46,18 +48,30 @@ class Guarded:
         command = ["gcc", *SANITIZED, "-I.", f"-I{linking.SOURCES}", *self.files, *words]
         subprocess.run(command, cwd=self.folder, check=True)
 
-    def cases(self, feeds):
-        """What each node is given when the model runs on `feeds`."""
+    @functools.cached_property
+    def _exposed(self):
+        """Our nodes, and a session that gives all that they read."""
         model = onnx.load_from_string(self.graph.content)
         nodes = [node for node in model.graph.node if node.domain == DOMAIN]
-        declared = {value.name for value in model.graph.output}
-        inner = sorted({name for node in nodes for name in node.input} - declared - set(feeds))
+        declared = {value.name for value in (*model.graph.input, *model.graph.output)}
+        inner = sorted({name for node in nodes for name in node.input} - declared)
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
         onnx.save(model, self.folder / "model.onnx")
-        found = session_of(self.folder).run([value.name for value in model.graph.output], feeds)
-        values = {**dict(zip([value.name for value in model.graph.output], found, strict=True)), **feeds}
+        return nodes, session_of(self.folder)
+
+    def cases(self, feeds):
+        """What each node is given when the model runs on `feeds`."""
+        nodes, session = self._exposed
+        names = [value.name for value in session.get_outputs()]
+        values = dict(zip(names, session.run(names, feeds), strict=True)) | feeds
         plans = [onnx.helper.get_node_attr_value(node, "plan") for node in nodes]
         return [Case(plan, [values[name] for name in node.input]) for plan, node in zip(plans, nodes, strict=True)]
+
+    def trusted(self, node):
+        """The numbers of a sparse layer's inputs that come with its rulebook, and so never from the user alone."""
+        names = [each.name for each in self.graph.nodes[node].inputs]
+        with_rulebook = ("coords", "table", *Groups._fields) if "table" in names else ()
+        return [number for number, name in enumerate(names) if name in with_rulebook]
 
     def run(self, cases):
         """Each case's line. A crash, a hang or any other fault fails the test, and shows the case."""
@@ -71,13 +85,13 @@ class Guarded:
         return lines
 
 
-def spoilt(case, rng):
-    """A case with one to three changes, most of which pass the checks of shapes."""
+def spoilt(case, rng, kept=()):
+    """A case with one to three changes, most of which pass the checks of shapes. The inputs in `kept` stay."""
     inputs = list(case.inputs)
     changes = [_odd_values] * 5 + [_resize_alike] * 4 + [_shuffle, _resize_one, _other_type_or_rank]
     for _ in range(rng.integers(1, 4) if inputs else 0):
         changes[rng.integers(len(changes))](inputs, rng.integers(len(inputs)), rng)
-    return Case(case.node, inputs)
+    return Case(case.node, [case.inputs[i] if i in kept else x for i, x in enumerate(inputs)])
 
 
 def _odd_values(inputs, which, rng):

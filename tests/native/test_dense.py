@@ -81,6 +81,18 @@ def test_the_same_bits_at_any_size(built, batch, size):
     assert all(np.isfinite(y).all() and (y.any() or not y.size) for y in found.values())
 
 
+def test_the_runners_memory_order_changes_no_bit(usual):
+    """A channels-last input takes the runner to another transposed kernel than the library's."""
+    inputs = feeds(USUAL, 2, (13, 21, 2))
+    found = usual.run(inputs)
+    for name, array in inputs.items():
+        if array.ndim == 4:
+            inputs[name] = np.moveaxis(np.moveaxis(array, 1, -1).copy(), -1, 1)
+    expected = usual.loaded.run(inputs)
+    np.testing.assert_equal(found, expected)
+    assert not expected["same_up"].flags.c_contiguous
+
+
 @pytest.mark.parametrize("spoilt", [("offset", "locations"), ("x", "value"), ("mask", "weights", "residual")])
 def test_the_same_bits_for_wild_values(built, spoilt):
     pair, cases = built

@@ -1,5 +1,7 @@
-"""Two well-known networks, with random weights. Each takes the library whose layers it is built from."""
+"""Well-known networks, with random weights. Each takes the library whose layers it is built from."""
 
+import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -24,6 +26,90 @@ def voxel_backbone(spconv: ModuleType) -> Any:
 def _unit(before: int, after: int, kernel: int = 3, stride: int = 1, relu: bool = True) -> nn.Module:
     layers = [nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(after)]
     return nn.Sequential(*layers, *[nn.ReLU(inplace=True)] * relu)
+
+
+class Second(nn.Module):
+    """SECOND for KITTI's three classes, from points [n, 4] to at most 50 boxes [k, 7], scores [k] and labels [k].
+
+    The sizes and thresholds are those of mmdetection3d's configuration. `spconv` must have its `utils` imported, and `nms`
+    is called as `oddconv.torch.boxes.nms` is. `extent` is the range in metres: three minima, then three maxima.
+    """
+
+    ANCHORS = ((-0.6, 0.8, 0.6, 1.73), (-0.6, 1.76, 0.6, 1.73), (-1.78, 3.9, 1.6, 1.56))  # bottom, dx, dy, dz
+    THRESHOLD = 0.1
+    anchors: Tensor
+
+    def __init__(
+        self,
+        spconv: ModuleType,
+        nms: Callable[[Tensor, Tensor, float], Tensor],
+        extent: tuple[float, ...] = (0, -40, -3, 70.4, 40, 1),
+    ) -> None:
+        super().__init__()
+        self.sparse_tensor = spconv.SparseConvTensor
+        self.nms = nms
+        self.to_voxels = spconv.utils.PointToVoxel([0.05, 0.05, 0.1], list(extent), 4, 40_000, 5)
+        depth, height, width = self.to_voxels.grid_size
+        self.grid = [depth + 1, height, width]
+        self.encoder = voxel_backbone(spconv)
+        self.fine = nn.Sequential(_unit(256, 128), *[_unit(128, 128) for _ in range(5)])
+        self.coarse = nn.Sequential(_unit(128, 256, stride=2), *[_unit(256, 256) for _ in range(5)])
+        self.from_fine = _unit(128, 256, 1)
+        self.from_coarse = nn.Sequential(nn.ConvTranspose2d(256, 256, 2, 2, bias=False), nn.BatchNorm2d(256), nn.ReLU())
+        self.classify = nn.Conv2d(512, 6 * 3, 1)
+        self.regress = nn.Conv2d(512, 6 * 7, 1)
+        self.direct = nn.Conv2d(512, 6 * 2, 1)
+        nn.init.normal_(self.regress.weight, std=0.001)
+
+        rows = torch.linspace(extent[1], extent[4], height // 8)
+        columns = torch.linspace(extent[0], extent[3], width // 8)
+        centres = torch.cartesian_prod(rows, columns).flip(1)
+        shapes = torch.tensor([(*anchor, heading) for anchor in self.ANCHORS for heading in (0, math.pi / 2)])
+        self.register_buffer("anchors", torch.cat([centres.repeat_interleave(6, 0), shapes.repeat(len(centres), 1)], 1))
+
+    def features(self, points: Tensor) -> Tensor:
+        """The map that the heads read, [1, 512, H, W]."""
+        voxels, cells, counts = self.to_voxels(points)
+        x = self.sparse_tensor(voxels.sum(1) / counts[:, None], nn.functional.pad(cells, (1, 0)), self.grid, 1)
+        fine = self.fine(self.encoder(x).dense().flatten(1, 2))
+        return torch.cat([self.from_fine(fine), self.from_coarse(self.coarse(fine))], 1)
+
+    def forward(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        x = self.features(points)
+        logits, deltas, directions = (
+            head(x).permute(0, 2, 3, 1).reshape(len(self.anchors), -1)
+            for head in (self.classify, self.regress, self.direct)
+        )
+        best = logits.amax(1).topk(100).indices
+        boxes = _decoded(self.anchors[best], deltas[best], directions[best].argmax(1))
+        scores = logits[best].sigmoid()
+
+        kept = []
+        for label, score in enumerate(scores.unbind(1)):
+            rows = (score > self.THRESHOLD).nonzero()[:, 0]
+            rows = rows[self.nms(boxes[rows][:, [0, 1, 3, 4, 6]], score[rows], 0.01)]
+            kept.append(3 * rows + label)
+        places = torch.cat(kept)
+        places = places[scores.flatten()[places].argsort(descending=True)[:50]]
+        return boxes[places // 3], scores.flatten()[places], places % 3
+
+    @torch.no_grad()
+    def calibrate(self, points: Tensor) -> "Second":
+        """Like `calibrated`, and with biases at which 180 of this scan's scores pass the threshold."""
+        logits = self.classify(calibrated(self, points).features(points))[0].flatten(1)
+        lowest = logits.topk(11).values[:, -2:].mean(1)
+        self.classify.bias += torch.tensor(self.THRESHOLD).logit() - lowest  # type: ignore[operator]
+        return self
+
+
+def _decoded(anchors: Tensor, deltas: Tensor, half_turns: Tensor) -> Tensor:
+    """SECOND's boxes (x, y, bottom, dx, dy, dz, heading), from anchors of that form and the regression on them."""
+    sizes = anchors[:, 3:6] * deltas[:, 3:6].exp()
+    centres = anchors[:, :2] + deltas[:, :2] * anchors[:, 3:5].norm(dim=1, keepdim=True)
+    bottom = anchors[:, 2] + anchors[:, 5] * (deltas[:, 2] + 0.5) - sizes[:, 2] / 2
+    heading = anchors[:, 6] + deltas[:, 6]
+    heading = heading + math.pi * (half_turns - (heading / math.pi + 0.25).floor())
+    return torch.cat([centres, bottom[:, None], sizes, heading[:, None]], 1)
 
 
 class _Block(nn.Module):

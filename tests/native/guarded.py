@@ -24,9 +24,10 @@ class Case(NamedTuple):
     node: int
     inputs: list[np.ndarray]
     starve: bool = False  # also fail each of its requests for memory or threads, in turn
+    shift: int = 0  # bytes by which the inputs' addresses are off, to try the harness itself
 
     def encoded(self):
-        parts = [np.int64([self.node, self.starve, len(self.inputs)])]
+        parts = [np.int64([self.node, self.starve, self.shift, len(self.inputs)])]
         for x in self.inputs:
             parts += np.int64([onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.ndim, *x.shape]), x
         return b"".join(part.tobytes() for part in parts)

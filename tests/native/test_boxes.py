@@ -21,7 +21,7 @@ def built(request, tmp_path_factory):
 @pytest.mark.parametrize(("n", "m", "lists"), [(0, 0, 0), (0, 3, 2), (3, 0, 0), (1, 1, 1), (7, 9, 90), (1500, 40, 3)])
 def test_same_bits(built, make, n, m, lists):
     dtype, pair = built
-    assert len(pair.nodes) == 4
+    assert pair.nodes == 4
     shapes = {"a": (n,), "b": (m,), "c": (n,), "lists": (lists, n)}
     pair.assert_same_bits({name: make(*shape, seed=i, dtype=dtype) for i, (name, shape) in enumerate(shapes.items())})
 
@@ -43,7 +43,7 @@ def test_pairs_of_unequal_length_are_refused(built):
 
 def test_mmdeploys_node(tmp_path):
     pair = Pair(save(tmp_path, MMDEPLOY, 11))
-    assert len(pair.nodes) == 1
+    assert pair.nodes == 1
     for count in (0, 60):
         given, scores = crowd(1, count), tied_scores(1, 2, count)
         expected = [[0, c, row] for c in range(2) for row in greedy(given[0], scores[0, c], 0.2, floor=0.25)]

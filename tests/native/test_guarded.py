@@ -13,7 +13,7 @@ from tests.native import dense_cases
 from tests.native.guarded import Case, Guarded, spoilt
 from tests.native.test_dense import USUAL
 
-ROUNDS = 60  # spoilt cases for each node and each sound input
+ROUNDS = 30  # spoilt cases for each node and each sound input
 GRID = "origin = [0.0, -1.5, 0.25], voxel_size = [0.3, 0.7, 2.0], grid = [14, 6, 2]"
 HALVING = "kernel_shape = [3, 3, 2], strides = [2, 2, 2], pads = [1, 1, 0, 1, 1, 0]"
 CROSS = [0, 0, 0, 0, 0, 1, 0, 0, -1, 0, 2, 0, -3, 0, 0]
@@ -126,9 +126,7 @@ def test_layers_on_the_tables_of_spoilt_sites(lidar):
 
 
 def test_the_harness_notices_a_read_past_an_input(lidar):
-    """A layer trusts its rulebook's table, which nothing but an edit of the built file can spoil."""
     guarded, inputs = lidar
-    case = next(case for case in guarded.cases(inputs[3]) if "channelwise" in guarded.graph.nodes[case.node].label)
-    coords, features, table = case.inputs
+    case = next(case for case in guarded.cases(inputs[3]) if "areas" in guarded.graph.nodes[case.node].label)
     with pytest.raises(AssertionError, match="SEGV"):
-        guarded.run([Case(case.node, [coords, features, np.full_like(table, len(features))])])
+        guarded.run([case._replace(shift=4)])

@@ -33,6 +33,7 @@ static const Node *node;
 static size_t input_count, held_count;
 static Array given[MOST_TENSORS];
 static Block inputs[MOST_TENSORS], outputs[MOST_TENSORS], held[MOST_BLOCKS];
+static int64_t shift;            /* of the inputs' addresses, in bytes */
 static int64_t requests, denied; /* the request of that number fails */
 
 static size_t bytes_of(const Array *array) {
@@ -69,7 +70,7 @@ static void watched_advance(int64_t address) {
     open_entries(PROT_NONE);
     built_model.advance(address);
     open_entries(PROT_READ | PROT_WRITE);
-    if (block[ANSWER] == LAUNCH && mode != AS_BUILT) block[THREADS] = SEATS;
+    if (block[ANSWER] == LAUNCH) block[THREADS] = block[TEAM]; /* however small the launch is */
 }
 
 const Model watched_model = {.advance = watched_advance};
@@ -77,7 +78,7 @@ const Model watched_model = {.advance = watched_advance};
 static int lend_input(Host *host, size_t number, Array *array) {
     if (number >= input_count) return 0;
     *array = given[number];
-    array->data = inputs[number].bytes || mode == GUARD_AHEAD ? inputs[number].data : NULL;
+    array->data = inputs[number].bytes || mode == GUARD_AHEAD ? inputs[number].data + shift : NULL;
     return 1;
 }
 
@@ -177,11 +178,15 @@ int main(void) {
     for (int64_t number; (number = next_word()) >= 0;) {
         node = built_model.nodes + number;
         int starve = (int)next_word();
+        shift = next_word();
         input_count = (size_t)next_word();
         for (Array *array = given; array < given + input_count; array++) {
             array->dtype = (int)next_word();
             array->rank = (size_t)next_word();
-            for (size_t axis = 0; axis < array->rank; axis++) array->shape[axis % MAX_RANK] = next_word();
+            for (size_t axis = 0; axis < array->rank; axis++) {
+                int64_t length = next_word(); /* 1, for an axis too many */
+                if (axis < MAX_RANK) array->shape[axis] = length;
+            }
             array->data = malloc(bytes_of(array) + 1);
             assert(fread(array->data, 1, bytes_of(array), stdin) == bytes_of(array));
         }

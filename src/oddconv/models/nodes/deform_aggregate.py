@@ -17,7 +17,7 @@ from oddconv.models.nodes.shared.common import FLOAT, lengths, reshape
 from oddconv.models.nodes.shared.images import ImageStep
 from oddconv.models.nodes.shared.inference import axis_of
 from oddconv.models.nodes.shared.interpolation import origins, sample
-from oddconv.models.nodes.shared.native import NativeNode
+from oddconv.models.nodes.shared.native import NativeNode, NoNativeForm
 from oddconv.models.nodes.shared.step import expect_count
 from oddconv.models.onnx_tools import graphs
 from oddconv.models.onnx_tools.builder import Builder
@@ -93,7 +93,7 @@ def lower(b: Builder, given: Given, attrs: AggregateAttributes) -> Sequence[ir.V
 def native(n: NativeNode, given: Given, attrs: AggregateAttributes) -> Sequence[ir.Value]:
     channels = graphs.size(given["x"], 3 if attrs.channels_last else 1)
     if channels is None:
-        return lower(n.b, given, attrs)
+        raise NoNativeForm("the channels of its x must be fixed in the graph; declare them in the value_info")
     native_images.check_dtypes(given)
 
     def image(name: str, batch: int | None, depth: int, *size: int | None) -> View:

@@ -167,8 +167,6 @@ def _same_padding(b: Builder, size: ir.Value, out: ir.Value, w: Window, axis: in
 
 
 def native(n: NativeNode, given: Given, attrs: DeformConvAttributes) -> Sequence[ir.Value]:
-    if graphs.fixed(graphs.dims(given["weight"])) is None:
-        return lower(n.b, given, attrs)
     native_images.check_dtypes(given)
     weight = n.fixed_input("weight", given["weight"])
     w = geometry.window(attrs, weight.shape[2:])

@@ -91,8 +91,6 @@ def lower(b: Builder, given: Given, attrs: TransposedAttributes) -> Sequence[ir.
 
 
 def native(n: NativeNode, given: Given, attrs: TransposedAttributes) -> Sequence[ir.Value]:
-    if graphs.fixed(graphs.dims(given["weight"])) is None:
-        return lower(n.b, given, attrs)
     native_images.check_dtypes(given)
     weight = n.fixed_input("weight", given["weight"])
     channels, multiplier, *sides = weight.shape

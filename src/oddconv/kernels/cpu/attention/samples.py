@@ -65,6 +65,8 @@ def variant(spec: AttentionProblem) -> Variant:
     v = plain(host(), spec.dtype)
     if isinstance(spec.channels, Size):
         return v._replace(vectors=2)
+    if host().vector_bytes == 16 and host().registers == 32 and spec.channels % (4 * v.lanes) == 0:
+        return v._replace(vectors=4)  # on NEON, finding a corner takes more instructions than two vectors' sums
     lanes = min(max(1 << (spec.channels - 1).bit_length(), 4), v.lanes)
     return v._replace(lanes=lanes, vectors=2 if spec.channels >= 2 * lanes else 1)
 

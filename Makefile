@@ -5,13 +5,14 @@ BIN := $(VENV)/bin
 SCAN ?=
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench test-variants test-native environments test-oldest test-triton test-gpu sanitize-gpu bench-gpu check-install
+.PHONY: demo test lint bench test-variants test-native test-arm environments test-oldest test-triton test-gpu sanitize-gpu bench-gpu check-install
 
 demo: $(VENV)/.core
 	$(BIN)/oddconv demo $(SCAN)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile --ignore tests/native -m "not triton_check and not variants"
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile --ignore tests/native --ignore tests/arm \
+		-m "not triton_check and not variants"
 
 test-variants: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m variants
@@ -19,6 +20,10 @@ test-variants: $(VENV)/.dev
 # The library of `oddconv build`. These tests need gcc and g++, and run one library in the oldest onnxruntime too.
 test-native: $(VENV)/.dev .venv-onnxruntime/.made .venv-oldest/.made
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile tests/native -m "not variants" $(ARGS)
+
+# On any other processor than 64-bit Arm, these tests start a Python under qemu.
+test-arm: $(VENV)/.dev .venv-arm/.made
+	$(BIN)/python -m pytest -n 2 --dist loadfile tests/arm $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -53,6 +58,11 @@ environments: .venv-oldest/.made .venv-newest/.made
 .venv-onnxruntime/.made: tools/fetch_onnxruntime.sh $(VENV)/.dev
 	rm -rf $(@D)
 	tools/fetch_onnxruntime.sh $(BIN)/python $(@D)
+	touch $@
+
+.venv-arm/.made: tools/make_arm_python.sh $(VENV)/.dev
+	rm -rf $(@D)
+	tools/make_arm_python.sh $(BIN)/python $(@D)
 	touch $@
 
 .venv-%/.made: pyproject.toml tools/make_environment.sh tools/oldest.txt

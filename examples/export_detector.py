@@ -2,9 +2,9 @@
 
     python examples/export_detector.py detector.onnx
 
-It is the pattern to copy for your own detector: voxels, sparse layers, a head on the bird's-eye view, and rotated NMS for
-each class. Nothing in `forward` asks in Python how many points, voxels or boxes there are, so the file takes any scan.
-The weights are random, so the boxes mean nothing.
+It is the pattern to copy for your own detector: voxels, sparse layers, a head on the bird's-eye view, and rotated NMS
+for each class. Nothing in `forward` asks in Python how many points, voxels or boxes there are, so the file takes any
+scan. The weights are random, so the boxes mean nothing.
 """
 
 import argparse
@@ -28,7 +28,7 @@ MAX_BOXES = 100
 
 
 class Detector(nn.Module):
-    """Points (x, y, z, reflectance) [n, 4] to boxes (x, y, z, dx, dy, dz, heading) [k, 7], scores [k] and labels [k]."""
+    """Points (x, y, z, reflectance) [n, 4] to boxes (x, y, z, dx, dy, dz, heading) [k, 7], scores and labels [k]."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,7 +44,8 @@ class Detector(nn.Module):
         self.neck = nn.Sequential(nn.Conv2d(8 * 4, 16, 3, padding=1, bias=False), nn.ReLU())
         self.classify = nn.Conv2d(16, len(SIZES), 1)
         self.regress = nn.Conv2d(16, 7, 1)
-        nn.init.constant_(self.classify.bias, -2.21)  # empty space scores just below MIN_SCORE
+        self.classify.weight.data *= 30  # spreads the scores, so that rounding does not decide their order
+        nn.init.constant_(self.classify.bias, -2.5)  # empty space scores below MIN_SCORE
 
     def forward(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         voxels, cells, counts = self.to_voxels(points)

@@ -2,7 +2,7 @@
 
     python examples/export_mmdet3d.py CONFIG CHECKPOINT detector.onnx
 
-The file takes `points` [n, features], for any n, and gives `boxes`, `scores` and `labels` as the model's own `predict` does.
+The file takes `points` [n, features], for any n, and gives `boxes`, `scores` and `labels` as `predict` does.
 The voxeliser and the networks are mmdetection3d's, unchanged. Its post-processing asks in Python how many boxes are
 left, which no tracer can follow, so the two classes here do the same without a branch on the data.
 """
@@ -166,13 +166,19 @@ def main() -> None:
     arguments = parser.parse_args()
 
     oddconv.compat.install()  # before mmdetection3d imports spconv and mmcv's extension
+    from mmdet3d import models
     from mmdet3d.apis import init_model
 
     model = init_model(arguments.config, arguments.checkpoint, device="cpu")
-    if hasattr(model, "pts_bbox_head"):
+    parts = {name.removeprefix("pts_"): type(part) for name, part in model.named_children()}
+    if parts.get("middle_encoder") is not models.SparseEncoder:
+        parser.error("this recipe needs a SparseEncoder as the middle encoder")
+    if type(model) is models.CenterPoint:
         export(CenterPoint(model), torch.rand(100, model.pts_middle_encoder.in_channels), arguments.output)
-    else:
+    elif isinstance(model, models.VoxelNet) and parts["bbox_head"] is models.Anchor3DHead:
         export(Second(model), torch.rand(100, model.middle_encoder.in_channels), arguments.output)
+    else:
+        parser.error("this recipe needs a CenterPoint, or a VoxelNet with an Anchor3DHead")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ OTHER = simulate_scan(1, beams=32, azimuths=1024).points
 SCANS = {  # the points, and the fewest and the most boxes that show what the case is for
     "first": (FIRST, 10, MAX_BOXES),
     "more boxes than the limit": (OTHER, MAX_BOXES, MAX_BOXES),
-    "fewer boxes than the limit": (OTHER[:1500], 2, MAX_BOXES - 1),
+    "fewer boxes than the limit": (OTHER[::20].copy(), 10, MAX_BOXES - 1),
     "lost returns": (np.where(np.arange(len(OTHER))[:, None] % 7, OTHER, np.nan), 10, MAX_BOXES),
     "one point": (np.array([[20, -20, -1, 0.5]], np.float32), 0, 5),
     "all out of range": (FIRST + 500, 0, 0),

@@ -83,7 +83,7 @@ class Program(NamedTuple):
         return statistics.median(times)
 
 
-def _built(path: Path, turns: Sequence[Feeds]) -> Program:
+def built_program(path: Path, turns: Sequence[Feeds]) -> Program:
     built = build(path, target_named(None))
     assert not built.lowered, built.lowered
     path.with_suffix(".built").write_bytes(built.model)
@@ -178,16 +178,21 @@ def _bare_start(folder: Path) -> float:
     return Program.of(folder / "relu.onnx", None, [feeds]).first_result()
 
 
-def run(street: Voxels) -> Iterator[Table | Facts]:
+def compile_program(folder: Path) -> bool:
+    """Put `native.cpp`'s executable into the folder, or say why not and return False."""
     if not _ORT.exists() or not shutil.which("c++"):
         print("The built library's tables need c++, and the headers that make bench fetches", file=sys.stderr)
-        return
+        return False
+    runtime = f"-I{_ORT}/include", f"-L{_ORT}/lib", f"-Wl,-rpath,{_ORT}/lib", "-lonnxruntime"
+    source = Path(__file__).with_suffix(".cpp")
+    subprocess.run(["c++", "-std=c++17", "-O2", source, "-o", folder / "native", *runtime], check=True)
+    return True
+
+
+def run(street: Voxels) -> Iterator[Table | Facts]:
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        runtime = f"-I{_ORT}/include", f"-L{_ORT}/lib", f"-Wl,-rpath,{_ORT}/lib", "-lonnxruntime"
-        source = Path(__file__).with_suffix(".cpp")
-        subprocess.run(["c++", "-std=c++17", "-O2", source, "-o", folder / "native", *runtime], check=True)
-        yield from _tables(folder, street)
+        if compile_program(Path(scratch)):
+            yield from _tables(Path(scratch), street)
 
 
 def _tables(folder: Path, street: Voxels) -> Iterator[Table | Facts]:
@@ -199,7 +204,7 @@ def _tables(folder: Path, street: Voxels) -> Iterator[Table | Facts]:
         ["ms", OURS, "converted graph", "onnxruntime on one Relu", "more than that", "at most 100"],
     )
     for label, (path, turns) in models.items():
-        built = _built(path, turns)
+        built = built_program(path, turns)
         converted = _converted(path, turns)
         expected = _results(path, turns[0])
         check(built.outputs(expected), converted.outputs(expected), _TOLERANCE)
@@ -210,7 +215,7 @@ def _tables(folder: Path, street: Voxels) -> Iterator[Table | Facts]:
         else:
             check(built.outputs(expected), expected, _TOLERANCE)
             alone, activations = _our_nodes_alone(path, turns[0])
-            _check_bits(alone, _built(alone, [activations]), activations)
+            _check_bits(alone, built_program(alone, [activations]), activations)
         level.add(label, _against_load(path, built, turns))
         times = built.first_result(), converted.first_result(), _bare_start(folder)
         more = times[0] - times[2]

@@ -31,8 +31,8 @@ def _unit(before: int, after: int, kernel: int = 3, stride: int = 1, relu: bool 
 class Second(nn.Module):
     """SECOND for KITTI's three classes, from points [n, 4] to at most 50 boxes [k, 7], scores [k] and labels [k].
 
-    The sizes and thresholds are those of mmdetection3d's configuration. `spconv` must have its `utils` imported, and `nms`
-    is called as `oddconv.torch.boxes.nms` is. `extent` is the range in metres: three minima, then three maxima.
+    The sizes and thresholds are those of mmdetection3d's configuration. `spconv` must have its `utils` imported, and
+    `nms` is called as `oddconv.torch.boxes.nms` is. `extent` is the range in metres: three minima, then three maxima.
     """
 
     ANCHORS = ((-0.6, 0.8, 0.6, 1.73), (-0.6, 1.76, 0.6, 1.73), (-1.78, 3.9, 1.6, 1.56))  # bottom, dx, dy, dz

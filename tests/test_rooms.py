@@ -15,7 +15,8 @@ PACKAGE = Path(oddconv.__file__).parent
 @pytest.mark.parametrize(
     ("pattern", "room"),
     [
-        (r"numba\.(core|cpython)|llvmlite(\.| import )binding", "kernels/cpu/compiler/"),
+        (r"numba\.(core|cpython)", "kernels/cpu/compiler/"),
+        (r"llvmlite(\.| import )binding", ("kernels/cpu/compiler/", "native/objects.py")),
         (r"(?<!\")\btorch\._[A-Za-z]|\._base\b", "torch/engine/private.py"),
     ],
 )

@@ -9,6 +9,7 @@ import oddconv
 from oddconv.dispatch import registry
 from oddconv.dispatch.binding import Bindable
 from oddconv.dispatch.caller import Caller
+from oddconv.kernels.cpu.rulebook.inputs import SitesArgument
 from oddconv.ops.indices import Indices
 from oddconv.torch import deform_conv2d, sparse
 from tests.gpu.declared import declared
@@ -65,6 +66,12 @@ def test_a_training_step_builds_each_rulebook_and_each_derived_table_once(place,
     def recording(holder, name, make):
         return derived(holder, name, lambda: (made.append((holder.array, name)), make())[1])
 
+    def noting_sorts(argument, sites, arguments, outputs, *grid):
+        made.extend([(sites.array, "sorted")] * (argument.input.name in outputs))
+        remember(argument, sites, arguments, outputs, *grid)
+
+    remember = SitesArgument.remember
+    monkeypatch.setattr(SitesArgument, "remember", noting_sorts)
     monkeypatch.setattr(Indices, "derived", recording)
     choices = oddconv.explain(gradients, UNet().to(place), *(x.to(place) for x in cloud(14)))
     built = [choice.problem.kind for choice in choices if choice.key.op == "rulebook_coo"]
@@ -72,4 +79,6 @@ def test_a_training_step_builds_each_rulebook_and_each_derived_table_once(place,
     by_table = Counter(
         (array.data_ptr() if torch.is_tensor(array) else array.ctypes.data, name) for array, name in made
     )
-    assert len(by_table) >= len(built) and set(by_table.values()) == {1}
+    # A CPU sorts the caller's sites, and lists the pairs of the two tables that are not symmetric.
+    assert len(by_table) >= (3 if place.type == "cpu" else len(built))
+    assert set(by_table.values()) == {1}

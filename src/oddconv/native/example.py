@@ -25,7 +25,7 @@ def example(inputs: Sequence[TensorInfo], samples: Mapping[str, Array]) -> str:
 def _line(number: int, info: TensorInfo, sample: Array | None) -> str:
     if info.dtype is None or info.dtype.kind not in "biuf" or (info.shape is None and sample is None):
         return "    inputs.emplace_back(nullptr);  // make this one yourself: it is no numeric tensor of known rank"
-    declared = (None,) * np.ndim(sample) if info.shape is None else info.shape
+    declared = (None,) * np.asarray(sample).ndim if info.shape is None else info.shape
     lengths = (1, *[_SIDE] * len(declared)) if sample is None else np.shape(sample)
     shape = ", ".join(str(n if isinstance(n, int) else lengths[axis]) for axis, n in enumerate(declared))
     free = [axis for axis, n in enumerate(declared) if not isinstance(n, int)]

@@ -107,7 +107,9 @@ class Turned(Bound[BoxProblem]):
         margin = np.array([p.margin], np.float64)
 
         def run(operands: Operands) -> Array:
-            arrays = {name: np.require(call.native(operands[name]), self._dtype, "CA") for name in ("boxes", "points")}
+            arrays = {
+                name: np.require(call.native(operands[name]), self._dtype, ["C", "A"]) for name in ("boxes", "points")
+            }
             outputs = self._executor(call.team, call.frame, **arrays, rows=p.rows, columns=p.columns, margin=margin)
             return outputs["inside"]
 

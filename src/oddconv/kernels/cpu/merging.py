@@ -32,7 +32,7 @@ class _Rows(NamedTuple):
     features: Floats
     other_coords: Coords
     other_features: Floats
-    count: int
+    count: int  # type: ignore[assignment]
     axes: int
     channels: int
 
@@ -102,7 +102,7 @@ def _make_keys(v: Variant, job: _Keying, index: int) -> None:
 class _Runs(NamedTuple):
     keys: Int64s  # [count], sorted
     order: Int32s  # [count]: their rows
-    count: int
+    count: int  # type: ignore[assignment]
     starts: Int32s  # [sites + 1]: where each site's rows start in `order`
     site_of_row: Int32s  # or null
     sites: Int64s  # [1]

@@ -81,8 +81,8 @@ class Greedy(Bound[BoxProblem]):
         threshold = np.array([call.problem.threshold], np.float64)
 
         def run(operands: Operands) -> Array:
-            boxes = np.require(call.native(operands["boxes"]), self._dtype, "CA")
-            return self._executor(call.team, boxes=boxes, lists=1, length=rows, threshold=threshold)["kept"][0]
+            boxes = np.require(call.native(operands["boxes"]), self._dtype, ["C", "A"])
+            return self._executor(call.team, boxes=boxes, lists=1, length=rows, threshold=threshold)["kept"].ravel()
 
         return run
 

@@ -13,7 +13,7 @@ from oddconv.kernels.cpu.runtime.views import View
 
 class _Job(NamedTuple):
     keys: Int64s
-    count: int
+    count: int  # type: ignore[assignment]
     chunk: int  # keys in a task
     summary: Int64s  # [chunks, 3]
 

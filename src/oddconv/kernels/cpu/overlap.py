@@ -75,7 +75,7 @@ class Clamped(Bound[BoxProblem]):
         executor = self._executor(p.paired)
 
         def run(operands: Operands) -> Array:
-            a, b = (np.require(call.native(operands[name]), self._dtype, "CA") for name in "ab")
+            a, b = (np.require(call.native(operands[name]), self._dtype, ["C", "A"]) for name in "ab")
             areas = executor(call.team, call.frame, a=a, b=b, rows=p.rows, columns=p.columns)["areas"]
             return areas.astype(p.dtype, copy=False)
 

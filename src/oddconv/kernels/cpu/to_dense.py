@@ -31,7 +31,7 @@ def _find_last_batch(v: Variant, job: _Batches, index: int) -> None:
 
 
 class _Tiles(NamedTuple):
-    count: int
+    count: int  # type: ignore[assignment]
     per_item: int  # of the batch
     shift: int  # a tile has 2**shift cells
     cells: int  # of one item

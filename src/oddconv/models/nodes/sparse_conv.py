@@ -73,7 +73,7 @@ def native(n: NativeNode, given: Given, attrs: SparseConvAttributes) -> Sequence
         (y,) = n.finish(n.call(SPARSE_CONV, operands, {"relu": False})["out"])
         total = n.b.Add(y, n.b.CastLike(residual, y))
         result = n.b.Relu(total) if attrs.relu else total
-        result.dtype = y.dtype
+        result.type = y.type
         return [result]
     if residual is not None:
         operands |= _broadcast_rows(n, table, n.input("residual", residual, (None, out_channels)))

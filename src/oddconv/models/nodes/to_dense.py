@@ -46,8 +46,9 @@ class ToDenseStep(NodeStep[ToDenseAttributes]):
         batch, grid = geometry.split_extent(extent, rank)
         if batch >= 0:
             check_fits("the dense tensor", (batch, *grid, features.shape[1]), features.itemsize)
-        flags = {"channels_last": bool(self.attrs.channels_last), "lenient": bool(self.attrs.lenient)}
-        return _to_dense(coords, features, np.asarray(extent, np.int64), rank=rank, **flags)
+        last = bool(self.attrs.channels_last)
+        extent = np.asarray(extent, np.int64)
+        return _to_dense(coords, features, extent, rank=rank, channels_last=last, lenient=bool(self.attrs.lenient))
 
 
 def _width(given: Given) -> int:
@@ -82,8 +83,8 @@ def native(n: NativeNode, given: Given, attrs: ToDenseAttributes) -> Sequence[ir
     extent = n.input("extent", given["extent"], (width,))
     if extent.dtype not in ("int32", "int64"):
         raise TypeError(f"an extent must be int32 or int64, got {extent.dtype}")
-    flags = {"channels_last": bool(attrs.channels_last), "lenient": bool(attrs.lenient)}
-    return n.finish(*to_dense(n.plan, *rows, extent, rank=width - 1, **flags))
+    last = bool(attrs.channels_last)
+    return n.finish(*to_dense(n.plan, *rows, extent, rank=width - 1, channels_last=last, lenient=bool(attrs.lenient)))
 
 
 RECORD = NodeRecord(schema.TO_DENSE, floats=("features",), infer=infer, step=ToDenseStep, lower=lower, native=native)

@@ -114,7 +114,7 @@ def group_rows(plan: Plan, sites: FirstRows, table: View, centre: int) -> Groups
 
 class _Merging(NamedTuple):
     features: Floats
-    count: int  # their rows
+    count: int  # type: ignore[assignment]  # their rows
     channels: int
     rows: Int32s
     ends: Int32s
@@ -216,7 +216,7 @@ def append_merged_now(features: Array, groups: Groups[Array], takes_max: bool) -
     """`append_merged`, for float32 or float64 features."""
     outputs = _merger(features.dtype.name)(
         team(None),
-        features=np.require(features, features.dtype.name, "CA"),
+        features=np.require(features, features.dtype.name, ["C", "A"]),
         count=features.shape[0],
         channels=features.shape[1],
         rows=groups.rows,

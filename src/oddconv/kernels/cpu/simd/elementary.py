@@ -10,7 +10,6 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from oddconv.kernels.cpu.compiler.native import I64, call_llvm, intrinsic
 from oddconv.kernels.cpu.compiler.translate import inline, routine
@@ -30,8 +29,12 @@ def _arctan_of_inverse(n: int) -> int:
 def _emit_quarter_turns(builder: Any, angle: Any, pi: int) -> Any:
     """The quarter turns of an angle of at least 0.5, modulo 4, with 190 bits after the point."""
     inverse = (2 << (_PI_BITS + _INVERSE_BITS)) // pi
-    content = cgutils.make_bytearray(inverse.to_bytes(_INVERSE_BITS // 8 + 32, "little"))
-    table = cgutils.global_constant(builder, "two_over_pi", content)
+    content = bytearray(inverse.to_bytes(_INVERSE_BITS // 8 + 32, "little"))
+    kind = ir.ArrayType(ir.IntType(8), len(content))
+    table = ir.GlobalVariable(builder.module, kind, builder.module.get_unique_name("two_over_pi"))
+    table.linkage = "internal"
+    table.global_constant = True
+    table.initializer = kind(content)
     word = builder.bitcast(angle, I64)
     mantissa = builder.or_(builder.and_(word, I64(2**52 - 1)), I64(2**52))
     exponent = builder.sub(builder.lshr(word, I64(52)), I64(1075))  # angle = mantissa * 2 ** exponent
@@ -52,12 +55,15 @@ def _reduce(angle: Any) -> Any:
         whole = builder.trunc(builder.lshr(builder.add(turns, _I192(1 << 189)), _I192(190)), I64)
         fraction = builder.sext(builder.trunc(builder.lshr(turns, _I192(62)), _I128), _I256)
         rest = builder.mul(fraction, _I256(pi >> (_PI_BITS - 125)))  # in radians, with 254 bits after the point
-        parts = []
+        parts: list[ir.Value] = []
         for shift in (202, 150, 98):
             digits = builder.trunc(builder.ashr(rest, _I256(shift)), I64)
             digits = builder.and_(digits, I64(2**52 - 1)) if parts else digits
             parts.append(builder.fmul(builder.sitofp(digits, _DOUBLE), _DOUBLE(2.0 ** (shift - 254))))
-        return cgutils.pack_struct(builder, [whole, *parts])
+        result = ir.LiteralStructType([I64, *[_DOUBLE] * len(parts)])(None)
+        for place, value in enumerate([whole, *parts]):
+            result = builder.insert_value(result, value, place)
+        return result
 
     return types.Tuple([types.int64, *[types.float64] * 3]), emit
 

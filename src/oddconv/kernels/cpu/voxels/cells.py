@@ -75,7 +75,7 @@ def locate(plan: Plan, positions: View, grid: Grid, keys: View) -> None:
 
 class _Decoding(NamedTuple):
     keys: Int64s
-    count: int
+    count: int  # type: ignore[assignment]
     axes: int
     sizes: Int64s
     cells: Floats  # of the variant's dtype, which here is an integer type

@@ -16,7 +16,7 @@ _CLEARED = 1 << 15  # elements in a task
 
 class _Job(NamedTuple):
     points: Floats
-    count: int
+    count: int  # type: ignore[assignment]
     width: int
     voxel_of_point: Int64s
     place: Int64s

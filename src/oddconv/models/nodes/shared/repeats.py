@@ -30,7 +30,7 @@ class RepeatedRows(NamedTuple):
         from oddconv.kernels.cpu.rulebook.every_row import divide_by_counts_now
 
         extended = self.extended(features, takes_max=False)
-        sums: Array = np.require(pool_by_sum(extended), extended.dtype, "CAW")
+        sums: Array = np.require(pool_by_sum(extended), extended.dtype, ["C", "A", "W"])
         divide_by_counts_now(sums, self.table, len(features), self.ends)
         return sums
 

@@ -55,6 +55,7 @@ def test_one_image_gives_the_backward_pass_32_tasks(channels, side, monkeypatch)
         launches.append((work, tasks))
         share(function, block, tasks, work, *rest)
 
+    monkeypatch.setattr(threads, "PATIENCE", 0)
     monkeypatch.setattr(threads, "share", noted)
     assert_right_at_any_thread_count(deformable(channels, side, spread=2))
     assert max(launches)[1] >= 32

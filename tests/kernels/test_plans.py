@@ -107,3 +107,13 @@ def test_products_are_equal_in_any_order():
     a, b = Variable("a"), Variable("b")
     assert isinstance(a * b, sizes.Formula)
     assert 2 * (a * b) * 3 == (b * 6) * a != a * a * 6
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(0, 3), (3, 0), (1, 1), (4, 5)])
+def test_loops_nest_and_see_their_counters(outer, inner):
+    plan = Plan()
+    total = Variable("total")
+    with plan.repeat(plan.argument("outer")) as i, plan.repeat(plan.argument("inner") + i) as j:
+        plan.let(total, total + 10 * i + j)
+    found = reporting(plan, [total])(ALONE, outer=outer, inner=inner)["out"]
+    assert found == [sum(10 * i + j for i in range(outer) for j in range(inner + i))]

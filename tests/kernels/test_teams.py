@@ -118,6 +118,7 @@ def test_another_thread_keeps_its_own_team_too():
 @pytest.mark.parametrize(("variable", "limit", "expected"), [(1, None, 1), (3, None, 3), (12, None, 12), (3, 5, 5)])
 def test_the_environment_sets_the_count_for_tensors(variable, limit, expected, monkeypatch):
     used, run = [], threads._run
+    monkeypatch.setattr(threads, "PATIENCE", 0)
     monkeypatch.setattr(threads, "_run", lambda *args: (used.append(args[-1]), run(*args)))
     monkeypatch.setenv("ODDCONV_THREADS", str(variable))
     torch.set_num_threads(8)
@@ -154,8 +155,25 @@ def test_spare_members_of_a_team_write_nothing(name, team, monkeypatch):
 
     monkeypatch.setattr(buffers, "borrow", borrow_with_margin)
     monkeypatch.setattr(buffers, "give_back", lambda memory: None)
+    monkeypatch.setattr(threads, "PATIENCE", 0)
     monkeypatch.setattr(threads, "_run", run_in_turn)
     with oddconv.options(threads=3):
         np.testing.assert_equal(step(), alone)
     assert borrowed
     assert all((margin == 0xA5).all() for margin in borrowed)
+
+
+@pytest.mark.usefixtures("tiny_jobs_are_shared")
+@pytest.mark.parametrize("team", [1, 3])
+def test_the_planner_launches_by_itself_while_its_patience_lasts(team, monkeypatch):
+    """Python gets a turn after so much work, to see Ctrl-C."""
+    step, launches, share = step_of("conv3d_coo-tiled"), [], threads.share
+    torch.set_num_threads(team)
+    expected = step()
+    step()  # which finds the room that the first lacked
+    monkeypatch.setattr(threads, "share", lambda *args: (launches.append(args), share(*args)))
+    np.testing.assert_equal(step(), expected)
+    assert not launches
+    monkeypatch.setattr(threads, "PATIENCE", 1)
+    np.testing.assert_equal(step(), expected)
+    assert launches

@@ -67,6 +67,7 @@ def teams(monkeypatch):
     """The threads that each launch may use."""
     sizes, share = [], threads.share
     monkeypatch.setattr(threads, "THREAD_WORK", 1)
+    monkeypatch.setattr(threads, "PATIENCE", 0)
     monkeypatch.setattr(threads, "share", lambda *args: (sizes.append(args[-1].size), share(*args)))
     oddconv.dispatch.registry.forget()
     yield sizes

@@ -142,6 +142,7 @@ def test_pytorchs_thread_count_is_followed_and_left_alone(count, monkeypatch):
     from oddconv.kernels.cpu.runtime import threads
 
     used, run, before = [], threads._run, torch.get_num_threads()
+    monkeypatch.setattr(threads, "PATIENCE", 0)
     monkeypatch.setattr(threads, "_run", lambda *args: (used.append(args[-1]), run(*args)))
     torch.set_num_threads(count)
     try:

@@ -112,7 +112,7 @@ class Tables:
         block[planner.CODE] = f"(int64_t){_integers(assembly.code)}"
         block[planner.LAUNCHES] = f"(int64_t){_array('int64_t', launches)}"
         block[planner.THREAD_WORK] = str(threads.THREAD_WORK)
-        block[planner.SMALL_WORK] = str(2 * threads.THREAD_WORK)
+        block[planner.PATIENCE] = "INT64_MAX"
         fields = [
             c_string(node.label.encode("utf-8", "replace")[:_LABEL].decode("utf-8", "ignore")),
             f"{len(block)}, {_array('int64_t', block)}",

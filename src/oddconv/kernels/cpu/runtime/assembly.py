@@ -48,7 +48,7 @@ class Assembly:
         block: The words with which a call starts.
         code: The instructions.
         jobs, results, failures: What the planner's answers refer to by number.
-        room: The bytes of the temporaries and the scratch whose sizes are fixed.
+        room: The bytes of the scratch, and of the temporaries that every call has, whose sizes are fixed.
     """
 
     def __init__(self, steps: Sequence[Step], supplied: Collection[Variable] = ()) -> None:
@@ -112,14 +112,27 @@ class Assembly:
                     self._emit(planner.FAIL, len(self.failures) - 1, condition)
                 case plan.When():
                     self._add_branch(step)
+                case plan.Repeat():
+                    self._add_loop(step)
 
     def _add_branch(self, branch: plan.When) -> None:
         """Afterwards only the formulas that were computed before the branch, and are still right, can be reused."""
         self._emit(planner.SKIP, 0, branch.condition)
         target = len(self.code) - planner.INSTRUCTION + 1
         before = dict(self._computed)
+        certain = self._temporary_bytes
         self._add_steps(branch.steps)
+        self._temporary_bytes = certain
         self._computed = {formula: at for formula, at in before.items() if self._computed.get(formula) == at}
+        self.code[target] = len(self.code)
+
+    def _add_loop(self, loop: plan.Repeat) -> None:
+        self._add_steps([plan.Let(loop.counter, 0)])
+        start = len(self.code)
+        self._emit(planner.SKIP, 0, loop.counter < loop.times)
+        target = len(self.code) - planner.INSTRUCTION + 1
+        self._add_steps([*loop.steps, plan.Let(loop.counter, loop.counter + 1)])
+        self._emit(planner.SKIP, start, 0)
         self.code[target] = len(self.code)
 
     def _add_launch(self, launch: plan.Launch) -> None:

@@ -13,6 +13,8 @@ from oddconv.base.checks import Array, Shape
 from oddconv.base.memory import KEPT_BLOCKS, KEPT_BYTES, SMALLEST_KEPT, address_of, check_fits
 from oddconv.dispatch.frame import Frame
 
+LARGEST_SPARE = 16 << 20  # bytes of working memory that a call gets without a search
+_LARGE_SPARES = 2
 _UNALIGNED = 4 << 10  # bytes, below which aligning an array takes longer than it saves
 
 
@@ -29,7 +31,7 @@ class Block:
 
 _free: list[Block] = []  # the latest, and so the warmest, at the end
 _free_bytes = [0]  # threads may race for this, so it is counted again before it is relied on
-_spare: list[Block] = []  # of the smallest size; at most two for each thread that has called
+_spare: list[Block] = []  # working memory: at most two for each thread that has called, and few of them large
 
 
 class Lease:
@@ -74,17 +76,20 @@ def take(size: int, roomy: bool = True) -> Block | Lease:
 
 
 def borrow(size: int) -> Block | Lease:
-    """`take` for one call's working memory. A small block comes at once, if one was given back."""
-    if size >= SMALLEST_KEPT:
+    """`take` for one call's working memory. Unless it is vast, every call gets the same, which is thus in the cache."""
+    if size > LARGEST_SPARE:
         return take(size, roomy=False)
     try:
-        return _spare.pop()
+        spare = _spare.pop()
     except IndexError:
-        return Block(SMALLEST_KEPT)
+        return Block(max(size, SMALLEST_KEPT))
+    return spare if spare.size >= size else Block(size)
 
 
 def give_back(memory: Block | Lease) -> None:
-    if isinstance(memory, Block):
+    if not isinstance(memory, Block):
+        return
+    if memory.size <= SMALLEST_KEPT or len(_spare) < _LARGE_SPARES:
         _spare.append(memory)
 
 

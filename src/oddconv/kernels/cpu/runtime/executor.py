@@ -11,7 +11,7 @@ from oddconv.base.sizes import Variable
 from oddconv.dispatch.frame import ARRAYS, Frame
 from oddconv.dispatch.options import Team
 from oddconv.kernels.cpu.compiler.jit import c_function
-from oddconv.kernels.cpu.compiler.tasks import COUNT, SCRATCH_STEP, compiled
+from oddconv.kernels.cpu.compiler.tasks import COUNT, LINE, SCRATCH_STEP, THREADS, compiled
 from oddconv.kernels.cpu.runtime import buffers, planner, threads
 from oddconv.kernels.cpu.runtime.assembly import Assembly, Word
 from oddconv.kernels.cpu.runtime.plan import Plan
@@ -63,7 +63,6 @@ class Executor:
         block = self._blank[:]
         block[planner.TEAM] = team.size
         block[planner.THREAD_WORK] = threads.THREAD_WORK
-        block[planner.SMALL_WORK] = 0 if team.affinity else 2 * threads.THREAD_WORK
         return block
 
     def finish(self, block: Block, team: Team, frame: Frame, outputs: dict[str, Array]) -> None:
@@ -72,12 +71,20 @@ class Executor:
         block[FREE] = room.start
         block[END] = room.start + room.size
         address = block.buffer_info()[0]
+        threads.offer(block, team)
         self._advance(address)
         held: list[buffers.Block | buffers.Lease] = []
         while block[ANSWER] != DONE:
             self._serve(block, team, frame, outputs, held)
+            self._widen(block[FREE] - room.start + sum([each.size + 64 for each in held]), block)
             self._advance(address)
         buffers.give_back(room)
+
+    def _widen(self, temporaries: int, block: Block) -> None:
+        """Give later calls room for what this one has asked for, so that their planner need not ask."""
+        needed = temporaries + block[THREADS] * (block[SCRATCH_STEP] + 8 * LINE)
+        if self._room < needed <= buffers.LARGEST_SPARE:
+            self._room = needed
 
     def _serve(
         self,
@@ -93,6 +100,7 @@ class Executor:
             function = compiled(self._assembly.jobs[subject].entry)
             self._launches[2 * subject] = function.address
             threads.share(function, block, block[COUNT], block[AMOUNT], block[SCRATCH_STEP], team)
+            threads.offer(block, team)
         elif answer == planner.ALLOCATE:
             held.append(buffers.take(block[AMOUNT]))
             block[subject] = held[-1].start

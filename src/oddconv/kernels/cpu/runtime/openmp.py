@@ -18,6 +18,7 @@ _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC
 
 class Runtime(NamedTuple):
     parallel: Callable[[int, int, int, int], None]  # takes a C function, its argument, the team's size, and flags
+    parallel_address: int
     thread_number: int  # the address of `omp_get_thread_num`
 
 
@@ -41,14 +42,15 @@ def linked_to(library: str) -> Runtime | None:
         return None
     parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     parallel.restype = None
-    return Runtime(parallel, ctypes.cast(runtime.omp_get_thread_num, ctypes.c_void_p).value or 0)
+    addresses = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in (parallel, runtime.omp_get_thread_num))
+    return Runtime(parallel, *addresses)
 
 
 def _library_of(function: object) -> ctypes.CDLL:
     """The shared library that defines a C function."""
     found = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the file's name
     ctypes.CDLL(None).dladdr(function, found)
-    return ctypes.CDLL(os.fsdecode(found[0]))
+    return ctypes.CDLL(os.fsdecode(found[0] or b""))
 
 
 def _may_be_forked() -> bool:

@@ -92,7 +92,13 @@ class When(NamedTuple):
     steps: list["Step"]
 
 
-Step: TypeAlias = Allocate | Output | Launch | Read | Write | Let | Require | When
+class Repeat(NamedTuple):
+    counter: Variable
+    times: int
+    steps: list["Step"]
+
+
+Step: TypeAlias = Allocate | Output | Launch | Read | Write | Let | Require | When | Repeat
 
 
 class Plan:
@@ -172,10 +178,25 @@ class Plan:
         finally:
             self.steps = outer
 
+    @contextmanager
+    def repeat(self, times: int) -> Iterator[int]:
+        """The steps of a `with` block run so many times. It gives their count so far. Allocate before the block."""
+        outer = self.steps
+        self.steps = []
+        counter = Variable("counter")
+        try:
+            yield counter
+            outer.append(Repeat(counter, times, self.steps))
+        finally:
+            self.steps = outer
+
 
 def replaced(steps: Sequence[Step], replace: Callable[[Step], Sequence[Step]]) -> list[Step]:
-    """The steps, with any others in the place of each, inside a `when` too."""
+    """The steps, with any others in the place of each, inside a `when` or a `repeat` too."""
     result: list[Step] = []
     for step in steps:
-        result += [When(step.condition, replaced(step.steps, replace))] if isinstance(step, When) else replace(step)
+        if isinstance(step, When | Repeat):
+            result.append(step._replace(steps=replaced(step.steps, replace)))
+        else:
+            result += replace(step)
     return result

@@ -3,8 +3,8 @@
 All of a call's state is in its *block* of 64-bit words: the tasks' header, the planner's, and a *place* for each
 number of the plan. An instruction is five words: what to do, a target, and the places of three operands.
 
-`advance` computes sizes, checks them, hands out memory from the block's *room*, and runs the launches that are too
-small for a second thread. It returns with one of these in `ANSWER`, and the next call goes on from there.
+`advance` computes sizes, checks them, hands out memory from the block's *room*, and runs the launches that need one
+thread or have an OpenMP team. It returns with one of these in `ANSWER`, and the next call goes on from there.
 
     DONE
     ALLOCATE   Put the address of `AMOUNT` bytes, on a cache line and for the rest of the call, at the place `SUBJECT`.
@@ -18,17 +18,21 @@ small for a second thread. It returns with one of these in `ANSWER`, and the nex
 
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 
 from oddconv.base.sizes import LARGEST, OPERATIONS
-from oddconv.kernels.cpu.compiler.native import Int64s, call_c, int32s_at, int64s_at, intrinsic
-from oddconv.kernels.cpu.compiler.tasks import COUNT, HEADER, JOB, SCRATCH, SCRATCH_STEP, THREADS
+from oddconv.kernels.cpu.compiler.native import I32, I64, Int64s, call_c, int32s_at, int64s_at, intrinsic
+from oddconv.kernels.cpu.compiler.tasks import CLAIMED, COUNT, HEADER, JOB, LINE, NUMBER, SCRATCH, SCRATCH_STEP, THREADS
 from oddconv.kernels.cpu.compiler.translate import inline
 
 # The planner's header. LAUNCHES points to each launch's function, or 0 if that is not loaded yet, and its job.
 # The room runs from FREE to END. A launch gets a thread for each THREAD_WORK, up to TEAM.
-CODE, LAUNCHES, STAGE, FREE, END, TEAM, THREAD_WORK, SMALL_WORK, ANSWER, SUBJECT, AMOUNT = range(HEADER, HEADER + 11)
-PLACES = HEADER + 11
+CODE, LAUNCHES, STAGE, FREE, END, TEAM, THREAD_WORK, ANSWER, SUBJECT, AMOUNT = range(HEADER, HEADER + 10)
+# PATIENCE is the work that it may still launch by itself. The other two are OpenMP's `GOMP_parallel` and
+# `omp_get_thread_num`, or null.
+PATIENCE, PARALLEL, THREAD_NUMBER = range(HEADER + 10, HEADER + 13)
+PLACES = HEADER + 13
 
 # Instructions: the formulas' operations, and then the steps. Those that an executor may be asked for are answers too.
 ADD, MULTIPLY, DIVIDE, REMAINDER, LEAST, MOST, LESS, EQUAL, BOTH, EITHER, KEEP = range(11)
@@ -101,6 +105,41 @@ def _answer(block: Int64s, answer: int, subject: int, amount: int) -> None:
     block[AMOUNT] = amount
 
 
+@intrinsic
+def _on_whole_team(parallel: Any, function: Any, block: Any) -> Any:
+    """Call `GOMP_parallel` for a team of the default size. `threads` says why no smaller one will do."""
+    kind = ir.FunctionType(ir.VoidType(), [I64, I64, I32, I32]).as_pointer()
+
+    def emit(builder: Any, parallel: Any, function: Any, block: Any) -> None:
+        builder.call(builder.inttoptr(parallel, kind), [function, block, I32(0), I32(0)])
+
+    return types.none, emit
+
+
+@inline
+def _try_launch(address: int, function: int, work: int) -> bool:
+    """Run the launch that the header describes, unless it needs the executor's threads or memory."""
+    block = int64s_at(address)
+    threads = block[THREADS]
+    if not function or work >= block[PATIENCE] or (threads > 1 and not block[PARALLEL]):
+        return False
+    counts = 8 * LINE * threads if threads > 1 else 0
+    if block[SCRATCH_STEP] > (block[END] - block[FREE] - counts) // threads:
+        return False
+    block[PATIENCE] -= work
+    block[CLAIMED] = block[FREE]
+    block[SCRATCH] = block[FREE] + counts
+    if threads == 1:
+        call_c(function, address, 0)
+        return True
+    for thread in range(threads):
+        int64s_at(block[CLAIMED])[thread * LINE] = 0
+    block[NUMBER] = block[THREAD_NUMBER]
+    _on_whole_team(block[PARALLEL], function, address)
+    block[NUMBER] = 0
+    return True
+
+
 def advance(address: int) -> None:
     block = int64s_at(address)
     while True:
@@ -135,10 +174,8 @@ def advance(address: int) -> None:
                 block[JOB] = launch[1]
                 block[COUNT] = a
                 block[THREADS] = max(min(a, b // block[THREAD_WORK], block[TEAM]), 1)
-                block[SCRATCH] = block[FREE]
                 block[SCRATCH_STEP] = block[instruction[4]]
-                if b >= block[SMALL_WORK] or not launch[0] or block[SCRATCH_STEP] > block[END] - block[FREE]:
+                if not _try_launch(address, launch[0], b):
                     return _answer(block, LAUNCH, target, b)
-                call_c(launch[0], address, 0)
         elif kind != FAIL or not a:
             return _answer(block, kind, target, 0)

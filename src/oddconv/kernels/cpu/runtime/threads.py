@@ -10,13 +10,27 @@ from oddconv import kernels
 from oddconv.dispatch.options import Team
 from oddconv.kernels.cpu.compiler.jit import CFunction
 from oddconv.kernels.cpu.compiler.tasks import CLAIMED, COUNT, FIRST, LINE, NUMBER, SCRATCH, SCRATCH_STEP, THREADS
-from oddconv.kernels.cpu.runtime import buffers, openmp, workers
+from oddconv.kernels.cpu.runtime import buffers, openmp, planner, workers
 
 THREAD_WORK = 1 << 19  # multiply-adds that pay for one more thread
 _WAVE_WORK = 1 << 34  # multiply-adds for each thread between two chances for Python to see Ctrl-C
+PATIENCE = _WAVE_WORK  # that the planner may launch by itself
 # OpenMP's default size, which PyTorch sets and uses. For a smaller team GNU's runtime would end the spare workers,
 # and PyTorch's next operator would have to start new ones.
 _WHOLE_TEAM = 0
+
+
+def _lent(team: Team) -> openmp.Runtime | None:
+    return openmp.of_pytorch() if team.lent and not kernels.forked else None
+
+
+def offer(block: "array.array[int]", team: Team) -> None:
+    """Let the planner launch by itself, with no Python between its launches. Threads that are pinned need `share`."""
+    if team.affinity is None:
+        block[planner.PATIENCE] = PATIENCE
+        if team.size > 1 and (runtime := _lent(team)):
+            block[planner.PARALLEL] = runtime.parallel_address
+            block[planner.THREAD_NUMBER] = runtime.thread_number
 
 
 def share(function: CFunction, block: "array.array[int]", tasks: int, work: int, scratch: int, team: Team) -> None:
@@ -44,7 +58,7 @@ def _run(function: CFunction, block: "array.array[int]", address: int, team: Tea
             os.sched_setaffinity(0, before)
     elif threads == 1:
         function.call(address, 0)
-    elif team.lent and not kernels.forked and (runtime := openmp.of_pytorch()):
+    elif runtime := _lent(team):
         block[NUMBER] = runtime.thread_number
         runtime.parallel(function.address, address, _WHOLE_TEAM, 0)
     else:

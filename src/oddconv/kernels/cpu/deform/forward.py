@@ -13,12 +13,12 @@ import math
 from typing import NamedTuple
 
 from oddconv.base.checks import Shape
-from oddconv.base.sizes import least, most
+from oddconv.base.sizes import equal, least, most
 from oddconv.dispatch.binding import Call, serve
 from oddconv.dispatch.kernel import Declined, Score
 from oddconv.kernels.cpu.compiler.halves import as_factors
 from oddconv.kernels.cpu.compiler.native import Floats, Int64s, Variant, for_rows
-from oddconv.kernels.cpu.deform import sampling
+from oddconv.kernels.cpu.deform import products_first, sampling
 from oddconv.kernels.cpu.deform.sampling import Sampler, Table, blend, locate, open_table
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Planned, Program
@@ -190,7 +190,8 @@ class Tiled(Planned[DeformProblem]):
             sum_rows=z.tile + v.rows,
         )
         tasks = p.batch * z.groups * -(-z.out_channels // z.part) * -(-math.prod(p.out_size) // z.tile)
-        program.launch(_convolve, v, job, tasks=tasks, work=work, scratch=scratch)
+        with program.plan.when(equal(products_first.record(program, job.sampler, job.weights, job.epilogue), 0)):
+            program.launch(_convolve, v, job, tasks=tasks, work=work, scratch=scratch)
 
 
 serve(DEFORM, Tiled)

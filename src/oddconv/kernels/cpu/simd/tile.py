@@ -20,6 +20,7 @@ from oddconv.kernels.cpu.compiler.native import (
     Variant,
     address,
     emit_loop,
+    emit_prefetch,
     emit_variable,
     intrinsic,
     llvm_type,
@@ -29,6 +30,7 @@ from oddconv.kernels.cpu.runtime.machine import Machine, host
 from oddconv.kernels.cpu.simd.vector import Vector, emit_fma, emit_load, emit_splat, emit_store
 
 _MAX_ROWS = 8  # each row's address takes a general register
+_SHALLOW = 32  # a deeper product is worth asking for C's lines before it starts
 
 
 class Panels(NamedTuple):
@@ -88,6 +90,10 @@ def _product(v: Any, a_rows: Any, a_step: Any, b: Any, b_step: Any, depth: Any, 
 
         a = [row(a_rows, i) for i in rows]
         sums = [[emit_variable(builder, kind(None)) for _ in vectors] for _ in rows]
+        with builder.if_then(builder.icmp_signed(">", depth, I64(_SHALLOW))):
+            for i in rows:
+                for j in range(0, v.variant.width, v.variant.line):
+                    emit_prefetch(builder, builder.gep(builder.gep(row(c[0], i), [c[1]]), [I64(j)]))
         with emit_loop(builder, depth) as k:
             b_row = builder.gep(b, [builder.mul(k.index, b_step)])
             a_column = builder.mul(k.index, a_step)

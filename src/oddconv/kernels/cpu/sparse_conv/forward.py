@@ -11,7 +11,7 @@ transposed weights: from a symmetric table with its taps mirrored, and otherwise
 from collections.abc import Callable
 from typing import NamedTuple
 
-from oddconv.base.sizes import least, most
+from oddconv.base.sizes import equal, least, most
 from oddconv.dispatch.binding import Call, serve
 from oddconv.kernels.cpu.compiler.halves import is_half, typed_like
 from oddconv.kernels.cpu.compiler.native import Floats, Int64s, Variant, address, floats_at, lowest_bit, prefetch
@@ -21,7 +21,9 @@ from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.epilogue import Epilogue, epilogue, store_sums
+from oddconv.kernels.cpu.simd.marks import SLICE, marks_if_sparse
 from oddconv.kernels.cpu.simd.matrix import Pixels, clear, pad_row
+from oddconv.kernels.cpu.simd.nonzero import AHEAD, Marked, multiply_nonzero, skipping
 from oddconv.kernels.cpu.simd.packing import pack, pixels
 from oddconv.kernels.cpu.simd.tile import Panels, for_factors, multiply, round_up, tiled
 from oddconv.ops.sparse_conv import SPARSE_CONV, SparseConvProblem
@@ -44,13 +46,15 @@ class _Job(NamedTuple):
     tile: int  # rows, a multiple of TILE
     parts: int  # runs of panels, into which a group's output channels are cut
     cached: int
+    marks: Int64s = None  # [rows, groups, slices], for the variant that skips zeros
 
 
 class _Scratch(NamedTuple):
     sums: Floats  # [tile + 1, whole panels]: the last row takes what padding adds
     reads: Int64s
     writes: Int64s
-    widened: Floats  # [_WIDENED * v.rows, channels in whole vectors]
+    marks: Int64s
+    spare: Floats  # [_WIDENED * v.rows, channels in whole vectors], or [tile, a block] if zeros are skipped
 
 
 class _Lists(NamedTuple):
@@ -62,10 +66,16 @@ class _Lists(NamedTuple):
     features_step: int
     sums: Floats
     sums_step: int
+    listed_marks: Int64s
+    marks: Int64s
+    marks_step: int
 
 
 @inline
-def _list(lists: _Lists, i: int, source: int, target: int) -> None:
+def _list(v: Variant, lists: _Lists, i: int, source: int, target: int) -> None:
+    if v.skips:
+        prefetch(lists.marks + source * lists.marks_step)
+        lists.listed_marks[i] = address(lists.marks + source * lists.marks_step)
     row = lists.features + source * lists.features_step
     prefetch(row)
     lists.reads[i], lists.writes[i] = address(row), address(lists.sums + target * lists.sums_step)
@@ -85,11 +95,16 @@ def _multiply(v: Variant, job: _Job, s: _Scratch, weights: Panels, listed: int) 
     for first in range(0, listed, run):
         count = min(run, listed - first)
         for i in range(count if widens else 0):
-            pad_row(v, typed_like(features, floats_at(v, s.reads[first + i])), s.widened + i * step, job.channels)
-            s.reads[first + i] = address(s.widened + i * step)
+            pad_row(v, typed_like(features, floats_at(v, s.reads[first + i])), s.spare + i * step, job.channels)
+            s.reads[first + i] = address(s.spare + i * step)
         for i in range(listed, listed + v.rows if first + count == listed else 0):
             s.reads[i] = s.reads[first]
         multiply(v, s.reads + first, 1, weights, depth, s.writes + first, count, job.cached)
+
+
+@inline
+def _multiply_nonzero(v: Variant, job: _Job, s: _Scratch, weights: Panels, listed: int) -> None:
+    multiply_nonzero(v, Marked(job.features.data, s.reads, s.marks, listed, job.channels), weights, s.writes, s.spare)
 
 
 def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
@@ -99,14 +114,27 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
     tile, group = divmod(tile, job.groups)
     all_panels = -(-job.out_channels // v.width)
     first = tile * job.tile
-    panel = part * all_panels // job.parts
+    block = max(v.skips, 1)
+    panel = part * (all_panels // block) // job.parts * block
     count = min(job.tile, job.out_rows - first)
-    panels = (part + 1) * all_panels // job.parts - panel
+    panels = (part + 1) * (all_panels // block) // job.parts * block - panel
     place = (0, first, group * job.out_channels + panel * v.width)
     step = panels * v.width
     sums = scratch.sums
     features = job.features.data + group * job.channels
-    lists = _Lists(scratch.reads, scratch.writes, features, job.features.pixel_step, sums, step)
+    slices = -(-job.channels // SLICE)
+    marks = job.marks + group * slices
+    lists = _Lists(
+        scratch.reads,
+        scratch.writes,
+        features,
+        job.features.pixel_step,
+        sums,
+        step,
+        scratch.marks,
+        marks,
+        job.groups * slices,
+    )
     clear(v, sums, count * step)
     tap_size = (job.channels >> v.paired) * v.width
     next_tap = -t.out_rows if job.mirrored else t.out_rows
@@ -123,7 +151,7 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
             if address(p.starts):
                 listed = min(end - start, job.tile)
                 for i in range(listed):
-                    _list(lists, i, p.outputs[cell + i], p.inputs[cell + i] - first)
+                    _list(v, lists, i, p.outputs[cell + i], p.inputs[cell + i] - first)
             else:
                 for word in range(0, count, 64):
                     left = present(v, t.entries + (cell + word), count - word, 0, t.rows)
@@ -131,12 +159,15 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
                         prefetch(t.entries + (cell + next_tap + word + line))
                     while left:
                         i = word + lowest_bit(left)
-                        _list(lists, listed, t.entries[cell + i], i)
+                        _list(v, lists, listed, t.entries[cell + i], i)
                         left = left & left - 1
                         listed = listed + 1
             for i in range(v.rows):
                 scratch.writes[listed + i] = address(sums + job.tile * step)
-            _multiply(v, job, scratch, weights, listed)
+            if v.skips:
+                _multiply_nonzero(v, job, scratch, weights, listed)
+            else:
+                _multiply(v, job, scratch, weights, listed)
             start += job.tile
     store_sums(v, job.epilogue, place, sums, step, count, min(step, job.out_channels - panel * v.width))
 
@@ -160,13 +191,14 @@ class Product:
         self._panels = self._step // v.width
         self._is_heavy = p.taps * channels * self._step * v.itemsize > self._cached
 
-    def cut(self, rows: int, threads: int) -> tuple[int, int, int]:
+    def cut(self, rows: int, threads: int, block: int = 1) -> tuple[int, int, int]:
         """The `tile`, `parts` and `tasks` of a call. No sum depends on them, so they can suit the thread count.
 
         Each tile reads all the weights. So where those overflow the cache, columns are cut before tiles are shortened.
+        A part is whole runs of `block` panels.
         """
         wanted = _TASKS_PER_THREAD * threads
-        parts = least(wanted // (rows // self._longest + 1) + 1, self._panels) if self._is_heavy else 1
+        parts = least(wanted // (rows // self._longest + 1) + 1, self._panels // block) if self._is_heavy else 1
         tiles = most(-(-wanted // parts), -(-rows // self._longest))
         tile = least(self._longest, round_up(rows // tiles + 1, TILE))
         return tile, parts, -(-rows // tile) * self._groups * parts
@@ -187,30 +219,42 @@ class Product:
         shape = (self._groups, self._panels, self._taps, self._channels >> v.paired, v.width)
         features = program.operand(source, 2, unit_step=True, halves=True)
         out = program.output(result, (self._groups * self._out_channels,), rows=rows, halves=True)
-        tile, parts, tasks = self.cut(rows, call.team.size)
+        weights = program.derived("weight", Product, shape, lambda once, packed: pack(once, weight(once), packed))
         job = _Job(
             table=table,
             pairs=late_pairs(program) if backwards else NO_PAIRS,
             mirrored=program.late("mirrored") if backwards else False,
             features=pixels(features),
-            weights=program.derived("weight", Product, shape, lambda once, packed: pack(once, weight(once), packed)),
+            weights=weights,
             epilogue=epilogue(program, out),
             out_rows=rows,
             groups=self._groups,
             channels=self._channels,
             out_channels=self._out_channels,
-            tile=tile,
-            parts=parts,
+            tile=0,
+            parts=0,
             cached=self._cached,
         )
-        scratch = _Scratch(
-            sums=(self._longest + 1) * self._step,
-            reads=self._longest + v.rows,
-            writes=self._longest + v.rows,
-            widened=_WIDENED * v.rows * round_up(self._channels, v.lanes) * (features.itemsize == 2),
-        )
-        program.launch(_convolve, v, job, tasks=tasks, work=table.out_rows * self.row_work, scratch=scratch)
+        skips = 0
+        sparing, break_even = skipping(v, self._panels, self._channels, host())
+        if break_even > 0:
+            read = (1, table.out_rows if backwards else table.rows, self._groups, self._channels)
+            work = table.out_rows * self.row_work
+            marks, skips = marks_if_sparse(program, job.features, read, weights, break_even, work)
+            with program.plan.when(skips):
+                spare = self._longest * sparing.skips * v.width * (self._channels > SLICE)
+                self._launch(program, sparing, job._replace(marks=marks), spare)
+        with program.plan.when(equal(skips, 0)):
+            widened = _WIDENED * v.rows * round_up(self._channels, v.lanes) * (features.itemsize == 2)
+            self._launch(program, v, job, widened)
         return program
+
+    def _launch(self, program: Program[SparseConvProblem], v: Variant, job: _Job, spare: int) -> None:
+        tile, parts, tasks = self.cut(job.out_rows, program.call.team.size, max(v.skips, 1))
+        listed = self._longest + max(v.rows, AHEAD)
+        scratch = _Scratch((self._longest + 1) * self._step, reads=listed, writes=listed, marks=listed, spare=spare)
+        work = job.table.out_rows * self.row_work
+        program.launch(_convolve, v, job._replace(tile=tile, parts=parts), tasks=tasks, work=work, scratch=scratch)
 
 
 def by_group(program: Program[SparseConvProblem]) -> View:

@@ -105,7 +105,8 @@ def _gather(v: Variant, job: _Job, at: _Place, c: int, repeats: int, vectors: in
         for u in range(vectors):
             cell = at.cell + r * columns.period * job.channels + c + u * v.lanes
             store_part(v, job.target + cell, sums[r * vectors + u], left)
-            prefetch_to_write(job.target + (cell + _AHEAD))
+            if u * v.lanes % v.line == 0:
+                prefetch_to_write(job.target + (cell + _AHEAD))
 
 
 @inline
@@ -191,11 +192,11 @@ def _backward(v: Variant, job: _Job, index: int) -> None:
     _collect_band(v, job, index, partial)
 
 
-def _variant(spec: ImageSpec, vectors: int) -> Variant:
-    """Four places by `vectors` registers of channels, or as many as there are."""
+def _variant(spec: ImageSpec, places: int, vectors: int) -> Variant:
+    """So many places by `vectors` registers of channels, or as many as there are."""
     p = spec.layer
     filled = p.channels * p.multiplier // plain(host(), p.dtype).lanes
-    return plain(host(), p.dtype, rows=4, vectors=max(min(vectors, filled), 1))
+    return plain(host(), p.dtype, rows=places, vectors=max(min(vectors, filled), 1))
 
 
 def _image(program: Program[TransposedProblem]) -> View:
@@ -214,7 +215,7 @@ class Gather(Planned[TransposedProblem]):
     name = "channels_last"
 
     def __init__(self, spec: ImageSpec, target: None) -> None:
-        self._v = _variant(spec, host().registers // 8)
+        self._v = _variant(spec, min(host().registers // 4 - 1, 4), 4)
 
     def record(self, call: Call[TransposedProblem]) -> Program[TransposedProblem]:
         p = call.problem
@@ -252,7 +253,7 @@ class GatherGrad(Bound[TransposedProblem]):
     name = "channels_last"
 
     def __init__(self, spec: ImageSpec, target: None) -> None:
-        self._v = _variant(spec, host().registers // 16)
+        self._v = _variant(spec, 4, host().registers // 16)
 
     def _record(self, program: Program[TransposedProblem]) -> None:
         """The gradient of x is that of the repeated x."""

@@ -32,7 +32,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 # Without micromamba there are no headers, and the tables of the built library are left out.
-bench: $(VENV)/.dev $(if $(shell command -v micromamba),.venv-onnxruntime/.made)
+bench: $(VENV)/.bench $(if $(shell command -v micromamba),.venv-onnxruntime/.made)
 	$(BIN)/python -m benchmarks $(if $(SCAN),--scan $(SCAN)) $(ARGS)
 
 test-triton: $(VENV)/.dev
@@ -106,4 +106,8 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e '.[dev]'
 	$(BIN)/python -m pip install --quiet --no-deps mmcv-lite==2.2.0 mmengine==0.10.7
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet -e '.[bench]'
 	touch $@

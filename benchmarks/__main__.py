@@ -12,6 +12,7 @@ import torch
 
 from benchmarks import (
     attention,
+    avx2,
     boxes,
     cores,
     deformable,
@@ -43,7 +44,8 @@ def _setting(on_gpu: bool) -> str:
     for package in _PACKAGES + ["triton", "deformops"] * on_gpu:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
-    cpu = f"{machine.processor()}, {machine.instruction_set()}, {thread_count()} threads, float32"
+    instructions = "all but onnxruntime held to AVX2" if avx2.is_held() else machine.instruction_set()
+    cpu = f"{machine.processor()}, {instructions}, {thread_count()} threads, float32"
     return f"Measured on {torch.cuda.get_device_name() if on_gpu else cpu}. {', '.join(versions)}."
 
 
@@ -54,14 +56,19 @@ def main() -> None:
     parser.add_argument(
         "--room", type=Path, action="append", default=[], help="an indoor scan; by default a simulated one"
     )
+    parser.add_argument("--smart-tree", type=Path, help="a folder with Smart-Tree's weights.npz and inputs.npz")
+    parser.add_argument("--avx2", action="store_true", help="hold oddconv and its peers to AVX2")
     parser.add_argument("--gpu", action="store_true", help="time the GPU kernels instead")
     parser.add_argument("--write", action="store_true", help="also write the figures and the chart into docs/")
     arguments = parser.parse_args()
+    if arguments.avx2:
+        avx2.hold()
     street = workloads.street(arguments.scan)
     rooms = [workloads.room(path) for path in arguments.room]
     groups: dict[str, Callable[[], Iterable[Table | Facts | gpu.Row]]] = {
         "deformable": deformable.run,
-        "sparse": lambda: sparse.run(street, rooms),
+        "sparse": lambda: sparse.layers(street, rooms),
+        "networks": lambda: sparse.networks(street, rooms, arguments.smart_tree),
         "minkowski": lambda: minkowski.run(rooms or [workloads.simulated_room()]),
         "transposed": transposed.run,
         "attention": attention.run,
@@ -102,7 +109,7 @@ def main() -> None:
     tables = [result for result in results if isinstance(result, Table)]
     print(f"\n{summary(tables)}")
     if arguments.write:
-        report.write(setting, [summary(tables), *results], tables)
+        report.write(machine.instruction_set(), setting, [summary(tables), *results], tables)
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def _whole_model() -> Table:
 
 def run() -> Iterator[Table]:
     decoder = Table("Attention, decoder")
-    for passes, backward, target in (("forward", False, 15), ("forward and backward", True, 12)):
+    for passes, backward, target in (("forward", False, 25), ("forward and backward", True, 15)):
         yield Table(f"Attention, encoder, {passes}", target).add("20,197 queries", race(contenders(True, backward)))
         decoder.add(f"{_DECODER_QUERIES} queries, {passes}", race(contenders(False, backward)))
     yield decoder

@@ -39,4 +39,4 @@ def run() -> Iterator[Table]:
         "shapely": lambda: _with_shapely(rectangles, scores),
     }
     check(*(call() for call in calls.values()), 0)
-    yield Table("Rotated NMS", 20).add(f"{_BOXES:,} boxes in {_CLUSTERS} clusters", race(calls))
+    yield Table("Rotated NMS", 50).add(f"{_BOXES:,} boxes in {_CLUSTERS} clusters", race(calls))

@@ -1,10 +1,11 @@
 """What predicts the speed on many cores: the serial share of a call, and the tasks in its long launches."""
 
+import ctypes
+import functools
 import statistics
 import time
 from collections.abc import Iterator
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -14,9 +15,14 @@ from benchmarks import deformable, sparse, transposed
 from benchmarks.tables import OURS, Facts
 from benchmarks.timing import Call, race, wall_clock
 from benchmarks.workloads import DEFORMABLE, TRANSPOSED, Voxels
-from oddconv.kernels.cpu.runtime import threads
+from oddconv.dispatch import registry
+from oddconv.kernels.cpu.compiler.jit import CFunction
+from oddconv.kernels.cpu.compiler.tasks import COUNT, Entry, compiled
+from oddconv.kernels.cpu.runtime import executor, threads
 
 _MANY = 32  # threads
+_WARM = 9  # calls, by which a network has met each of its scans
+_RUNS = 9
 _LONG = 1e-3  # seconds on one thread
 
 
@@ -33,32 +39,51 @@ def _on(count: int, call: Call) -> Call:
     return limited
 
 
-def _launches(call: Call) -> tuple[float, list[_Launch]]:
-    """The call's time, and its launches."""
-    launches, share = [], threads.share
+_launches: list[_Launch] = []
 
-    def timed(function: Any, block: Any, tasks: int, *rest: Any) -> None:
+
+@functools.cache
+def _timed(entry: Entry) -> CFunction:
+    """A task's function behind a callback that times it. The callback's own time counts as serial."""
+    function = compiled(entry)
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+    def callback(block: int, thread: int) -> None:
         start = time.perf_counter()
-        share(function, block, tasks, *rest)
-        launches.append(_Launch(tasks, time.perf_counter() - start))
+        function.call(block, thread)
+        tasks = ctypes.c_int64.from_address(block + 8 * COUNT).value
+        _launches.append(_Launch(tasks, time.perf_counter() - start))
 
-    call()
-    with mock.patch.object(threads, "share", timed):
-        return wall_clock(call), launches
+    return CFunction(ctypes.cast(callback, ctypes.c_void_p).value or 0, callback)
+
+
+def _timed_launches(call: Call) -> list[tuple[float, list[_Launch]]]:
+    """Some calls' times on one thread, each with its launches."""
+    runs = []
+    with mock.patch.object(executor, "compiled", _timed):
+        registry.forget()  # since a kernel that has run knows its tasks' addresses
+        for _ in range(_WARM + _RUNS):
+            _launches.clear()
+            runs.append((wall_clock(call), _launches[:]))
+    registry.forget()
+    return runs[_WARM:]
+
+
+def _task_counts(call: Call) -> list[int]:
+    """Of each launch in a call."""
+    with mock.patch.object(threads, "PATIENCE", 0), mock.patch.object(threads, "share", wraps=threads.share) as share:
+        call()
+    return [each.args[2] for each in share.call_args_list]
 
 
 def _row(label: str, call: Call) -> list[str]:
     """PyTorch keeps to one thread, so its own work between our launches counts as serial."""
-    count = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        runs = [_launches(call) for _ in range(7)]
-        _, among_many = _launches(_on(_MANY, call))
-    finally:
-        torch.set_num_threads(count)
+    with sparse.one_thread():
+        runs = _timed_launches(call)
+        among_many = _task_counts(_on(_MANY, call))
     serial = [1 - sum(each.seconds for each in launches if each.tasks > 1) / total for total, launches in runs]
     seconds = [statistics.median(each.seconds for each in same) for same in zip(*(run[1] for run in runs), strict=True)]
-    long = [each.tasks for each, alone in zip(among_many, seconds, strict=True) if alone > _LONG]
+    long = [tasks for tasks, alone in zip(among_many, seconds, strict=True) if alone > _LONG]
     times = race({"one": _on(1, call), "two": _on(2, call)})
     return [label, f"{statistics.median(serial):.1%}", str(min(long, default="")), f"{times['one'] / times['two']:.2f}"]
 
@@ -67,12 +92,12 @@ def _workloads(street: Voxels) -> Iterator[tuple[str, Call]]:
     ours, found = deformable.FUNCTIONS[OURS], sparse.libraries()
     for shape in DEFORMABLE:
         tensors = shape.tensors()
-        yield f"Deformable forward, {shape}", partial(deformable.forward, ours, shape, tensors)
+        yield f"Deformable forward, {shape}", functools.partial(deformable.forward, ours, shape, tensors)
         yield f"Deformable, both passes, {shape}", deformable.training_step(ours, shape, tensors)
     for channels in (16, 64):
         features = torch.randn(len(street.indices), channels)
         yield f"Sparse layer, rulebook built, {channels} channels", sparse.layer(found, street, features, False)[OURS]
-    yield "Sparse network, inference", sparse.network(found, street, torch.empty(0))[0][OURS]
+    yield "Sparse network, inference", sparse.network(found, street, torch.empty(0)).inference[OURS]
     size = TRANSPOSED[0]
     for passes, backward in (("forward", False), ("both passes", True)):
         yield f"Transposed, {passes}, {size}", transposed.in_pytorch(size, size.tensors(), "NCHW", backward)[OURS]

@@ -8,10 +8,10 @@ import torchvision
 from torch import Tensor
 
 import oddconv.torch
-from benchmarks import runtimes
+from benchmarks import runtimes, zeros
 from benchmarks.tables import OURS, Table
 from benchmarks.timing import Call, check, race
-from benchmarks.workloads import DEFORMABLE, OTHER_DEFORMABLE, Deformable
+from benchmarks.workloads import DEFORMABLE, OTHER_DEFORMABLE, Deformable, target
 
 Functions = dict[str, Callable[..., Tensor]]  # ours, then one peer
 FUNCTIONS: Functions = {OURS: oddconv.torch.deform_conv2d, "torchvision": torchvision.ops.deform_conv2d}
@@ -68,13 +68,20 @@ def _models(shape: Deformable, tensors: list[Tensor]) -> dict[str, Call]:
 
 
 def run() -> Iterator[Table]:
-    for table, shapes, contenders in (
-        (Table("Deformable forward, one-node model", 1.5), DEFORMABLE, _models),
-        (Table("Deformable forward, one-node model, other shapes"), OTHER_DEFORMABLE, _models),
-        (Table("Deformable forward, channels-last", 1.1, ceiling=True), DEFORMABLE, against_dense),
-        (Table("Deformable forward, NCHW function call", 12), DEFORMABLE, calls),
-        (Table("Deformable forward and backward", 22), DEFORMABLE, training_steps),
+    trained = [
+        (f"{shape}, {zeros.share(tensors[0]):.0%} zeros", shape, tensors) for shape, tensors in zeros.resnet_layers()
+    ]
+    drawn = [(f"{shape}, no zeros", shape, shape.tensors()) for shape in DEFORMABLE]
+    others = [(f"{shape}, no zeros", shape, shape.tensors()) for shape in OTHER_DEFORMABLE]
+    for table, rows, contenders in (
+        (Table("Deformable forward, one-node model, trained activations", 2.2), trained, _models),
+        (Table("Deformable forward, one-node model, no zeros", 1.6), drawn, _models),
+        (Table("Deformable forward, one-node model, other shapes"), others, _models),
+        (Table("Deformable forward, channels-last, trained activations", 1, ceiling=True), trained, against_dense),
+        (Table("Deformable forward, channels-last, no zeros", ceiling=True), drawn, against_dense),
+        (Table("Deformable forward, NCHW function call", 12), drawn, calls),
+        (Table("Deformable forward and backward", target(30, avx2=22)), drawn, training_steps),
     ):
-        for shape in shapes:
-            table.add(str(shape), race(contenders(shape, shape.tensors())))
+        for label, shape, tensors in rows:
+            table.add(label, race(contenders(shape, tensors)))
         yield table

@@ -34,4 +34,4 @@ def run() -> Iterator[Table]:
 
     program = installed(torch.onnx.export, model, (image,), input_names=["image"], verbose=False)
     times = race(runtimes.contenders(program.model_proto, {"image": image.numpy()}, _TOLERANCE))
-    yield Table("Detector as ONNX", 1.4).add("CenterNet DLA-34", times)
+    yield Table("Detector as ONNX", 1.15).add("CenterNet DLA-34", times)

@@ -124,7 +124,7 @@ def _layer_calls(street: Voxels, channels: int, dtype: torch.dtype) -> dict[str,
 
 def _network_calls(scans: Voxels, dtype: torch.dtype, training: bool) -> dict[str, Call]:
     like = torch.empty(0, device="cuda", dtype=dtype)
-    calls, step = sparse.network(_sparse_libraries(dtype), scans, like, _TOLERANCES[dtype])
+    calls, step, _ = sparse.network(_sparse_libraries(dtype), scans, like, _TOLERANCES[dtype])
     return {name: step(name) for name in calls} if training else calls
 
 

@@ -23,7 +23,7 @@ def run(street: Voxels) -> Iterator[Table]:
         check(forward(narrow), forward(wide), _TOLERANCE)
         table.add(f"Deformable, {shape}", race({OURS: partial(forward, narrow), "float32": partial(forward, wide)}))
     calls = {
-        name: sparse.network(sparse.libraries(), street, torch.empty(0, dtype=dtype))[0][OURS]
+        name: sparse.network(sparse.libraries(), street, torch.empty(0, dtype=dtype)).inference[OURS]
         for name, dtype in ((OURS, torch.bfloat16), ("float32", torch.float32))
     }
     check(calls[OURS]().features, calls["float32"]().features, 5 * _TOLERANCE)  # twelve layers, each rounded

@@ -201,7 +201,7 @@ def _tables(folder: Path, street: Voxels) -> Iterator[Table | Facts]:
     faster = Table("Built library, against the converted graph", 10)
     starts = Facts(
         "Built library, from the start of a process to its first result",
-        ["ms", OURS, "converted graph", "onnxruntime on one Relu", "more than that", "at most 100"],
+        ["ms", OURS, "converted graph", "onnxruntime on one Relu", "more than that", "at most 100", "a later run"],
     )
     for label, (path, turns) in models.items():
         built = built_program(path, turns)
@@ -219,5 +219,6 @@ def _tables(folder: Path, street: Voxels) -> Iterator[Table | Facts]:
         level.add(label, _against_load(path, built, turns))
         times = built.first_result(), converted.first_result(), _bare_start(folder)
         more = times[0] - times[2]
-        starts.rows.append([label, *map(milliseconds, (*times, more)), "met" if more <= _SLOWEST_START else "missed"])
+        verdict = "met" if more <= _SLOWEST_START else "missed"
+        starts.rows.append([label, *map(milliseconds, (*times, more)), verdict, milliseconds(level.rows[label][OURS])])
     yield from (level, faster, starts)

@@ -8,6 +8,12 @@ import torch
 from torch import Tensor
 
 from oddconv.io import VoxelSettings, read_cloud, simulate_scan
+from oddconv.kernels.cpu.runtime import machine
+
+
+def target(widest: float, avx2: float) -> float:
+    """A target that is lower without AVX-512."""
+    return widest if machine.instruction_set() == "AVX-512" else avx2
 
 
 class Deformable(NamedTuple):

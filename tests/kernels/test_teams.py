@@ -167,7 +167,12 @@ def test_spare_members_of_a_team_write_nothing(name, team, monkeypatch):
 @pytest.mark.parametrize("team", [1, 3])
 def test_the_planner_launches_by_itself_while_its_patience_lasts(team, monkeypatch):
     """Python gets a turn after so much work, to see Ctrl-C."""
-    step, launches, share = step_of("conv3d_coo-tiled"), [], threads.share
+    launches, share = [], threads.share
+    x, weight = torch.randn(2, 8, 32, 32), torch.randn(8, 1, 4, 4)
+
+    def step():
+        return depthwise_conv_transpose2d(x, weight, stride=2).numpy()
+
     torch.set_num_threads(team)
     expected = step()
     step()  # which finds the room that the first lacked

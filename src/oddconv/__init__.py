@@ -23,7 +23,7 @@ from oddconv.ops.signatures import signature
 from oddconv.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from oddconv import boxes, sparse
+    from oddconv import boxes, points, sparse
     from oddconv.by_name import call
     from oddconv.models import load, register_dialect
 
@@ -49,6 +49,7 @@ __all__ = [
     "explain",
     "load",
     "options",
+    "points",
     "register_dialect",
     "register_kernel",
     "signature",
@@ -64,7 +65,7 @@ _LAZY = {"call": "oddconv.by_name", "load": "oddconv.models", "register_dialect"
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("boxes", "sparse"):
+    if name in ("boxes", "points", "sparse"):
         return importlib.import_module(f"oddconv.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'oddconv' has no attribute {name!r}")

@@ -5,12 +5,11 @@ angle in radians from the x axis towards the y axis. One with a side that is not
 finite, is empty.
 """
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-import oddconv.kernels  # noqa: F401 (which lists the kernels)
 from oddconv.base.checks import Array, expect_shape
 from oddconv.dispatch.caller import Caller
+from oddconv.kernels.arrays import real, real_floats
 from oddconv.ops.boxes import CONTAIN, NMS, OVERLAP, RECTANGLE, rows_of
 
 __all__ = ["contain", "nms", "overlap"]
@@ -18,20 +17,6 @@ __all__ = ["contain", "nms", "overlap"]
 _overlap = Caller(OVERLAP)
 _nms = Caller(NMS)
 _contain = Caller(CONTAIN)
-
-
-def _real(name: str, operand: ArrayLike) -> Array:
-    array = np.asarray(operand)
-    if array.dtype.kind not in "fiu":
-        raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
-    return array
-
-
-def _floats(**operands: ArrayLike) -> dict[str, Array]:
-    """In one dtype. Integers count as float64, and float16 as float32, since areas outgrow it."""
-    arrays = {name: _real(name, x) for name, x in operands.items()}
-    dtype = np.result_type(np.float32, *(x.dtype if x.dtype.kind == "f" else np.float64 for x in arrays.values()))
-    return {name: x.astype(dtype, copy=False) for name, x in arrays.items()}
 
 
 def overlap(a: ArrayLike, b: ArrayLike, *, paired: bool = False) -> Array:
@@ -49,7 +34,7 @@ def overlap(a: ArrayLike, b: ArrayLike, *, paired: bool = False) -> Array:
     >>> oddconv.boxes.overlap([[0, 0, 2, 2, 0]], [[1, 0, 2, 2, 0], [9, 9, 2, 2, 0]]).tolist()
     [[2.0, 0.0]]
     """
-    return _overlap(_floats(a=a, b=b), {"paired": bool(paired)})
+    return _overlap(real_floats(a=a, b=b), {"paired": bool(paired)})
 
 
 def nms(boxes: ArrayLike, scores: ArrayLike, threshold: float) -> Array:
@@ -68,8 +53,8 @@ def nms(boxes: ArrayLike, scores: ArrayLike, threshold: float) -> Array:
     >>> oddconv.boxes.nms(boxes, [0.8, 0.9, 0.7], threshold=0.5).tolist()
     [1, 2]
     """
-    boxes = _floats(boxes=boxes)["boxes"]
-    scores = _real("scores", scores)
+    boxes = real_floats(boxes=boxes)["boxes"]
+    scores = real("scores", scores)
     expect_shape("scores", scores.shape, (rows_of("boxes", boxes.shape, RECTANGLE),), "one for each box")
     order = (-scores if scores.dtype.kind == "f" else ~scores).argsort(kind="stable")
     kept: Array = order[_nms({"boxes": boxes[order]}, {"threshold": float(threshold)})]
@@ -90,4 +75,4 @@ def contain(boxes: ArrayLike, points: ArrayLike) -> Array:
     >>> oddconv.boxes.contain([[0, 0, 0, 2, 2, 2, 0]], [[0.5, 0, 0], [3, 0, 0]]).tolist()
     [[True, False]]
     """
-    return _contain(_floats(boxes=boxes, points=points), {"margin": 0.0})
+    return _contain(real_floats(boxes=boxes, points=points), {"margin": 0.0})

@@ -18,6 +18,20 @@ def arrays(**operands: ArrayLike | None) -> Arrays:
     return {name: None if operand is None else np.asarray(operand) for name, operand in operands.items()}
 
 
+def real(name: str, operand: ArrayLike) -> Array:
+    array = np.asarray(operand)
+    if array.dtype.kind not in "fiu":
+        raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
+    return array
+
+
+def real_floats(**operands: ArrayLike) -> dict[str, Array]:
+    """In one dtype. Integers count as float64, and float16 as float32, since areas and squares outgrow it."""
+    arrays = {name: real(name, x) for name, x in operands.items()}
+    dtype = np.result_type(np.float32, *(x.dtype if x.dtype.kind == "f" else np.float64 for x in arrays.values()))
+    return {name: x.astype(dtype, copy=False) for name, x in arrays.items()}
+
+
 def window(**attributes: Ints) -> dict[str, Attribute]:
     return {name: hashable(name, value) for name, value in attributes.items()}
 

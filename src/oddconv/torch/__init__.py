@@ -7,7 +7,7 @@ except ModuleNotFoundError as error:
         raise
     raise ModuleNotFoundError("oddconv.torch needs PyTorch: pip install 'oddconv[torch]'", name="torch") from error
 
-from oddconv.torch import boxes, sparse
+from oddconv.torch import boxes, points, sparse
 from oddconv.torch.attention import deform_attention
 from oddconv.torch.dcn import DCNv3, DCNv4
 from oddconv.torch.functional import (
@@ -42,5 +42,6 @@ __all__ = [
     "deform_conv2d",
     "deform_conv3d",
     "depthwise_conv_transpose2d",
+    "points",
     "sparse",
 ]

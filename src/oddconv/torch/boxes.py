@@ -7,9 +7,8 @@ from oddconv.base.checks import expect_shape
 from oddconv.models import schema
 from oddconv.ops.boxes import CONTAIN, NMS, OVERLAP, RECTANGLE, BoxProblem, rows_of
 from oddconv.torch import export
-from oddconv.torch.engine.bridge import Tensors
 from oddconv.torch.engine.library import Op
-from oddconv.torch.widths import computing_dtype, widened
+from oddconv.torch.widths import check_real, computing_dtype, real_floats, widened
 
 __all__ = ["contain", "nms", "overlap"]
 
@@ -26,19 +25,6 @@ def _exported_nms(p: BoxProblem, boxes: Tensor) -> Tensor:
 _overlap = Op("boxes_overlap", OVERLAP, exported=_exported_overlap)
 _nms = Op("boxes_nms", NMS, exported=_exported_nms)
 _contain = Op("boxes_contain", CONTAIN)
-
-
-def _check_real(**operands: Tensor) -> None:
-    for name, x in operands.items():
-        if not isinstance(x, Tensor) or x.is_complex() or x.dtype == torch.bool:
-            raise TypeError(f"{name} must be a tensor of real numbers, got {getattr(x, 'dtype', type(x).__name__)}")
-
-
-def _floats(**operands: Tensor) -> Tensors:
-    """Detached, and in one dtype that holds them all. It is at least float32, since areas outgrow float16."""
-    _check_real(**operands)
-    dtype = computing_dtype(*operands.values())
-    return {name: x.detach().to(dtype) for name, x in operands.items()}
 
 
 def overlap(a: Tensor, b: Tensor, *, paired: bool = False) -> Tensor:
@@ -59,12 +45,12 @@ def overlap(a: Tensor, b: Tensor, *, paired: bool = False) -> Tensor:
     >>> oddconv.torch.boxes.overlap(a, b)
     tensor([[2., 0.]])
     """
-    return _overlap(_floats(a=a, b=b), {"paired": bool(paired)})
+    return _overlap(real_floats(a=a, b=b), {"paired": bool(paired)})
 
 
 def survivors(boxes: Tensor, threshold: float) -> Tensor:
     """A mask [n] of the rectangles that non-maximum suppression keeps. `boxes` [n, 5] are sorted by falling score."""
-    return _nms(_floats(boxes=boxes), {"threshold": float(threshold)})
+    return _nms(real_floats(boxes=boxes), {"threshold": float(threshold)})
 
 
 def ranking(scores: Tensor, nan_first: bool = False) -> Tensor:
@@ -108,7 +94,7 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
     >>> oddconv.torch.boxes.nms(boxes, torch.tensor([0.8, 0.9, 0.7]), threshold=0.5)
     tensor([1, 2])
     """
-    _check_real(boxes=boxes, scores=scores)
+    check_real(boxes=boxes, scores=scores)
     boxes = boxes.detach().to(computing_dtype(boxes))
     expect_shape("scores", scores.shape, (rows_of("boxes", tuple(boxes.shape), RECTANGLE),), "one for each box")
     if scores.device != boxes.device:
@@ -117,7 +103,7 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
 
 
 def contain_with_margin(boxes: Tensor, points: Tensor, margin: float) -> Tensor:
-    return _contain(_floats(boxes=boxes, points=points), {"margin": margin})
+    return _contain(real_floats(boxes=boxes, points=points), {"margin": margin})
 
 
 def contain(boxes: Tensor, points: Tensor) -> Tensor:

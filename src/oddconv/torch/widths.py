@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from oddconv.torch.engine import private
+from oddconv.torch.engine.bridge import Tensors
 
 _RUN = 256  # rows that are added one after another. A longer run loses the low digits of its later rows.
 _DEALT = 64  # consecutive rows that go to the same part, which is quicker than dealing them out singly
@@ -25,6 +26,19 @@ def computing_dtype(*tensors: Tensor) -> torch.dtype:
     """A float of at least 32 bits that holds the values of all these. Integers count as float64."""
     dtypes = [x.dtype if x.is_floating_point() else widest_dtype(x) for x in tensors]
     return functools.reduce(torch.promote_types, dtypes, torch.float32)
+
+
+def check_real(**operands: Tensor) -> None:
+    for name, x in operands.items():
+        if not isinstance(x, Tensor) or x.is_complex() or x.dtype == torch.bool:
+            raise TypeError(f"{name} must be a tensor of real numbers, got {getattr(x, 'dtype', type(x).__name__)}")
+
+
+def real_floats(**operands: Tensor) -> Tensors:
+    """Detached, and in one dtype that holds them all. It is at least float32: areas and squares outgrow float16."""
+    check_real(**operands)
+    dtype = computing_dtype(*operands.values())
+    return {name: x.detach().to(dtype) for name, x in operands.items()}
 
 
 def widened(x: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ _HEADLINES = {  # the tables that docs/performance.md sums up, and their peers
     "Sparse network, random weights": "spconv",
     "Sparse network, no zeros": "spconv",
     "MinkUNet-34, against MinkowskiEngine": "MinkowskiEngine",
+    "Points, on one thread": "fpsample, pykdtree, SciPy",
     "Transposed forward and backward": "PyTorch",
     "Transposed forward": "onnxruntime, OpenVINO, PyTorch",
     "Detector in PyTorch, after install()": "torchvision",

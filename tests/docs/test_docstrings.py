@@ -11,6 +11,7 @@ import oddconv
 
 PACKAGE = Path(oddconv.__file__).parent
 PUBLIC_MODULES = ["oddconv", "oddconv.sparse", "oddconv.boxes", "oddconv.io", "oddconv.torch", "oddconv.torch.boxes"]
+PUBLIC_MODULES += ["oddconv.points", "oddconv.torch.points"]
 
 
 def modules_with_examples():

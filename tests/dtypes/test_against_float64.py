@@ -19,7 +19,13 @@ from oddconv.compat import libraries
 from oddconv.compat.module import Made
 from oddconv.dispatch import registry
 from oddconv.sparse.tensor import SparseTensor
-from tests.dtypes import dense_cases, detector_cases, minkowski_cases, sparse_cases  # noqa: F401 (which fill CASES)
+from tests.dtypes import (  # noqa: F401 (which fill CASES)
+    cloud_cases,
+    dense_cases,
+    detector_cases,
+    minkowski_cases,
+    sparse_cases,
+)
 from tests.dtypes.harness import CASES, Numbers
 from tests.support import variant
 
@@ -28,6 +34,8 @@ SERVED = [
     *(f"oddconv{part}" for part in ("", ".boxes", ".sparse", ".torch", ".torch.boxes", ".torch.minkowski")),
     *(f"oddconv.torch.sparse{part}" for part in ("", ".functional", ".utils")),
     "spconv.utils",
+    "oddconv.points",
+    "oddconv.torch.points",
 ]
 NO_ARITHMETIC = {
     "oddconv": """Declined Kernel call explain load options register_dialect register_kernel signature unregister_kernel

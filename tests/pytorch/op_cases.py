@@ -63,6 +63,17 @@ def box_calls():
     yield Call("boxes_contain", (torch.rand(3, 7) + 0.5, torch.rand(9, 3), 0.0))
 
 
+def point_calls():
+    points = torch.rand(9, 3)
+    searched = points, points[:4].clone(), torch.tensor([5, 4]), torch.tensor([1, 3])
+    rows = torch.randint(9, (4, 3))
+    yield Call("points_farthest", (points, searched[2], [3]))
+    yield Call("points_nearest", (*searched, 3))
+    yield Call("points_within", (*searched, 0.5, 3, 0.0))
+    yield Call("points_gather", (leaf(9, 5), rows, None))
+    yield Call("points_gather", (leaf(9, 5), rows, leaf(4, 3)), 4 * 3 * 5)
+
+
 def sparse_calls():
     features, indices = cloud()
     strided = indices, None, "strided", 2, GRID, [], [3] * 3, [2] * 3, [1] * 3, [1] * 3, [0] * 3
@@ -92,7 +103,7 @@ def calls_of(name):
     """At least one call of this op."""
     torch.manual_seed(0)
     calls = [*image_calls(torch.contiguous_format), *image_calls(torch.channels_last)]
-    calls += [*attention_calls(), *box_calls(), *sparse_calls()]
+    calls += [*attention_calls(), *box_calls(), *point_calls(), *sparse_calls()]
     found = [call for call in calls if call.name == name.removesuffix("_backward")]
     assert found, f"add a call of {name} to {__file__}"
     return [call.backward() for call in found] if name.endswith("_backward") else found

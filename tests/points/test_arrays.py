@@ -127,7 +127,10 @@ CLOUD = np.zeros((5, 3), np.float32)
     ],
 )
 def test_bad_input_is_named(kernel, op, call, message):
-    with requesting(f"points_{op}", None if kernel == "tuned" else kernel), pytest.raises((ValueError, TypeError, MemoryError), match=message):
+    with (
+        requesting(f"points_{op}", None if kernel == "tuned" else kernel),
+        pytest.raises((ValueError, TypeError, MemoryError), match=message),
+    ):
         call()
 
 

@@ -45,7 +45,10 @@ def test_nearest_matches_topk_and_has_no_gradient():
 def test_picks_may_be_a_tensor():
     cloud, _, counts = operands()
     rows = points.farthest(cloud, torch.tensor([3, 2]), counts=counts)
-    assert rows.tolist() == [*points.farthest(cloud[:140], 3).tolist(), *(140 + points.farthest(cloud[140:], 2)).tolist()]
+    assert rows.tolist() == [
+        *points.farthest(cloud[:140], 3).tolist(),
+        *(140 + points.farthest(cloud[140:], 2)).tolist(),
+    ]
 
 
 def test_one_compiled_graph_serves_any_cloud():

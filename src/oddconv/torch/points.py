@@ -23,7 +23,7 @@ Counts: TypeAlias = Tensor | Sequence[int] | None
 _farthest = Op("points_farthest", FARTHEST)
 _nearest = Op[tuple[Tensor, Tensor]]("points_nearest", NEAREST)
 _within = Op("points_within", WITHIN)
-_gather = Op("points_gather", GATHER)
+gather_op = Op("points_gather", GATHER)
 
 
 def _operands(clouds: dict[str, Tensor], **counts: Counts) -> Tensors:
@@ -124,4 +124,4 @@ def gather(features: Tensor, rows: Tensor, weights: Tensor | None = None) -> Ten
     >>> oddconv.torch.points.gather(features, torch.tensor([[1, 0, -1]]), torch.tensor([[0.5, 2, 9]]))
     tensor([[4.5000]])
     """
-    return _gather({"features": features, "rows": rows, "weights": weights}, {})
+    return gather_op({"features": features, "rows": rows, "weights": weights}, {})

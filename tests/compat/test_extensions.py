@@ -131,8 +131,15 @@ def test_a_bare_clone_of_openpcdet(client):
     pool.points_in_boxes_cpu(BOXES[:1], points, inside)
     pool.points_in_boxes_gpu(BOXES[None], points[None], first)
     assert (inside.tolist(), first.tolist()) == ([[1, 1]], [[-1, 0]])
-    with pytest.raises(NotImplementedError, match=r"forward of pcdet.ops.roiaware_pool3d"):
-        pool.forward()
+    with pytest.raises(NotImplementedError, match=r"of_a_fork of pcdet.ops.roiaware_pool3d"):
+        pool.of_a_fork()
+
+
+def test_openpcdet_gets_numpys_removed_aliases(client):
+    name = "pcdet.models.backbones_2d.base_bev_backbone"
+    text = "import numpy as np\ndef stride(x): return np.round(1 / x).astype(np.int)"
+    assert client(name, {name.replace(".", "/") + ".py": text}).stride(0.5) == 2
+    assert "int" not in vars(sys.modules["numpy"])
 
 
 def test_a_module_that_is_present_is_left_alone(client):

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from oddconv.compat.footprints import fill, first_boxes
+from oddconv.compat.libraries.openpcdet import MARGIN
 from oddconv.torch.boxes import contain_with_margin
 
 __all__ = ["points_in_boxes_cpu", "points_in_boxes_gpu"]
@@ -15,5 +16,5 @@ def points_in_boxes_cpu(box7: Tensor, points: Tensor, out: Tensor) -> int:
 
 def points_in_boxes_gpu(box7: Tensor, points: Tensor, out: Tensor) -> int:
     for own_boxes, own_points, own_out in zip(box7, points, out, strict=True):
-        fill(own_out, first_boxes(own_boxes, own_points, 1e-5))
+        fill(own_out, first_boxes(own_boxes, own_points, MARGIN))
     return 1

@@ -4,13 +4,12 @@
 what is served for each.
 """
 
-import multiprocessing.spawn
 import sys
 import warnings
-from collections.abc import Callable
 
 from oddconv.compat import libraries, pickled
 from oddconv.compat.finder import Finder
+from oddconv.compat.workers import call_in_workers
 
 __all__ = ["install", "uninstall"]
 
@@ -24,7 +23,8 @@ def install() -> None:
 
     `spconv` and `MinkowskiEngine` become ours, and need not be installed. The deformable layers of mmcv and torchvision
     are patched. The compiled modules of mmcv, OpenPCDet, DCNv2 to DCNv4 and deformable attention are served where they
-    are absent. It holds for this process, and for the workers that `multiprocessing` starts from it.
+    are absent, and KITTI's rotated IoU always. It holds for this process, and for the workers that `multiprocessing`
+    starts from it.
 
     Call it before importing the model. A second call does nothing.
 
@@ -42,9 +42,7 @@ def install() -> None:
     if _finder is not None:
         return
     _finder = Finder(libraries.modules())
-    _finder.changes.set(
-        multiprocessing.spawn, "get_preparation_data", _with_install(multiprocessing.spawn.get_preparation_data)
-    )
+    call_in_workers(install, _finder.changes)
     if late := _finder.start():
         warnings.warn(
             f"oddconv.compat.install() came too late for what is already imported: {', '.join(late)}. Code that "
@@ -72,13 +70,3 @@ def uninstall() -> None:
     if _finder is not None:
         _finder.stop()
         _finder = None
-
-
-class _InstallWhenUnpickled:
-    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return install, ()
-
-
-def _with_install(original: Callable[[str], dict[str, object]]) -> Callable[[str], dict[str, object]]:
-    """Add a call of `install` to the data that a spawned process unpickles before it imports the client's script."""
-    return lambda name: {**original(name), "oddconv": _InstallWhenUnpickled()}

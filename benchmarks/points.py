@@ -1,4 +1,4 @@
-"""Sampling and searching a scan, on one thread, against fpsample, pykdtree and SciPy. Every call builds its own tree."""
+"""Sampling and searching a scan, on one thread, against fpsample, pykdtree and SciPy. Each call builds its tree."""
 
 import importlib
 import importlib.util

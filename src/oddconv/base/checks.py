@@ -24,7 +24,7 @@ def integers(name: str, value: Any) -> Shape:
     if type(value) is int:
         return (value,)
     try:
-        return tuple(map(operator.index, value if type(value) is tuple or np.iterable(value) else (value,)))
+        return tuple(map(operator.index, value if type(value) in (tuple, list) or np.iterable(value) else (value,)))
     except TypeError:
         raise TypeError(f"{name} must be an integer or a sequence of integers, got {value!r}") from None
 

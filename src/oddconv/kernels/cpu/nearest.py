@@ -7,11 +7,11 @@ import numpy as np
 
 from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
-from oddconv.kernels.cpu.compiler.native import Int32s, Variant
+from oddconv.kernels.cpu.compiler.native import Int32s, Variant, bit_count, lowest_bit
 from oddconv.kernels.cpu.compiler.translate import inline
-from oddconv.kernels.cpu.point_tree.layout import LEVELS, WIDTH
+from oddconv.kernels.cpu.point_tree.layout import LEVELS, WIDTH, least_of
 from oddconv.kernels.cpu.point_tree.samples import cloud_of
-from oddconv.kernels.cpu.point_tree.searching import Clouds, Job, Scratch, Search, most_promising, record, searching
+from oddconv.kernels.cpu.point_tree.searching import Clouds, Job, Scratch, Search, moved_up, record, searching
 from oddconv.kernels.cpu.runtime.plan import Plan
 from oddconv.kernels.cpu.runtime.recorded import Recorded
 from oddconv.kernels.cpu.runtime.views import View
@@ -20,10 +20,10 @@ from oddconv.ops.points import NEAREST, SearchProblem
 
 
 @inline
-def _start(job: Job, s: Scratch) -> None:
-    for i in range(job.k):
-        s.distances[i] = math.inf
-        s.rows[i] = -1
+def _start(v: Variant, job: Job, s: Scratch) -> None:
+    for i in range(0, job.k, WIDTH):
+        store(s.distances + i, splat(v, math.inf))
+        store(s.rows + i, splat_int(v, -1))
 
 
 @inline
@@ -32,28 +32,53 @@ def _keys(v: Variant, job: Job, distances: Any, rows: Any) -> Any:
 
 
 @inline
+def _precedes(distances: Any, rows: Any, other_distances: Any, other_rows: Any) -> Any:
+    return (distances < other_distances) | ((distances == other_distances) & (rows < other_rows))
+
+
+@inline
 def _wanted(v: Variant, job: Job, s: Scratch, distances: Any, rows: Any) -> Any:
-    worst = splat(v, s.distances[job.k - 1])
-    return (distances < worst) | ((distances == worst) & (rows < splat_int(v, s.rows[job.k - 1])))
+    return _precedes(distances, rows, splat(v, s.distances[job.k - 1]), splat_int(v, s.rows[job.k - 1]))
+
+
+@inline
+def _insert(v: Variant, job: Job, s: Scratch, distance: float, row: int) -> None:
+    """Move the later entries up, a vector at a time from the end, with no branch for each."""
+    new_distances = splat(v, distance)
+    new_rows = splat_int(v, row)
+    i = job.k - 1 & -WIDTH
+    while True:
+        distances = load(v, s.distances + i)
+        rows = load(v, s.rows + i)
+        earlier_distances = moved_up(splat(v, s.distances[i - 1]) if i else splat(v, -1), distances)
+        earlier_rows = moved_up(splat_int(v, s.rows[i - 1]) if i else splat_int(v, 0), rows)
+        leaves = _precedes(new_distances, new_rows, distances, rows)
+        follows = _precedes(new_distances, new_rows, earlier_distances, earlier_rows)
+        nearer = where(new_distances < distances, new_distances, distances)
+        store(s.distances + i, where(nearer < earlier_distances, earlier_distances, nearer))
+        store(s.rows + i, where(follows, earlier_rows, where(leaves, new_rows, rows)))
+        if i == 0 or not bits(follows) & 1:
+            return
+        i -= WIDTH
 
 
 @inline
 def _visit(v: Variant, job: Job, s: Scratch, distances: Any, rows: Int32s) -> None:
-    """The points enter from the nearest on, so that none pushes another of them out."""
+    """Where far more points are wanted than the list holds, only the nearest of them enter."""
     kept = s.keys + LEVELS * WIDTH
     store(kept, distances)
     wanted = _wanted(v, job, s, distances, load(v, rows))
-    while bits(wanted):
-        lane = most_promising(v, distances, wanted)
-        distance = kept[lane]
-        row = rows[lane]
-        distances = where(load(v, rows) == splat_int(v, row), splat(v, math.inf), distances)
-        i = job.k - 1
-        while i and (distance < s.distances[i - 1] or (distance == s.distances[i - 1] and row < s.rows[i - 1])):
-            s.distances[i], s.rows[i] = s.distances[i - 1], s.rows[i - 1]
-            i -= 1
-        s.distances[i], s.rows[i] = distance, row
-        wanted = _wanted(v, job, s, distances, load(v, rows))
+    left = bits(wanted)
+    if bit_count(left) > 2 * job.k:
+        bound = splat(v, 0)
+        rest = distances
+        for _ in range(job.k):
+            bound = splat(v, least_of(rest))
+            rest = where(bound < rest, rest, splat(v, math.inf))
+        left &= bits(bound >= distances)
+    while left:
+        _insert(v, job, s, kept[lowest_bit(left)], rows[lowest_bit(left)])
+        left &= left - 1
 
 
 @inline

@@ -11,7 +11,7 @@ from oddconv.kernels.cpu.compiler.native import Int32s, Variant, lowest_bit
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.point_tree.layout import NO_ROW, WIDTH
 from oddconv.kernels.cpu.point_tree.samples import cloud_of
-from oddconv.kernels.cpu.point_tree.searching import Clouds, Job, Scratch, Search, record, searching
+from oddconv.kernels.cpu.point_tree.searching import Clouds, Job, Scratch, Search, moved_up, record, searching
 from oddconv.kernels.cpu.runtime.plan import Plan
 from oddconv.kernels.cpu.runtime.recorded import Recorded
 from oddconv.kernels.cpu.runtime.views import View
@@ -20,9 +20,9 @@ from oddconv.ops.points import WITHIN, SearchProblem
 
 
 @inline
-def _start(job: Job, s: Scratch) -> None:
-    for i in range(job.k):
-        s.rows[i] = NO_ROW
+def _start(v: Variant, job: Job, s: Scratch) -> None:
+    for i in range(0, job.k, WIDTH):
+        store(s.rows + i, splat_int(v, NO_ROW))
 
 
 @inline
@@ -36,21 +36,27 @@ def _wanted(v: Variant, job: Job, s: Scratch, keys: Any, rows: Any) -> Any:
 
 
 @inline
+def _insert(v: Variant, job: Job, s: Scratch, row: int) -> None:
+    """Move the later entries up, a vector at a time from the end, with no branch for each."""
+    i = job.k - 1 & -WIDTH
+    while True:
+        rows = load(v, s.rows + i)
+        before = s.rows[i - 1] + 0 if i else -1
+        earlier = moved_up(splat_int(v, before), rows)
+        lower = where(splat_int(v, row) < rows, splat_int(v, row), rows)
+        store(s.rows + i, where(lower < earlier, earlier, lower))
+        if before < row:
+            return
+        i -= WIDTH
+
+
+@inline
 def _visit(v: Variant, job: Job, s: Scratch, distances: Any, rows: Int32s) -> None:
     solid = (distances >= splat(v, job.limits[0])) | (distances == splat(v, 0))
     left = bits(solid & (distances < splat(v, job.limits[1])) & (load(v, rows) < splat_int(v, s.rows[job.k - 1])))
     while left:
-        row = rows[lowest_bit(left)]
+        _insert(v, job, s, rows[lowest_bit(left)])
         left &= left - 1
-        i = job.k - 1
-        if row < s.rows[i]:
-            while i >= WIDTH and row < s.rows[i - WIDTH]:
-                store(s.rows + (i - WIDTH + 1), load(v, s.rows + (i - WIDTH)))
-                i -= WIDTH
-            while i and row < s.rows[i - 1]:
-                s.rows[i] = s.rows[i - 1]
-                i -= 1
-            s.rows[i] = row
 
 
 @inline

@@ -3,8 +3,8 @@
 points [n, 3], queries [m, 3], and counts and query_counts [samples] -> rows [m, k], int64, with -1 in the spare places.
 
 `NEAREST` lists them by rising distance, and equal ones by row. It also gives their squared distances, with infinity in
-the spare places. `WITHIN` lists the lowest rows whose squared distance is below the radius's square. It leaves out those
-below `hollow`'s square, unless they are at the query itself. A distance that is not finite makes no neighbour.
+the spare places. `WITHIN` lists the lowest rows whose squared distance is below the radius's square. It leaves out
+those below `hollow`'s square, unless they are at the query itself. A distance that is not finite makes no neighbour.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Building the tree: points [n, 3], counts [samples] -> `Tree`.
 
-A task lists a sample's finite points and divides them into chunks. Then a task divides a chunk, and writes its leaves and
-the lowest nodes. Last, a task bounds a sample's nodes, level by level.
+A task lists a sample's finite points and divides them into chunks. Then a task divides a chunk, and writes its leaves
+and the lowest nodes. Last, a task bounds a sample's nodes, level by level.
 """
 
 import math

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from oddconv.base.sizes import volume
-from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Int64s, Variant, lowest_bit, registers
+from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Int64s, Variant, intrinsic, lowest_bit, registers
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.point_tree import layout
 from oddconv.kernels.cpu.point_tree.building import build
@@ -17,7 +17,7 @@ from oddconv.kernels.cpu.point_tree.layout import LEVELS, SHIFT, WIDTH, Tree, fi
 from oddconv.kernels.cpu.point_tree.samples import Samples, first_run, owner_of, run_count, samples_of
 from oddconv.kernels.cpu.runtime.plan import Plan, Task
 from oddconv.kernels.cpu.runtime.views import View
-from oddconv.kernels.cpu.simd.vector import bits, load, splat, store, where
+from oddconv.kernels.cpu.simd.vector import bits, emit_shuffle, load, splat, store, where
 
 _QUERIES = 64  # in a task
 _QUERY_WORK = 4096  # multiply-adds in the time that a query takes
@@ -35,22 +35,29 @@ class Job(NamedTuple):
 
 class Scratch(NamedTuple):
     keys: Floats  # [LEVELS + 1, WIDTH]: those of the node that is open on each level, and of a leaf
-    distances: Floats  # [k], in order
-    rows: Int32s  # [k]
+    distances: Floats  # [k in whole vectors], in order
+    rows: Int32s  # likewise
 
 
 class Search(NamedTuple):
     """What makes one search differ from the other. Each is an inlined function."""
 
-    start: Callable[..., None]  # (job, scratch): empty the list
+    start: Callable[..., None]  # (v, job, scratch): empty the list
     keys: Callable[..., Any]  # (v, job, distances, lowest rows) of a node's children -> their keys
     wanted: Callable[..., Any]  # (v, job, scratch, keys, lowest rows) -> which children could still add to the list
     visit: Callable[..., None]  # (v, job, scratch, distances, rows): add a leaf's points
     finish: Callable[..., None]  # (job, scratch, query): store the list
 
 
+@intrinsic
+def moved_up(first: Any, vector: Any) -> Any:
+    """A vector's lanes, each one place on, behind the first lane of another."""
+    picks = [0, *range(vector.lanes, 2 * vector.lanes - 1)]
+    return vector, lambda builder, first, vector: emit_shuffle(builder, first, vector, picks)
+
+
 @inline
-def most_promising(v: Variant, keys: Any, wanted: Any) -> int:
+def _most_promising(v: Variant, keys: Any, wanted: Any) -> int:
     """The first lane with the least key of those that are wanted, which some must be."""
     keys = where(wanted, keys, splat(v, math.inf))
     lane: int = lowest_bit(bits(keys == splat(v, least_of(keys))))
@@ -79,7 +86,7 @@ def searching(search: Search) -> Task:
                 level += 1
                 number >>= SHIFT
                 continue
-            lane = most_promising(v, keys, wanted)
+            lane = _most_promising(v, keys, wanted)
             s.keys[level * WIDTH + lane] = math.inf
             if level:
                 level -= 1
@@ -96,7 +103,7 @@ def searching(search: Search) -> Task:
         firsts = registers(0)
         top = find_levels(job.tree, sample, firsts)
         for query in range(begin, min(begin + _QUERIES, job.asking.starts[sample + 1])):
-            start(job, s)
+            start(v, job, s)
             if layout.is_finite(job.queries + 3 * query):
                 walk(v, job, s, job.queries + 3 * query, first_leaf(job.tree, sample), firsts, top)
             finish(job, s, query)
@@ -124,5 +131,5 @@ def record(plan: Plan, task: Task, clouds: Clouds, rows: View, distances: View |
         Job(tree, clouds.queries, asking, k, rows, distances, limits),
         tasks=run_count(asking, count, _QUERIES) * (count > 0),
         work=volume((count, _QUERY_WORK + 256 * k)),
-        scratch=Scratch(keys=(LEVELS + 1) * WIDTH, distances=k, rows=k),
+        scratch=Scratch(keys=(LEVELS + 1) * WIDTH, distances=k + WIDTH, rows=k + WIDTH),
     )

@@ -25,6 +25,7 @@ from tests.dtypes import (  # noqa: F401 (which fill CASES)
     detector_cases,
     minkowski_cases,
     openpcdet_cases,
+    pointcept_cases,
     sparse_cases,
 )
 from tests.dtypes.harness import CASES, Numbers

@@ -52,6 +52,7 @@ if __name__ == "__main__":
 
     # What knows PyTorch's functions by their identity goes on working.
     assert torch.jit.script(scripted)(2).tolist() == [1, 1]
+    assert torch.compile(scripted, backend="eager", fullgraph=True)(2).tolist() == [1, 1]
     assert torch.nn.LazyLinear(2).to("cuda")(torch.ones(3)).shape == (2,)
     with torch.device("meta"):
         assert torch.zeros(1).is_meta and torch.zeros(1, device="cpu").to("meta").is_meta

@@ -71,10 +71,6 @@ def _counting_integers(original: Callable[..., Tensor]) -> Callable[..., Tensor]
     return histc
 
 
-def _nothing(device: object = None) -> None:
-    pass
-
-
 def _replace_function(name: str, wrap: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]) -> None:
     ours = wrap(getattr(torch, name))
     _register_builtin(ours, f"aten::{name}")  # so that TorchScript still knows it
@@ -94,7 +90,12 @@ def patch_torch() -> None:
     UninitializedTensorMixin._allowed_methods.append(Tensor.to)  # so that a lazy layer can still be moved
 
     types = {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _TYPES.split()}
-    vars(torch.cuda).update(types, current_device=lambda: _NO_GPU, set_device=_nothing, synchronize=_nothing)
+    vars(torch.cuda).update(
+        types,
+        current_device=lambda: _NO_GPU,
+        set_device=lambda device: None,  # Dynamo refuses to find one function under two of these names
+        synchronize=lambda device=None: None,
+    )
     torch.serialization.register_package(
         _BEFORE_CUDA, lambda storage: None, lambda storage, place: storage if place.startswith("cuda") else None
     )

@@ -131,10 +131,10 @@ def test_mmcvs_sparse_layers():
 
 @needs_mmcv
 def test_mmcvs_other_ops_import_and_fail_on_use():
-    from mmcv.ops import DynamicScatter, batched_nms, three_nn  # noqa: F401
+    from mmcv.ops import DynamicScatter, batched_nms, min_area_polygons  # noqa: F401
 
-    with pytest.raises(NotImplementedError, match="three_nn"):
-        three_nn(torch.zeros(1, 4, 3), torch.zeros(1, 4, 3))
+    with pytest.raises(NotImplementedError, match="min_area_polygons"):
+        min_area_polygons(torch.zeros(1, 18))
 
 
 def test_a_tensor_pickled_with_the_real_spconv():

@@ -24,6 +24,7 @@ from tests.dtypes import (  # noqa: F401 (which fill CASES)
     dense_cases,
     detector_cases,
     minkowski_cases,
+    mmcv_point_cases,
     openpcdet_cases,
     pointcept_cases,
     sparse_cases,

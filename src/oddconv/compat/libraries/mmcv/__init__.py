@@ -2,7 +2,8 @@
 
 The deformable convolutions of `mmcv.ops`, and its attention for CPU tensors, are always patched. Where the extension
 `mmcv._ext` is absent, we also serve its sparse layers and what detectors call: attention, NMS, RoI pooling, the focal
-loss, voxelisation and rotated boxes. To serve another of its functions, add it to the `__all__` of a file named below.
+loss, voxelisation, rotated boxes and the operations on points. To serve another of its functions, add it to the
+`__all__` of a file named below.
 
 The numbers are mmcv's, but for the order of sums and these: shared areas of 3-D boxes are exact, with no margin at the
 corners; `nms_rotated` keeps a box at exactly the threshold; the focal loss has no upper limit; `deform_roi_pool`'s
@@ -19,9 +20,10 @@ MODULES = {
     "mmdet3d.models.data_preprocessors.voxelize": Module(
         Made.NEVER, patch=f"{__name__}.voxel_patches:patch_voxelisers"
     ),
+    "mmdet.models.losses.focal_loss": Module(Made.NEVER, patch=f"{__name__}.mmdet_patches:patch_focal_loss"),
     EXTENSION: Module(
         Made.IF_ABSENT,
-        [f"{__name__}.{file}" for file in ("attention", "boxes", "images", "voxels")],
+        [f"{__name__}.{file}" for file in ("attention", "boxes", "images", "paconv", "points", "polygons", "voxels")],
         # mmcv reports these two at the start of every training run.
         values={"get_compiler_version": lambda: "n/a", "get_compiling_cuda_version": lambda: "n/a"},
         compiled=True,

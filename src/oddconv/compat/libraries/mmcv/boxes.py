@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from oddconv.compat import box_pooling
 from oddconv.compat.footprints import fill, fill_areas, fill_ious, first_boxes, list_kept
 from oddconv.ops.boxes import BOX, rows_of
 from oddconv.torch import boxes
@@ -17,6 +18,9 @@ __all__ = [
     "points_in_boxes_all_forward",
     "points_in_boxes_cpu_forward",
     "points_in_boxes_part_forward",
+    "roiaware_pool3d_backward",
+    "roiaware_pool3d_forward",
+    "roipoint_pool3d_forward",
 ]
 
 
@@ -74,3 +78,18 @@ def points_in_boxes_part_forward(box7: Tensor, points: Tensor, out: Tensor) -> N
 def points_in_boxes_all_forward(box7: Tensor, points: Tensor, out: Tensor) -> None:
     for own_boxes, own_points, own_out in zip(box7, points, out, strict=True):
         fill(own_out, boxes.contain(_centred(own_boxes), own_points).T)
+
+
+def roipoint_pool3d_forward(points: Tensor, box7: Tensor, features: Tensor, out: Tensor, empty: Tensor) -> None:
+    centred = _centred(box7.flatten(0, -2)).view(box7.shape)
+    box_pooling.pool_points(points, centred, features, out, empty, margin=0.0)
+
+
+def roiaware_pool3d_forward(
+    box7: Tensor, points: Tensor, features: Tensor, argmax: Tensor, lists: Tensor, out: Tensor, pool_method: int
+) -> None:
+    box_pooling.pool_cells(_centred(box7), points, features, argmax, lists, out, pool_method, margin=0.0)
+
+
+def roiaware_pool3d_backward(lists: Tensor, argmax: Tensor, grad: Tensor, out: Tensor, pool_method: int) -> None:
+    box_pooling.pool_cells_grad(lists, argmax, grad, out, pool_method)

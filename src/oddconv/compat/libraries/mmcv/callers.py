@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from oddconv.compat.libraries.mmcv import boxes as mmcv_boxes
-from oddconv.torch.widths import computing_dtype, widened
+from oddconv.torch.widths import computing_dtype, widened, widest
 
 
 def _check_batches(points: Tensor, boxes: Tensor) -> None:
@@ -81,3 +81,18 @@ def for_focal_loss(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return original(widened(input), *args).to(input.dtype)
 
     return sigmoid_focal_loss
+
+
+def for_diff_iou(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wrap `diff_iou_rotated_2d` or `_3d` to compute in float64.
+
+    In float32 it loses corners that lie on the other box's side, and with them whole triangles of the shared area.
+    """
+
+    @functools.wraps(original)
+    def diff_iou_rotated(*args: Tensor, **kwargs: Tensor) -> Tensor:
+        ious = original(*map(widest, args), **{name: widest(boxes) for name, boxes in kwargs.items()})
+        given = torch.result_type(*args, *kwargs.values())
+        return ious.to(given) if given.is_floating_point else ious
+
+    return diff_iou_rotated

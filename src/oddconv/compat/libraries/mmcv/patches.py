@@ -5,7 +5,7 @@ from types import ModuleType
 
 from oddconv.compat.changes import Changes
 from oddconv.compat.libraries.attention.patches import patch_attention
-from oddconv.compat.libraries.mmcv import EXTENSION, callers, convolutions, rotated_nms
+from oddconv.compat.libraries.mmcv import EXTENSION, callers, convolutions, point_callers, polygons, rotated_nms
 from oddconv.compat.libraries.mmcv.voxel_patches import patch_voxelisers
 from oddconv.compat.module import is_ours
 from oddconv.torch.foreign import sparse
@@ -28,6 +28,7 @@ def patch_ops(ops: ModuleType, changes: Changes) -> None:
     # Ours refuse a few layers that the compiled ones run, so those are left alone.
     if is_ours(sys.modules.get(EXTENSION)):
         _patch_callers(ops, changes)
+        _patch_point_callers(changes)
         changes.set(ops.sparse_conv.SparseConvolution, "forward", sparse.mmcv_sparse_forward)
         changes.set(ops.sparse_pool.SparseMaxPool, "forward", sparse.mmcv_pool_forward)
 
@@ -43,6 +44,20 @@ def _patch_callers(ops: ModuleType, changes: Changes) -> None:
         ("nms", "nms_rotated", rotated_nms.nms_rotated),
         ("nms", "batched_nms", callers.for_batched_nms(ops.batched_nms)),
         ("focal_loss", "sigmoid_focal_loss", callers.for_focal_loss(ops.sigmoid_focal_loss)),
+        ("diff_iou_rotated", "diff_iou_rotated_2d", callers.for_diff_iou(ops.diff_iou_rotated_2d)),
+        ("diff_iou_rotated", "diff_iou_rotated_3d", callers.for_diff_iou(ops.diff_iou_rotated_3d)),
     ):
         for owner in (ops, sys.modules[f"mmcv.ops.{module}"]):
             changes.set(owner, name, ours)
+    changes.set(ops.diff_iou_rotated, "box_intersection", polygons.box_intersection)
+
+
+def _patch_point_callers(changes: Changes) -> None:
+    """mmcv's public functions are these classes' `apply`, so every module that has imported one follows."""
+    for module, name, ours in (
+        ("furthest_point_sample", "FurthestPointSampling", point_callers.furthest_point_sample),
+        ("furthest_point_sample", "FurthestPointSamplingWithDist", point_callers.furthest_point_sample_with_dist),
+        ("knn", "KNN", point_callers.knn),
+        ("three_nn", "ThreeNN", point_callers.three_nn),
+    ):
+        changes.set(getattr(sys.modules[f"mmcv.ops.{module}"], name), "forward", staticmethod(ours))

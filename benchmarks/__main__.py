@@ -94,6 +94,7 @@ def main() -> None:
             "transposed": gpu.upsample,
             "minkowski": lambda: gpu.gridless(rooms[0] if rooms else workloads.simulated_room()),
             "attention": gpu.attend,
+            "points": gpu.point_operators,
         }
     if unknown := set(arguments.only) - set(groups):
         parser.error(f"choose from {list(groups)}, got {sorted(unknown)}")

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import attention, deformable, minkowski, sparse, transposed
 from benchmarks.tables import OURS, Table
-from benchmarks.timing import Call, race, wall_clock
+from benchmarks.timing import Call, check, race, wall_clock
 from benchmarks.workloads import (
     DEFORMABLE,
     OTHER_DEFORMABLE,
@@ -19,6 +19,9 @@ from benchmarks.workloads import (
     Transposed,
     Voxels,
 )
+from oddconv.dispatch.options import requesting
+from oddconv.io import simulate_scan
+from oddconv.torch import points
 
 # For each dtype, how far two right answers may differ. The peers sum some gradients in half precision.
 _TOLERANCES = {torch.float16: 5e-2, torch.bfloat16: 1e-1, torch.float32: 5e-3}
@@ -185,3 +188,35 @@ def upsample() -> Iterator[Row]:
             for shape in TRANSPOSED:
                 for order in transposed.ORDERS:
                     yield Row(table, f"{shape}, {order}", partial(_upsample_calls, shape, dtype, order, backward))
+
+
+def _point_calls(name: str) -> dict[str, Call]:
+    """PV-RCNN's sizes, on two simulated scans."""
+    cloud = torch.from_numpy(simulate_scan().points[:, :3]).float()
+    cloud = cloud[torch.randperm(len(cloud), generator=torch.Generator().manual_seed(0))[: 2 * 16384]].cuda()
+    counts = torch.full((2,), 16384, device="cuda")
+    queries = cloud[points.farthest(cloud, 2048, counts=counts)]
+    samples = {"counts": counts, "query_counts": counts // 8}
+    balls = points.within(cloud, queries, 0.8, 32, **samples)
+    features = torch.randn(len(cloud), 64, device="cuda", requires_grad=True)
+    grad = torch.randn(*balls.shape, 64, device="cuda")
+    call = {
+        "farthest": lambda: points.farthest(cloud, 2048, counts=counts),
+        "nearest": lambda: points.nearest(cloud, queries, 16, **samples),
+        "within": lambda: points.within(cloud, queries, 0.8, 32, **samples),
+        "gather": lambda: points.gather(features.detach(), balls),
+        "gather_grad": lambda: torch.autograd.grad(points.gather(features, balls), features, grad),
+    }[name]
+
+    def plain() -> object:
+        with requesting(f"points_{name}", "torch"):
+            return call()
+
+    check(call(), plain(), 1e-5 if name == "gather_grad" else 0)
+    return {OURS: call, "our fallback": plain}
+
+
+def point_operators() -> Iterator[Row]:
+    table = Table("Point operators, 2 x 16,384 points and 2 x 2,048 picks, float32")
+    for name in ("farthest", "nearest", "within", "gather", "gather_grad"):
+        yield Row(table, name, partial(_point_calls, name))

@@ -25,6 +25,7 @@ from oddconv.ops.epilogue import NORM
 from oddconv.ops.indices import bare
 from oddconv.ops.neighbours import NEIGHBOURS
 from oddconv.ops.operator import Role
+from oddconv.ops.points import FARTHEST, GATHER, NEAREST, WITHIN
 from oddconv.ops.rulebook import RULEBOOK
 from oddconv.ops.sparse_conv import SPARSE_CONV
 from oddconv.ops.sparse_pool import SPARSE_POOL
@@ -58,7 +59,7 @@ class Case(NamedTuple):
             operator.gradient,
             kept | {"grad": floats(*self.call.problem.out_shape, seed=1)},
             {name: value for name, value in attributes.items() if name not in ("relu", "eps")},
-            frozenset(wrt or kept.keys() - {"table", "shapes"}),
+            frozenset(wrt or kept.keys() - set(operator.named(Role.INDEX))),
         )
         return self._replace(call=call, **settings)
 
@@ -220,6 +221,36 @@ def boxes(count, axes=2, seed=0):
     return numbers
 
 
+def cloud(count, lattice=False, seed=0):
+    """On a lattice, many points are equal or equally far apart. Of more than eight, some are not finite."""
+    points = floats(count, 3, seed=seed)
+    points = points.round() if lattice else points
+    if count > 8:
+        points[[0, 3, 5, 7], [0, 1, 2, 0]] = np.nan, np.inf, -np.inf, -np.nan
+    return points
+
+
+def _clouds(name, counts_name, counts, lattice, seed=0):
+    """One number is a cloud with no counts."""
+    given = {} if isinstance(counts, int) else {counts_name: np.array(counts, ("int32", "int64")[seed])}
+    return {name: cloud(int(np.sum(counts)), lattice, seed), **given}
+
+
+def farthest(counts, picks, lattice=False):
+    return Case.of(FARTHEST, _clouds("points", "counts", counts, lattice), {"picks": picks})
+
+
+def search(operator, counts, query_counts, lattice=False, **attributes):
+    points = _clouds("points", "counts", counts, lattice)
+    return Case.of(operator, points | _clouds("queries", "query_counts", query_counts, lattice, seed=1), attributes)
+
+
+def gather(count, channels, shape, weighted=False, dtype="int64"):
+    rows = np.random.default_rng(count).integers(-count // 4 - 1, count, shape).clip(-1).astype(dtype)
+    weights = {"weights": floats(*shape)} if weighted else {}
+    return Case.of(GATHER, {"features": floats(count, channels), "rows": rows} | weights, {})
+
+
 _EPILOGUE = {"extras": ("bias", "residual"), "relu": True}
 _STRIDED = rulebook("strided", 90, (9, 14), (2, 2), stride=2, padding=1)
 _LAYERS = {
@@ -264,6 +295,10 @@ _LAYERS = {
     "pool-max": sparse_pool(any_table(20, 35, 3, 0.7), 70, "max"),
     "pool-average": sparse_pool(table_of(_STRIDED), 19, "average"),
     "pool-empty": sparse_pool(any_table(0, 3, 2, 0), 3, "max"),
+    "gather-rows": gather(2, 3, (110, 3), dtype="int32"),
+    "gather-weighted": gather(20, 70, (9, 3), weighted=True),
+    "gather-no-features": gather(0, 3, (2, 2), weighted=True),
+    "gather-no-queries": gather(5, 3, (0, 2)),
 }
 CASES = {
     **_LAYERS,
@@ -280,6 +315,18 @@ CASES = {
     "overlap-paired": Case.of(OVERLAP, {"a": boxes(20), "b": boxes(20, seed=1)}, {"paired": True}),
     "nms": Case.of(NMS, {"boxes": boxes(35)}, {"threshold": 0.1}),
     "contain": Case.of(CONTAIN, {"boxes": boxes(4, axes=3), "points": floats(1100, 3)}, {"margin": 0.01}),
+    "farthest-long": farthest(9000, (6,)),
+    "farthest-ties": farthest(4300, (6,), lattice=True),
+    "farthest-samples": farthest((12, 0, 3, *[0] * 30, 20), (12, 1, 4, *[0] * 30, 3), lattice=True),
+    "farthest-empty": farthest((0, 0), (2,)),
+    "nearest-long": search(NEAREST, 300, 10, k=3),
+    "nearest-ties": search(NEAREST, 140, 2, lattice=True, k=35),
+    "nearest-samples": search(NEAREST, (12, 0, 3, *[0] * 30, 20), (6, 1, 2, *[0] * 30, 3), lattice=True, k=4),
+    "nearest-no-points": search(NEAREST, 0, 2, k=2),
+    "within-long": search(WITHIN, 700, 20, radius=0.4, k=2, hollow=0.0),
+    "within-shell": search(WITHIN, (140, 0, 30), (6, 1, 5), lattice=True, radius=2.0, k=40, hollow=1.5),
+    "within-any-radius": search(WITHIN, 300, 3, radius=math.inf, k=5, hollow=0.0),
+    "within-no-queries": search(WITHIN, 5, 0, radius=1.0, k=2, hollow=0.0),
     "transposed-grad-of-x": _LAYERS["transposed-multiplier"].backward("x"),
     "transposed-grad-of-weight": _LAYERS["transposed-multiplier"].backward("weight"),
     "conv-grad-in-few-parts": _LAYERS["conv-many-rows"].backward("weight", programs=4),
@@ -320,6 +367,11 @@ ONE_OF_EACH = (
     "rulebook-huge-grid",
     "channelwise-wide-grad",
     "neighbours-onto",
+    "farthest-samples",
+    "nearest-samples",
+    "within-shell",
+    "gather-rows",
+    "gather-weighted-grad",
 )
 
 

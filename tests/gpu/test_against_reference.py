@@ -33,7 +33,8 @@ def check(case, kernel, device, dtype=None):
         expected = call.answer()
         assert actual.keys() == expected.keys()
         for name, value in expected.items():
-            tolerance = torch.finfo(torch.bfloat16).eps * np.abs(value).max(initial=0)
+            tolerance = torch.finfo(torch.bfloat16).eps * np.abs(value[np.isfinite(value)]).max(initial=0)
+            tolerance *= value.dtype.kind == "f"
             np.testing.assert_allclose(actual[name], value, rtol=0, atol=tolerance, err_msg=name)
     else:
         awkward.assert_answers(call, actual)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from oddconv.dispatch import registry
-from tests.gpu import test_extremes, test_rulebooks
+from tests.gpu import test_extremes, test_points, test_rulebooks
 from tests.gpu.cases import CASES
 from tests.gpu.declared import declared
 from tests.gpu.test_against_reference import check
@@ -26,6 +26,9 @@ def run_everything(device):
         check(case, "triton", device)
     test_extremes.test_an_entry_past_the_features_names_no_row(device)
     test_extremes.test_more_pages_than_a_program_counts_at_once(device)
+    for counts in test_points.BAD_COUNTS:
+        with test_points.noted_failures():
+            test_points.with_counts(test_points.SEARCHES["within"], "counts", counts).run("triton", device)
     test_rulebooks.test_sites_past_the_end("strided", "triton", device)
     for site in [(-1, 0), (2, 0), (0, -1)]:
         test_rulebooks.test_a_bad_site_in_a_later_block_is_named(site, "triton", device)

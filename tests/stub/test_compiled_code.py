@@ -75,6 +75,20 @@ def test_every_kernel_compiles(card, precision):
     assert {name for name, _ in card.compiled.values()} == declared().keys()
 
 
+@pytest.mark.parametrize("name", ["farthest-samples", "nearest-samples", "within-shell"])
+def test_distances_have_no_fused_multiply_add(card, name):
+    """In NVIDIA's code, a product with no stated rounding is one that the assembler may still fuse."""
+    case = cases.CASES[name]
+    case.run("triton", CPU, "float32")
+    codes = [code for kernel, code in card.compiled.values() if kernel.startswith(f"{case.call.operator.kernels}.")]
+    assert codes
+    for code in codes:
+        if card.is_amd:
+            assert not re.search(r"\bv_(pk_)?(fma|mad|mac)\w*_(f32|mix)|\bv_fma_mix", code.asm["amdgcn"])
+        else:
+            assert set(re.findall(r"\b(?:fma|mad|mul)[.a-z]*\.f32", code.asm["ptx"])) == {"mul.rn.f32"}
+
+
 @pytest.mark.skipif(not os.environ.get("ODDCONV_TEST_EVERY_BRANCH"), reason="only the oldest and newest Triton do this")
 def test_every_branch_compiles(card):
     kernels = compile_cases(card, cases.CASES.values(), "float16")

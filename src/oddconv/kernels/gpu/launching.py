@@ -49,12 +49,12 @@ class TritonKernel:
         self._constants = frozenset(name for name, kind in kinds.items() if kind is tl.constexpr)
         self._configured: dict[Hashable, Configured] = {}
 
-    def configure(self, *, warps: int = 4, stages: int = 1, **constants: Hashable) -> "Configured":
-        """Fix the parameters that stay the same for every call of a layer."""
-        key = (warps, stages, *constants.items())
+    def configure(self, *, warps: int = 4, stages: int = 1, fused: bool = True, **constants: Hashable) -> "Configured":
+        """Fix the parameters that stay the same for every call of a layer. `fused` allows fused multiply-adds."""
+        key = (warps, stages, fused, *constants.items())
         if key not in self._configured:
             # Triton 3.9 warns that the default of the last is about to change.
-            options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+            options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": fused}
             self._configured[key] = Configured(self, options).fixing(**constants)
         return self._configured[key]
 

@@ -23,6 +23,7 @@ from oddconv.ops.deform import DeformProblem
 from oddconv.ops.indices import Indices
 from oddconv.ops.neighbours import NeighboursProblem
 from oddconv.ops.operator import Problem
+from oddconv.ops.points import FarthestProblem, GatherProblem, SearchProblem
 from oddconv.ops.rulebook import RulebookProblem
 from oddconv.ops.sparse_conv import SparseConvProblem
 from oddconv.ops.sparse_pool import SparsePoolProblem
@@ -37,6 +38,9 @@ _SITES = 600
 _BOXES = 37
 _POINTS = 1100
 _QUERIES = 11
+_CLOUDS = (140, 0, 45)  # the points of each sample
+_LARGE_CLOUDS = (4200, 0, 45)
+_NEIGHBOURS = 35
 
 
 class SmallCall(NamedTuple):
@@ -99,6 +103,41 @@ def _boxes(problem: BoxProblem, real: Operands) -> list[SmallCall]:
             numbers[:, sides] = abs(numbers[:, sides]) + 1
         operands[name] = _placed(numbers, x)
     return [SmallCall(replace(problem, rows=_BOXES, columns=columns), operands)]
+
+
+@small_calls.register
+def _farthest(problem: FarthestProblem, real: Operands) -> list[SmallCall]:
+    operands = _cloud(real, "points", "counts", _LARGE_CLOUDS)
+    picks = (9, 2, 5) if "counts" in real else (9,)
+    return [SmallCall(replace(problem, rows=sum(_LARGE_CLOUDS), samples=len(picks), picks=picks), operands)]
+
+
+@small_calls.register
+def _search(problem: SearchProblem, real: Operands) -> list[SmallCall]:
+    """Each query has enough points, since an infinite distance would leave the comparison open."""
+    operands = _cloud(real, "points", "counts", _CLOUDS) | _cloud(real, "queries", "query_counts", (_QUERIES - 2, 0, 2))
+    samples = len(_CLOUDS) if "counts" in real else 1
+    small = replace(problem, rows=sum(_CLOUDS), queries=_QUERIES, samples=samples, k=_NEIGHBOURS)
+    return [SmallCall(replace(small, radius=2.0, hollow=0.5), operands)]
+
+
+def _cloud(real: Operands, name: str, counts_name: str, counts: Shape) -> Operands:
+    """Points on a lattice. Many distances tie, and float32 holds them all, so that float64 has the same order."""
+    points = np.random.default_rng(counts).integers(-8, 9, (sum(counts), 3)) / 4
+    values = {name: points, counts_name: np.array(counts)}
+    return {key: _placed(x, real[key]) for key, x in values.items() if key in real}
+
+
+@small_calls.register
+def _gather(problem: GatherProblem, real: Operands) -> list[SmallCall]:
+    """A third of the entries name one row, and some name none."""
+    small = replace(problem, rows=_ROWS, queries=_ROWS, k=3)
+    rows = _generator().integers(-20, small.rows, (small.queries, small.k)).clip(-1)
+    rows[:, 1] = 7
+    shapes = {"features": (small.rows, small.channels), "weights": rows.shape, "grad": small.out_shape}
+    if small.channels == 0:
+        return []
+    return [SmallCall(small, _drawn_floats(real, shapes) | {"rows": _placed(rows, real["rows"])})]
 
 
 @small_calls.register(SparseConvProblem)

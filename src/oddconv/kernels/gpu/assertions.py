@@ -1,0 +1,17 @@
+"""Refusing values that only the device holds."""
+
+import torch
+from torch import Tensor
+
+_CAN_ASSERT = ("cuda", "cpu")
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Fail unless the one value of `condition` is true. A device that can assert so itself is not waited for.
+
+    Some builds of PyTorch leave out a device's assertions, so no access to memory may rely on this.
+    """
+    if condition.device.type in _CAN_ASSERT and hasattr(torch, "_assert_async"):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise ValueError(message)

@@ -1,0 +1,1 @@
+"""What the point operators share: samples, distances and the checks of counts."""

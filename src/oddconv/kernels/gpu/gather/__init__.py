@@ -1,0 +1,1 @@
+"""Gathering listed rows, and their weighted sums."""

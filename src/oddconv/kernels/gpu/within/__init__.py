@@ -1,0 +1,1 @@
+"""The points within a radius of each query."""

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from oddconv.cli import doctor
 from oddconv.kernels.gpu import assertions
 from oddconv.kernels.gpu.clouds import fallback
 from oddconv.ops.points import FARTHEST, NEAREST, WITHIN
@@ -132,3 +133,8 @@ def test_a_level_of_pointnet_gives_the_cpus_results(family, on_device):
     actual = level(on_device())
     torch.testing.assert_close(actual[0], exact, rtol=0, atol=0, check_device=False)
     torch.testing.assert_close(actual[1], close, check_device=False)
+
+
+def test_doctor_takes_an_infinite_distance_for_a_result(on_device):
+    on_device()
+    assert doctor._verdict(CASES["nearest-samples"].call, "torch", "gpu") == "ok"

@@ -131,8 +131,8 @@ def _verdict(case: Case, kernel: str, device: str) -> str:
 def _agrees(result: Array, expected: Array) -> bool:
     if expected.dtype.kind != "f":
         return bool(np.array_equal(result, expected))
-    allowed = _TOLERANCE * np.abs(expected).max(initial=0)
-    return bool(result.shape == expected.shape and (np.abs(result - expected) <= allowed).all())
+    allowed = _TOLERANCE * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    return bool(result.shape == expected.shape and np.allclose(result, expected, rtol=0, atol=allowed))
 
 
 def _gave_way(case: Case) -> str | None:

@@ -22,6 +22,10 @@ def cells(text):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"^\|(?! ---).*", text, re.M)]
 
 
+def headlines(folder):
+    return cells((folder / "performance.md").read_text().partition("<!-- to here -->")[0])
+
+
 def published(page):
     sections = re.findall(r"^### (.*)\n\n((?:\|.*\n)+)", page.read_text(), re.M)
     return {title: cells(table) for title, table in sections}
@@ -41,9 +45,9 @@ def test_every_speed_up_is_over_the_best_peer(name):
 @pytest.mark.parametrize("name", PAGES)
 def test_headlines_are_the_summarys(name):
     means = {title: mean for title, mean, *_ in published(PAGES[name])["Summary"] if mean != "no peer"}
-    header, *headlines = cells((DOCS / "performance.md").read_text())
-    assert headlines
-    assert [row[header.index(name)] for row in headlines] == [means.get(row[0], "not measured") for row in headlines]
+    header, *rows = headlines(DOCS)
+    assert rows
+    assert [row[header.index(name)] for row in rows] == [means.get(row[0], "not measured") for row in rows]
 
 
 def test_a_run_replaces_only_its_own_column(tmp_path, monkeypatch):
@@ -55,10 +59,10 @@ def test_a_run_replaces_only_its_own_column(tmp_path, monkeypatch):
 
     report.write("AVX2", "Measured here.", [summary([table]), table], [table])
 
-    headlines = (tmp_path / "performance.md").read_text()
-    assert {row[0]: row[2] for row in cells(headlines)[1:] if row[2] != "not measured"} == {"Detector as ONNX": "0.50x"}
-    assert [row[3] for row in cells(headlines)] == [row[3] for row in cells((DOCS / "performance.md").read_text())]
-    assert "## Method" in headlines
+    rows = headlines(tmp_path)
+    assert {row[0]: row[2] for row in rows[1:] if row[2] != "not measured"} == {"Detector as ONNX": "0.50x"}
+    assert [row[3] for row in rows] == [row[3] for row in headlines(DOCS)]
+    assert "## Method" in (tmp_path / "performance.md").read_text()
     assert cells((tmp_path / "benchmarks-avx2.md").read_text())[-1] == ["a model", "2,000", "4,000", "1,000", "0.50"]
     assert (tmp_path / "benchmarks-avx2.png").exists()
 

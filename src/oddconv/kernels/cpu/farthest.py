@@ -117,7 +117,9 @@ def farthest(plan: Plan, points: View, counts: View, picks: View, total: int) ->
     return rows
 
 
-_recorded = Recorded(lambda plan, total, *operands: [farthest(plan, *operands, total=plan.read(total))])
+_recorded = Recorded(
+    lambda plan, total, points, counts, picks: [farthest(plan, points, counts, picks, plan.read(total))]
+)
 
 
 class Pruned(Bound[FarthestProblem]):

@@ -58,7 +58,8 @@ class SearchProblem:
     def limits(self) -> Array:
         """The squares of `hollow` and `radius`, as the kernels compare with them."""
         with np.errstate(over="ignore"):
-            return np.square(np.array([self.hollow, self.radius]).astype(computed_in(self.dtype)))
+            squares: Array = np.array([self.hollow, self.radius]).astype(computed_in(self.dtype)) ** 2
+        return squares
 
     @property
     def out_shape(self) -> Shape:

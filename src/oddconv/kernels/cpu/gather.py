@@ -14,7 +14,7 @@ import numpy as np
 from oddconv.base.checks import Array
 from oddconv.base.sizes import equal, most, volume
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
-from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Int64s, Variant, address, lowest_bit
+from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Int64s, Variant, lowest_bit
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.rulebook.keys import Coords, coordinate, coords_in, write_integers
 from oddconv.kernels.cpu.rulebook.pairs import present
@@ -53,7 +53,8 @@ class _Job(NamedTuple):
     feature_count: int
     channels: int
     rows: Int32s
-    weights: Floats  # or null
+    weights: Floats
+    weighted: int  # a null pointer would not tell, since empty weights may have one too
     queries: int
     k: int
     run: int  # queries or features in a task
@@ -71,7 +72,8 @@ def _job(plan: Plan, features: View, rows: View, weights: View | None) -> _Job:
     check = _Check(coords_in(View.dense(rows.start, (queries * k, 1), rows.dtype)), count, checked, fault)
     plan.launch(_check, Variant(), check, tasks=-(-queries * k // _CHECKED), work=queries * k * COPY_WORK)
     plan.require(equal(plan.read(fault), -1), BAD_ROWS, count, plan.read(fault))
-    return _Job(features, count, channels, checked, weights, queries, k, run=_TASK_SIZE // most(k * channels, 1) + 1)
+    run = _TASK_SIZE // most(k * channels, 1) + 1
+    return _Job(features, count, channels, checked, weights, weights is not None, queries, k, run)
 
 
 def _work(job: _Job) -> int:
@@ -82,12 +84,12 @@ def _gather(v: Variant, job: _Job, index: int) -> None:
     channels = job.channels
     first = index * job.run
     end = min(first + job.run, job.queries)
-    for i in range(first * job.k, 0 if address(job.weights) else end * job.k):
+    for i in range(first * job.k, 0 if job.weighted else end * job.k):
         row = job.rows[i]
         for j in range(0, channels, v.lanes):
             value = load_part(v, job.features + (row * channels + j), channels - j) if row >= 0 else splat(v, 0)
             store_part(v, job.out + (i * channels + j), value, channels - j)
-    for query in range(first, end if address(job.weights) else 0):
+    for query in range(first, end if job.weighted else 0):
         for j in range(0, channels, v.lanes):
             value = splat(v, 0)
             for i in range(query * job.k, (query + 1) * job.k):
@@ -99,7 +101,7 @@ def _gather(v: Variant, job: _Job, index: int) -> None:
 
 @inline
 def _add_share(v: Variant, job: _Job, i: int) -> None:
-    weighted = address(job.weights) != 0
+    weighted = job.weighted != 0
     weight = splat(v, job.weights[i]) if weighted else splat(v, 1)
     grad = job.grad + (i // job.k if weighted else i) * job.channels
     sums = job.out + job.rows[i] * job.channels

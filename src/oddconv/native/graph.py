@@ -110,6 +110,7 @@ class _Draft:
             if old.dtype and new.dtype and new.dtype != old.dtype:
                 new = results[index] = native.b.Cast(new, to=int(old.dtype))
             if new.producer() in native.b.added:
+                new.name = old.name or new.name  # by which `comparison` finds it
                 new.type = old.type or new.type
                 new.shape = new.shape if old.shape is None else old.shape
         if any(each.domain == "" and each.op_type not in _IN_ANY_OPSET for each in native.b.added):

@@ -68,6 +68,7 @@ def _lower(model: ir.Model, select: Callable[[ir.Graph], list[ir.Node]]) -> ir.M
                 results = sampling.grid_sample(b, node, model.opset_imports[""])
             for new, old in zip(results, node.outputs, strict=True):
                 if new.producer() in b.added:
+                    new.name = old.name or new.name  # by which `comparison` finds it
                     new.type = old.type
                     new.shape = old.shape
             graphs.replace(node, results)

@@ -45,7 +45,7 @@ def assert_same(found, expected):
             np.testing.assert_array_equal(actual, wanted)
 
 
-def check(path, inputs, openvino, loads=False):
+def check(path, inputs, openvino, loads=False, refusal="string"):
     expected = list(oddconv.load(path).run(inputs).values())
     content = conversion.convert(path)
     assert_same(onnxruntime.InferenceSession(content).run(None, inputs), expected)
@@ -54,7 +54,7 @@ def check(path, inputs, openvino, loads=False):
     if loads:
         assert_same(openvino(content)(inputs).to_tuple(), expected)
     else:
-        with pytest.raises(RuntimeError, match="string"):
+        with pytest.raises(RuntimeError, match=refusal):
             openvino(content)
 
 
@@ -185,3 +185,18 @@ def test_sites_that_a_loaded_model_refuses_stop_a_converted_one(site, lenient, m
         oddconv.load(path).run(inputs)
     with pytest.raises(Exception, match=message):
         onnxruntime.InferenceSession(conversion.convert(path)).run(None, inputs)
+
+
+@pytest.mark.parametrize(
+    ("node", "output", "refusal"),
+    [
+        ("FarthestPoints(x, picks)", "int64[?]", "string|Loop"),
+        ("NearestPoints<k = 2>(x, x)", "int64[?, 2]", "string"),
+        ("PointsWithin<k = 2>(x, x, radius)", "int64[?, 2]", "string"),
+        ("GatherRows(x, rows)", "float[?, 2, 3]", "string"),
+    ],
+)
+def test_point_nodes(node, output, refusal, openvino, tmp_path):
+    inputs = {**floats(x=(30, 3)), "rows": np.int64([[4, -1], [29, 0]])}
+    path = saved(tmp_path, inputs, f"{output} y", f"y = oddconv.{node}", picks=[4], radius=1.0)
+    check(path, inputs, openvino, refusal=refusal)

@@ -8,6 +8,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 from oddconv.models.nodes.record import records
+from tests.models import point_graphs
 from tests.models.graphs import floats
 from tests.native import dense_cases
 from tests.native.guarded import Case, Guarded, spoilt
@@ -78,6 +79,13 @@ def lidar(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def clouds(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clouds")
+    sizes = [(0, 0, 0), (0, 3, 1), (1, 1, 1), (43, 70, 3), (300, 20, 2), (4500, 9, 1)]
+    return Guarded(point_graphs.every_node(folder / "source.onnx"), folder), [point_graphs.feeds(*n) for n in sizes]
+
+
+@pytest.fixture(scope="module")
 def dense(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dense")
     sizes = [(0, (3, 4, 2)), (1, (1, 1, 1)), (2, (5, 17, 2)), (1, (11, 7, 3))]
@@ -85,14 +93,14 @@ def dense(tmp_path_factory):
     return guarded, [dense_cases.feeds(USUAL, *size) for size in sizes]
 
 
-@pytest.fixture(params=["dense", "lidar"])
+@pytest.fixture(params=["dense", "lidar", "clouds"])
 def subject(request):
     """A built model, and sound inputs for it."""
     return request.getfixturevalue(request.param)
 
 
-def test_every_kind_of_node_is_here(dense, lidar):
-    kinds = {native.node.op_type for guarded, _ in (dense, lidar) for native in guarded.graph.nodes}
+def test_every_kind_of_node_is_here(dense, lidar, clouds):
+    kinds = {native.node.op_type for guarded, _ in (dense, lidar, clouds) for native in guarded.graph.nodes}
     assert kinds == {name for name, record in records().items() if record.native}
 
 

@@ -29,11 +29,12 @@ _HALF_TOLERANCE = 1e-2
 _TOLERANCE = 1e-3
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
+_OURS_THAT_CHOOSE = (schema.ROTATED_NMS, schema.FARTHEST_POINTS, schema.NEAREST_POINTS, schema.POINTS_WITHIN)
 _CHOOSING = (
     *("TopK", "ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "Unique", "NonZero", "RoiAlign", "MaxRoiPool"),
     *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sign", "ThresholdedRelu", "Shrink"),
     *("Floor", "Ceil", "Round", "Mod", "QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul"),
-    schema.ROTATED_NMS.op_type,
+    *(ours.op_type for ours in _OURS_THAT_CHOOSE),
 )
 
 Run: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]

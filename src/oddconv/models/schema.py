@@ -10,7 +10,8 @@ an earlier file opens as it is, once `first_version` has confirmed that it holds
     2   `DeformAttention`
     3   `Neighbours`, `Cells`, and `SparsePool` with `mode` "sum"
     4   `BoxOverlap`, `RotatedNMS`, `Rulebook` with `lenient` 2,
-        `Voxelize`, `DynamicVoxelize` and `DynamicScatter`
+        `Voxelize`, `DynamicVoxelize`, `DynamicScatter`,
+        `FarthestPoints`, `NearestPoints`, `PointsWithin` and `GatherRows`
 """
 
 import functools
@@ -276,6 +277,31 @@ DYNAMIC_SCATTER = Definition(
     DynamicScatterAttributes,
     since=4,
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchAttributes(Attributes):
+    k: int
+
+
+FARTHEST_POINTS = Definition("FarthestPoints", ("points", "picks", "counts"), 2, ("rows",), Attributes, since=4)
+NEAREST_POINTS = Definition(
+    "NearestPoints",
+    ("points", "queries", "counts", "query_counts"),
+    2,
+    ("rows", "distances"),
+    SearchAttributes,
+    since=4,
+)
+POINTS_WITHIN = Definition(
+    "PointsWithin",
+    ("points", "queries", "radius", "counts", "query_counts", "hollow"),
+    3,
+    ("rows",),
+    SearchAttributes,
+    since=4,
+)
+GATHER_ROWS = Definition("GatherRows", ("features", "rows", "weights"), 2, ("y",), Attributes, since=4)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oddconv.base.checks import Shape, integers
 from oddconv.base.window import Window
 from oddconv.models import schema
 from oddconv.ops.aggregate import AggregateProblem
@@ -52,6 +53,36 @@ def node(
 ) -> Tensor:
     """An `oddconv` node with one output."""
     return torch.onnx.ops.symbolic(definition.symbol, inputs, attrs, dtype=dtype, shape=shape, version=definition.since)
+
+
+def several(
+    definition: schema.Definition[schema.Attributes],
+    inputs: Sequence[Tensor | None],
+    outputs: Sequence[tuple[torch.dtype, Sequence[int]]],
+    **attrs: Any,
+) -> Sequence[Tensor]:
+    """An `oddconv` node with several outputs, each given as its dtype and shape."""
+    dtypes = [dtype for dtype, _ in outputs]
+    shapes = [shape for _, shape in outputs]
+    return torch.onnx.ops.symbolic_multi_out(
+        definition.symbol, inputs, attrs, dtypes=dtypes, shapes=shapes, version=definition.since
+    )
+
+
+def sizes(name: str, given: int | Sequence[int]) -> Shape:
+    """Like `integers`, but a free size stays free."""
+    listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    if not any(isinstance(item, torch.SymInt) for item in listed):
+        return integers(name, given)
+    integers(name, [item for item in listed if not isinstance(item, torch.SymInt)])  # which checks the others
+    return tuple(listed)
+
+
+def size_tensor(values: Sequence[int]) -> Tensor:
+    """An int64 vector of sizes, any of which may be free."""
+    if not any(isinstance(value, torch.SymInt) for value in values):
+        return torch.tensor(values, dtype=torch.int64)
+    return torch.stack([torch.scalar_tensor(value, dtype=torch.int64) for value in values])
 
 
 def window_attributes(window: Window) -> dict[str, Any]:

@@ -4,14 +4,18 @@ Only `gather` has gradients. For those of the distances, gather the points and s
 """
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import torch
 from torch import Tensor
 
 from oddconv.base.checks import integers
-from oddconv.ops.points import FARTHEST, GATHER, NEAREST, WITHIN
+from oddconv.models import schema
+from oddconv.ops.indices import bare
+from oddconv.ops.points import FARTHEST, GATHER, NEAREST, WITHIN, FarthestProblem, GatherProblem, SearchProblem
 from oddconv.ops.points.clouds import whole_number
+from oddconv.torch import export
+from oddconv.torch.engine import private
 from oddconv.torch.engine.bridge import Tensors
 from oddconv.torch.engine.library import Op
 from oddconv.torch.widths import real_floats
@@ -20,17 +24,62 @@ __all__ = ["farthest", "gather", "nearest", "within"]
 
 Counts: TypeAlias = Tensor | Sequence[int] | None
 
+
+def _exported_farthest(operands: Tensors, picks: int | Sequence[int] | Tensor) -> Tensor:
+    """The op's attribute would fix the picks. The node's input lets them follow the sizes or the counts."""
+    listed = (0,) if isinstance(picks, Tensor) else export.sizes("picks", picks)
+    p = cast(FarthestProblem, _farthest.problem(operands, {"picks": listed}))
+    if isinstance(picks, Tensor):
+        if picks.dtype not in (torch.int32, torch.int64) or picks.ndim > 1:
+            raise TypeError(f"picks must be int32 or int64 with at most one axis, got {picks.dtype} {[*picks.shape]}")
+        picks = picks.reshape(-1)
+        total = cast(int, picks.expand(p.samples).sum().item())
+        private.expect(total >= 2)  # BatchNorm1d asks; the check stays out of the file
+    else:
+        (total,) = p.out_shape
+        picks = export.size_tensor(listed)
+    inputs = [bare(operands["points"]), picks, bare(operands["counts"])]
+    return export.node(schema.FARTHEST_POINTS, inputs, torch.int64, (total,))
+
+
+def _exported_nearest(
+    p: SearchProblem, points: Tensor, queries: Tensor, counts: Tensor | None, query_counts: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    outputs = [(torch.int64, p.out_shape), (points.dtype, p.out_shape)]
+    rows, distances = export.several(schema.NEAREST_POINTS, [points, queries, counts, query_counts], outputs, k=p.k)
+    return rows, distances
+
+
+def _exported_within(
+    p: SearchProblem, points: Tensor, queries: Tensor, counts: Tensor | None, query_counts: Tensor | None
+) -> Tensor:
+    radius = torch.tensor(p.radius, dtype=torch.float64)
+    hollow = torch.tensor(p.hollow, dtype=torch.float64) if p.hollow else None
+    inputs = [points, queries, radius, counts, query_counts, hollow]
+    return export.node(schema.POINTS_WITHIN, inputs, torch.int64, p.out_shape, k=p.k)
+
+
+def _exported_gather(p: GatherProblem, features: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
+    dtype = features.dtype if weights is None else torch.promote_types(features.dtype, weights.dtype)
+    wide, weights = export.alike(features.to(dtype), weights)
+    return export.node(schema.GATHER_ROWS, [wide, rows, weights], dtype, p.out_shape).to(features.dtype)
+
+
 _farthest = Op("points_farthest", FARTHEST)
-_nearest = Op[tuple[Tensor, Tensor]]("points_nearest", NEAREST)
-_within = Op("points_within", WITHIN)
-gather_op = Op("points_gather", GATHER)
+_nearest = Op[tuple[Tensor, Tensor]]("points_nearest", NEAREST, exported=_exported_nearest)
+_within = Op("points_within", WITHIN, exported=_exported_within)
+gather_op = Op("points_gather", GATHER, exported=_exported_gather)
 
 
 def _operands(clouds: dict[str, Tensor], **counts: Counts) -> Tensors:
     operands: Tensors = {**real_floats(**clouds)}
     for name, given in counts.items():
         if given is not None and not isinstance(given, Tensor):
-            given = torch.tensor(integers(name, given), dtype=torch.int64, device=clouds["points"].device)
+            device = clouds["points"].device
+            if export.active():
+                given = export.size_tensor(export.sizes(name, given)).to(device)
+            else:
+                given = torch.tensor(integers(name, given), dtype=torch.int64, device=device)
         operands[name] = given
     return operands
 
@@ -52,6 +101,8 @@ def farthest(points: Tensor, picks: int | Sequence[int] | Tensor, *, counts: Cou
     >>> oddconv.torch.points.farthest(torch.tensor([[0.0, 0, 0], [1, 0, 0], [9, 0, 0], [9, 0, 0]]), 4)
     tensor([ 0,  2,  1, -1])
     """
+    if export.active():
+        return _exported_farthest(_operands({"points": points}, counts=counts), picks)
     listed = integers("picks", picks.tolist() if isinstance(picks, Tensor) else picks)
     return _farthest(_operands({"points": points}, counts=counts), {"picks": listed})
 

@@ -1,6 +1,5 @@
 """The voxelisers as `oddconv` ONNX nodes, for any number of points."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,26 +7,12 @@ from torch import Tensor
 
 from oddconv.base.checks import AttributeValues
 from oddconv.models import schema
-from oddconv.torch.export import node
+from oddconv.torch.export import node, several
 from oddconv.torch.sparse_core.export import any_rows, count_of
 
 
 def _listed(grid: AttributeValues) -> dict[str, Any]:
     return {name: list(value) if isinstance(value, tuple) else value for name, value in grid.items()}
-
-
-def _several(
-    definition: schema.Definition[schema.Attributes],
-    inputs: Sequence[Tensor],
-    outputs: Sequence[tuple[torch.dtype, Sequence[int]]],
-    **attrs: Any,
-) -> Sequence[Tensor]:
-    """A node with several outputs, each given as its dtype and shape."""
-    dtypes = [dtype for dtype, _ in outputs]
-    shapes = [shape for _, shape in outputs]
-    return torch.onnx.ops.symbolic_multi_out(
-        definition.symbol, inputs, attrs, dtypes=dtypes, shapes=shapes, version=definition.since
-    )
 
 
 def voxelize(points: Tensor, grid: AttributeValues, axes: int, max_voxels: int, max_points: int) -> list[Tensor]:
@@ -40,7 +25,7 @@ def voxelize(points: Tensor, grid: AttributeValues, axes: int, max_voxels: int, 
         (torch.int64, points.shape[:1]),
     ]
     caps = {"max_voxels": max_voxels, "max_points": max_points}
-    *by_voxel, voxel_of_point = _several(schema.VOXELIZE, any_rows(points), outputs, **_listed(grid), **caps)
+    *by_voxel, voxel_of_point = several(schema.VOXELIZE, any_rows(points), outputs, **_listed(grid), **caps)
     return [*any_rows(*by_voxel), voxel_of_point]
 
 
@@ -58,6 +43,6 @@ def dynamic_scatter(coords: Tensor, features: Tensor, mode: str) -> list[Tensor]
         (torch.int32, coords.shape[:1]),
         (torch.int32, (count,)),
     ]
-    cells, y, voxel_of_point, counts = _several(schema.DYNAMIC_SCATTER, any_rows(coords, features), outputs, mode=mode)
+    cells, y, voxel_of_point, counts = several(schema.DYNAMIC_SCATTER, any_rows(coords, features), outputs, mode=mode)
     cells, y, counts = any_rows(cells, y, counts)
     return [cells, y, voxel_of_point, counts]

@@ -142,6 +142,13 @@ def test_openpcdet_gets_numpys_removed_aliases(client):
     assert "int" not in vars(sys.modules["numpy"])
 
 
+def test_dsvt_gets_a_boolean_mask(client):
+    name = "pcdet.models.backbones_3d.dsvt"
+    text = "class Stage_ReductionAtt_Block:\n    def forward(self, x, key_padding_mask): return x[key_padding_mask]"
+    block = client(name, {name.replace(".", "/") + ".py": text}).Stage_ReductionAtt_Block()
+    assert block.forward(torch.tensor([5, 6, 7]), torch.tensor([0, 0, 1]).int()).tolist() == [7]
+
+
 def test_a_module_that_is_present_is_left_alone(client):
     assert client("DCNv3", {"DCNv3.py": "theirs = True"}).theirs is True
 

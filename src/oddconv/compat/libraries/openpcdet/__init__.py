@@ -30,5 +30,6 @@ MODULES = {
     "pcdet.ops.pointnet2.pointnet2_batch.pointnet2_batch_cuda": _extension("batch"),
     "pcdet.ops.pointnet2.pointnet2_stack.pointnet2_stack_cuda": _extension("stack", "voxel_query", "vector_pool"),
     "pcdet.ops.roipoint_pool3d.roipoint_pool3d_cuda": _extension("roi_points"),
-    **dict.fromkeys(_WITH_OLD_NUMPY, Module(Made.NEVER, patch=f"{__name__}.old_numpy:restore_aliases")),
+    **dict.fromkeys(_WITH_OLD_NUMPY, Module(Made.NEVER, patch=f"{__name__}.outdated:restore_aliases")),
+    "pcdet.models.backbones_3d.dsvt": Module(Made.NEVER, patch=f"{__name__}.outdated:convert_masks"),
 }

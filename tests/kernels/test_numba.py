@@ -32,7 +32,7 @@ def test_the_range_starts_at_the_numba_of_the_oldest_environment_and_holds_this_
 
 
 @pytest.mark.parametrize(("version", "is_accepted"), [("0.60.0", False), ("0.65.1", True), ("0.69.0", False)])
-def test_the_range_holds_the_last_numba_that_compiles_openpcdets_evaluation_and_no_untried_one(version, is_accepted):
+def test_the_range_holds_no_untried_numba(version, is_accepted):
     assert (version in Requirement(compiler.NUMBA_REQUIREMENT).specifier) == is_accepted
 
 

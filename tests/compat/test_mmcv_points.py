@@ -102,6 +102,15 @@ def test_nearest_neighbours(ops):
     assert_close(ops.three_nn(queries, points), (distances[..., :3].float(), indices[..., :3].int()))
 
 
+def test_wider_points_are_read_in_threes_as_cuda_does_with_a_warning(ops):
+    """SA-SSD passes (sample, x, y, z), and DGCNN its features."""
+    points, queries = torch.randn(2, 30, 4), torch.randn(2, 10, 4)
+    seen = points.as_strided((2, 30, 3), (90, 3, 1)), queries.as_strided((2, 10, 3), (30, 3, 1))
+    with pytest.warns(UserWarning, match="not the nearest"):
+        found = ops.knn(5, points, queries), ops.three_nn(queries, points)
+    assert_close(found, (ops.knn(5, *seen), ops.three_nn(*reversed(seen))))
+
+
 def test_the_extensions_own_searches_pad_as_cuda_does(ops):
     extension = sys.modules["mmcv._ext"]
     points, queries = torch.tensor([[[3.0, 0, 0], [2, 0, 0]]]), torch.zeros(1, 1, 3)
@@ -298,17 +307,49 @@ class FocalLoss(torch.nn.Module):
 """
 
 
-def test_mmdets_focal_loss_takes_a_negative_label_as_on_a_gpu(ops, tmp_path, monkeypatch):
-    """With a model of that class, which like it makes one-hot labels on a CPU."""
-    (tmp_path / "mmdet/models/losses").mkdir(parents=True)
-    (tmp_path / "mmdet/__init__.py").touch()
-    (tmp_path / "mmdet/models/losses/focal_loss.py").write_text(MMDETS_FOCAL_LOSS)
-    monkeypatch.syspath_prepend(tmp_path)
-    try:
-        loss = importlib.import_module("mmdet.models.losses.focal_loss").FocalLoss()
-    finally:
-        for name in [name for name in sys.modules if name.partition(".")[0] == "mmdet"]:
-            del sys.modules[name]
+H3DNETS_HEAD = """
+from torch import nn
+
+class H3DBboxHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bbox_pred = nn.ModuleList([nn.ReLU()])
+
+    def forward(self, features):
+        out = self.bbox_pred[0](features)
+        out += features
+        return out
+"""
+
+
+@pytest.fixture
+def imported(tmp_path, monkeypatch):
+    """Imports a small model of a client's module, which fails in the same way, under that module's name."""
+
+    def load(name, source):
+        package = name.partition(".")[0]
+        path = tmp_path / f"{name.replace('.', '/')}.py"
+        path.parent.mkdir(parents=True)
+        path.write_text(source)
+        (tmp_path / package / "__init__.py").touch()
+        monkeypatch.syspath_prepend(tmp_path)
+        try:
+            return importlib.import_module(name)
+        finally:
+            for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == package]:
+                del sys.modules[loaded]
+
+    return load
+
+
+def test_h3dnets_head_has_a_gradient(imported):
+    head = imported("mmdet3d.models.roi_heads.bbox_heads.h3d_bbox_head", H3DNETS_HEAD).H3DBboxHead()
+    features = leaf(9)
+    assert_same_with_gradients(head(features), features.relu() + features, features)
+
+
+def test_mmdets_focal_loss_takes_a_negative_label_as_on_a_gpu(ops, imported):
+    loss = imported("mmdet.models.losses.focal_loss", MMDETS_FOCAL_LOSS).FocalLoss()
     logits, labels = leaf(4, 3), torch.tensor([0, -1, 2, 3])
     expected = 2 * ops.sigmoid_focal_loss(logits, labels, 2.0, 0.25, None, "none")
     assert_same_with_gradients(loss(logits, labels, weight=2), expected, logits)

@@ -21,6 +21,9 @@ MODULES = {
         Made.NEVER, patch=f"{__name__}.voxel_patches:patch_voxelisers"
     ),
     "mmdet.models.losses.focal_loss": Module(Made.NEVER, patch=f"{__name__}.mmdet_patches:patch_focal_loss"),
+    "mmdet3d.models.roi_heads.bbox_heads.h3d_bbox_head": Module(
+        Made.NEVER, patch=f"{__name__}.mmdet_patches:patch_h3d_head"
+    ),
     EXTENSION: Module(
         Made.IF_ABSENT,
         [f"{__name__}.{file}" for file in ("attention", "boxes", "images", "paconv", "points", "polygons", "voxels")],

@@ -1,4 +1,4 @@
-"""What changes in mmdetection, whose focal loss leaves mmcv's aside on a CPU."""
+"""Mending the two places where mmdetection's or mmdetection3d's own Python stops a training step."""
 
 import functools
 from types import ModuleType
@@ -22,3 +22,15 @@ def patch_focal_loss(module: ModuleType, changes: Changes) -> None:
         return original(self, pred, target, *args, **kwargs)
 
     changes.set(module.FocalLoss, "forward", forward)
+
+
+def patch_h3d_head(module: ModuleType, changes: Changes) -> None:
+    """Give H3DNet's head a copy of the ReLU's result that it adds to in place. Autograd needs the result itself."""
+    original = module.H3DBboxHead.forward
+
+    @functools.wraps(original)
+    def forward(self: nn.Module, *args: object, **kwargs: object) -> object:
+        with self.get_submodule("bbox_pred.0").register_forward_hook(lambda layer, inputs, out: out.clone()):
+            return original(self, *args, **kwargs)
+
+    changes.set(module.H3DBboxHead, "forward", forward)

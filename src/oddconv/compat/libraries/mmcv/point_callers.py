@@ -9,7 +9,7 @@ from torch.autograd.function import FunctionCtx
 
 from oddconv.compat import pointnet2
 from oddconv.compat.buffers import check_axes
-from oddconv.compat.libraries.mmcv.points import sample_by_distances
+from oddconv.compat.libraries.mmcv.points import as_triples, sample_by_distances
 from oddconv.ops.points.clouds import whole_number
 from oddconv.torch.widths import computing_dtype
 
@@ -35,6 +35,8 @@ def furthest_point_sample_with_dist(ctx: FunctionCtx, points_dist: Tensor, num_p
 
 
 def _nearest(points: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    points = as_triples(points)
+    queries = as_triples(queries)
     check_axes("queries", queries, "B, M, 3")
     if whole_number("k", k) < 1:
         raise ValueError(f"k must be at least 1, got {k}")

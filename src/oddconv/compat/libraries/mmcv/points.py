@@ -1,5 +1,7 @@
 """mmcv's names for PointNet++'s operations. Its Python also passes their `sizes`, which the tensors' shapes repeat."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -69,12 +71,28 @@ def stack_ball_query_forward(
     pointnet2.ball_stack(out, points, counts, queries, query_counts, max_radius)
 
 
+def as_triples(points: Tensor) -> Tensor:
+    """What mmcv's searches for the nearest see of `points` [B, N, C]: the first B * N * 3 numbers, as [B, N, 3].
+
+    For C > 3 those are not the points. But DGCNN and SA-SSD pass such tensors, and their checkpoints were trained so.
+    """
+    if points.dim() != 3 or points.shape[2] <= 3:
+        return points
+    warnings.warn(
+        f"mmcv's knn and three_nn take 3 coordinates, but got {points.shape[2]}. Like its CUDA kernels, oddconv reads "
+        "the tensor's first numbers in threes, so the results are not the nearest points",
+        stacklevel=1,
+    )
+    samples, count, _ = points.shape
+    return points.flatten()[: samples * count * 3].view(samples, count, 3)
+
+
 def three_nn_forward(queries: Tensor, points: Tensor, squares: Tensor, out: Tensor, **sizes: int) -> None:
-    pointnet2.nearest_batch(out, squares, points, queries)
+    pointnet2.nearest_batch(out, squares, as_triples(points), as_triples(queries))
 
 
 def knn_forward(points: Tensor, queries: Tensor, out: Tensor, squares: Tensor, **sizes: int) -> None:
-    pointnet2.nearest_batch(out, squares, points, queries, _FAR)
+    pointnet2.nearest_batch(out, squares, as_triples(points), as_triples(queries), _FAR)
 
 
 def group_points_forward(features: Tensor, indices: Tensor, out: Tensor, **sizes: int) -> None:

@@ -7,7 +7,8 @@ loss, voxelisation, rotated boxes and the operations on points. To serve another
 
 The numbers are mmcv's, but for the order of sums and these: shared areas of 3-D boxes are exact, with no margin at the
 corners; `nms_rotated` keeps a box at exactly the threshold; the focal loss has no upper limit; `deform_roi_pool`'s
-offset gradient is the true slope at the border. `docs/migrating.md` and `docs/detectors.md` have the whole list.
+offset gradient is the true slope at the border; the differentiable IoU is right for sides that lie on one line.
+`docs/migrating.md` and `docs/detectors.md` have the whole list.
 """
 
 from oddconv.compat.module import Made, Module

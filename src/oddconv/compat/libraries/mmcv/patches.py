@@ -1,6 +1,7 @@
 """What changes in `mmcv.ops` once it has loaded."""
 
 import sys
+from collections.abc import Callable
 from types import ModuleType
 
 from oddconv.compat.changes import Changes
@@ -54,10 +55,11 @@ def _patch_callers(ops: ModuleType, changes: Changes) -> None:
 
 def _patch_point_callers(changes: Changes) -> None:
     """mmcv's public functions are these classes' `apply`, so every module that has imported one follows."""
-    for module, name, ours in (
+    forwards: list[tuple[str, str, Callable[..., object]]] = [
         ("furthest_point_sample", "FurthestPointSampling", point_callers.furthest_point_sample),
         ("furthest_point_sample", "FurthestPointSamplingWithDist", point_callers.furthest_point_sample_with_dist),
         ("knn", "KNN", point_callers.knn),
         ("three_nn", "ThreeNN", point_callers.three_nn),
-    ):
+    ]
+    for module, name, ours in forwards:
         changes.set(getattr(sys.modules[f"mmcv.ops.{module}"], name), "forward", staticmethod(ours))

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 CLIENT = """
-import io, multiprocessing, sys
+import io, multiprocessing, sys, typing
 from unittest import mock
 
 assert "torch" not in sys.modules  # so that the script can still set its environment first
@@ -24,6 +24,9 @@ def hard_coded():
     assert {(y.device.type, y.dtype) for y in made} == {("cpu", torch.float32)}
     assert made[0] is x and x.to("cuda", torch.float64).dtype == torch.float64
     assert torch.cuda.IntTensor(2, 3).dtype == torch.int32
+    assert isinstance(x, torch.cuda.FloatTensor) and not isinstance(x, torch.cuda.IntTensor)
+    assert isinstance(x > 0, typing.Union[torch.BoolTensor, torch.cuda.BoolTensor].__args__)  # as mmengine asks
+    torch.set_default_tensor_type(torch.cuda.FloatTensor)
     assert torch.cuda.current_device() == x.get_device() and not torch.cuda.is_available()
     torch.cuda.set_device(0)
     torch.cuda.synchronize()

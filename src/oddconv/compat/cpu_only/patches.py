@@ -71,6 +71,27 @@ def _counting_integers(original: Callable[..., Tensor]) -> Callable[..., Tensor]
     return histc
 
 
+class _Twin(type):
+    """A class that acts as the CPU's tensor type of the same name, which is also all that `Tensor.type` reads.
+
+    That type itself would not do: mmengine needs `Union[torch.BoolTensor, torch.cuda.BoolTensor]` to have two members.
+    """
+
+    original: Any
+
+    def __call__(cls, *args: object, **kwargs: object) -> Any:
+        return cls.original(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.original)
+
+
+def _twin_of(name: str) -> _Twin:
+    original = getattr(torch, name)
+    members = {key: getattr(original, key) for key in ("dtype", "layout", "is_cuda", "is_sparse")}
+    return _Twin(f"torch.{name}", (), {"original": original, **members})
+
+
 def _replace_function(name: str, wrap: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]) -> None:
     ours = wrap(getattr(torch, name))
     _register_builtin(ours, f"aten::{name}")  # so that TorchScript still knows it
@@ -89,7 +110,9 @@ def patch_torch() -> None:
         setattr(Tensor, name, method)
     UninitializedTensorMixin._allowed_methods.append(Tensor.to)  # so that a lazy layer can still be moved
 
-    types = {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _TYPES.split()}
+    set_default = torch.set_default_tensor_type
+    vars(torch)["set_default_tensor_type"] = lambda t: set_default(t.__name__ if isinstance(t, _Twin) else t)
+    types = {f"{kind}Tensor": _twin_of(f"{kind}Tensor") for kind in _TYPES.split()}
     vars(torch.cuda).update(
         types,
         current_device=lambda: _NO_GPU,

@@ -38,7 +38,7 @@ def every_node(path, dtype="float32"):
         near, distances = oddconv.NearestPoints<k = 3>(points, queries, counts, query_counts)
         nearest = oddconv.NearestPoints<k = 20>(points, queries)
         ball = oddconv.PointsWithin<k = 18>(points, queries, two, counts, query_counts)
-        shell = oddconv.PointsWithin<k = 2>(points, queries, two, "", "", one)
+        shell = oddconv.PointsWithin<k = 2>(points, queries, two, , , one)
         grouped = oddconv.GatherRows(features, rows)
         mixed = oddconv.GatherRows(features, rows, weights) }}"""
     return save_ours(path, text, seven=[7], one=1.0, two=2.0)

@@ -100,7 +100,7 @@ def test_bad_inputs_stop_a_run(singles, changes, message):
         ("float[n, 3] x, float[3] q", "PointsWithin<k = 1>(x, q, one)", 4, r"queries must have shape \[m, 3\]"),
         ("float[n, 3] x, float r", "PointsWithin<k = 1>(x, x, r)", 4, "radius must be a constant"),
         ("float[n, 3] x", "PointsWithin<k = 1>(x, x, nan)", 4, "at least 0"),
-        ("float[n, 3] x", 'PointsWithin<k = 1>(x, x, one, "", "", nan)', 4, "at least 0"),
+        ("float[n, 3] x", "PointsWithin<k = 1>(x, x, one, , , nan)", 4, "at least 0"),
         ("float[n, 3] x", "GatherRows(x, pair)", 4, r"rows must have shape \[m, k\]"),
         ("float[n, 3] x", "GatherRows(x, x)", 4, "rows must be int32 or int64"),
         ("float[n, 3] x, int32[n, 2] r", "GatherRows(x, r, x)", 4, r"weights must have shape \[n, 2\]"),

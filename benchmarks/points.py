@@ -71,14 +71,18 @@ def _on(threads: int, call: Call) -> Call:
 
 
 def _scaling(cloud: Array) -> Facts:
-    """Ten times the points are ten copies of the scan, each a little moved, with ten times the picks."""
+    """Ten times the points are ten copies of the scan, each a little moved, and so ten times as dense."""
     jitter = np.random.default_rng(0).normal(0, 0.02, (10, *cloud.shape))
-    denser = _ours((cloud + jitter).reshape(-1, 3).astype(np.float32), 10 * _PICKS)
+    denser = (cloud + jitter).reshape(-1, 3).astype(np.float32)
+    larger = {"points": _ours(denser), "picks": _ours(denser, 10 * _PICKS)}
     count = thread_count()
-    facts = Facts("Points, scaling", ["", "time at 10x the points (at most 15)", f"{count} threads over 1"])
+    header = ["", "time at 10x the points (at most 15)", "with 10x the picks too", f"{count} threads over 1"]
+    facts = Facts("Points, scaling", header)
     for label, call in _ours(cloud).items():
-        t = race({"one": _on(1, call), "all": _on(count, call), "denser": _on(1, denser[label])})
-        facts.rows.append([label, f"{t['denser'] / t['one']:.1f}", f"{t['one'] / t['all']:.2f}"])
+        t = race(
+            {"one": _on(1, call), "all": _on(count, call), **{name: _on(1, x[label]) for name, x in larger.items()}}
+        )
+        facts.rows.append([label, *(f"{t[name] / t['one']:.1f}" for name in larger), f"{t['one'] / t['all']:.2f}"])
     return facts
 
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
-from oddconv.kernels.cpu.compiler.native import Int32s, Variant, bit_count, lowest_bit
+from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Variant, bit_count, lowest_bit
 from oddconv.kernels.cpu.compiler.translate import inline
-from oddconv.kernels.cpu.point_tree.layout import LEVELS, WIDTH, least_of
+from oddconv.kernels.cpu.point_tree.layout import LEVELS, NO_ROW, WIDTH, is_finite, least_of
 from oddconv.kernels.cpu.point_tree.samples import cloud_of
 from oddconv.kernels.cpu.point_tree.searching import Clouds, Job, Scratch, Search, moved_up, record, searching
 from oddconv.kernels.cpu.runtime.plan import Plan
@@ -20,10 +20,18 @@ from oddconv.ops.points import NEAREST, SearchProblem
 
 
 @inline
-def _start(v: Variant, job: Job, s: Scratch) -> None:
+def _start(v: Variant, job: Job, s: Scratch, centre: Floats, follows: bool) -> None:
+    """No neighbour is farther than all of the last query's. In a scan's own order, that is a close bound."""
+    bound = math.inf
+    if follows and s.rows[job.k - 1] >= 0 and is_finite(centre):
+        bound = 0.0
+        for i in range(job.k):
+            point = job.points + 3 * s.rows[i]
+            x, y, z = point[0] - centre[0], point[1] - centre[1], point[2] - centre[2]
+            bound = max(bound, x * x + y * y + z * z)
     for i in range(0, job.k, WIDTH):
-        store(s.distances + i, splat(v, math.inf))
-        store(s.rows + i, splat_int(v, -1))
+        store(s.distances + i, splat(v, bound))
+        store(s.rows + i, splat_int(v, NO_ROW if bound < math.inf else -1))
 
 
 @inline

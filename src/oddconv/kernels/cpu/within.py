@@ -7,7 +7,7 @@ import numpy as np
 
 from oddconv.base.checks import Array
 from oddconv.dispatch.binding import Bound, Call, Operands, Run, serve
-from oddconv.kernels.cpu.compiler.native import Int32s, Variant, lowest_bit
+from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Variant, lowest_bit
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.point_tree.layout import NO_ROW, WIDTH
 from oddconv.kernels.cpu.point_tree.samples import cloud_of
@@ -20,7 +20,7 @@ from oddconv.ops.points import WITHIN, SearchProblem
 
 
 @inline
-def _start(v: Variant, job: Job, s: Scratch) -> None:
+def _start(v: Variant, job: Job, s: Scratch, centre: Floats, follows: bool) -> None:
     for i in range(0, job.k, WIDTH):
         store(s.rows + i, splat_int(v, NO_ROW))
 

@@ -1,12 +1,13 @@
 """Building the tree: points [n, 3], counts [samples] -> `Tree`.
 
-A task lists a sample's finite points and divides them into chunks. Then a task divides a chunk, and writes its leaves
-and the lowest nodes. Last, a task bounds a sample's nodes, level by level.
+A task lists a sample's finite points. Launch after launch then cuts each run into four, down to chunks. A task divides
+a chunk further, and writes its leaves and the lowest nodes. Last, a task bounds a sample's nodes, level by level.
 """
 
 import math
 from typing import NamedTuple
 
+from oddconv.base.sizes import most
 from oddconv.kernels.cpu.compiler.native import Int32s, Variant, registers
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.point_tree import layout
@@ -19,14 +20,15 @@ from oddconv.kernels.cpu.simd.vector import first_lanes, load, splat, splat_int,
 from oddconv.ops.points.clouds import MOST_POINTS
 
 _CHUNK = 16 * WIDTH * WIDTH  # points
-_POINT_WORK = 256  # multiply-adds in the time that a launch spends on one point
-_LIST, _FILL, _BOUND = range(3)  # the stages
+_POINT_WORK = 128  # multiply-adds in the time that a launch spends on one point
+_LIST, _CUT, _FILL, _BOUND = range(4)  # the stages
 
 
 class _Job(NamedTuple):
     tree: Tree
     order: Rows
     stage: int
+    run: int  # points in a task that cuts or fills
 
 
 class _Scratch(NamedTuple):
@@ -34,14 +36,13 @@ class _Scratch(NamedTuple):
 
 
 @inline
-def _list(job: _Job, sample: int, ends: Int32s) -> None:
+def _list(job: _Job, sample: int) -> None:
     starts = job.tree.samples.starts
     end = starts[sample]
     for row in range(starts[sample], starts[sample + 1]):
         job.order.rows[end] = row
         end += layout.is_finite(job.order.points + 3 * row)
     job.tree.sizes[sample] = end - starts[sample]
-    divide(job.order, starts[sample], end, _CHUNK, ends)
 
 
 @inline
@@ -68,16 +69,16 @@ def _fill_leaf(v: Variant, job: _Job, leaf: int, rows: Int32s, count: int, node:
 
 
 @inline
-def _fill(v: Variant, job: _Job, chunk: int, ends: Int32s) -> None:
+def _divide(v: Variant, job: _Job, index: int, ends: Int32s) -> None:
     tree = job.tree
-    sample = owner_of(tree.samples, chunk, _CHUNK)
+    sample = owner_of(tree.samples, index, job.run)
     start = tree.samples.starts[sample]
-    begin = (chunk - first_run(tree.samples, sample, _CHUNK)) * _CHUNK
-    end = min(begin + _CHUNK, tree.sizes[sample])
+    begin = (index - first_run(tree.samples, sample, job.run)) * job.run
+    end = min(begin + job.run, tree.sizes[sample])
     firsts = registers(0)
     find_levels(tree, sample, firsts)
-    divide(job.order, start + begin, start + end, WIDTH, ends)
-    for first in range(begin, end, WIDTH):
+    divide(job.order, start + begin, start + end, WIDTH if job.stage == _FILL else job.run // 4, ends)
+    for first in range(begin, end if job.stage == _FILL else 0, WIDTH):
         node, lane = divmod(first // WIDTH, WIDTH)
         if lane == 0:
             _clear_node(v, tree, firsts[0] + node)
@@ -104,11 +105,11 @@ def _bound(v: Variant, tree: Tree, sample: int) -> None:
 def _build(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
     """The stages are one task, so that they are compiled together."""
     if job.stage == _LIST:
-        _list(job, index, scratch.ends)
-    elif job.stage == _FILL:
-        _fill(v, job, index, scratch.ends)
-    else:
+        _list(job, index)
+    elif job.stage == _BOUND:
         _bound(v, job.tree, index)
+    else:
+        _divide(v, job, index, scratch.ends)
 
 
 def build(plan: Plan, points: View, counts: View) -> Tree:
@@ -127,11 +128,16 @@ def build(plan: Plan, points: View, counts: View) -> Tree:
         lowest_rows=plan.temporary((nodes, WIDTH), "int32"),
     )
     order = Rows(points, *(plan.temporary((rows,), "int32") for _ in range(3)))
-    for stage, tasks, work in (
-        (_LIST, samples.length, rows * _POINT_WORK),
-        (_FILL, run_count(samples, rows, _CHUNK), rows * _POINT_WORK),
-        (_BOUND, samples.length, rows),
-    ):
-        job = _Job(tree, order, stage)
+
+    def record(stage: int, work: int, run: int | None = None) -> None:
+        job = _Job(tree, order, stage, 0 if run is None else run)
+        tasks = samples.length if run is None else run_count(samples, rows, run)
         plan.launch(_build, layout.variant(points.dtype), job, tasks=tasks, work=work, scratch=_Scratch(BUCKETS))
+
+    record(_LIST, rows * _POINT_WORK // 8)
+    cuts = ((most(rows - 1, 0) // _CHUNK).bit_length() + 1) // 2
+    with plan.repeat(cuts) as done:
+        record(_CUT, rows * _POINT_WORK, run=_CHUNK << 2 * (cuts - done))
+    record(_FILL, rows * _POINT_WORK * 4, run=_CHUNK)
+    record(_BOUND, rows)
     return tree

@@ -25,6 +25,7 @@ _QUERY_WORK = 4096  # multiply-adds in the time that a query takes
 
 class Job(NamedTuple):
     tree: Tree
+    points: Floats
     queries: Floats
     asking: Samples
     k: int
@@ -42,7 +43,7 @@ class Scratch(NamedTuple):
 class Search(NamedTuple):
     """What makes one search differ from the other. Each is an inlined function."""
 
-    start: Callable[..., None]  # (v, job, scratch): empty the list
+    start: Callable[..., None]  # (v, job, scratch, centre, whether the list is the last query's): empty the list
     keys: Callable[..., Any]  # (v, job, distances, lowest rows) of a node's children -> their keys
     wanted: Callable[..., Any]  # (v, job, scratch, keys, lowest rows) -> which children could still add to the list
     visit: Callable[..., None]  # (v, job, scratch, distances, rows): add a leaf's points
@@ -103,7 +104,7 @@ def searching(search: Search) -> Task:
         firsts = registers(0)
         top = find_levels(job.tree, sample, firsts)
         for query in range(begin, min(begin + _QUERIES, job.asking.starts[sample + 1])):
-            start(v, job, s)
+            start(v, job, s, job.queries + 3 * query, query > begin)
             if layout.is_finite(job.queries + 3 * query):
                 walk(v, job, s, job.queries + 3 * query, first_leaf(job.tree, sample), firsts, top)
             finish(job, s, query)
@@ -128,7 +129,7 @@ def record(plan: Plan, task: Task, clouds: Clouds, rows: View, distances: View |
     plan.launch(
         task,
         layout.variant(clouds.points.dtype),
-        Job(tree, clouds.queries, asking, k, rows, distances, limits),
+        Job(tree, clouds.points, clouds.queries, asking, k, rows, distances, limits),
         tasks=run_count(asking, count, _QUERIES) * (count > 0),
         work=volume((count, _QUERY_WORK + 256 * k)),
         scratch=Scratch(keys=(LEVELS + 1) * WIDTH, distances=k + WIDTH, rows=k + WIDTH),

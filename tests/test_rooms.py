@@ -17,7 +17,7 @@ PACKAGE = Path(oddconv.__file__).parent
     [
         (r"numba\.(core|cpython)", "kernels/cpu/compiler/"),
         (r"llvmlite(\.| import )binding", ("kernels/cpu/compiler/", "native/objects.py")),
-        (r"(?<!\")\btorch\._[A-Za-z]|\._base\b", "torch/engine/private.py"),
+        (r"(?<!\")\btorch\._[A-Za-z]|\._base\b", ("torch/engine/private.py", "kernels/gpu/assertions.py")),
     ],
 )
 def test_private_names_stay_in_their_room(pattern, room):

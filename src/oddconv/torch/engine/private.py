@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private names, apart from those that `compat --cpu` patches.
+"""Every use of PyTorch's private names, apart from `kernels.gpu.assertions` and those that `compat --cpu` patches.
 
 They let a call that nothing is watching skip PyTorch's dispatcher, where an op written in Python costs more than a
 small layer takes. Each name in PyTorch's namespaces is probed for, and has a slower stand-in: most often, every call

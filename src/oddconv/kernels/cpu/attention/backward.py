@@ -50,7 +50,7 @@ def _slopes(v: Variant, job: _Slopes, index: int, scratch: _Scratch) -> None:
     per_head = s.level_count * s.points
     set_levels(s, t, 0, s.level_count)
     for query in range(run * QUERIES, min((run + 1) * QUERIES, s.queries)):
-        fetch(s, t, image, query, 0, s.heads * per_head, 0)
+        fetch(v, s, t, image, query, 0, s.heads * per_head, 0)
         locate(v, t, s.heads * per_head)
         place = (image * s.queries + query) * s.heads * per_head
         for head in range(s.heads):
@@ -101,7 +101,7 @@ def _spread(v: Variant, job: _Spread, index: int, scratch: _Scratch) -> None:
     for first in range(0, s.queries, QUERIES):
         count = min(s.queries - first, QUERIES)
         for i in range(count):
-            fetch(s, t, image, first + i, first_sample, s.points, i * s.points)
+            fetch(v, s, t, image, first + i, first_sample, s.points, i * s.points)
             prefetch(row_at(s.locations, image, first + i + _AHEAD) + 2 * first_sample)
             prefetch(row_at(s.weights, image, first + i + _AHEAD) + first_sample)
         locate(v, t, count * s.points)

@@ -21,11 +21,13 @@ from oddconv.kernels.cpu.attention.samples import (
     row_at,
     set_levels,
 )
-from oddconv.kernels.cpu.compiler.native import Floats, Variant, registers
+from oddconv.kernels.cpu.compiler.native import Floats, Variant, prefetch, registers
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.runtime.program import Planned, Program
 from oddconv.kernels.cpu.simd.vector import fma, load_part, splat, store_part
 from oddconv.ops.attention import ATTENTION, AttentionProblem
+
+_SUMS = 8  # registers
 
 
 class _Job(NamedTuple):
@@ -42,11 +44,12 @@ class _Scratch(NamedTuple):
 def _sum(v: Variant, job: _Job, t: Samples, first: int, head: Floats, out: Floats, vectors: int, left: int) -> None:
     """Sum one head's weighted samples, for `vectors` vectors of channels, and store them.
 
-    Each corner has sums of its own, so that no addition waits for the last.
+    Up to `_SUMS` are kept, each for a vector and some of the corners, so that no addition waits for the last.
     """
     s = job.source
+    apart = min(_SUMS // vectors, CORNERS)
     sums = registers(splat(v, 0))
-    for i in range(CORNERS * vectors):
+    for i in range(apart * vectors):
         sums[i] = splat(v, 0)
     for sample in range(first, first + s.level_count * s.points):
         for corner in range(CORNERS):
@@ -54,12 +57,12 @@ def _sum(v: Variant, job: _Job, t: Samples, first: int, head: Floats, out: Float
             row = corner_row(s, t, cell, head, job.value.step)
             weight = splat(v, t.weight[cell])
             for u in range(vectors):
-                sums[u * CORNERS + corner] = fma(
-                    load_part(v, row + u * v.lanes, left), weight, sums[u * CORNERS + corner]
-                )
+                place = u * apart + corner % apart
+                sums[place] = fma(load_part(v, row + u * v.lanes, left), weight, sums[place])
     for u in range(vectors):
-        own = sums + u * CORNERS
-        store_part(v, out + u * v.lanes, (own[0] + own[1]) + (own[2] + own[3]), left)
+        own = sums + u * apart
+        value = own[0] + own[1]
+        store_part(v, out + u * v.lanes, value + (own[2] + own[3]) if apart == CORNERS else value, left)
 
 
 def _attend(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
@@ -69,8 +72,12 @@ def _attend(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
     per_head = s.level_count * s.points
     set_levels(s, t, 0, s.level_count)
     for query in range(run * QUERIES, min((run + 1) * QUERIES, s.queries)):
-        fetch(s, t, image, query, 0, s.heads * per_head, 0)
+        fetch(v, s, t, image, query, 0, s.heads * per_head, 0)
         locate(v, t, s.heads * per_head)
+        for i in range(0, s.heads * per_head, v.line):
+            prefetch(row_at(s.locations, image, query + 1) + 2 * i)
+            prefetch(row_at(s.locations, image, query + 1) + (2 * i + v.line))
+            prefetch(row_at(s.weights, image, query + 1) + i)
         for head in range(s.heads):
             values = row_at(job.value, image, 0) + head * s.channels
             out = job.out + ((image * s.queries + query) * s.heads + head) * s.channels

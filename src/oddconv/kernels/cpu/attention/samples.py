@@ -12,13 +12,24 @@ from oddconv.base.checks import Array
 from oddconv.base.sizes import Size, equal, least
 from oddconv.dispatch.binding import Call, Operands
 from oddconv.kernels.cpu.compiler.halves import typed_like
-from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Int64s, Variant
+from oddconv.kernels.cpu.compiler.native import Floats, Int32s, Int64s, Variant, registers
 from oddconv.kernels.cpu.compiler.translate import inline, routine
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.tile import plain, round_up
-from oddconv.kernels.cpu.simd.vector import floor, fma, load, splat, splat_int, store, to_float, to_int, where
+from oddconv.kernels.cpu.simd.vector import (
+    deinterleave,
+    floor,
+    fma,
+    load,
+    splat,
+    splat_int,
+    store,
+    to_float,
+    to_int,
+    where,
+)
 from oddconv.ops.attention import AttentionProblem
 from oddconv.ops.images import VAST
 
@@ -62,11 +73,11 @@ class Samples(NamedTuple):
 
 def variant(spec: AttentionProblem) -> Variant:
     """A narrow head gets short vectors, and a wide one several at a time."""
-    v = plain(host(), spec.dtype)
+    v = plain(host(), spec.dtype, phases=2)
     if isinstance(spec.channels, Size):
         return v._replace(vectors=2)
-    if host().vector_bytes == 16 and host().registers == 32 and spec.channels % (4 * v.lanes) == 0:
-        return v._replace(vectors=4)  # on NEON, finding a corner takes more instructions than two vectors' sums
+    if spec.channels % (4 * v.lanes) == 0:
+        return v._replace(vectors=4)  # finding a corner takes more instructions than two vectors' sums
     lanes = min(max(1 << (spec.channels - 1).bit_length(), 4), v.lanes)
     return v._replace(lanes=lanes, vectors=2 if spec.channels >= 2 * lanes else 1)
 
@@ -180,17 +191,29 @@ def row_at(rows: Rows, image: int, row: int) -> Floats:
 @routine
 def set_levels(s: Source, t: Samples, first_level: int, level_count: int) -> None:
     """Give the samples these levels in turn, each for a run of points."""
-    for i in range(t.step):
-        level = s.levels + 3 * (first_level + i // s.points % level_count)
-        t.height[i], t.width[i], t.start[i] = level[0], level[1], level[2]
+    number = 0
+    for first in range(0, t.step, max(s.points, 1)):
+        level = s.levels + 3 * (first_level + number)
+        for i in range(first, min(first + s.points, t.step)):
+            t.height[i], t.width[i], t.start[i] = level[0], level[1], level[2]
+        number = number + 1 if number + 1 < level_count else 0
 
 
 @inline
-def fetch(s: Source, t: Samples, image: int, query: int, first: int, count: int, place: int) -> None:
+def fetch(v: Variant, s: Source, t: Samples, image: int, query: int, first: int, count: int, place: int) -> None:
     """Put `count` of a query's samples at a place in the list."""
     locations = row_at(s.locations, image, query) + 2 * first
     weights = row_at(s.weights, image, query) + first
-    for i in range(count):
+    pair = registers(splat(v, 0))
+    whole = count & -v.lanes
+    for i in range(0, whole, v.lanes):
+        pair[0] = load(v, locations + 2 * i)
+        pair[1] = load(v, locations + (2 * i + v.lanes))
+        deinterleave(v, pair)
+        store(t.x + (place + i), pair[0])
+        store(t.y + (place + i), pair[1])
+        store(t.scale + (place + i), load(v, weights + i))
+    for i in range(whole, count):
         t.x[place + i], t.y[place + i], t.scale[place + i] = locations[2 * i], locations[2 * i + 1], weights[i]
 
 

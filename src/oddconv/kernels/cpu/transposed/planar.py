@@ -76,7 +76,7 @@ class _Tiling(NamedTuple):
     bunch: int  # planes in a task
     top: int  # the input row and column at the buffer's corner
     left: int
-    rows: int  # of the buffer. `band` rows of zeros follow, for the missing taps to read
+    rows: int  # of the buffer. If taps are listed, `band` rows of zeros follow, for the missing ones to read
     step: int
 
 
@@ -171,7 +171,7 @@ def _task(compute: Callable[..., None]) -> Callable[..., None]:
         end = min(z.left + z.step, z.width)
         first = band * z.band * z.stride
         height = min(z.band * z.stride, z.out_height - first)
-        clear(v, buffer, (z.rows + z.band) * z.step)
+        clear(v, buffer, (z.rows + z.band if address(z.taps) else z.rows) * z.step)
         for plane in range(bunch * z.bunch, min((bunch + 1) * z.bunch, z.planes)):
             channel = plane % z.channels
             x = job.x + plane // z.multiplier * z.height * z.width

@@ -119,7 +119,7 @@ pool = _Pool()
 def new_empty(like: Tensor, shape: Shape) -> Tensor:
     """An uninitialised, contiguous result with the dtype of another CPU tensor."""
     if math.prod(shape) * like.itemsize < SMALLEST_KEPT:
-        return like.new_empty(shape)
+        return like.new_empty(size=shape)  # by name, which PyTorch parses faster
     return pool.empty(shape, like.dtype)
 
 

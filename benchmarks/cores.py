@@ -1,24 +1,17 @@
 """What predicts the speed on many cores: the serial share of a call, and the tasks in its long launches."""
 
-import ctypes
 import functools
 import statistics
-import time
 from collections.abc import Iterator
-from typing import NamedTuple
 from unittest import mock
 
 import torch
 
-import oddconv
-from benchmarks import deformable, sparse, transposed
+from benchmarks import deformable, launches, sparse, transposed
 from benchmarks.tables import OURS, Facts
-from benchmarks.timing import Call, race, wall_clock
+from benchmarks.timing import Call, on_threads, race, wall_clock
 from benchmarks.workloads import DEFORMABLE, TRANSPOSED, Voxels
-from oddconv.dispatch import registry
-from oddconv.kernels.cpu.compiler.jit import CFunction
-from oddconv.kernels.cpu.compiler.tasks import COUNT, Entry, compiled
-from oddconv.kernels.cpu.runtime import executor, threads
+from oddconv.kernels.cpu.runtime import threads
 
 _MANY = 32  # threads
 _WARM = 9  # calls, by which a network has met each of its scans
@@ -26,47 +19,10 @@ _RUNS = 9
 _LONG = 1e-3  # seconds on one thread
 
 
-class _Launch(NamedTuple):
-    tasks: int
-    seconds: float
-
-
-def _on(count: int, call: Call) -> Call:
-    def limited() -> None:
-        with oddconv.options(threads=count):
-            call()
-
-    return limited
-
-
-_launches: list[_Launch] = []
-
-
-@functools.cache
-def _timed(entry: Entry) -> CFunction:
-    """A task's function behind a callback that times it. The callback's own time counts as serial."""
-    function = compiled(entry)
-
-    @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
-    def callback(block: int, thread: int) -> None:
-        start = time.perf_counter()
-        function.call(block, thread)
-        tasks = ctypes.c_int64.from_address(block + 8 * COUNT).value
-        _launches.append(_Launch(tasks, time.perf_counter() - start))
-
-    return CFunction(ctypes.cast(callback, ctypes.c_void_p).value or 0, callback)
-
-
-def _timed_launches(call: Call) -> list[tuple[float, list[_Launch]]]:
+def _timed_launches(call: Call) -> list[tuple[float, list[launches.Launch]]]:
     """Some calls' times on one thread, each with its launches."""
-    runs = []
-    with mock.patch.object(executor, "compiled", _timed):
-        registry.forget()  # since a kernel that has run knows its tasks' addresses
-        for _ in range(_WARM + _RUNS):
-            _launches.clear()
-            runs.append((wall_clock(call), _launches[:]))
-    registry.forget()
-    return runs[_WARM:]
+    with launches.logged():
+        return [(wall_clock(call), launches.taken()) for _ in range(_WARM + _RUNS)][_WARM:]
 
 
 def _task_counts(call: Call) -> list[int]:
@@ -80,11 +36,11 @@ def _row(label: str, call: Call) -> list[str]:
     """PyTorch keeps to one thread, so its own work between our launches counts as serial."""
     with sparse.one_thread():
         runs = _timed_launches(call)
-        among_many = _task_counts(_on(_MANY, call))
-    serial = [1 - sum(each.seconds for each in launches if each.tasks > 1) / total for total, launches in runs]
+        among_many = _task_counts(on_threads(_MANY, call))
+    serial = [1 - sum(each.seconds for each in run if each.tasks > 1) / total for total, run in runs]
     seconds = [statistics.median(each.seconds for each in same) for same in zip(*(run[1] for run in runs), strict=True)]
     long = [tasks for tasks, alone in zip(among_many, seconds, strict=True) if alone > _LONG]
-    times = race({"one": _on(1, call), "two": _on(2, call)})
+    times = race({"one": on_threads(1, call), "two": on_threads(2, call)})
     return [label, f"{statistics.median(serial):.1%}", str(min(long, default="")), f"{times['one'] / times['two']:.2f}"]
 
 

@@ -12,7 +12,7 @@ from scipy.spatial import cKDTree
 
 import oddconv
 from benchmarks.tables import OURS, Facts, Table
-from benchmarks.timing import Call, check, race
+from benchmarks.timing import Call, check, on_threads, race
 from oddconv import points
 from oddconv.base.checks import Array
 from oddconv.dispatch.options import thread_count
@@ -66,10 +66,6 @@ def _neighbours(cloud: Array, queries: Array, k: int, ours: Call) -> dict[str, f
     return race({OURS: ours, "pykdtree": theirs, "SciPy": lambda: cKDTree(cloud).query(queries, k)})
 
 
-def _on(threads: int, call: Call) -> Call:
-    return oddconv.options(threads=threads)(call)
-
-
 def _scaling(cloud: Array) -> Facts:
     """Ten times the points are ten copies of the scan, each a little moved, and so ten times as dense."""
     jitter = np.random.default_rng(0).normal(0, 0.02, (10, *cloud.shape))
@@ -79,9 +75,8 @@ def _scaling(cloud: Array) -> Facts:
     header = ["", "time at 10x the points (at most 15)", "with 10x the picks too", f"{count} threads over 1"]
     facts = Facts("Points, scaling", header)
     for label, call in _ours(cloud).items():
-        t = race(
-            {"one": _on(1, call), "all": _on(count, call), **{name: _on(1, x[label]) for name, x in larger.items()}}
-        )
+        alone = {name: on_threads(1, x[label]) for name, x in larger.items()}
+        t = race({"one": on_threads(1, call), "all": on_threads(count, call), **alone})
         facts.rows.append([label, *(f"{t[name] / t['one']:.1f}" for name in larger), f"{t['one'] / t['all']:.2f}"])
     return facts
 

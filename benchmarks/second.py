@@ -50,16 +50,6 @@ def _check_boxes(found: Sequence[Any], expected: Sequence[Any]) -> None:
     check(in_order(*found), in_order(*expected))
 
 
-def _check_on_one_thread(model: Second, points: Array, expected: Any) -> None:
-    """spconv's CPU kernels are right on one thread only."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        _check_boxes(model(torch.from_numpy(points)), expected)
-    finally:
-        torch.set_num_threads(threads)
-
-
 def _timed(detect: Callable[[Array], Any], scans: Sequence[Array]) -> Call:
     """A call that takes the next scan, and returns its seconds."""
     turns = itertools.cycle(scans)
@@ -75,7 +65,8 @@ def run(scan: Path | None) -> Iterator[Table]:
     expected = ours(torch.from_numpy(points))
     for name in models.keys() - {OURS}:
         models[name].load_state_dict(ours.state_dict())
-        _check_on_one_thread(models[name], points, expected)
+        with sparse.one_thread():
+            _check_boxes(models[name](torch.from_numpy(points)), expected)
     calls = {name: _timed(_in_pytorch(model), scans) for name, model in models.items()}
 
     with ExitStack() as stack:

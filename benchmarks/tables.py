@@ -60,9 +60,9 @@ class Table:
         """The measured ratio, the target, and whether it is met."""
         if self.mean is None:
             return ["no peer", "", ""]
-        if self.ceiling and self.target is None:
-            return [f"{self.mean:.2f}x the time", "", ""]
-        if self.ceiling and self.target is not None:
+        if self.ceiling:
+            if self.target is None:
+                return [f"{self.mean:.2f}x the time", "", ""]
             met = self.mean <= self.target
             return [f"{self.mean:.2f}x the time", f"at most {self.target:g}x", "met" if met else "missed"]
         met = self.mean >= (self.target or 1) and min(self.ratios) >= 1

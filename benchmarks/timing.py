@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+import oddconv
+
 Call = Callable[[], Any]
 
 _ROUNDS = 7
@@ -36,6 +38,11 @@ def race(
             while time.perf_counter() < end:
                 times[name].append(clock(call))
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def on_threads(count: int, call: Call) -> Call:
+    """The call, with oddconv's kernels on that many threads."""
+    return oddconv.options(threads=count)(call)
 
 
 def wall_clock(call: Call) -> float:

@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import torchvision
@@ -190,3 +191,21 @@ def test_each_call_chooses_from_its_own_operand(skipped):
     oddconv.deform_conv2d(**operands, padding=1)
     assert skipped
     np.testing.assert_array_equal(oddconv.deform_conv2d(**full, padding=1), first)
+
+
+@pytest.mark.parametrize("value", [1, np.inf, np.nan])
+def test_a_loaded_model_checks_its_weights_once(skipped, tmp_path, value):
+    operands = deformable_layer(64, 64)
+    operands["weight"][-1, -1, -1, -1] = value
+    inputs = {name: operands[name] for name in ("x", "offset")}
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 19]>
+        g (float[2, 64, 13, 21] x, float[2, 18, 13, 21] offset) => (float[2, 64, 13, 21] y) {
+            y = DeformConv<pads = [1, 1, 1, 1]>(x, weight, offset)
+        }""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(operands["weight"], "weight"))
+    onnx.save(model, tmp_path / "layer.onnx")
+    found = oddconv.load(tmp_path / "layer.onnx").run(inputs)["y"]
+    assert bool(skipped) == (value == 1)
+    assert np.isfinite(found[:, -1]).any() == (value == 1)
+    np.testing.assert_array_equal(found, oddconv.deform_conv2d(**inputs, weight=operands["weight"], padding=1))

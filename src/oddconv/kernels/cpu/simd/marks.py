@@ -9,10 +9,13 @@ operand's shape alone, and so equal operands always take the same path.
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from oddconv.base.sizes import least
 from oddconv.kernels.cpu.compiler.native import Floats, Int64s, Variant, address, bit_count
 from oddconv.kernels.cpu.compiler.translate import inline
 from oddconv.kernels.cpu.runtime.machine import host
+from oddconv.kernels.cpu.runtime.plan import Constant
 from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.runtime.views import View
 from oddconv.kernels.cpu.simd.matrix import Pixels, at
@@ -97,14 +100,19 @@ def marks_if_sparse(
     """Record the choice between the two products. `shape` is the source's (images, pixels, groups, depth).
 
     Returns the marks, and whether there are any. There are if the product has `work` enough, few enough of some evenly
-    spread rows' factors are not zero, and the packed `weights`, if given, are finite.
+    spread rows' factors are not zero, and the packed `weights`, if given, are finite. Constant weights are
+    checked now, and others in each call.
     """
     plan = program.plan
     images, pixels, groups, depth = shape
     rows = images * pixels
     v = plain(host(), program.v.dtype)
     weight_count = 0 if weights is None else math.prod(weights.shape)
-    with plan.when((work >= _FEWEST_WORK) & (rows > 0)):
+    may_skip = (work >= _FEWEST_WORK) & (rows > 0)
+    if weights is not None and isinstance(weights.start, Constant):
+        may_skip &= bool(np.isfinite(weights.start.values).all())
+        weight_count = 0
+    with plan.when(may_skip):
         findings = plan.temporary((2,), "int64")
         job = _Job(source, least(rows, 2**31 - 1), pixels, groups, depth, None, weights, weight_count, findings)
         plan.launch(_look, v, job, tasks=1, work=0)

@@ -179,9 +179,10 @@ def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
-def emit_prefetch(builder: Any, pointer: Any, writing: bool = False) -> None:
+def emit_prefetch(builder: Any, pointer: Any, writing: bool = False, level: int = 1) -> None:
+    """Ask for a line in the cache of this level."""
     byte = builder.bitcast(pointer, cgutils.voidptr_t)
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), byte, I32(int(writing)), I32(3), I32(1))
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), byte, I32(int(writing)), I32(4 - level), I32(1))
 
 
 @intrinsic
@@ -192,6 +193,12 @@ def prefetch(pointer: Any) -> Any:
 @intrinsic
 def prefetch_to_write(pointer: Any) -> Any:
     return types.none, lambda builder, pointer: emit_prefetch(builder, pointer, writing=True)
+
+
+@intrinsic
+def prefetch_for_later(pointer: Any) -> Any:
+    """Into the second-level cache, so that the first keeps what is in use."""
+    return types.none, lambda builder, pointer: emit_prefetch(builder, pointer, level=2)
 
 
 @intrinsic

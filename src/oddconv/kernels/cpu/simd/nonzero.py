@@ -6,9 +6,8 @@ A row's sums for a *block* of `v.skips` panels stay in registers. Each set bit c
 from the first-level cache for each register. Where a block is too narrow to keep the multipliers busy, two rows go
 together, and skip only where both are zero.
 
-B is packed as for the tile product, and the factors are added in the
-same order, so both give the same bits. That fails only for a weight that is not finite, whose product with zero is
-NaN; such weights are left to the tile product.
+B is packed as for the tile product, and the factors are added in the same order, so both give the same bits. That
+fails only for a weight that is not finite, whose product with zero is NaN; such weights are left to the tile product.
 """
 
 from typing import Any, NamedTuple
@@ -29,6 +28,7 @@ from oddconv.kernels.cpu.compiler.native import (
     intrinsic,
     llvm_type,
     prefetch,
+    prefetch_for_later,
     registers,
 )
 from oddconv.kernels.cpu.compiler.translate import inline
@@ -38,6 +38,7 @@ from oddconv.kernels.cpu.simd.tile import Panels
 from oddconv.kernels.cpu.simd.vector import Vector, emit_fma, emit_load, emit_splat, load, splat, store
 
 AHEAD = 4  # rows
+_CACHED_DEPTH = 256  # a deeper layer has too many weights for the caches to keep
 _MOST_SUMS = 14  # registers
 _BUSY = 8  # sums in flight that keep the multipliers busy
 
@@ -120,6 +121,17 @@ class Marked(NamedTuple):
 
 
 @inline
+def _look_up(v: Variant, a: Marked, i: int, first: int, rows: Floats) -> int:
+    """Point `rows` at the slices of `v.rows` rows from `i` on, and return their marks together."""
+    marks = 0
+    for r in range(v.rows):
+        own = min(i + r, a.count - 1)
+        rows[r] = typed_like(a.like, floats_at(v, a.rows[own])) + first
+        marks |= int64s_at(a.marks[own])[first >> 6]
+    return marks
+
+
+@inline
 def multiply_nonzero(v: Variant, a: Marked, b: Panels, c_rows: Int64s, partial: Floats) -> None:
     """Add A @ B to the listed rows of C. `partial` has room for a block of each, between slices.
 
@@ -127,25 +139,33 @@ def multiply_nonzero(v: Variant, a: Marked, b: Panels, c_rows: Int64s, partial: 
     """
     vectors = v.skips * v.vectors
     rows = registers(a.like)
+    cold_lines = SLICE * v.width // v.line if v.rows == 1 and a.depth > _CACHED_DEPTH else 0  # of the next slice
+    next_rows = registers(a.like)
     sums = registers(splat(v, 0))
-    for panel in range(0, b.count, v.skips):
+    for panel in range(0, b.count if a.count else 0, v.skips):
         for first in range(0, a.depth, SLICE):
             adds = first + SLICE >= a.depth and address(c_rows) != 0
+            weights = b.data + (panel * b.panel_step + first * v.width)
+            next_marks = _look_up(v, a, 0, first, next_rows)
             for i in range(0, a.count, v.rows):
-                marks = 0
+                marks = next_marks
                 for r in range(v.rows):
-                    own = min(i + r, a.count - 1)
+                    rows[r] = next_rows[r]
+                    own = min(i + r, a.count - 1) if r else i
                     ahead = typed_like(a.like, floats_at(v, a.rows[own + AHEAD])) + first
                     for line in range(0, 0 if v.weighs else min(vectors * v.lanes, SLICE), v.line):
                         prefetch(ahead + line)
-                    rows[r] = typed_like(a.like, floats_at(v, a.rows[own])) + first
-                    marks |= int64s_at(a.marks[own])[first >> 6]
                     for j in range(vectors):
                         sums[r * vectors + j] = splat(v, 0)
                     if first:
                         for j in range(vectors):
                             sums[r * vectors + j] = load(v, partial + (own * vectors + j) * v.lanes)
-                _products(v, rows, marks, b.data + (panel * b.panel_step + first * v.width), b.panel_step, sums)
+                if i < cold_lines:
+                    for own in range(v.skips):
+                        prefetch_for_later(weights + (own * b.panel_step + SLICE * v.width + i * v.line))
+                # Ahead of the loop, whose end is mispredicted, so that the next one can start at once.
+                next_marks = _look_up(v, a, i + v.rows, first, next_rows)
+                _products(v, rows, marks, weights, b.panel_step, sums)
                 for r in range(v.rows):
                     if i + r < a.count and adds:
                         target = floats_at(v, c_rows[i + r]) + panel * v.width

@@ -23,7 +23,7 @@ class Job(NamedTuple):
 
 
 def task(v, job, index):
-    multiply(v, job.a_rows, 1, Panels(job.b, v.width, 0, 1), job.depth, job.c_rows, job.rows, 0)
+    multiply(v, job.a_rows, 1, Panels(job.b, v.width, 0, 1), job.depth, job.c_rows, job.rows, 0, True)
 
 
 def _paired(matrix):

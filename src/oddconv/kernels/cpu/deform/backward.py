@@ -25,7 +25,7 @@ from oddconv.kernels.cpu.runtime import buffers
 from oddconv.kernels.cpu.runtime.machine import host
 from oddconv.kernels.cpu.runtime.program import Program
 from oddconv.kernels.cpu.runtime.views import View
-from oddconv.kernels.cpu.simd.packing import in_either_order, pack, pixels, reorder
+from oddconv.kernels.cpu.simd.packing import in_either_order, in_order, pack, pixels, reorder
 from oddconv.kernels.cpu.simd.sums import add_parts, sum_channels
 from oddconv.kernels.cpu.simd.tile import plain, round_up, row_step, tiled
 from oddconv.ops.aggregate import AggregateProblem
@@ -122,6 +122,12 @@ class Tiled(Bound[DeformProblem | AggregateProblem]):
         pack(program, program.operand("weight", 3, halves=True).split(0, self._groups).transpose(0, 3, 1, 2), packed)
         return packed
 
+    def _grad(self, program: Program[DeformProblem | AggregateProblem], c: Blocks) -> View:
+        """The output's gradient. If many tasks would each transpose the same tile of it, that is done once."""
+        if not self.depthwise and c.blocks * c.cuts > 2:
+            return in_order(program, "grad", channels_last=True, halves=True)
+        return program.operand("grad", 3, halves=True)
+
     def _position_parts(
         self, program: Program[DeformProblem | AggregateProblem], c: Blocks, name: str
     ) -> tuple[View | None, View | None]:
@@ -163,7 +169,7 @@ class Tiled(Bound[DeformProblem | AggregateProblem]):
         )
         job = Job(
             sampler=sampling.sampler(program, g),
-            grad=pixels(program.operand("grad", 3, halves=True)),
+            grad=pixels(self._grad(program, c)),
             weights=self._weights(program) if wanted & {"x", "offset", "mask"} else None,
             blocks=c,
             tiling=z,
@@ -174,15 +180,14 @@ class Tiled(Bound[DeformProblem | AggregateProblem]):
             weight_grad=weight,
         )
         table = sampling.table(v, z.tile)
-        listed = z.tile + g.taps * c.block + v.rows
         scratch = Scratch(
             table=table,
             grad=z.tile * z.grad_step,
             samples=z.tile * z.samples_step,
             dots=v.corners * table.step,
             waste=c.block + z.sums_step,
-            reads=listed,
-            writes=listed,
+            reads=z.tile + v.rows,
+            writes=z.tile + g.taps * c.block + v.rows,
         )
         program.launch(backward, v, job, tasks=program.late("tasks"), work=_work(p, g), scratch=scratch)
         if "x" in wanted:

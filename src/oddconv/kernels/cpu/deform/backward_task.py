@@ -95,12 +95,10 @@ def _samples_grad(v: Variant, job: Job, b: Scratch, share: _Share, tap: int, cou
             for i in range(count):
                 store(target + (i * z.samples_step + j), weights * load(v, b.grad + (i * z.grad_step + j)))
         return
-    for i in range(count):
-        clear(v, target + i * z.samples_step, c.block)
     tap_size = z.out_channels * v.width
     panel = share.group * -(-c.channels // v.width) + share.start // v.width
     weights = Panels(job.weights + (panel * taps + tap) * tap_size, v.width, taps * tap_size, panels)
-    multiply(v, b.reads, 1, weights, z.out_channels, b.writes, count, z.cached)
+    multiply(v, b.reads, 1, weights, z.out_channels, b.writes, count, z.cached, False)
 
 
 @routine
@@ -121,7 +119,7 @@ def _scatter(
         if address(job.weights):
             _samples_grad(v, job, b, share, tap, count, grads)
         done = 0
-        samples = b.samples + (tap - share.first_tap) * c.block
+        samples = b.samples + (tap - share.first_tap) * share.channels
         while done < share.channels:
             channel = begin + done
             group = channel // g.offset_channels
@@ -153,12 +151,11 @@ def _weight_sums(v: Variant, job: Job, share: _Share, channel: int, tap: int) ->
 @routine
 def _weight_grad(v: Variant, job: Job, b: Scratch, share: _Share, count: int) -> None:
     z = job.tiling
-    block = job.blocks.block
     rows = share.taps * share.channels
     if v.depthwise:
         for tap in range(share.taps):
             for j in range(0, share.channels, v.lanes):
-                samples = b.samples + (tap * block + j)
+                samples = b.samples + (tap * share.channels + j)
                 sums = _weight_sums(v, job, share, j, tap)
                 value = splat(v, 0)
                 for i in range(count):
@@ -167,12 +164,11 @@ def _weight_grad(v: Variant, job: Job, b: Scratch, share: _Share, count: int) ->
         return
     for tap in range(share.taps):
         for j in range(share.channels):
-            b.reads[tap * share.channels + j] = address(b.samples + (tap * block + j))
             b.writes[tap * share.channels + j] = address(_weight_sums(v, job, share, j, tap))
     for i in range(rows, rows + v.rows):
-        b.reads[i], b.writes[i] = b.reads[0], address(b.waste)
+        b.writes[i] = address(b.waste)
     grad = Panels(b.grad, z.grad_step, v.width, z.sums_step // v.width)
-    multiply(v, b.reads, z.samples_step, grad, count, b.writes, rows, z.cached)
+    multiply(v, b.samples, z.samples_step, grad, count, b.writes, rows, z.cached, True)
 
 
 @inline

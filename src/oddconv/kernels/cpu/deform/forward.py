@@ -99,7 +99,8 @@ def _convolve(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
             depth = depth + run
         if depth == z.taps * z.channels or tap == g.taps - 1:
             depth >>= v.paired
-            multiply(v, sample_rows, 1, Panels(weights, v.width, panel_size, panels), depth, sum_rows, count, z.cached)
+            b = Panels(weights, v.width, panel_size, panels)
+            multiply(v, sample_rows, 1, b, depth, sum_rows, count, z.cached, True)
             weights = weights + depth * v.width
             depth = 0
     store_sums(v, job.epilogue, place, sums, z.sums_step, count, columns)

@@ -8,11 +8,12 @@ offsets and the mask.
 from typing import NamedTuple
 
 from oddconv.kernels.cpu.compiler.native import Floats, Variant, address, registers
-from oddconv.kernels.cpu.compiler.translate import routine
+from oddconv.kernels.cpu.compiler.translate import inline, routine
 from oddconv.kernels.cpu.deform.sampling import Sampler, Table, corner_row
 from oddconv.kernels.cpu.simd.vector import fma, load, load_part, splat, store, store_part, total
 
 _UNSIGNED = 2**32 - 1
+_VECTORS = 2  # of a corner at a time, so that stores to one cache line follow each other
 
 
 class Planes(NamedTuple):
@@ -25,6 +26,39 @@ class Planes(NamedTuple):
     high: int
     waste: Floats  # the gradient of the corners outside the image goes here
     channels: int
+
+
+class _Corners(NamedTuple):
+    """Registers for each corner of one sample."""
+
+    rows: Floats
+    targets: Floats
+    weights: Floats
+    products: Floats
+
+
+@inline
+def _visit(
+    v: Variant, c: _Corners, grad: Floats, sample: Floats, first: int, vectors: int, left: int, scatters: int
+) -> None:
+    """`unblend` for a run of vectors from the channel `first` on, each of `left` channels or whole."""
+    grads = registers(splat(v, 0))
+    sums = registers(splat(v, 0))
+    for u in range(vectors):
+        grads[u] = load_part(v, grad + (first + u * v.lanes), left)
+        sums[u] = splat(v, 0)
+    for corner in range(v.corners):
+        for u in range(vectors):
+            value = load_part(v, c.rows[corner] + (first + u * v.lanes), left)
+            sums[u] = fma(c.weights[corner], value, sums[u])
+            c.products[corner] = fma(grads[u], value, c.products[corner])
+    for u in range(vectors):
+        store(sample + (first + u * v.lanes), sums[u])
+    if scatters:
+        for corner in range(v.corners):
+            for u in range(vectors):
+                target = c.targets[corner] + (first + u * v.lanes)
+                store_part(v, target, fma(c.weights[corner], grads[u], load_part(v, target, left)), left)
 
 
 @routine
@@ -44,32 +78,23 @@ def unblend(
     That adds to the image's gradient, writes the rows of `samples` in whole vectors, and fills
     `dots` [corners, t.step] with the product of each corner and the sample's gradient.
     """
-    rows = registers(planes.image)
-    targets = registers(samples)
-    weights = registers(splat(v, 0))
-    products = registers(splat(v, 0))
+    c = _Corners(registers(planes.image), registers(samples), registers(splat(v, 0)), registers(splat(v, 0)))
+    run = _VECTORS * v.lanes
+    whole = planes.channels & -run
     for i in range(count):
         for corner in range(v.corners):
             pixel = t.pixel[corner * t.step + i]
-            rows[corner] = corner_row(s, t, corner, i, planes.image)
             inside = (pixel - planes.low) & _UNSIGNED < planes.high - planes.low
-            targets[corner] = planes.grad + (pixel - planes.low) * planes.grad_step if inside else planes.waste
-            weights[corner], products[corner] = splat(v, t.weight[corner * t.step + i]), splat(v, 0)
-        for j in range(0, planes.channels, v.lanes):
-            left = planes.channels - j
-            sample = splat(v, 0)
-            grad = load_part(v, grads + (i * step + j), left)
-            for corner in range(v.corners):
-                value = load_part(v, rows[corner] + j, left)
-                sample = fma(weights[corner], value, sample)
-                products[corner] = fma(grad, value, products[corner])
-            store(samples + (i * step + j), sample)
-            if address(planes.grad):
-                for corner in range(v.corners):
-                    target = targets[corner] + j
-                    store_part(v, target, fma(weights[corner], grad, load_part(v, target, left)), left)
+            c.rows[corner] = corner_row(s, t, corner, i, planes.image)
+            c.targets[corner] = planes.grad + (pixel - planes.low) * planes.grad_step if inside else planes.waste
+            c.weights[corner] = splat(v, t.weight[corner * t.step + i])
+            c.products[corner] = splat(v, 0)
+        for j in range(0, whole, run):
+            _visit(v, c, grads + i * step, samples + i * step, j, _VECTORS, v.lanes, address(planes.grad))
+        for j in range(whole, planes.channels, v.lanes):
+            _visit(v, c, grads + i * step, samples + i * step, j, 1, planes.channels - j, address(planes.grad))
         for corner in range(v.corners):
-            dots[corner * t.step + i] = total(products[corner])
+            dots[corner * t.step + i] = total(c.products[corner])
 
 
 @routine

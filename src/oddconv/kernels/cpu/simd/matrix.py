@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from oddconv.kernels.cpu.compiler.native import Floats, Variant
+from oddconv.kernels.cpu.compiler.native import Floats, Variant, address, floats_at, prefetch
 from oddconv.kernels.cpu.compiler.translate import inline, routine
 from oddconv.kernels.cpu.simd.vector import (
     load,
@@ -56,6 +56,25 @@ def pad_row(v: Variant, source: Floats, target: Floats, count: int) -> None:
         store(target + i, load_part(v, source + i, count - i))
 
 
+@inline
+def _transpose(v: Variant, source: Floats, column: int, target: Floats, step: int, rows: int, columns: int) -> None:
+    """Square by square. The side whose runs are further apart is walked along them, and its next runs are asked for."""
+    reads_far = abs(column) > abs(step)
+    far = address(source) if reads_far else address(target)
+    unit = address(source + 1) - address(source) if reads_far else address(target + 1) - address(target)
+    far_step = (column if reads_far else step) * unit
+    runs, length = (columns, rows) if reads_far else (rows, columns)
+    for next_run in range(0, runs, v.square):
+        run = min(next_run, runs - v.square)
+        for next_place in range(0, length, v.square):
+            place = min(next_place, length - v.square)
+            i, j = (place, run) if reads_far else (run, place)
+            transpose_square(v, source + (j * column + i), column, target + (i * step + j), step)
+            if next_place & v.square and run + v.square < runs:
+                for k in range(v.square):
+                    prefetch(floats_at(v, far + (run + v.square + k) * far_step + place * unit))
+
+
 @routine
 def copy_matrix(
     v: Variant, source: Floats, row: int, column: int, target: Floats, step: int, rows: int, columns: int
@@ -65,11 +84,7 @@ def copy_matrix(
         for i in range(rows):
             copy_row(v, source + i * row, target + i * step, columns)
     elif row == 1 and rows >= v.square and columns >= v.square:
-        for next_i in range(0, rows, v.square):
-            i = min(next_i, rows - v.square)
-            for next_j in range(0, columns, v.square):
-                j = min(next_j, columns - v.square)
-                transpose_square(v, source + (j * column + i), column, target + (i * step + j), step)
+        _transpose(v, source, column, target, step, rows, columns)
     else:
         for i in range(rows):
             for j in range(columns):

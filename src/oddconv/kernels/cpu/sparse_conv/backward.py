@@ -114,7 +114,7 @@ def _weights(v: Variant, job: _Job, index: int, s: _Scratch) -> None:
     grad = at(job.grad, 0, 0, group * job.out_channels)
     clear(v, s.inputs, 0 if v.skips else _GATHERED * job.inputs.row)
     clear(v, sums, rows * panels * v.width)
-    for i in range(rows):
+    for i in range(rows if v.skips else 0):
         s.columns[i] = address(s.inputs + (i // v.width * job.inputs.panel + i % v.width))
         s.mark_places[i] = address(s.marks + i)
     list_rows(v, s.sum_rows, sums, panels * v.width, rows)
@@ -143,7 +143,7 @@ def _weights(v: Variant, job: _Job, index: int, s: _Scratch) -> None:
             _mark_columns(job, s, group, cells, count, faults)
             multiply_nonzero(v, Marked(s.inputs, s.columns, s.mark_places, job.channels, count), b, s.sum_rows, sums)
         elif count:
-            multiply(v, s.columns, job.inputs.row, b, count, s.sum_rows, rows, job.cached)
+            multiply(v, s.inputs, job.inputs.row, b, count, s.sum_rows, rows, job.cached, True)
         waiting -= count
         for i in range(waiting):
             s.found[i] = s.found[count + i]

@@ -99,7 +99,7 @@ def _multiply(v: Variant, job: _Job, s: _Scratch, weights: Panels, listed: int) 
             s.reads[first + i] = address(s.spare + i * step)
         for i in range(listed, listed + v.rows if first + count == listed else 0):
             s.reads[i] = s.reads[first]
-        multiply(v, s.reads + first, 1, weights, depth, s.writes + first, count, job.cached)
+        multiply(v, s.reads + first, 1, weights, depth, s.writes + first, count, job.cached, True)
 
 
 @inline
@@ -235,25 +235,24 @@ class Product:
             parts=0,
             cached=self._cached,
         )
+        work = table.out_rows * self.row_work
         skips = 0
         sparing, break_even = skipping(v, self._panels, self._channels, host())
         if break_even > 0:
             read = (1, table.out_rows if backwards else table.rows, self._groups, self._channels)
-            work = table.out_rows * self.row_work
             marks, skips = marks_if_sparse(program, job.features, read, weights, break_even, work)
             with program.plan.when(skips):
                 spare = self._longest * sparing.skips * v.width * (self._channels > SLICE)
-                self._launch(program, sparing, job._replace(marks=marks), spare)
+                self._launch(program, sparing, job._replace(marks=marks), spare, work)
         with program.plan.when(equal(skips, 0)):
             widened = _WIDENED * v.rows * round_up(self._channels, v.lanes) * (features.itemsize == 2)
-            self._launch(program, v, job, widened)
+            self._launch(program, v, job, widened, work)
         return program
 
-    def _launch(self, program: Program[SparseConvProblem], v: Variant, job: _Job, spare: int) -> None:
+    def _launch(self, program: Program[SparseConvProblem], v: Variant, job: _Job, spare: int, work: int) -> None:
         tile, parts, tasks = self.cut(job.out_rows, program.call.team.size, max(v.skips, 1))
         listed = self._longest + max(v.rows, AHEAD)
         scratch = _Scratch((self._longest + 1) * self._step, reads=listed, writes=listed, marks=listed, spare=spare)
-        work = job.table.out_rows * self.row_work
         program.launch(_convolve, v, job._replace(tile=tile, parts=parts), tasks=tasks, work=work, scratch=scratch)
 
 

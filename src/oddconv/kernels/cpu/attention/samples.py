@@ -192,7 +192,7 @@ def row_at(rows: Rows, image: int, row: int) -> Floats:
 def set_levels(s: Source, t: Samples, first_level: int, level_count: int) -> None:
     """Give the samples these levels in turn, each for a run of points."""
     number = 0
-    for first in range(0, t.step, max(s.points, 1)):
+    for first in range(0, t.step, s.points):
         level = s.levels + 3 * (first_level + number)
         for i in range(first, min(first + s.points, t.step)):
             t.height[i], t.width[i], t.start[i] = level[0], level[1], level[2]

@@ -12,9 +12,9 @@ import pytest
 import torch
 from torch import nn
 
+from oddconv.kernels.gpu import assertions
 from oddconv.torch import minkowski as ME
 from oddconv.torch import sparse
-from oddconv.torch.engine import private
 from oddconv.torch.foreign import sparse as foreign
 from oddconv.torch.sparse.functional import sparse_add
 from tests.pytorch.nets import assert_same, cloud
@@ -27,14 +27,14 @@ REFUSAL = "a write that PyTorch does not count"
 def checks(on_device, monkeypatch):
     """The assertions that the device has been given. Which kernels run makes no difference to them."""
     monkeypatch.setenv("ODDCONV_TRITON", "0")
-    made, assert_on_device = [], private.assert_on_device
+    made, require = [], assertions.require
 
     def recording(condition, message):
         assert len(message) < 255
         made.append(condition)
-        assert_on_device(condition.cpu(), message)
+        require(condition.cpu(), message)
 
-    monkeypatch.setattr(private, "assert_on_device", recording)
+    monkeypatch.setattr(assertions, "require", recording)
     on_device()
     return made
 

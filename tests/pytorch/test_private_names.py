@@ -62,8 +62,8 @@ def test_the_numbers_do_not_depend_on_a_private_name(without_a_name, expected):
 
 def test_the_stand_in_for_an_assertion():
     private._assert_on_host(torch.tensor(True))
-    with pytest.raises(RuntimeError, match="moved"):
-        private._assert_on_host(torch.tensor(False), "moved")
+    with pytest.raises(RuntimeError, match="sizes"):
+        private._assert_on_host(torch.tensor(False))
 
 
 def test_plain_calls_skip_the_dispatcher(monkeypatch):

@@ -5,13 +5,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from oddconv.base.checks import expect_shape
-from oddconv.torch.engine import private
+from oddconv.kernels.gpu import assertions
 
 
 def require(holds: Tensor, message: str, values: Tensor) -> None:
     """Refuse `values` unless `holds`, of the same shape, is true throughout. On a GPU it does not wait to know."""
     if not holds.is_cpu or is_compiling():
-        private.assert_on_device(holds.all(), message)
+        assertions.require(holds.all(), message)
     elif not holds.all():
         raise ValueError(f"{message}, got {values[~holds][0].item()}")
 

@@ -16,6 +16,7 @@ from torch.compiler import is_compiling
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from oddconv.dispatch import registry
+from oddconv.kernels.gpu import assertions
 from oddconv.kernels.gpu.device import is_capturing
 from oddconv.ops.attention import level_table
 from oddconv.torch.engine import bridge, private
@@ -36,7 +37,7 @@ def check_on_device(shapes: Tensor, pixels: int) -> None:
     if _checked.get(shapes) == (pixels, private.version(shapes)):
         return
     if (len(shapes), pixels) in _seen or is_capturing(shapes.device):
-        private.assert_on_device((shapes.prod(1).sum() == pixels) & (shapes.min() > 0), _MISFIT)
+        assertions.require((shapes.prod(1).sum() == pixels) & (shapes.min() > 0), _MISFIT)
     else:
         level_table(shapes.tolist(), pixels)
         registry.remember(_seen, (len(shapes), pixels), True)

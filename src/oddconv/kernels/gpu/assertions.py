@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_CAN_ASSERT = ("cuda", "cpu")
+CAN_ASSERT = ("cuda", "cpu", "meta")
 
 
 def require(condition: Tensor, message: str) -> None:
@@ -11,7 +11,7 @@ def require(condition: Tensor, message: str) -> None:
 
     Some builds of PyTorch leave out a device's assertions, so no access to memory may rely on this.
     """
-    if condition.device.type in _CAN_ASSERT and hasattr(torch, "_assert_async"):
+    if (condition.device.type in CAN_ASSERT or torch.compiler.is_compiling()) and hasattr(torch, "_assert_async"):
         torch._assert_async(condition, message)
     elif not condition:
         raise ValueError(message)

@@ -35,9 +35,9 @@ def _yes() -> bool:
     return True
 
 
-def _assert_on_host(condition: Any, message: str = "a tensor's sizes are not as expected") -> None:
+def _assert_on_host(condition: Any) -> None:
     if not condition:
-        raise RuntimeError(message)
+        raise RuntimeError("a tensor's sizes are not as expected")
 
 
 def _read_use_count(handle: int) -> int:
@@ -62,7 +62,6 @@ _forward_ad = torch.autograd.forward_ad
 _pre_hooks = _probe("nn.modules.module._global_forward_pre_hooks", True)
 _hooks = _probe("nn.modules.module._global_forward_hooks", True)
 _check = _probe("_check", _assert_on_host)
-_assert_async = _probe("_assert_async", _assert_on_host)
 _storage_use_count = _probe("_C._storage_Use_Count", _read_use_count)
 _is_stashed = _probe("_C._is_key_in_tls", lambda key: False)
 _stashed = _probe("_C._get_obj_in_tls", lambda key: None)
@@ -160,10 +159,6 @@ def autocast_keys() -> dict[str, str]:
 def expect(condition: Any) -> None:
     """Tell a compiler what holds for its symbolic sizes."""
     _check(condition)
-
-
-def assert_on_device(condition: Tensor, message: str) -> None:
-    _assert_async(condition, message)
 
 
 def is_hooked(module: nn.Module) -> bool:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from oddconv.base.grouping import check_inside
+from oddconv.kernels.gpu import assertions
 from oddconv.ops import sites as core
 from oddconv.ops.indices import Indices
 from oddconv.ops.rulebook import INSIDE, MAKE_SITES, held_outputs
@@ -36,7 +37,6 @@ _UNCOUNTED_WRITE = (
     "alias or another library's kernel; after one, assign a clone() of the changed tensor to .indices"
 )
 _PAST_THE_END = "oddconv: dense() got indices past the end of spatial_shape; drop such points or enlarge the grid"
-_CAN_ASSERT = ("cuda", "cpu", "meta")
 _rulebook_binding = Binding()
 
 
@@ -139,7 +139,7 @@ class Placement:
             return False
         if not export.active():
             message = "indices were changed in place between compiled layers; assign a new tensor to .indices"
-            private.assert_on_device((indices == self.sites.array).all(), message)
+            assertions.require((indices == self.sites.array).all(), message)
             return self._original is None or self._confirm(self._original)
         return True
 
@@ -157,9 +157,9 @@ class Placement:
 
     def _confirm(self, indices: Tensor) -> bool:
         """Whether a device's tensor has the private values. A device that can assert so is not waited for."""
-        if indices.device.type not in _CAN_ASSERT:
+        if indices.device.type not in assertions.CAN_ASSERT:
             return torch.equal(indices, self.sites.array)
-        private.assert_on_device((indices == self.sites.array).all(), _UNCOUNTED_WRITE)
+        assertions.require((indices == self.sites.array).all(), _UNCOUNTED_WRITE)
         return True
 
     def check_inside(self) -> Tensor | None:
@@ -171,8 +171,8 @@ class Placement:
         inside = coords[:, 1] < self.size[0]
         for axis, size in enumerate(self.size[1:], 2):
             inside = inside & (coords[:, axis] < size)
-        if is_recorded or (coords.device.type in _CAN_ASSERT and not private.are_plain([coords])):
-            private.assert_on_device(inside.all(), _PAST_THE_END)
+        if is_recorded or (coords.device.type in assertions.CAN_ASSERT and not private.are_plain([coords])):
+            assertions.require(inside.all(), _PAST_THE_END)
             return inside
         if not inside.all():
             check_inside(coords.cpu().numpy(), self.sites.grid)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from oddconv.kernels.gpu import assertions
 from oddconv.torch import levels
 from oddconv.torch.attention import attention_op, deform_attention, is_exported
-from oddconv.torch.engine import private
 
 __all__ = ["ms_deform_attn_backward", "ms_deform_attn_forward"]
 
@@ -30,7 +30,7 @@ def _check_starts(shapes: Tensor, starts: Tensor) -> None:
     if starts.shape != firsts.shape or (at_once and not torch.equal(starts.long(), firsts)):
         raise ValueError(f"{message}, got {starts.tolist()} for {shapes.tolist()}")
     if not at_once:
-        private.assert_on_device((starts == firsts).all(), message)
+        assertions.require((starts == firsts).all(), message)
 
 
 def ms_deform_attn_forward(

@@ -100,9 +100,9 @@ def translate(model: ir.Model) -> Counter[tuple[str, str]]:
             _rewrite(node, standard.deform_conv)
         elif node.domain == graphs.EXTENSIONS:
             model.opset_imports.setdefault(graphs.EXTENSIONS, 1)
-        elif graphs.is_ours(node, schema.DEFORM_ATTENTION, schema.ROTATED_NMS) and "source" in node.meta:
-            version = max(model.opset_imports.get(schema.DOMAIN, 0), schema.DEFINITIONS[node.op_type].since)
-            model.opset_imports[schema.DOMAIN] = version
+        elif graphs.is_ours(node) and "source" in node.meta:
+            needed = schema.first_version(node.op_type, graphs.attributes(node))
+            model.opset_imports[schema.DOMAIN] = max(model.opset_imports.get(schema.DOMAIN, 0), needed)
     return found
 
 

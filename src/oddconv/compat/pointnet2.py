@@ -16,7 +16,7 @@ from oddconv.base.checks import expect_shape
 from oddconv.compat.buffers import add, check_axes, check_integers, require, starts_of, store
 from oddconv.ops.points.clouds import BAD_COUNTS
 from oddconv.torch.points import farthest, gather, gather_op, nearest, within_shell
-from oddconv.torch.widths import check_real, computing_dtype
+from oddconv.torch.widths import computing_dtype
 
 MOST_THREADS = 1024
 
@@ -39,7 +39,7 @@ def tie_order(count: int, threads: int, device: torch.device) -> Tensor:
     return rows[rows < count].to(device)
 
 
-def _check_not_empty(count: int, picks: int) -> None:
+def check_not_empty(count: int, picks: int) -> None:
     if picks and not count:
         raise ValueError(f"cannot pick {picks} points from a sample that has none")
 
@@ -50,7 +50,7 @@ def sample_batch(out: Tensor, points: Tensor) -> None:
     check_axes("the output", out, "B, M")
     samples, count, _ = points.shape
     picks = out.shape[1]
-    _check_not_empty(count, samples * picks)
+    check_not_empty(count, samples * picks)
     order = tie_order(count, threads_for(count), points.device)
     rows = farthest(points[:, order].flatten(0, 1), picks, counts=[count] * samples)
     store(out, order[_from_own_sample(rows.view(samples, picks), count).clamp_(min=0)])
@@ -71,19 +71,12 @@ def sample_stack(points: Tensor, counts: Sequence[int], picks: Sequence[int], th
     orders = [torch.empty(0, dtype=torch.int64)]
     firsts = starts_of(torch.tensor(counts, dtype=torch.int64))
     for first, count, own_picks in zip(firsts.tolist(), counts, picks, strict=True):
-        _check_not_empty(count, own_picks)
+        check_not_empty(count, own_picks)
         orders.append(tie_order(count, threads, host) + first)
     order = torch.cat(orders).to(points.device)
     spare = firsts.repeat_interleave(torch.tensor(picks, dtype=torch.int64)).to(points.device)
     rows = farthest(points[order], picks, counts=counts)
     return order[torch.where(rows < 0, spare, rows)]
-
-
-def in_one_dtype(points: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
-    """Detached, and in the dtype in which the kernels would compare them."""
-    check_real(points=points, queries=queries)
-    dtype = computing_dtype(points, queries)
-    return points.detach().to(dtype), queries.detach().to(dtype)
 
 
 def squared_lengths(offsets: Tensor) -> Tensor:

@@ -34,11 +34,16 @@ def check_real(**operands: Tensor) -> None:
             raise TypeError(f"{name} must be a tensor of real numbers, got {getattr(x, 'dtype', type(x).__name__)}")
 
 
-def real_floats(**operands: Tensor) -> Tensors:
+def in_one_dtype(**operands: Tensor) -> list[Tensor]:
     """Detached, and in one dtype that holds them all. It is at least float32: areas and squares outgrow float16."""
     check_real(**operands)
     dtype = computing_dtype(*operands.values())
-    return {name: x.detach().to(dtype) for name, x in operands.items()}
+    return [x.detach().to(dtype) for x in operands.values()]
+
+
+def real_floats(**operands: Tensor) -> Tensors:
+    """`in_one_dtype`, as an op's operands."""
+    return dict(zip(operands, in_one_dtype(**operands), strict=True))
 
 
 def widened(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from oddconv.base.checks import expect_shape
 from oddconv.compat.footprints import fill
 from oddconv.torch import points
-from oddconv.torch.widths import computing_dtype
+from oddconv.torch.widths import in_one_dtype
 
 __all__ = ["assign_score_withk_backward", "assign_score_withk_forward"]
 
@@ -48,16 +48,11 @@ def _assigned(features: Tensor, centres: Tensor, scores: Tensor, neighbours: Ten
     return difference.view(*neighbours.shape, channels).permute(0, 3, 1, 2)
 
 
-def _in_one_dtype(*operands: Tensor) -> list[Tensor]:
-    dtype = computing_dtype(*operands)
-    return [x.detach().to(dtype) for x in operands]
-
-
 def assign_score_withk_forward(
     features: Tensor, centres: Tensor, scores: Tensor, neighbours: Tensor, out: Tensor, aggregate: int, **sizes: int
 ) -> None:
     _check(features, centres, scores, neighbours, aggregate)
-    features, centres, scores = _in_one_dtype(features, centres, scores)
+    features, centres, scores = in_one_dtype(point_features=features, center_features=centres, scores=scores)
     fill(out, _assigned(features, centres, scores, neighbours))
 
 
@@ -74,7 +69,8 @@ def assign_score_withk_backward(
     **sizes: int,
 ) -> None:
     _check(features, centres, scores, neighbours, aggregate)
-    features, centres, scores = (x.requires_grad_() for x in _in_one_dtype(features, centres, scores))
+    leaves = in_one_dtype(point_features=features, center_features=centres, scores=scores)
+    features, centres, scores = (x.requires_grad_() for x in leaves)
     with torch.enable_grad():
         out = _assigned(features, centres, scores, neighbours)
     grads = torch.autograd.grad(out, (features, centres, scores), grad.to(out.dtype))

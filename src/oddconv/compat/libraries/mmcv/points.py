@@ -46,8 +46,7 @@ def sample_by_distances(out: Tensor, distances: Tensor) -> None:
     expect_shape("points_dist", distances.shape, (samples, count, count), "an entry for each pair")
     if not out.numel():
         return
-    if not count:
-        raise ValueError(f"cannot pick {out.shape[1]} points from a sample that has none")
+    pointnet2.check_not_empty(count, out.shape[1])
     distances = distances.detach()
     order = pointnet2.tie_order(count, pointnet2.threads_for(count), distances.device)
     each = torch.arange(samples, device=distances.device)

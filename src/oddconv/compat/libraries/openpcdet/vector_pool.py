@@ -23,10 +23,10 @@ from oddconv.compat.buffers import (
     starts_of,
     store,
 )
-from oddconv.compat.pointnet2 import in_one_dtype, squared_lengths
+from oddconv.compat.pointnet2 import squared_lengths
 from oddconv.ops.points.clouds import spans
 from oddconv.torch.points import nearest, within
-from oddconv.torch.widths import group_sums, widened
+from oddconv.torch.widths import group_sums, in_one_dtype, widened
 
 __all__ = [
     "query_stacked_local_neighbor_idxs_wrapper_stack",
@@ -113,7 +113,7 @@ def query_stacked_local_neighbor_idxs_wrapper_stack(
     lengths into `total` [1].
     """
     check_sizes(lists=(lists, (len(queries) * mean_length,)), extents=(extents, (len(queries), 2)), total=(total, (1,)))
-    points, queries = in_one_dtype(points, queries)
+    points, queries = in_one_dtype(points=points, queries=queries)
     most = min(k, _LONGEST_LIST) if k > 0 else _LONGEST_LIST
     used = 0
     extents.zero_()
@@ -226,7 +226,7 @@ def vector_pool_wrapper(
     width = _cell_width(out, cells, features.shape[1])
     folds = widened(features.detach()).unflatten(1, (-1, width))
     folded = folds.sum(1) if mode == _SUM else folds[:, -1]
-    points, queries = in_one_dtype(points, queries)
+    points, queries = in_one_dtype(points=points, queries=queries)
     most = k if k > 0 else math.inf
     used = 0
     for owners, rows in _neighbours(

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from oddconv.compat.buffers import check_axes, check_integers, check_sizes, ranks_in_runs, require
-from oddconv.compat.pointnet2 import in_one_dtype, squared_lengths, store_stack_balls
+from oddconv.compat.pointnet2 import squared_lengths, store_stack_balls
+from oddconv.torch.widths import in_one_dtype
 
 __all__ = ["voxel_query_wrapper"]
 
@@ -56,7 +57,7 @@ def voxel_query_wrapper(
             f"{reaches}, {radius}, {k} and {(z, y, x)}"
         )
     require((cells[:, 0] >= 0) & (cells[:, 0] < len(grid)), f"a cell's sample must be below {len(grid)}", cells[:, 0])
-    points, queries = in_one_dtype(points, queries)
+    points, queries = in_one_dtype(points=points, queries=queries)
     limit = points.new_tensor(radius).square()
     balls = torch.full((m, k), -1, device=out.device)
     step = _CELLS // math.prod(2 * reach + 1 for reach in reaches) + 1

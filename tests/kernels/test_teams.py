@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from oddconv.dispatch import registry
 from oddconv.dispatch.binding import Bindable
 from oddconv.dispatch.options import requesting
 from oddconv.kernels.cases import tuned_kernels, usual_cases
-from oddconv.kernels.cpu.runtime import buffers, threads
+from oddconv.kernels.cpu.runtime import buffers, threads, workers
 from oddconv.ops.indices import bare
 
 torch = pytest.importorskip("torch")
@@ -182,3 +183,22 @@ def test_the_planner_launches_by_itself_while_its_patience_lasts(team, monkeypat
     monkeypatch.setattr(threads, "PATIENCE", 1)
     np.testing.assert_equal(step(), expected)
     assert launches
+
+
+@pytest.mark.usefixtures("tiny_jobs_are_shared")
+@pytest.mark.parametrize("awake", [1, 2])
+def test_the_planner_gives_later_launches_to_workers_that_are_awake(awake, monkeypatch):
+    """The board only says that they are, so the caller does every task, as when they come too late."""
+    rng = np.random.default_rng(0)
+    operands = [rng.standard_normal(shape, "f") for shape in ((1, 80, 20, 30), (1, 18, 20, 30), (40, 80, 3, 3))]
+    with oddconv.options(threads=1):
+        expected = oddconv.deform_conv2d(*operands, padding=1)
+    board = np.zeros(8, np.int64)
+    board[workers._AWAKE] = awake
+    monkeypatch.setattr(workers, "board", lambda: board.ctypes.data)
+    with oddconv.options(threads=3):
+        oddconv.deform_conv2d(*operands, padding=1)
+        with mock.patch.object(threads, "share", wraps=threads.share) as share:
+            found = oddconv.deform_conv2d(*operands, padding=1)
+    assert (share.call_count == 1) == (awake == 2)
+    np.testing.assert_array_equal(found, expected)

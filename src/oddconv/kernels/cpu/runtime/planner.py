@@ -4,7 +4,8 @@ All of a call's state is in its *block* of 64-bit words: the tasks' header, the 
 number of the plan. An instruction is five words: what to do, a target, and the places of three operands.
 
 `advance` computes sizes, checks them, hands out memory from the block's *room*, and runs the launches that need one
-thread or have an OpenMP team. It returns with one of these in `ANSWER`, and the next call goes on from there.
+thread, or have an OpenMP team or workers that are awake. It returns with one of these in `ANSWER`, and the next call
+goes on from there.
 
     DONE
     ALLOCATE   Put the address of `AMOUNT` bytes, on a cache line and for the rest of the call, at the place `SUBJECT`.
@@ -25,14 +26,15 @@ from oddconv.base.sizes import LARGEST, OPERATIONS
 from oddconv.kernels.cpu.compiler.native import I32, I64, Int64s, call_c, int32s_at, int64s_at, intrinsic
 from oddconv.kernels.cpu.compiler.tasks import CLAIMED, COUNT, HEADER, JOB, LINE, NUMBER, SCRATCH, SCRATCH_STEP, THREADS
 from oddconv.kernels.cpu.compiler.translate import inline
+from oddconv.kernels.cpu.runtime.workers import awake, lead
 
 # The planner's header. LAUNCHES points to each launch's function, or 0 if that is not loaded yet, and its job.
 # The room runs from FREE to END. A launch gets a thread for each THREAD_WORK, up to TEAM.
 CODE, LAUNCHES, STAGE, FREE, END, TEAM, THREAD_WORK, ANSWER, SUBJECT, AMOUNT = range(HEADER, HEADER + 10)
-# PATIENCE is the work that it may still launch by itself. The other two are OpenMP's `GOMP_parallel` and
-# `omp_get_thread_num`, or null.
-PATIENCE, PARALLEL, THREAD_NUMBER = range(HEADER + 10, HEADER + 13)
-PLACES = HEADER + 13
+# PATIENCE is the work that it may still launch by itself. The other three may be null: OpenMP's `GOMP_parallel`
+# and `omp_get_thread_num`, and the board of our own `workers`.
+PATIENCE, PARALLEL, THREAD_NUMBER, BOARD = range(HEADER + 10, HEADER + 14)
+PLACES = HEADER + 14
 
 # Instructions: the formulas' operations, and then the steps. Those that an executor may be asked for are answers too.
 ADD, MULTIPLY, DIVIDE, REMAINDER, LEAST, MOST, LESS, EQUAL, BOTH, EITHER, KEEP = range(11)
@@ -121,7 +123,9 @@ def _try_launch(address: int, function: int, work: int) -> bool:
     """Run the launch that the header describes, unless it needs the executor's threads or memory."""
     block = int64s_at(address)
     threads = block[THREADS]
-    if not function or work >= block[PATIENCE] or (threads > 1 and not block[PARALLEL]):
+    if not function or work >= block[PATIENCE]:
+        return False
+    if threads > 1 and not block[PARALLEL] and not (block[BOARD] and awake(block[BOARD]) >= threads - 1):
         return False
     counts = 8 * LINE * threads if threads > 1 else 0
     if block[SCRATCH_STEP] > (block[END] - block[FREE] - counts) // threads:
@@ -134,6 +138,9 @@ def _try_launch(address: int, function: int, work: int) -> bool:
         return True
     for thread in range(threads):
         int64s_at(block[CLAIMED])[thread * LINE] = 0
+    if not block[PARALLEL]:
+        lead(block[BOARD], function, address, threads - 1)
+        return True
     block[NUMBER] = block[THREAD_NUMBER]
     _on_whole_team(block[PARALLEL], function, address)
     block[NUMBER] = 0

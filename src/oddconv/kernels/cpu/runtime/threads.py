@@ -34,8 +34,13 @@ def offer(block: "array.array[int]", team: Team) -> None:
 
 
 def share(function: CFunction, block: "array.array[int]", tasks: int, work: int, scratch: int, team: Team) -> None:
-    """Run the launch in `block`, whose tasks cost `work` multiply-adds and need `scratch` bytes a thread."""
+    """Run the launch in `block`, whose tasks cost `work` multiply-adds and need `scratch` bytes a thread.
+
+    If that wakes our own workers, the planner may give them the call's later launches.
+    """
     threads = block[THREADS]
+    if threads > 1:
+        block[planner.BOARD] = workers.board()
     memory = buffers.borrow(scratch * threads)
     counts = array.array("q", bytes(8 * LINE * (threads + 1)))
     wave = max(tasks * _WAVE_WORK // max(work, 1), 4) * threads

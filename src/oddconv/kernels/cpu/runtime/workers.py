@@ -17,14 +17,16 @@ from contextlib import suppress
 
 from oddconv.kernels.cpu.compiler.jit import CFunction, c_function
 from oddconv.kernels.cpu.compiler.native import call_c, exchange, fetch_add, int64s_at, peek
+from oddconv.kernels.cpu.compiler.translate import inline
 
-_SEATS, _DONE, _FUNCTION, _BLOCK, _YIELD, _BUSY = range(6)
+_SEATS, _DONE, _FUNCTION, _BLOCK, _YIELD, _BUSY, _AWAKE = range(7)
 _WATCH = 400  # looks at the board before sleeping: a few hundred microseconds
 
 
 def _serve(address: int) -> None:
     board = int64s_at(address)
     idle = 0
+    fetch_add(board + _AWAKE, 1)
     while idle < _WATCH:
         seats = peek(board + _SEATS)
         if seats > 0 and exchange(board + _SEATS, seats, seats - 1):
@@ -34,6 +36,7 @@ def _serve(address: int) -> None:
         else:
             call_c(board[_YIELD], 0, 0)
             idle += 1
+    fetch_add(board + _AWAKE, -1)
 
 
 def _lead(address: int, function: int, block: int, seats: int) -> None:
@@ -58,6 +61,16 @@ def _lead(address: int, function: int, block: int, seats: int) -> None:
     fetch_add(board + _BUSY, -1)
 
 
+lead = inline(_lead)
+
+
+@inline
+def awake(address: int) -> int:
+    """The workers that are watching a board or working. Only `run` can wake the others."""
+    count: int = peek(int64s_at(address) + _AWAKE)
+    return count
+
+
 @functools.cache
 def _natives() -> tuple[CFunction, CFunction]:
     return c_function(_serve, "workers.serve"), c_function(_lead, "workers.lead")
@@ -66,6 +79,7 @@ def _natives() -> tuple[CFunction, CFunction]:
 class _Crew:
     def __init__(self) -> None:
         self._board = (ctypes.c_int64 * 8)()
+        self.address = ctypes.addressof(self._board)
         if sys.platform == "win32":
             give_way = ctypes.windll.kernel32.SwitchToThread
         else:
@@ -80,13 +94,13 @@ class _Crew:
 
         Workers use the caller's processors. Callers that hire at the same time may end up with a few spare.
         """
-        serve, lead = _natives()
+        serve, leader = _natives()
         while len(self._workers) < threads - 1 and not self._closed:
             self._hire(serve)
         self._follow_caller()
         for _, alarm in self._workers[: threads - 1]:
             _ring(alarm)
-        lead.call(ctypes.addressof(self._board), function.address, block, threads - 1)
+        leader.call(self.address, function.address, block, threads - 1)
 
     def _hire(self, serve: CFunction) -> None:
         """Start one more worker thread.
@@ -98,7 +112,7 @@ class _Crew:
 
         def work() -> None:
             while alarm.acquire() and not self._closed:
-                serve.call(ctypes.addressof(self._board))
+                serve.call(self.address)
 
         thread = threading.Thread(target=work, name=f"oddconv-{len(self._workers) + 1}", daemon=True)
         thread.start()
@@ -132,6 +146,11 @@ _crew = _Crew()
 
 def run(function: CFunction, block: int, threads: int) -> None:
     _crew.run(function, block, threads)
+
+
+def board() -> int:
+    """The address to give `awake` and `lead`."""
+    return _crew.address
 
 
 def _after_fork() -> None:

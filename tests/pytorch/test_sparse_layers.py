@@ -226,3 +226,18 @@ def test_a_fused_layer_notices_what_is_assigned_between_calls():
             change()
             fused = unit(x).features
         assert_same(fused, unit(x).features.detach(), 1e-5)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 700])
+@torch.no_grad()
+def test_a_layer_of_one_tap_fuses_its_norm_and_keeps_repeated_sites_apart(rows):
+    torch.manual_seed(0)
+    convolution = sparse.SubMConv3d(5, 12, 1)
+    norm = torch.nn.BatchNorm1d(12).eval()
+    norm.running_mean.normal_()
+    unit = sparse.SparseSequential(convolution, norm, torch.nn.ReLU())
+    x = sparse.SparseConvTensor(torch.randn(rows, 5), torch.zeros(rows, 4, dtype=torch.int32), [2, 2, 2], 1)
+    expected = norm(x.features @ convolution.weight.reshape(5, 12) + convolution.bias).relu()
+    assert [choice.problem.relu for choice in oddconv.explain(unit, x)] == [True]
+    for _ in range(2):
+        torch.testing.assert_close(unit(x).features, expected)

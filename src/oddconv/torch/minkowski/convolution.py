@@ -27,8 +27,6 @@ _KEEPS_SITES = "as in MinkowskiEngine, a layer of one tap and stride 1 keeps its
 class Between:
     """The `Route` that `convolve` follows between two of a manager's sets of sites."""
 
-    has_distinct_sites = True
-
     def __init__(self, store: Store, source: Name, out: Name, layer: WindowLayer, taps: int) -> None:
         self.store = store
         self.source = source

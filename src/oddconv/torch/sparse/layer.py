@@ -114,7 +114,6 @@ class Step:
     Geometry decides what is reused. A key only pairs an inverse layer up, or names pairs that a client made.
     """
 
-    has_distinct_sites = False
     sites: Placement  # the output's, once `table` or `tiling` has found them
     records: Records  # the output's `indice_dict`, likewise
 

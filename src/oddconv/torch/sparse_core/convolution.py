@@ -2,7 +2,7 @@
 
 | Case | Runs as |
 |---|---|
-| One tap on the same sites (1x1x1) | A matrix product; on a CPU the fused kernel, if there is an epilogue |
+| One tap on the same sites (1x1x1) | A matrix product; on a CPU the fused kernel, if there is a norm |
 | A large kernel that equals the stride | A list of pairs, in `tilings`, unless a graph is being compiled |
 | ONNX export | A `SparseConv` node |
 | Gradients, or a compiler | The op `sparse_conv`, which autograd follows |
@@ -13,6 +13,7 @@ In the last two cases the rows of a site that repeats are merged, by `every_row`
 
 from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.nn import functional
@@ -29,7 +30,6 @@ from oddconv.torch.sparse_core.tilings import FullWindows, Patches
 class Route(Protocol):
     """A front end's way from a call's input sites to its output sites. It builds only the form that is asked for."""
 
-    has_distinct_sites: bool  # whether the front end's tensors never have two rows at one site
     may_tile: bool  # False where `tiling` is sure to give None
 
     def table(self) -> tuple[Rulebook, Duplicates]:
@@ -68,15 +68,19 @@ def convolve(
         The output features, [outputs, M].
     """
     if weight.dim() == 2:
-        # Our kernel is worth its table only for the epilogue, and only on a CPU. It would merge repeated sites.
-        if norm is None or not (route.has_distinct_sites and bridge.on_host(features)):
+        # Our kernel is quicker only for the epilogue, and only on a CPU. Each row reads itself.
+        if norm is None or features.dim() != 2 or not bridge.on_host(features):
             return _finish(functional.linear(features, weight.t(), bias), norm, relu, residual)
-        weight = weight[None]
+        table = Rulebook(torch.arange(len(features), dtype=torch.int32, device=features.device)[None])
+        duplicates = None
+        by_tap = weight[None]
     elif route.may_tile and not (is_compiling() or export.active()) and (tiling := route.tiling()) is not None:
         return _finish(tiling.convolve(features, weight, bias), norm, relu, residual)
+    else:
+        table, duplicates = route.table()
+        by_tap = weight
 
-    table, duplicates = route.table()
-    operands: Operands = {"features": features, "weight": weight, "table": table}
+    operands: Operands = {"features": features, "weight": by_tap, "table": table}
     if binding is None:
         if export.active():
             return export.sparse_conv(features, weight, table.array, bias, route.out_rows())
@@ -95,7 +99,7 @@ def convolve(
     op = custom_ops.sparse_conv_inference
     if residual is not None:
         operands = op.as_autocast_asks(operands)
-        if duplicates is not None or not _kernel_can_add(residual, operands["features"], table, weight):
+        if duplicates is not None or not _kernel_can_add(residual, operands["features"], table, by_tap):
             return _finish(convolve(route, features, weight, bias, binding, norm), None, relu, residual)
         op = custom_ops.sparse_conv_fused
         operands["residual"] = residual

@@ -74,6 +74,17 @@ def test_autocast_and_compile():
         torch.testing.assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize("channels", [3, 8, 19, 48])
+def test_a_channel_has_the_same_bits_in_a_head_of_any_width(channels):
+    """A built library may not know the width, and so takes other vectors than `oddconv.load` does."""
+    rng = np.random.default_rng(0)
+    value = rng.standard_normal((1, 54, 2, 64), "f")
+    samples = [(6, 9)], rng.random((1, 20, 2, 1, 4, 2), "f"), rng.random((1, 20, 2, 1, 4), "f")
+    wide = oddconv.deform_attention(value, *samples).reshape(20, 2, 64)
+    narrow = oddconv.deform_attention(value[..., :channels], *samples).reshape(20, 2, channels)
+    np.testing.assert_array_equal(narrow, wide[..., :channels])
+
+
 def test_locations_that_are_not_finite_sample_nothing():
     value, locations, weights = operands()
     locations[:, 0], locations[:, 1], locations[:, 2] = torch.nan, -torch.inf, 1e30

@@ -27,8 +27,6 @@ from oddconv.kernels.cpu.runtime.program import Planned, Program
 from oddconv.kernels.cpu.simd.vector import fma, load_part, splat, store_part
 from oddconv.ops.attention import ATTENTION, AttentionProblem
 
-_SUMS = 8  # registers
-
 
 class _Job(NamedTuple):
     source: Source
@@ -44,12 +42,12 @@ class _Scratch(NamedTuple):
 def _sum(v: Variant, job: _Job, t: Samples, first: int, head: Floats, out: Floats, vectors: int, left: int) -> None:
     """Sum one head's weighted samples, for `vectors` vectors of channels, and store them.
 
-    Up to `_SUMS` are kept, each for a vector and some of the corners, so that no addition waits for the last.
+    The left and the right corners have sums of their own, so that an addition need not wait for the last. That order
+    must not depend on `vectors`, which may differ between Python and a built library.
     """
     s = job.source
-    apart = min(_SUMS // vectors, CORNERS)
     sums = registers(splat(v, 0))
-    for i in range(apart * vectors):
+    for i in range(2 * vectors):
         sums[i] = splat(v, 0)
     for sample in range(first, first + s.level_count * s.points):
         for corner in range(CORNERS):
@@ -57,12 +55,10 @@ def _sum(v: Variant, job: _Job, t: Samples, first: int, head: Floats, out: Float
             row = corner_row(s, t, cell, head, job.value.step)
             weight = splat(v, t.weight[cell])
             for u in range(vectors):
-                place = u * apart + corner % apart
+                place = 2 * u + corner % 2
                 sums[place] = fma(load_part(v, row + u * v.lanes, left), weight, sums[place])
     for u in range(vectors):
-        own = sums + u * apart
-        value = own[0] + own[1]
-        store_part(v, out + u * v.lanes, value + (own[2] + own[3]) if apart == CORNERS else value, left)
+        store_part(v, out + u * v.lanes, sums[2 * u] + sums[2 * u + 1], left)
 
 
 def _attend(v: Variant, job: _Job, index: int, scratch: _Scratch) -> None:
